@@ -1,0 +1,40 @@
+"""Train language models, from a laptop to a cluster, with one PyTorch loop."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that the command line starts without torch.
+_PUBLIC = {
+    "api": ("train", "load"),
+    "errors": ("TreadleError", "InputError", "SettingsError", "RunFailed"),
+    "settings.run": ("Settings",),
+    "settings.optim": ("OptimSettings", "ScheduleSettings"),
+    "settings.layout": ("LayoutSettings",),
+    "settings.decoder": ("DecoderSettings",),
+    "settings.dense": ("DenseSettings",),
+    "settings.quick": ("QuickSettings", "QuickModelSettings"),
+    "job": ("Job", "Evaluation"),
+    "batch": ("Batch",),
+    "data.stream": ("Stream", "Rows"),
+    "models.base": ("Model", "Output"),
+    "models.parameters": ("Role",),
+    "ops.loss": ("Head",),
+    "objectives.base": ("Objective",),
+    "objectives.tokens": ("TokenObjective",),
+    "optim.optimizer": ("Optimizer",),
+}
+_HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
+
+__all__ = sorted(_HOMES)  # noqa: PLE0605
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'treadle' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"treadle.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

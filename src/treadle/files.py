@@ -1,0 +1,92 @@
+"""Writing files so that a crash leaves the old version or the new one, and reading small ones with clear errors."""
+
+import codecs
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from treadle.errors import InputError
+
+PARTIAL = ".partial"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("TREADLE_CACHE") or platformdirs.user_cache_dir("treadle"))
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch name for a file or folder, which becomes `path` once the block has succeeded."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch, old = (path.with_name(f".{path.name}{suffix}") for suffix in (PARTIAL, ".old"))
+    remove(scratch)
+    try:
+        yield scratch
+        if path.is_dir():  # a rename cannot replace a folder
+            remove(old)
+            path.rename(old)
+        scratch.replace(path)
+        remove(old)
+    finally:
+        remove(scratch)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def read_text(path: Path) -> str:
+    """A small text file: UTF-8 unless a byte order mark says otherwise, with any line ends."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
+    marks = {
+        "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+        "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    }
+    encoding = next((name for name, starts in marks.items() if raw.startswith(starts)), "utf-8-sig")
+    try:
+        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend or restore it.") from error
+    except RecursionError as error:
+        raise InputError(f"{path}: the JSON is nested too deeply. Mend or restore it.") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{path}: expected a JSON object, found {type(value).__name__}. Mend or restore it.")
+    return value
+
+
+def check_format(stored: dict[str, Any], newest: int, place: object) -> None:
+    """Refuse what a later treadle wrote. Something without a version is of version 1."""
+    version = stored.get("format_version", 1)
+    if not isinstance(version, int) or version > newest:
+        raise InputError(f"{place} has format version {version}, and this treadle reads up to {newest}. Upgrade it.")

@@ -1,0 +1,63 @@
+"""What a recipe returns, and all that the loop, `plan` and `check` ever see of it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle.batch import Batch
+from treadle.data.stream import Rows, Stream
+from treadle.data.tokenizer import Tokenizer
+from treadle.models.base import Model
+from treadle.models.weights import Weights
+from treadle.objectives.base import Objective
+from treadle.optim.optimizer import Optimizer
+from treadle.settings.run import Settings
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    sets: Mapping[str, Rows]
+    """By name. A "/" in a name makes a hierarchy of tags."""
+    name: str = "eval"
+    """The prefix of its metrics."""
+    adjust: Callable[[Batch, int], Batch] | None = None
+    """Changes each batch, given the steps done: a loop count, say."""
+    tags: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """Further tags for each set."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    settings: Settings
+    """Resolved: `steps`, `seq_len` and `batch_rows` are set."""
+    model: Model
+    """Usually on the meta device."""
+    objective: Objective
+    stream: Stream
+    optimizer: Optimizer
+    evaluations: Sequence[Evaluation] = ()
+    """The first is the run's result."""
+    evaluate_first: bool = False
+    """Also evaluate before the first step and after each epoch, as a fine-tuning run does."""
+    weights: Weights = field(default_factory=dict)
+    """Starting values. A parameter that has none here, and no memory yet, is drawn from the seed."""
+    tokenizer: Tokenizer | None = None
+    usage: Mapping[str, Any] = field(default_factory=dict)
+    """Saved with the model, so that `eval`, `score` and `sample` feed it as training did."""
+    fingerprints: Mapping[str, str] = field(default_factory=dict)
+    """Hashes of the data and the tokenizer. A run resumes only if they are the same."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """Figures about the data, for record.json and `plan`."""
+    setup_seconds: float = 0.0
+    """Time spent learning a tokenizer, which counts as training."""
+    epilogue: Callable[[Any], dict[str, Any]] | None = None
+    """Given the finished model as a `LoadedModel`, returns more for summary.json, such as a sample."""
+
+    @property
+    def steps(self) -> int:
+        return self.optimizer.steps
+
+    @property
+    def seq_len(self) -> int:
+        assert self.settings.seq_len is not None
+        return self.settings.seq_len

@@ -1,0 +1,130 @@
+"""What the loop asks of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from treadle.batch import Batch
+from treadle.models.cache import Cache
+from treadle.models.parameters import Role, specs
+from treadle.models.weights import Weights, write_weights
+from treadle.ops.loss import Head
+
+
+class Output(NamedTuple):
+    hidden: Tensor
+    """[B, T, D], ready for the head. The objective applies that, so the full logits never exist."""
+    statistics: Mapping[str, Tensor] = MappingProxyType({})
+    """Sums without gradients, under keys that do not depend on the data. They are returned, never kept in buffers,
+    because recomputation and pipelines run a block more than once."""
+    penalty: Tensor | None = None
+    """A sum with a gradient, such as the routers' z-loss, for the objective to weigh."""
+
+
+class Flops(NamedTuple):
+    """Of the forward pass, for one token. Training costs three times as much."""
+
+    nominal: float
+    """Every layer is charged for the whole row."""
+    attended: float
+    """Only for the keys that causality and windows leave."""
+
+
+class Model(nn.Module):
+    """Subclasses write `forward` and `head`, and set `vocab_size`. The rest has defaults."""
+
+    vocab_size: int
+    context_length: int | None = None
+    """The longest document that the model can take."""
+    causal: bool = True
+    isolates_documents: bool = True
+    """False if documents in one row would see each other: then each needs a row of its own."""
+    row_group: int | None = None
+    """If statistics are taken over groups of whole rows, their size. A microbatch then never cuts one."""
+
+    def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
+        raise NotImplementedError
+
+    def head(self) -> Head:
+        raise NotImplementedError
+
+    def blocks(self) -> Sequence[nn.Module]:
+        """The units of sharding, recomputation and compiling."""
+        return ()
+
+    def after_step(self, statistics: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Change the state that statistics drive, given their sums over the whole step. Returns figures to log."""
+        return {}
+
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters())
+
+    def active_parameter_count(self) -> int:
+        """Those that take part in one token's forward pass."""
+        return self.parameter_count()
+
+    def flops(self, seq_len: int, loops: int | None = None) -> Flops:
+        matrices = sum(p.numel() for name, p in self.named_parameters() if p.ndim == 2)
+        return Flops(2 * matrices, 2 * matrices)
+
+    def activation_size(self) -> int:
+        """About how many values one token leaves behind for the backward pass. It sizes the microbatches."""
+        roles = specs(self)
+        matrices = [p for name, p in self.named_parameters() if roles[name].role in (Role.MATRIX, Role.EXPERT)]
+        return max(1, sum(sum(p.shape[-2:]) for p in matrices))
+
+    def write_config(self, folder: Path) -> None:
+        """Write what `models.folder.open_model` needs to build this architecture again, with these parameter names."""
+
+    def write(self, folder: Path, weights: Weights) -> None:
+        """Write the architecture and the given weights, which are under this model's names, for others to load."""
+        self.write_config(folder)
+        write_weights(folder, weights)
+
+
+class Chain(Model):
+    """A model that is an entrance, blocks run once each in order, and an exit: one that a pipeline can cut."""
+
+    def context(self, batch: Batch, cache: Cache | None) -> Any:
+        """What all blocks share, such as masks and rotary angles. It depends on no parameter."""
+        raise NotImplementedError
+
+    def enter(self, batch: Batch) -> Tensor:
+        raise NotImplementedError
+
+    def leave(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def ends(self) -> tuple[Sequence[nn.Module], Sequence[nn.Module]]:
+        """The modules that `enter` uses, and those that `leave` and `head` use. A tied embedding is in both."""
+        raise NotImplementedError
+
+    def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
+        output = run_blocks(self.blocks(), Output(self.enter(batch)), self.context(batch, cache))
+        return output._replace(hidden=self.leave(output.hidden))
+
+
+def run_blocks(blocks: Sequence[nn.Module], start: Output, context: Any) -> Output:
+    """A block maps (x, context) to the next x, or to an Output whose statistics have keys of its own."""
+    x, statistics, penalty = start.hidden, dict(start.statistics), start.penalty
+    for block in blocks:
+        x = block(x, context)
+        if isinstance(x, Output):
+            statistics |= x.statistics
+            if x.penalty is not None:
+                penalty = x.penalty if penalty is None else penalty + x.penalty
+            x = x.hidden
+    return Output(x, statistics, penalty)
+
+
+def attention_flops(seq_len: int, heads: int, head_size: int, windows: Sequence[int | None]) -> Flops:
+    """Scores, softmax and mixing for one token, over causal layers with the given windows."""
+    per_key = heads * (4 * head_size + 3)
+    reaches = [min(window or seq_len, seq_len) for window in windows]
+    attended = sum(reach - reach * (reach - 1) / (2 * seq_len) for reach in reaches)
+    return Flops(per_key * seq_len * len(windows), per_key * attended)

@@ -1,0 +1,137 @@
+"""Each parameter has a role, which picks its optimizer, and an initialiser, which needs only the seed and its name."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from treadle.ops import layers
+from treadle.seeds import torch_generator
+
+Init = Callable[[Tensor, torch.Generator], object]
+"""Fills a tensor in place."""
+
+
+class Role(enum.Enum):
+    MATRIX = "matrix"
+    """A hidden matrix."""
+    EXPERT = "expert"
+    """An expert's matrix, or a stack of them."""
+    EMBEDDING = "embedding"
+    HEAD = "head"
+    GATE = "gate"
+    """A matrix whose rows stand alone, such as a router."""
+    VECTOR = "vector"
+    """A gain, bias or scalar."""
+    ADAPTER = "adapter"
+
+
+@dataclass(frozen=True)
+class Spec:
+    role: Role
+    init: Init | None
+    """None for a parameter that is born with its values."""
+    unit_axis: int | None = None
+    """After each update, the vectors along this axis are scaled to length 1."""
+
+
+def constant(value: float) -> Init:
+    return lambda tensor, _: tensor.fill_(value)
+
+
+def normal(deviation: float) -> Init:
+    return lambda tensor, generator: tensor.normal_(0, deviation, generator=generator)
+
+
+def uniform(bound: float) -> Init:
+    return lambda tensor, generator: tensor.uniform_(-bound, bound, generator=generator)
+
+
+def declare(module: nn.Module, name: str, shape: Sequence[int], spec: Spec) -> None:
+    """Give a module a parameter that has no memory yet: the layout allocates and fills only this rank's part."""
+    module.register_parameter(name, nn.Parameter(torch.empty(tuple(shape), device="meta")))
+    set_spec(module, name, spec)
+
+
+def set_spec(module: nn.Module, name: str, spec: Spec) -> None:
+    # On the module, because sharding replaces the parameter objects.
+    vars(module).setdefault("_specs", {})[name] = spec
+
+
+def specs(model: nn.Module) -> dict[str, Spec]:
+    """By parameter name. Plain torch modules get a role from their type and shape."""
+    found = {}
+    for path, parameter in model.named_parameters():
+        owner, _, name = path.rpartition(".")
+        module = model.get_submodule(owner)
+        role = Role.EMBEDDING if isinstance(module, nn.Embedding) else Role.MATRIX
+        found[path] = vars(module).get("_specs", {}).get(name, Spec(role if parameter.ndim == 2 else Role.VECTOR, None))
+    return found
+
+
+def initial_values(init: Init, shape: Sequence[int], seed: int, name: str, rows: slice = slice(None)) -> Tensor:
+    """The given rows of a fresh parameter, on the CPU. Each matrix of a stack is drawn alone, so a rank draws its own."""
+    if len(shape) < 3:
+        values = torch.empty(tuple(shape))
+        init(values, torch_generator(seed, name))
+        return values[rows] if shape else values
+    indices = range(shape[0])[rows]
+    values = torch.empty(len(indices), *shape[1:])
+    for matrix, index in zip(values, indices, strict=True):
+        init(matrix, torch_generator(seed, name, index))
+    return values
+
+
+class Linear(nn.Module):
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, inputs: int, outputs: int, init: Init, role: Role = Role.MATRIX, bias: Init | None = None):
+        super().__init__()
+        declare(self, "weight", (outputs, inputs), Spec(role, init))
+        if bias is None:
+            self.register_parameter("bias", None)
+        else:
+            declare(self, "bias", (outputs,), Spec(Role.VECTOR, bias))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layers.linear(x, self.weight, self.bias)
+
+
+class Embedding(nn.Module):
+    weight: Tensor
+
+    def __init__(self, entries: int, width: int, init: Init) -> None:
+        super().__init__()
+        declare(self, "weight", (entries, width), Spec(Role.EMBEDDING, init))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return layers.embed(ids, self.weight)
+
+
+class RMSNorm(nn.Module):
+    weight: Tensor
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        declare(self, "weight", (width,), Spec(Role.VECTOR, constant(1)))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layers.rms_norm(x, self.weight, self.eps)
+
+
+class LayerNorm(nn.Module):
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        declare(self, "weight", (width,), Spec(Role.VECTOR, constant(1)))
+        declare(self, "bias", (width,), Spec(Role.VECTOR, constant(0)))
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.layer_norm(x, x.shape[-1:], self.weight, self.bias, self.eps)

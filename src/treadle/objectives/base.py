@@ -1,0 +1,34 @@
+"""What the loop asks of an objective."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from treadle.batch import Batch
+from treadle.models.base import Model, Output
+
+
+class Objective:
+    """The loss is a sum of named terms. Each is a sum over the batch, never a mean.
+
+    The divisors are added up over all microbatches and ranks first, so the result does not depend on the split.
+    """
+
+    def counts(self, batch: Batch) -> dict[str, float]:
+        """Each term's divisor, from the batch alone."""
+        raise NotImplementedError
+
+    def terms(self, model: Model, batch: Batch, output: Output) -> dict[str, Tensor]:
+        """Each term's sum, under the keys of `counts`."""
+        raise NotImplementedError
+
+    def measure(self, model: Model, batch: Batch, output: Output) -> dict[str, Tensor]:
+        """Sums for evaluation: `loss`, its divisor `weight`, and whatever else `summarize` reads."""
+        loss = next(iter(self.terms(model, batch, output).values()))
+        return {"loss": loss, "weight": loss.new_tensor(next(iter(self.counts(batch).values())))}
+
+    def summarize(self, sums: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Figures from what `measure` gave, added up over a data set. `loss` is the one that picks the best step."""
+        weight = float(sums["weight"])
+        return {"loss": float(sums["loss"]) / weight if weight else None, "tokens": round(weight)}

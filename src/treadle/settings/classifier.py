@@ -1,0 +1,3 @@
+"""`classifier`."""
+
+PRESETS: dict = {}

@@ -1,0 +1,5 @@
+"""`demo`: `quick` on the documentation that ships with Python."""
+
+from treadle.settings.quick import QuickModelSettings, QuickSettings
+
+PRESETS = {"demo": QuickSettings(recipe="demo", model=QuickModelSettings(depth=3), epochs=4, sample_tokens=120)}

@@ -1,0 +1,3 @@
+"""`encoder`."""
+
+PRESETS: dict = {}

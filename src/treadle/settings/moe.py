@@ -1,0 +1,3 @@
+"""`moe`."""
+
+PRESETS: dict = {}

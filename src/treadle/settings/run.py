@@ -1,0 +1,184 @@
+"""The settings that every recipe takes. None means "work it out": a run's config.toml holds what was chosen."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from treadle.settings.layout import LayoutSettings
+from treadle.settings.mixture import MixtureSettings
+from treadle.settings.optim import OptimSettings, ScheduleSettings
+from treadle.settings.values import Amount, Count, Share, Size
+
+
+@dataclass(frozen=True, kw_only=True)
+class WatchSettings:
+    """Norms of tensors, logged without changing the run."""
+
+    every: Count = 0
+    """Steps between readings; 0 is off."""
+    targets: tuple[Literal["gradients", "parameters", "updates", "optimizer"], ...] = ("gradients", "parameters")
+    """What to measure."""
+    histograms: bool = False
+    """Also log how the magnitudes in each tensor are spread."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProfileSettings:
+    """A trace of some steps, for Perfetto or chrome://tracing."""
+
+    ranks: tuple[Count, ...] = ()
+    """The ranks to trace; none by default."""
+    start: Count = 5
+    """Steps to let pass first."""
+    count: Size = 25
+    """Steps to trace."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WandbSettings:
+    """A mirror of the metrics on Weights & Biases."""
+
+    project: str | None = None
+    """Naming a project turns the mirror on."""
+    entity: str | None = None
+    """The user or team."""
+    group: str | None = None
+    """A name under which runs are shown together."""
+    tags: tuple[str, ...] = ()
+    """Labels for filtering."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    recipe: str = ""
+    """The recipe or preset whose defaults these settings change."""
+
+    data: tuple[str, ...] = ()
+    """Files, folders, globs or URLs. NAME=PATH names a source."""
+    eval_data: tuple[str, ...] = ()
+    """Evaluation sets, likewise. Without them a part of the data is held out."""
+    columns: tuple[str, ...] = ()
+    """Which field is which, where names do not tell: prompt=src answer=tgt."""
+    encoding: str | None = None
+    """Of text files that are not UTF-8 and have no byte order mark."""
+    skip_bad_records: bool = False
+    """Count malformed records and go on, instead of refusing the file."""
+    holdout: Share = 0.05
+    """The share held out when there is no --eval-data; 0 turns evaluation off."""
+    eval_rows: Size | None = None
+    """Evaluate at most this many rows of each set, always the same ones."""
+    mixture: MixtureSettings = field(default_factory=MixtureSettings)
+
+    init: str | None = None
+    """Start from this run, checkpoint, model folder or Hub model."""
+    trust_remote_code: bool = False
+    """Let the model of --init run Python code of its own."""
+    tokenizer: str | None = None
+    """bytes, bpe:N (learned from the data), a Hub name or a folder. Default: that of --init, else the recipe's."""
+    seed: Count = 0
+    """Fixes the initial weights and the order of the data."""
+    data_seed: Count | None = None
+    """Fixes the order of the data apart from the weights."""
+
+    steps: Size | None = None
+    """The length of the run and of its schedule."""
+    epochs: Amount | None = None
+    """The same, in passes over the data."""
+    tokens: Amount | None = None
+    """The same, in tokens."""
+    minutes: Amount | None = None
+    """The same, in minutes on this machine: a few steps are timed, and the choice is saved."""
+    seq_len: Size | None = None
+    """Slots in a row."""
+    batch_rows: Size | None = None
+    """Rows in a step, over all ranks together."""
+    batch_schedule: tuple[tuple[Size, Size], ...] = ()
+    """Pairs of STEP ROWS: after that many steps, the batch has that many rows."""
+
+    optim: OptimSettings = field(default_factory=OptimSettings)
+    schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
+    ema: Share | None = None
+    """Keep a moving average of the weights with this decay."""
+    eval_weights: Literal["live", "ema", "both"] = "both"
+    """With --ema, which weights to evaluate."""
+    keep_best: bool = False
+    """Make model/ the step with the lowest held-out loss, not the last."""
+    patience: Size | None = None
+    """Stop after this many evaluations in a row without a new best. Implies --keep-best."""
+    skip_bad_steps: Count = 0
+    """Steps in a row that may be skipped for not being finite."""
+
+    out: str | None = None
+    """The run folder. Default: runs/RECIPE."""
+    save: bool = True
+    """With --no-save, nothing is written to the run folder."""
+    checkpoints: str | None = None
+    """Keep checkpoints in this folder or bucket URL, not in the run folder."""
+    eval_every: Count = 1000
+    """Steps between evaluations; 0 leaves only the final one."""
+    save_every: Count = 1000
+    """Steps between checkpoints; 0 leaves only the final one and those by the clock."""
+    save_minutes: Amount = 10
+    """Also save when this long has passed without a checkpoint; 0 is off."""
+    async_save: bool = False
+    """Write checkpoints while training goes on, at the cost of a copy in host memory."""
+    keep_last: Size = 2
+    """How many of the newest checkpoints to keep."""
+    keep_every: Count = 0
+    """Also save, and keep for good, every this many steps."""
+    keep_steps: tuple[Size, ...] = ()
+    """Also save, and keep for good, these steps."""
+    log_every: Count = 20
+    """Steps between lines of metrics.jsonl."""
+    stop_after: Size | None = None
+    """Save and exit after this step, leaving the schedule as it is."""
+    push_to: str | None = None
+    """Upload the model to this Hub repository after each save."""
+    tensorboard: bool = False
+    """Mirror the metrics into tensorboard/ in the run folder."""
+    wandb: WandbSettings = field(default_factory=WandbSettings)
+    watch: WatchSettings = field(default_factory=WatchSettings)
+    profile: ProfileSettings = field(default_factory=ProfileSettings)
+    peak_flops: Amount | None = None
+    """A device's peak FLOP/s, for MFU on hardware that treadle does not know."""
+
+    device: Literal["cpu", "cuda", "mps"] | None = None
+    """Default: the fastest present."""
+    precision: Literal["fp32", "bf16"] | None = None
+    """Of the forward pass; weights stay fp32. Default: bf16 on CUDA, else fp32."""
+    ranks: Size = 1
+    """Start this many local processes through torchrun."""
+    max_restarts: Count = 0
+    """With --ranks: how often to go on from the last checkpoint after a process dies."""
+    layout: LayoutSettings = field(default_factory=LayoutSettings)
+    micro_rows: Size | None = None
+    """Rows in memory at once on a rank. Default: chosen from the shapes and the device's total memory."""
+    recompute: Literal["none", "all", "keep-dispatch"] | None = None
+    """Trade time for memory by running each block again in the backward pass. Default: when a row would not fit."""
+    compile: bool | None = None
+    """Compile the blocks. Default: on CUDA."""
+
+    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    """The dotted keys that the user chose. Filled in when settings are loaded."""
+
+    FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
+        # Data and tokenizer are compared by content, so their paths may change.
+        {"data", "eval_data", "tokenizer", "trust_remote_code", "eval_rows", "eval_weights", "skip_bad_steps"}
+        | {"out", "save", "checkpoints", "async_save", "keep_last", "keep_every", "keep_steps", "push_to"}
+        | {"eval_every", "save_every", "save_minutes", "log_every", "stop_after", "minutes"}
+        | {"tensorboard", "wandb", "watch", "profile", "peak_flops"}
+        | {"device", "precision", "ranks", "max_restarts", "layout", "micro_rows", "recompute", "compile"}
+        | {"optim.offload", "optim.ns_dtype", "mixture.sources"}
+    )
+    """Keys and sections that say where and how visibly a run happens. The others define the run."""
+
+    @property
+    def order_seed(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
+
+    @property
+    def tracks_best(self) -> bool:
+        return self.keep_best or self.patience is not None
+
+    @classmethod
+    def defines_run(cls, key: str) -> bool:
+        return not {key, key.partition(".")[0]} & cls.FREE_ON_RESUME

@@ -1,0 +1,128 @@
+"""Checking plain values, from a file or a flag, against the types and ranges of a settings class."""
+
+import dataclasses
+import functools
+import math
+import os
+import types
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from treadle.errors import SettingsError, suggestion
+
+S = TypeVar("S")
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    low: float
+    high: float = math.inf
+
+
+Count = Annotated[int, Range(0)]
+Size = Annotated[int, Range(1)]
+Amount = Annotated[float, Range(0)]
+Share = Annotated[float, Range(0, 1)]
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+@functools.cache
+def field_types(cls: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.compare}
+
+
+def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
+    """Every setting by its dotted key."""
+    flat = {}
+    for name in field_types(type(settings)):  # type: ignore[arg-type]
+        value = getattr(settings, name)
+        flat |= flatten(value, f"{prefix}{name}.") if dataclasses.is_dataclass(value) else {prefix + name: value}
+    return flat
+
+
+def checked(settings: Any, values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested or dotted `values` by dotted key, each converted to the type that `settings` declares for it."""
+    flat = {}
+    for spelling, value in values.items():
+        name, _, rest = str(spelling).strip().lower().replace("-", "_").partition(".")
+        hints = field_types(type(settings))  # type: ignore[arg-type]
+        if name not in hints:
+            key = f"{prefix}{name}.{rest}".rstrip(".")
+            raise SettingsError(f"unknown setting {key!r}. {suggestion(key, [*flatten(settings, prefix)])}")
+        section = getattr(settings, name)
+        if dataclasses.is_dataclass(section):
+            inner = {rest: value} if rest else flatten(value) if dataclasses.is_dataclass(value) else value
+            if not isinstance(inner, Mapping):
+                raise SettingsError(
+                    f"{prefix}{name} is a section. Set its keys, such as {next(iter(flatten(section)))}."
+                )
+            flat |= checked(section, inner, f"{prefix}{name}.")
+        elif rest:
+            raise SettingsError(f"unknown setting {prefix + spelling!r}. Did you mean {prefix + name!r}?")
+        else:
+            flat[prefix + name] = convert(value, hints[name], prefix + name)
+    return flat
+
+
+def changed(settings: S, values: Mapping[str, Any]) -> S:
+    """A copy with the given keys, nested or dotted, checked and replaced."""
+    return _replaced(settings, checked(settings, values))
+
+
+def _replaced(settings: Any, flat: Mapping[str, Any]) -> Any:
+    changes = {key: value for key, value in flat.items() if "." not in key}
+    for section in {key.partition(".")[0] for key in flat if "." in key}:
+        inner = {key.partition(".")[2]: value for key, value in flat.items() if key.startswith(section + ".")}
+        changes[section] = _replaced(getattr(settings, section), inner)
+    return dataclasses.replace(settings, **changes)
+
+
+def convert(value: Any, hint: Any, key: str) -> Any:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        value = convert(value, arguments[0], key)
+        for bounds in arguments[1:]:
+            if isinstance(bounds, Range) and not bounds.low <= value <= bounds.high:
+                limit = f"from {bounds.low} to {bounds.high}" if bounds.high < math.inf else f"{bounds.low} or more"
+                raise SettingsError(f"{key} is {value}. It must be {limit}.")
+        return value
+    if origin in (typing.Union, types.UnionType):
+        # TOML has no null, so a file spells it "none".
+        if type(None) in arguments and (value is None or (isinstance(value, str) and value.lower() == "none")):
+            return None
+        return convert(value, arguments[0], key)
+    if origin is Literal:
+        choice = value.lower() if isinstance(value, str) else value
+        if choice not in arguments:
+            raise SettingsError(f"{key} is {value!r}. Choose one of: {', '.join(map(str, arguments))}.")
+        return choice
+    if origin is tuple:
+        items = list(value) if isinstance(value, list | tuple) else [value]
+        kinds = [arguments[0]] * len(items) if arguments[-1] is ... else arguments
+        if len(items) != len(kinds):
+            raise SettingsError(f"{key} has {len(items)} values in {value!r}. Give {len(kinds)}.")
+        return tuple(convert(item, kind, key) for item, kind in zip(items, kinds, strict=True))
+    if origin is dict and isinstance(value, Mapping):
+        return {str(name): convert(item, arguments[1], f"{key}.{name}") for name, item in value.items()}
+    return value if hint is Any else _scalar(value, origin or hint, key)
+
+
+def _scalar(value: Any, kind: type, key: str) -> Any:
+    if kind is str and isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if kind in (int, float) and not isinstance(value, bool):
+        try:
+            number = value if isinstance(value, int) else float(value)
+            if math.isfinite(number) and kind(number) == number:
+                return kind(number)
+        except (TypeError, ValueError, OverflowError):
+            pass
+    elif kind is not int and isinstance(value, kind):
+        return value
+    wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a table"}[kind]
+    raise SettingsError(f"{key} is {value!r}. It must be {wanted}.")

@@ -1,0 +1,56 @@
+import os
+
+# The suite runs in two workers and starts ranks of its own; more threads would only fight over the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def unavailable(reason):
+    """Skips, except in CI, where everything must run."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def token_cache(tmp_path_factory):
+    os.environ["TREADLE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        unavailable("needs the shared data beside the checkout")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """A function from a Hub name to its downloaded folder."""
+    from treadle.data.hub import locate
+    from treadle.errors import InputError
+
+    def download(name):
+        try:
+            return locate(name, weights=True)
+        except InputError as error:
+            unavailable(f"needs {name} from the Hub: {error}")
+
+    return download
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
