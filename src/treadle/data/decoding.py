@@ -36,13 +36,19 @@ _NOT_TEXT = {
     rb"\{\\rtf": "rich text. Save it as plain text.",
     rb".{257}ustar[ \0]": "a tar archive. Unpack it.",
     rb"\x89HDF|\x88\xd8\x34\x01": "a file of token ids, which only `train` and `eval` of a language model read.",
-    rb"PAR1.*\0": "a compressed Parquet file. Decompress it.",
+    rb"PAR1\x15": "a compressed Parquet file. Decompress it.",
     rb"ARROW1\0|\xff\xff\xff\xff": "an Arrow file. Save it as Parquet, with Dataset.to_parquet.",
 }
 
 
 def too_long(place: str) -> InputError:
     return InputError(f"{place}: a record is longer than the limit of {MAX_RECORD:,} characters. Split it.")
+
+
+def too_expansive(path: str) -> InputError:
+    return InputError(
+        f"{path}: expands past the limit of {MAX_EXPANSION} times its size. If that is right, save it uncompressed."
+    )
 
 
 def undecodable(encoding: str | None) -> str:
@@ -70,10 +76,7 @@ class _Expanding(io.RawIOBase):
             ) from error
         self.count += len(block)
         if self.count > MAX_RECORD and self.count > MAX_EXPANSION * self.stored.tell():
-            raise InputError(
-                f"{self.path}: expands to more than the limit of {MAX_EXPANSION} times its size. "
-                "If that is right, decompress it first."
-            )
+            raise too_expansive(self.path)
         buffer[: len(block)] = block
         return len(block)
 
@@ -94,21 +97,29 @@ def _decompressor(file: BinaryIO) -> Any:
     return None
 
 
-@contextmanager
-def _open_expanded(path: str) -> Iterator[BinaryIO]:
-    with open_binary(path) as file:
-        expanded = _decompressor(file)
-        yield file if expanded is None else io.BufferedReader(_Expanding(path, file, expanded), 1 << 16)
+def _expanded(path: str, file: BinaryIO) -> BinaryIO:
+    expanded = _decompressor(file)
+    return file if expanded is None else io.BufferedReader(_Expanding(path, file, expanded), 1 << 16)
+
+
+def _first_bytes(path: str) -> bytes:
+    """After decompression. Refuses a file that is known not to be data."""
+    with open_binary(path) as stored:
+        file = _expanded(path, stored)
+        start = file.read(1024)
+        # Run ahead of the parsers, so that a small file which grows without end is refused before any record is made.
+        while file is not stored and stored.tell() * MAX_EXPANSION <= MAX_RECORD and file.read(1 << 18):
+            pass
+    for signature, description in _NOT_TEXT.items():
+        if re.match(signature, start, re.DOTALL):
+            raise InputError(f"{path} is {description}")
+    return start
 
 
 @contextmanager
 def open_text(path: str, encoding: str | None) -> Iterator[TextIO]:
     """The file's characters, line ends as stored. A byte order mark overrides `encoding`, and nothing is guessed."""
-    with _open_expanded(path) as file:
-        start = file.read(1024)
-    for signature, description in _NOT_TEXT.items():
-        if re.match(signature, start, re.DOTALL):
-            raise InputError(f"{path} is {description}")
+    start = _first_bytes(path)
     encoding = next((name for name, marks in _MARKS.items() if start.startswith(marks)), encoding or "utf-8")
     try:
         start_text = start.decode(encoding, "replace")
@@ -119,9 +130,9 @@ def open_text(path: str, encoding: str | None) -> Iterator[TextIO]:
             f"{path} is a binary file, or UTF-16 text without a byte order mark. "
             "Give a text file, or state the encoding, such as --encoding utf-16-le."
         )
-    with _open_expanded(path) as file:
+    with open_binary(path) as file:
         try:
-            yield io.TextIOWrapper(file, encoding, errors="treadle-mark", newline="")
+            yield io.TextIOWrapper(_expanded(path, file), encoding, errors="treadle-mark", newline="")
         except UnicodeError as error:  # some codecs bypass the handler
             raise InputError(f"{path}: {undecodable(encoding)}.") from error
 

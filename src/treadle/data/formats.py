@@ -16,6 +16,7 @@ from treadle.data.decoding import (
     count_lines,
     lines,
     open_text,
+    too_expansive,
     too_long,
     undecodable,
 )
@@ -31,6 +32,7 @@ Format = Literal["text", "json", "table", "parquet", "fasta"]
 SUFFIXES: dict[str, Format] = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "table"),
+    ".parquet": "parquet",
     **dict.fromkeys((".fasta", ".fa", ".faa", ".fna", ".fas"), "fasta"),
 }
 
@@ -42,8 +44,8 @@ class Malformed(Exception):
 Stored = Iterator[tuple[int, Any]]
 """Each row's first line, and the row or a `Malformed` in its stead."""
 
-Recognise = Callable[[Sequence[str]], int]
-"""How many of these field names the reader can use; 0 if they do not make a record."""
+Recognise = Callable[[Sequence[str]], list[str]]
+"""Those of a file's field names that the reader can use; none if they do not make a record."""
 
 
 def read_head(path: str, encoding: str | None) -> str:
@@ -54,14 +56,14 @@ def read_head(path: str, encoding: str | None) -> str:
 def format_of(path: str, encoding: str | None = None) -> Format:
     """By content where that is unmistakable, else by the file's name."""
     with open_binary(path) as file:
-        if re.match(rb"PAR1\x15", file.read(5)) or path.lower().endswith(".parquet"):
+        if file.read(5) == b"PAR1\x15":
             return "parquet"
     head = read_head(path, encoding).lstrip()
     if re.match(r'(\[\s*)?\{\s*"[^"\n]*"\s*:', head):
         return "json"
     if suffix(path) not in SUFFIXES and re.match(r">\S[^\r\n]*[\r\n]+[A-Z]{20,}\*?[\r\n]", head):
         return "fasta"
-    return SUFFIXES.get(suffix(path), "text")
+    return SUFFIXES.get(suffix(path), "text") if head else "text"
 
 
 def text_pieces(path: str, encoding: str | None) -> Iterator[tuple[int, str]]:
@@ -127,6 +129,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 _JSON = json.JSONDecoder(object_pairs_hook=_without_repeats)
 _TOO_DEEP = f"the JSON is nested beyond the limit of {MAX_NESTING} levels. Flatten it"
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -180,7 +183,7 @@ def json_rows(path: str, encoding: str | None) -> Stored:
 def _json_values(path: str, text: TextIO, array: bool) -> Iterator[tuple[int, str]]:
     """The text of each value in an array or a sequence, holding little more than one in memory."""
     buffer, at, line = "", 0, 1
-    extent, blank = json.JSONDecoder(parse_int=len, strict=False).raw_decode, re.compile(r"[\s\ufeff]*")
+    extent = json.JSONDecoder(parse_int=len, strict=False).raw_decode  # lenient: parse_json judges each value
 
     def read_more() -> bool:
         nonlocal buffer, at
@@ -198,9 +201,11 @@ def _json_values(path: str, text: TextIO, array: bool) -> Iterator[tuple[int, st
         return taken
 
     def next_character() -> str:
-        while take(blank.match(buffer, at).end()) is not None and at == len(buffer) and read_more():  # type: ignore[union-attr]
-            pass
-        return buffer[at : at + 1]
+        while True:
+            found = _NOT_BLANK.search(buffer, at)
+            take(found.start() if found else len(buffer))
+            if found or not read_more():
+                return buffer[at : at + 1]
 
     def refusal(cause: str, lines_on: int = 0) -> InputError:
         return InputError(f"{path}, line {line + lines_on}: not valid JSON ({cause}). Mend it, or copy it again.")
@@ -233,86 +238,118 @@ def _json_values(path: str, text: TextIO, array: bool) -> Iterator[tuple[int, st
 
 def table_rows(path: str, encoding: str | None, recognise: Recognise) -> Stored:
     csv.field_size_limit(MAX_RECORD)
-    dialect, header_line = _find_header(read_head(path, encoding), recognise)
-    header: list[str] = []
-    length, last_line = 0, ""
+    rows = _cells(path, encoding, *_find_header(read_head(path, encoding), recognise))
+    line, header = next(rows, (1, []))
+    if any(UNDECODABLE in name for name in header):
+        raise InputError(f"{path}, line {line}: {undecodable(encoding)}.")
+    header = [name.strip() for name in header]
+    while header and not header[-1]:
+        header.pop()
+    last = {name: at for at, name in enumerate(header)}
+    names = [name if last[name] == at else f"{name} " for at, name in enumerate(header)]  # so that a repeat shows
+    for line, cells in rows:
+        if [cell.lstrip("\ufeff").strip() for cell in cells] == header:
+            continue  # tables joined by `cat`
+        if any(UNDECODABLE in cell for cell in cells):
+            yield line, Malformed(undecodable(encoding))
+        elif len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
+            count = f"the row has {len(cells)} fields and the header has {len(header)}"
+            yield line, Malformed(f"{count}. Fill every column, and put quotes round a cell that holds the separator")
+        else:
+            yield line, dict(zip(names, cells, strict=False))
+
+
+def is_prose(path: str, encoding: str | None, recognise: Recognise) -> bool:
+    """True if there is text, and no header in it."""
+    head = read_head(path, encoding)
+    line, dialect = _find_header(head, recognise)
+    header = next(csv.reader(itertools.islice(io.StringIO(head, newline=""), line - 1, line), **dialect), [])
+    return bool(head.strip()) and not recognise(header)
+
+
+def _cells(path: str, encoding: str | None, first: int, dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, from line `first` on."""
+    line, length, line_end = first, 0, "\n"
 
     def measured(text: TextIO) -> Iterator[str]:
-        nonlocal length, last_line
-        for last_line in itertools.islice(lines(path, text), header_line - 1, None):
-            if (length := length + len(last_line)) > MAX_RECORD:
+        nonlocal length, line_end
+        for physical in itertools.islice(lines(path, text), first - 1, None):
+            if (length := length + len(physical)) > MAX_RECORD:
                 raise too_long(f"{path}, line {line}")
-            yield last_line
+            if line == first:
+                line_end = physical[len(physical.rstrip("\r\n")) :] or line_end
+            yield physical
 
     with open_text(path, encoding) as text:
         reader = csv.reader(measured(text), strict=True, **dialect)
-        while True:
-            line, length = header_line + reader.line_num, 0
-            try:
-                cells = next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:  # what follows an unclosed quote cannot be trusted, so this is never skipped
-                raise InputError(
-                    f"{path}, line {line}: a quote is out of place or never closed ({error}). "
-                    'Put the cell in quotes, and write a quote inside it as "".'
-                ) from None
-            if any(UNDECODABLE in cell for cell in cells):
-                if not header:
-                    raise InputError(f"{path}, line {line}: {undecodable(encoding)}.")
-                yield line, Malformed(undecodable(encoding))
-            elif not header:
-                header, line_end = [cell.strip() for cell in cells], last_line[len(last_line.rstrip("\r\n")) :] or "\n"
-                width = len(",".join("x" if name else "" for name in header).rstrip(",").split(","))
-                names = [name if name not in header[:n] else f"{name} " for n, name in enumerate(header)]
-            elif not any(map(str.strip, cells)) or [cell.lstrip("\ufeff").strip() for cell in cells] == header:
-                continue
-            elif len(cells) < width or any(map(str.strip, cells[len(header) :])):
-                count = f"the row has {len(cells)} fields and the header has {len(header)}"
-                yield line, Malformed(f"{count}. Fill every column, and quote cells that hold {dialect['delimiter']!r}")
-            else:  # a program that changed the rows' line ends changed those inside cells too
-                yield line, {name: cell.replace(line_end, "\n") for name, cell in zip(names, cells, strict=False)}
+        try:
+            for cells in reader:
+                if any(map(str.strip, cells)):  # whatever changed the rows' line ends changed those in cells too
+                    yield line, [cell.replace(line_end, "\n") for cell in cells]
+                line, length = first + reader.line_num, 0
+        except csv.Error as error:  # never skipped: nothing after an unclosed quote can be trusted
+            raise InputError(
+                f"{path}, line {line}: a quote is out of place or never closed ({error}). "
+                'Put the cell in quotes, and write a quote inside it as "".'
+            ) from None
 
 
-def _find_header(head: str, recognise: Recognise) -> tuple[dict[str, Any], int]:
-    """The table's dialect and its header's line: the row with most names in use, or failing that the widest."""
-    head_lines = list(io.StringIO(head, newline=""))
-    candidates = []
-    for delimiter, (number, line) in itertools.product(",;\t|", enumerate(head_lines[:50])):
-        cells = [cell for cell in next(csv.reader([line], delimiter=delimiter)) if cell.strip()]
-        known = recognise(cells)
-        # A table of one column has no separator, so its cells may hold any: choose one that they do not hold.
-        clean = len(cells) > 1 or delimiter not in head
-        candidates.append(((known, known > 0 or len(cells) > 1, bool(cells), -number, len(cells), clean), delimiter))
-    rank, delimiter = max(candidates, key=lambda candidate: candidate[0], default=((0,) * 6, ","))
+def _find_header(head: str, recognise: Recognise) -> tuple[int, dict[str, Any]]:
+    """The header's line, and the table's dialect."""
+    head_lines = list(io.StringIO(head, newline="")) or [""]
+
+    def likeness(candidate: tuple[int, str]) -> tuple[int, ...]:
+        """The most names in use; failing that, the first row of several cells."""
+        skipped, delimiter = candidate
+        cells = [cell for cell in next(csv.reader([head_lines[skipped]], delimiter=delimiter)) if cell.strip()]
+        known = len(recognise(cells))
+        # A table of one column has no separator, so its cells may hold any: take one that they do not hold.
+        return known, 0 if known else min(len(cells), 2), -skipped, len(cells), delimiter not in head
+
+    skipped, delimiter = max(itertools.product(range(min(len(head_lines), 50)), ",;\t|"), key=likeness)
     dialect: dict[str, Any] = {"delimiter": delimiter}
     if delimiter == "\t":  # many tab-separated files know no quoting: a quote is then a character like any other
         try:
-            list(csv.reader(head_lines[-rank[3] :], strict=True, **dialect))
+            list(csv.reader(head_lines[skipped:], strict=True, **dialect))
         except csv.Error as error:
             if "expected after" in str(error):
                 dialect["quoting"] = csv.QUOTE_NONE
-    return dialect, 1 - rank[3]
+    return skipped + 1, dialect
 
 
-def parquet_rows(path: str) -> Stored:
+def parquet_rows(path: str, recognise: Recognise) -> Stored:
     """Rows count from 1, in place of lines."""
     import pyarrow
     from pyarrow import parquet
 
+    size, line = total_bytes([path]), 1
+
+    def check_growth(expanded: int) -> None:
+        if expanded > max(MAX_RECORD, MAX_EXPANSION * size):
+            raise too_expansive(path)
+
     try:
         with open_binary(path) as file, parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table:
             groups = [table.metadata.row_group(n) for n in range(table.num_row_groups)]
-            claimed = sum(max(group.total_byte_size, group.num_rows) for group in groups)
-            if claimed > max(MAX_RECORD, MAX_EXPANSION * total_bytes([path])):
-                raise InputError(
-                    f"{path}: claims to expand to more than the limit of {MAX_EXPANSION} times its size. "
-                    "If that is right, save it without compression."
-                )
-            batches = table.iter_batches(batch_size=64, use_threads=False)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+            claimed, expanded = sum(max(group.total_byte_size, group.num_rows) for group in groups), 0
+            check_growth(claimed)
+            # A value that is stored once may stand in every row, so the claim is not all: count what comes out, too.
+            batch_rows = 64 if claimed < 20 * size else 1
+            columns = recognise(table.schema_arrow.names) or None
+            for batch in table.iter_batches(batch_rows, columns=columns, use_threads=False):
+                check_growth(expanded := expanded + batch.nbytes)
+                for row in batch.to_pylist():
+                    yield line, {name: _without_nulls(value) for name, value in row.items()}
+                    line += 1
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        read_head(path, None) if total_bytes([path]) < 1024 and "magic" in str(error) else None
-        raise InputError(
-            f"{path}: not a whole Parquet file ({str(error).strip()}). Copy or download it again."
-        ) from error
+        cause = " ".join(str(error).split())
+        raise InputError(f"{path}: not a whole Parquet file ({cause}). Copy or download it again.") from error
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object of a column the keys of all the others."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and isinstance(value[0], dict | list):
+        return [_without_nulls(item) for item in value]
+    return value

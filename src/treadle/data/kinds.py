@@ -21,6 +21,7 @@ NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "system": ("system", "system_prompt"),
     "tools": ("tools",),
+    "media": ("image", "images", "audio", "video"),
     "prompt": ("prompt", "question", "instruction"),
     "input": ("input",),
     "answer": ("answer", "completion", "response", "output"),
@@ -64,6 +65,13 @@ class Columns:
                 raise SettingsError(f"--columns {mapping}: there is no field {field!r}. {suggestion(field, NAMES)}")
             self.given[field] = name
         self.find = functools.lru_cache(256)(self._find)
+
+    def reach_into(self, row: Fields) -> Fields:
+        """With OUTER.INNER as a further name for a field within a field."""
+        if not any("." in name for name in self.given.values()):
+            return row
+        nested = {name: inner for name, inner in row.items() if isinstance(inner, dict)}
+        return {f"{name}.{key}": value for name, inner in nested.items() for key, value in inner.items()} | row
 
     def _find(self, stored: tuple[str, ...]) -> dict[str, str]:
         taken = {name.casefold() for name in self.given.values()}
@@ -153,18 +161,27 @@ def _labelled(row: Fields) -> Fields:
 def _pairs(row: Fields) -> Fields:
     """A pair, or a chat where a pair cannot hold all of it: a system prompt, or messages on either side."""
     if isinstance(row["prompt"], list):
-        before = [message | {"weight": 0} for message in _objects(row["prompt"], "prompt")]
+        before = [_message(message) for message in _objects(row["prompt"], "prompt")]
+        before = [message | {"weight": 0} if message["role"] == "assistant" else message for message in before]
         answer = row["answer"] if isinstance(row["answer"], list) else [{"role": "assistant", "content": row["answer"]}]
         return _chat(row | {"messages": before + answer})
+    _refuse_media(row, ["media"])
     parts = [as_text(row.get(name), name) for name in ("prompt", "input", "context")]
     prompt = "\n\n".join([parts[0], *filter(str.strip, parts[1:])] if parts[0] else filter(str.strip, parts))
     answer = _filled(row, "answer")
     if as_text(row.get("system"), "system").strip():
-        return _chat(row | {"messages": [{"role": "user", "content": prompt}, {"role": "gpt", "content": answer}]})
+        reply = {"role": "assistant", "content": answer}
+        return _chat(row | {"messages": [{"role": "user", "content": prompt}, reply]})
     return {"prompt": prompt, "answer": answer}
 
 
+def _refuse_media(row: Fields, names: Sequence[str]) -> None:
+    if any(row.get(name) for name in names):
+        raise Malformed("the record holds an image, audio or video, and only text is supported. Remove it")
+
+
 def _chat(row: Fields) -> Fields:
+    _refuse_media(row, ["media"])
     messages = [_message(message) for message in _objects(row["messages"], "messages")]
     if (system := _content(row.get("system"))).strip():
         first = {"role": "system", "content": system}
@@ -184,10 +201,9 @@ def _message(stored: Fields) -> Fields:
     role = ROLES.get(name.strip().casefold())
     if role is None:
         raise Malformed(f"the role {name[:40]!r} is unknown. Use system, user, assistant or tool")
-    if not {key.strip().casefold() for key in stored} & {"content", "value", "tool_calls"}:
-        raise Malformed(f"a message has no content, only {_listed(stored)}. Name its text content")
-    if media := [key for key in ("image", "images", "audio", "video") if given.get(key)]:
-        raise Malformed(f"a message holds {media[0]}, and only text is supported. Remove the record")
+    if not given.keys() & {"content", "value", "tool_calls", "function_call", "reasoning_content"} and len(given) > 1:
+        raise Malformed(f"a message has no content, only {_listed(given)}. Name its text content")
+    _refuse_media(given, NAMES["media"])
     message: Fields = {"role": role, "content": _content(given.get("content", given.get("value")))}
     calls = [given["function_call"]] if given.get("function_call") else given.get("tool_calls")
     if calls := [_tool_call(call) for call in _objects(calls, "tool_calls")]:
@@ -197,7 +213,7 @@ def _message(stored: Fields) -> Fields:
             message[key] = text
     if given.get("weight", 1) not in (0, 1):
         raise Malformed(f"a message has the weight {given['weight']!r:.40}. Use 0 (not trained) or 1")
-    return message | ({"weight": 0} if given.get("weight") == 0 and role == "assistant" else {})
+    return message | ({"weight": 0} if given.get("weight") == 0 else {})
 
 
 def _content(value: Any) -> str:
@@ -258,6 +274,10 @@ def _listed(names: Any) -> str:
     return ", ".join(repr(name[:40]) for name in list(names)[:20]) or "nothing"
 
 
+def expected(kinds: Sequence[Kind]) -> str:
+    return ", or ".join(" and ".join(NEEDS[kind][0]) for kind in kinds)
+
+
 def unrecognised(stored: Sequence[str], found: Fields, columns: Columns, kinds: Sequence[Kind]) -> Malformed:
     if absent := [f"{field}={name}" for field, name in columns.given.items() if field not in found]:
         return Malformed(f"--columns {absent[0]} names none of the fields {_listed(stored)}. Choose among them")
@@ -265,8 +285,8 @@ def unrecognised(stored: Sequence[str], found: Fields, columns: Columns, kinds: 
     nearest = max(wanted, key=lambda needs: (len(found.keys() & needs), len(needs) == len(stored)))
     example = " ".join(f"{field}=NAME" for field in nearest if field not in found)
     return Malformed(
-        f"the fields are {_listed(stored)}, where {', or '.join(' and '.join(needs) for needs in wanted)} "
-        f"should be. Say which is which with --columns {example}"
+        f"the fields are {_listed(stored)}, and a record needs {expected(kinds)}. "
+        f"Say which is which with --columns {example}"
     )
 
 

@@ -10,7 +10,17 @@ from typing import Any
 from treadle.data import formats
 from treadle.data.decoding import MAX_RECORD, too_long
 from treadle.data.formats import Malformed
-from treadle.data.kinds import NEEDS, NORMALISE, Columns, Fields, Kind, NothingToLearn, rows_within, unrecognised
+from treadle.data.kinds import (
+    NEEDS,
+    NORMALISE,
+    Columns,
+    Fields,
+    Kind,
+    NothingToLearn,
+    expected,
+    rows_within,
+    unrecognised,
+)
 from treadle.errors import InputError, notice
 
 __all__ = ["Kind", "ReadOptions", "Record", "Tally", "detect_kind", "is_fasta", "read_records"]
@@ -114,12 +124,17 @@ class _FileReader:
             yield from self.plain_text()
             return
         if stored_as == "parquet":
-            rows = formats.parquet_rows(path)
+            rows = formats.parquet_rows(path, self.recognise)
         elif stored_as == "json":
             rows = formats.json_rows(path, encoding)
         elif stored_as == "fasta":
             rows = formats.fasta_rows(path, encoding)
         else:
+            if stored_as == "text" and formats.is_prose(path, encoding, self.recognise):
+                raise InputError(
+                    f"{path} is plain text, and a record here needs {expected(self.kinds)}. "
+                    "Give JSON lines or a table with those fields, or say which is which with --columns."
+                )
             rows = formats.table_rows(path, encoding, self.recognise)
         empty = True
         for line, stored in rows:
@@ -133,45 +148,49 @@ class _FileReader:
                     if not self.options.skip_bad_records:
                         way_on = ", or pass over such records with --skip-bad-records" * ("--" not in str(problem))
                         raise InputError(f"{path}, line {line}: {problem}{way_on}.") from None
-                    self.tally.skip("a malformed form", f"{path}, line {line}: {problem}")
+                    self.tally.skip("an error", f"{path}, line {line}: {problem}")
         if empty:
             self.tally.skip("an empty file", path)
 
     def plain_text(self) -> Iterator[Record]:
         pieces = formats.text_pieces(self.path, self.options.encoding)
-        held, length = [], 0
-        for (line, text), following in itertools.pairwise(itertools.chain(pieces, [(0, "")])):
-            held.append(text)
-            if (length := length + len(text)) > MAX_RECORD and not self.options.pieces:
-                raise too_long(self.path)
-            if length == len(text) and not following[1] and text.isspace():
+        whole, length = [], 0
+        for (line, text), (_, following) in itertools.pairwise(itertools.chain(pieces, [(0, "")])):
+            if not (length or following or text.strip()):
                 break
-            if self.options.pieces or not following[1]:
-                fields, held = {"text": "".join(held)}, []
-                line = line if self.options.pieces else 1
-                yield Record("text", fields, self.path, line, raw=fields, continues=bool(following[1]))
-        if held or not length:
+            length += len(text)
+            if self.options.pieces:
+                yield Record("text", {"text": text}, self.path, line, continues=bool(following))
+            elif length > MAX_RECORD:
+                raise too_long(self.path)
+            else:
+                whole.append(text)
+        if whole:
+            yield Record("text", {"text": "".join(whole)}, self.path)
+        if not length:
             self.tally.skip("an empty file", self.path)
 
     def kind_of(self, found: Fields) -> Kind | None:
-        if not self.columns.given.keys() <= found.keys():
-            return None
-        return next((kind for kind in self.kinds if any(found.keys() >= set(n) for n in self.needs[kind])), None)
+        # --columns holds for every file of a run, so it must fit all but those whose kind leaves no doubt.
+        fits = self.columns.given.keys() <= found.keys()
+        kinds = (kind for kind in self.kinds if fits or kind in ("chat", "ids"))
+        return next((kind for kind in kinds if any(found.keys() >= set(needs) for needs in self.needs[kind])), None)
 
-    def recognise(self, names: Sequence[str]) -> int:
-        found = self.columns.find(tuple(dict.fromkeys(name.strip().casefold() for name in names)))
-        return len(found) if self.kind_of(found) else 0
+    def recognise(self, names: Sequence[str]) -> list[str]:
+        found = self.columns.find(tuple({name.strip().casefold(): name for name in names}.values()))
+        return list(dict.fromkeys(found.values())) if self.kind_of(found) else []
 
     def record(self, row: Any, line: int) -> Record:
         if isinstance(row, Malformed):
             raise row
         if not isinstance(row, dict):
             raise Malformed(f'a record is a JSON object such as {{"text": ...}}, not {row!r:.40}. Mend it')
-        names = self.columns.find(tuple(row))
-        values = {name: row[stored] for name, stored in names.items()}
+        reached = self.columns.reach_into(row)
+        names = self.columns.find(tuple(reached))
+        values = {name: reached[stored] for name, stored in names.items()}
         kind = self.kind_of(values)
         if kind is None:
-            raise unrecognised(list(row), values, self.columns, self.kinds)
+            raise unrecognised(list(reached), values, self.columns, self.kinds)
         # A file holds one kind, so that a row which has lost a field is not taken for another kind.
         dialogues = ("chat", "pairs")
         self.kinds = tuple(k for k in self.kinds if k == kind or (k in dialogues and kind in dialogues))

@@ -4,7 +4,6 @@ import glob
 import hashlib
 import os
 import re
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -63,7 +62,7 @@ def absolute(pattern: str) -> str:
     if not is_remote(path):
         path = os.path.expanduser(path)
         literal = os.path.isabs(path) or os.path.exists(path) or not _WILDCARD.search(path)
-        path = os.path.abspath(path if literal else os.path.join(glob.escape(os.getcwd()), path))
+        path = os.path.abspath(path if literal else os.path.join(glob.escape(os.getcwd()), _as_glob(path)))
     return path if name is None else f"{name}={path}"
 
 
@@ -87,7 +86,15 @@ def _default_name(path: str) -> str:
         return Path(path).name or "data"
     if os.path.exists(path) or not _WILDCARD.search(path):
         return _uncompressed(path).stem or "data"
-    return PurePosixPath(_WILDCARD.split(path)[0]).name.strip("-_.") or "data"
+    *folders, last = PurePosixPath(path).parts
+    names = [name.replace("[[]", "[") for name in folders if not re.search(r"[*?]", name)]
+    return _WILDCARD.split(last)[0].strip("-_.") or names[-1].strip("/") or "data"
+
+
+def _as_glob(pattern: str) -> str:
+    """Brackets are more often part of a folder's name than a set of characters."""
+    escaped = pattern.replace("[", "[[]")
+    return escaped if escaped != pattern and glob.glob(escaped, recursive=True) else pattern
 
 
 def _is_data(relative: str) -> bool:
@@ -103,7 +110,7 @@ def _local_files(pattern: str) -> list[str]:
             raise InputError(f"{pattern} is a pipe or a device, and data is read more than once. Save it to a file.")
         return [pattern]
     files = []
-    for match in [pattern] if os.path.isdir(pattern) else sorted(glob.glob(pattern, recursive=True)):
+    for match in [pattern] if os.path.isdir(pattern) else sorted(glob.glob(_as_glob(pattern), recursive=True)):
         if os.path.isdir(match):
             inside = glob.glob("**", root_dir=match, recursive=True)
             files += [os.path.join(match, name) for name in sorted(inside) if _is_data(name)]
@@ -224,7 +231,6 @@ def local_copy(path: str) -> Path:
         return Path(path)
     with _cache_entry("downloads", fingerprint([path]) + suffix(path)) as copy:
         if not copy.exists():
-            with _remote(path) as (store, name), store.open(name, "rb") as remote, replacing(copy) as scratch:
-                with scratch.open("wb") as local:
-                    shutil.copyfileobj(remote, local, 16 << 20)
+            with _remote(path) as (store, name), replacing(copy) as scratch:
+                store.get_file(name, str(scratch))
         return copy

@@ -1,8 +1,89 @@
 """Weighted mixtures of data sources."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Annotated, Any, Literal
+
+from tyro.constructors import PrimitiveConstructorSpec
+
+from treadle.errors import SettingsError
+from treadle.settings.values import Amount, Size
+
+
+def _named(words: list[str]) -> dict[str, str]:
+    table = {name: value for name, _, value in (word.rpartition("=") for word in words)}
+    if "" in table or len(table) < len(words):
+        raise SettingsError(f"mixture: expected NAME=VALUE with each name once, found {' '.join(words)!r}.")
+    return table
+
+
+def _lists(words: list[str]) -> dict[str, list[str]]:
+    return {name: value.split(",") for name, value in _named(words).items()}
+
+
+def _stages(words: list[str]) -> dict[str, dict[str, str]]:
+    starts = [at for at, word in enumerate(words) if "=" not in word]
+    if words and (starts[:1] != [0] or len({words[at] for at in starts}) < len(starts)):
+        raise SettingsError("mixture.stages: give each stage a start of its own, then its weights: 80% web=1 code=3.")
+    return {words[at]: _named(words[at + 1 : stop]) for at, stop in zip(starts, [*starts[1:], None], strict=False)}
+
+
+def _short_form(metavar: str, parse: Callable[[list[str]], Any]) -> Any:
+    """How a table is spelled on the command line."""
+    return PrimitiveConstructorSpec("*", metavar, parse, lambda value: isinstance(value, dict), list)
+
+
+def stage_start(start: str) -> int | Fraction:
+    """A step, or a share of the run."""
+    if not re.fullmatch(r"([0-9]{1,15}|[0-9]{0,3}\.[0-9]{1,15})%?", start):
+        raise SettingsError(
+            f"mixture.stages: {start!r} is not a start. Give a step, such as 5000, or a share, such as 80% or 0.8."
+        )
+    return int(start) if start.isdigit() else Fraction(start.rstrip("%")) / (100 if "%" in start else 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MixtureSettings:
     """Draw rows from named sources by weight."""
+
+    weights: Annotated[dict[str, Amount], _short_form("NAME=WEIGHT ...", _named)] = field(
+        default_factory=dict, hash=False
+    )
+    """Each source's share of the rows from step 0. A source whose weight is always 0 is only evaluated."""
+    stages: Annotated[dict[str, dict[str, Amount]], _short_form("START NAME=WEIGHT ... ...", _stages)] = field(
+        default_factory=dict, hash=False
+    )
+    """Later weights, each set after its start: a step, or a share of the run such as 80%."""
+    sources: Annotated[dict[str, tuple[str, ...]], _short_form("NAME=PATH,... ...", _lists)] = field(
+        default_factory=dict, hash=False
+    )
+    """The paths of each source: --data NAME=PATH as a table."""
+    tags: Annotated[dict[str, tuple[str, ...]], _short_form("NAME=TAG,... ...", _lists)] = field(
+        default_factory=dict, hash=False
+    )
+    """Further tags under which an evaluation set's results are pooled."""
+    block_rows: Size = 2048
+    """Every block of this many rows holds each source in its exact share. Stages begin between blocks."""
+    target_tokens: Size | None = None
+    """Cut every source so that this run repeats its data as often as a run of this many tokens would."""
+    exhausted: Literal["wrap", "stop-first", "stop-last"] = "wrap"
+    """Start a used-up source again, or end the run when the first or the last is used up."""
+    shuffle_rows: Size = 256
+    """A source is shuffled once, in runs of this many neighbouring rows."""
+    shuffle_window: Size = 512
+    """The rows of this many runs are then shuffled among themselves."""
+
+    @property
+    def stage_weights(self) -> list[dict[str, float]]:
+        return [self.weights, *self.stages.values()]
+
+    @property
+    def named(self) -> list[str]:
+        """Every source that has a weight, in the order first listed."""
+        return list(dict.fromkeys(name for stage in self.stage_weights for name in stage))
+
+    @property
+    def trained(self) -> list[str]:
+        return [name for name in self.named if any(stage.get(name) for stage in self.stage_weights)]

@@ -1,0 +1,146 @@
+"""Mixtures: the published counts and steps, a slow twin of the order, and the refusals."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from treadle.batch import Batch
+from treadle.data.mixture import BlockShuffle, Mixture, first_steps, rows_per_block
+from treadle.data.stream import BatchSizes, Rows
+from treadle.errors import SettingsError
+from treadle.settings.load import load
+from treadle.settings.mixture import MixtureSettings
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "web-mixture.toml"
+LONG_RUN = 10_372_343_704_053
+
+
+class Numbered(Rows):
+    """Each row says which component it is of, and which row it is."""
+
+    def __init__(self, component, count):
+        self.component, self.count = component, count
+
+    def __len__(self):
+        return self.count
+
+    def take(self, indices):
+        assert 0 <= indices.min() <= indices.max() < self.count
+        return Batch.of_documents([[self.component, index] for index in indices])
+
+
+def mixture(lengths, steps=20, rows=4, schedule=(), seed=0, seq_len=2, **settings):
+    parts = {name: Numbered(n, count) for n, (name, count) in enumerate(lengths.items())}
+    mix = MixtureSettings(**{"weights": dict.fromkeys(lengths, 1.0), "block_rows": 8} | settings)
+    return Mixture(parts, mix, BatchSizes(rows, schedule), steps, seq_len, seed)
+
+
+def drawn(stream, steps=None):
+    steps = range(stream.steps) if steps is None else steps
+    return [tuple(row) for step in steps for row in stream.rows(step, 0, stream.size(step)).tokens.tolist()]
+
+
+def test_the_web_mixture_has_its_published_counts():
+    mix = load(EXAMPLE).mixture
+    assert rows_per_block(list(mix.weights.values()), mix.block_rows) == [170, 506, 153, 629, 286, 130, 117, 47, 10]
+
+
+def test_leftover_rows_go_one_each_and_ties_to_the_first():
+    assert rows_per_block([1, 1, 1], 8) == [3, 3, 2]
+    assert rows_per_block([0.1, 0.3, 0.0, 0.6], 5) == [1, 1, 0, 3]
+
+
+@pytest.mark.parametrize(
+    ("start", "steps", "rows", "first"),
+    [("0.8", 10_980, 32, 7680), ("80%", 16_875, 64, 13_056), ("1%", 10_980, 32, 1536), ("3072", 10_980, 32, 3072)],
+)
+def test_a_stage_begins_on_a_block_boundary(start, steps, rows, first):
+    assert first_steps([start], BatchSizes(rows), steps, 49_152) == [0, first]
+
+
+def test_simulated_epoching_keeps_the_first_rows_after_shuffling():
+    run = {"steps": 10_980, "rows": 32, "seq_len": 4096}
+    short, whole = mixture({"a": 10**6}, target_tokens=LONG_RUN, **run), mixture({"a": 10**6}, **run)
+    assert short.facts()["components"]["a"]["rows_kept"] == 138
+    assert drawn(short, range(10)) == (drawn(whole, range(5))[:138] * 3)[:320]
+
+
+@given(st.integers(1, 300), st.integers(1, 20), st.integers(1, 5))
+def test_the_shuffle_is_a_permutation_that_keeps_runs_in_one_window(count, run_rows, window_runs):
+    order = BlockShuffle(count, 0, run_rows, window_runs)(np.arange(count))
+    assert sorted(order) == list(range(count))
+    assert len(set(order[: run_rows * window_runs] // run_rows)) <= window_runs
+
+
+def test_blocks_hold_exact_counts_and_components_carry_on_and_wrap():
+    lengths = {"a": 25, "b": 7, "c": 500}
+    settings = {"weights": {"a": 3, "b": 1}, "stages": {"50%": {"b": 1, "c": 1}}, "schedule": [(2, 6)]}
+    stream = mixture(lengths, steps=22, **settings)
+    assert stream.first_steps == [0, 10]  # 2 * 4 + 8 * 6 rows are 7 blocks; step 11 would start inside one
+    rows = drawn(stream)
+    blocks = [[component for component, _ in rows[at : at + 8]] for at in range(0, len(rows), 8)]
+    assert list(map(Counter, blocks)) == [{0: 6, 1: 2}] * 7 + [{1: 4, 2: 4}] * 9
+    assert len(set(map(tuple, blocks))) > 8
+    for component, (name, count) in enumerate(lengths.items()):
+        taken = [row for owner, row in rows if owner == component]
+        assert len(set(taken[:count])) == min(count, len(taken)) and taken[:count] != sorted(taken[:count])
+        assert taken[count:] == taken[: max(0, len(taken) - count)]
+        assert stream.facts()["components"][name]["tokens"] == 2 * len(taken)
+
+    fresh = mixture(lengths, steps=22, **settings)
+    for step in (21, 3, 10, 9):  # any step, in any order, in any slices
+        slices = [fresh.rows(step, start, stop).tokens.tolist() for start, stop in [(0, 1), (1, 6)]]
+        assert list(map(tuple, slices[0] + slices[1])) == drawn(stream, [step])
+    assert drawn(mixture(lengths, steps=22, seed=1, **settings)) != rows
+
+    assert [step for step in range(22) if stream.announcement(step)] == [0, 2, 10]
+    assert "b 50.0%, c 50.0%" in stream.announcement(10)
+    assert stream.describe(9) == {"mixture/stage": 0}
+    assert stream.describe(10) == {"mixture/stage": 1} | {f"mixture/weight/{n}": 0.5 * (n != "a") for n in "abc"}
+
+
+def test_a_run_can_end_with_its_first_or_last_component():
+    lengths = {"a": 11, "b": 30}
+    endless = mixture(lengths, steps=99)
+    first, last = (mixture(lengths, steps=99, exhausted=policy).steps for policy in ("stop-first", "stop-last"))
+    assert len(set(drawn(endless, range(first)))) == 4 * first
+    assert len(set(drawn(endless, range(first + 1)))) < 4 * (first + 1)
+    assert len(set(drawn(endless, range(last - 1)))) < len(set(drawn(endless, range(last)))) == 41
+    assert mixture(lengths, steps=3, exhausted="stop-last").steps == 3
+
+
+def test_168_components_of_ten_trillion_tokens():
+    weights = np.geomspace(2.2e-5, 0.05, 168)
+    lengths = {f"c{n}": int(weight * 2.5e9) for n, weight in enumerate(weights)}
+    stages = [dict(zip(lengths, each.tolist(), strict=True)) for each in (weights, weights[::-1])]
+    stream = mixture(
+        lengths, 1_200_000, 1024, seq_len=8192, weights=stages[0], stages={"80%": stages[1]}, block_rows=49_152
+    )
+    assert stream.first_steps == [0, 960_000]
+    components, _ = stream.locate(960_000 * 1024 + np.arange(49_152))
+    assert np.abs(np.bincount(components) - weights[::-1] / weights.sum() * 49_152).max() < 1
+    assert stream.used(1_200_000).sum() == 1_200_000 * 1024
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"weights": {"a": 99, "b": 1}}, "'b'.*no rows.*--mixture.block-rows 100"),
+        ({"stages": {"5": {"a": 1}}}, "boundary.*--mixture.block-rows 5, or start it at step 4 or 6"),
+        ({"stages": {"80%": {"a": 1}}, "block_rows": 2048}, "never begin.*--mixture.block-rows 64"),
+        ({"stages": {"20": {"a": 1}}}, "never begin.*before step 20"),
+        ({"stages": {"100%": {"a": 1}}}, "never begin"),
+        ({"stages": {"50%": {"a": 1}, "55%": {"b": 1}}}, "55%.*step 12"),
+        ({"stages": {"late": {"a": 1}}}, "'late' is not a start"),
+        ({"stages": {"10": {"a": 1}}, "exhausted": "stop-first"}, "never begin"),
+        ({"target_tokens": 159}, "160 or more"),
+        ({"target_tokens": 1601}, "'b' empty.*1600 or less"),
+    ],
+)
+def test_refusals_name_values_that_would_work(settings, message):
+    with pytest.raises(SettingsError, match=message):
+        mixture({"a": 100, "b": 10}, **settings)
