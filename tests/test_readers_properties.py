@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from treadle.data import formats
+from treadle.data import json_files
 from treadle.data.records import ReadOptions, read_records
 from treadle.errors import InputError
 
@@ -47,7 +47,7 @@ def test_json_round_trips_wherever_blocks_end(folder, pairs, indent, array, esca
     text = "\n".join(json.dumps(value, indent=indent, ensure_ascii=escape) for value in ([pairs] if array else pairs))
     (folder / "a.json").write_text(text, encoding, newline=line_end)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(formats, "HEAD", block)
+        patch.setattr(json_files, "HEAD", block)
         records = read(folder / "a.json")
     assert [record.fields for record in records] == pairs
     lines_each = 4 if indent else 0 if array else 1
@@ -79,8 +79,8 @@ def test_nesting_is_limited_to_the_stated_depth(shape, tmp_path):
         )
         return read(tmp_path / "a.json")
 
-    assert len(nested(formats.MAX_NESTING)) == 1
-    for depth in (formats.MAX_NESTING + 1, 100_000):
+    assert len(nested(json_files.MAX_NESTING)) == 1
+    for depth in (json_files.MAX_NESTING + 1, 100_000):
         with pytest.raises(InputError, match="limit of 100 levels"):
             nested(depth)
 
@@ -113,7 +113,7 @@ def test_a_small_file_that_expands_without_end_is_refused_in_little_memory(name,
     ],
 )
 def test_a_record_is_limited_in_every_format(name, start, filler, tmp_path, monkeypatch):
-    for module in ("decoding", "formats", "records"):
+    for module in ("decoding", "formats", "json_files", "tables", "records"):
         monkeypatch.setattr(f"treadle.data.{module}.MAX_RECORD", 100_000)
     (tmp_path / name).write_text(start + filler * (300_000 // len(filler)))
     with pytest.raises(InputError, match="longer than the limit"):

@@ -18,6 +18,8 @@ MAX_RECORD = 64 << 20
 """Characters in one record, line or JSON document."""
 MAX_EXPANSION = 200
 """How many times its size a compressed file may grow, once past MAX_RECORD. Text grows 3 to 10 times."""
+HEAD = 1 << 16
+"""Characters from which a file's format and a table's header are told."""
 
 UNDECODABLE = "\udcff"
 """Stands for bytes that the encoding does not allow, so that one record can be refused and the next still read."""
@@ -39,6 +41,14 @@ _NOT_TEXT = {
     rb"PAR1\x15": "a compressed Parquet file. Decompress it.",
     rb"ARROW1\0|\xff\xff\xff\xff": "an Arrow file. Save it as Parquet, with Dataset.to_parquet.",
 }
+
+
+class Malformed(Exception):
+    """One record is wrong, and the next may be sound. The message gives the cause and the fix, without the place."""
+
+
+Stored = Iterator[tuple[int, Any]]
+"""Each row's first line, and the row or a `Malformed` in its stead."""
 
 
 def too_long(place: str) -> InputError:
@@ -146,6 +156,6 @@ def lines(path: str, text: TextIO) -> Iterator[str]:
         yield line
 
 
-def count_lines(text: str) -> int:
-    """Line ends of any kind."""
-    return text.count("\n") + text.count("\r") - text.count("\r\n")
+def read_head(path: str, encoding: str | None) -> str:
+    with open_text(path, encoding) as text:
+        return text.read(HEAD)

@@ -6,8 +6,8 @@ import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
-from treadle.data.decoding import MAX_RECORD
-from treadle.data.formats import Malformed, parse_json
+from treadle.data.decoding import MAX_RECORD, Malformed
+from treadle.data.json_files import parse_json
 from treadle.errors import SettingsError, suggestion
 
 Kind = Literal["text", "ids", "chat", "pairs", "labelled", "contexts"]

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from treadle.data import formats
-from treadle.data.decoding import MAX_RECORD, too_long
-from treadle.data.formats import Malformed
+from treadle.data import formats, tables
+from treadle.data.decoding import MAX_RECORD, Malformed, too_long
+from treadle.data.json_files import json_rows
 from treadle.data.kinds import (
     NEEDS,
     NORMALISE,
@@ -124,18 +124,18 @@ class _FileReader:
             yield from self.plain_text()
             return
         if stored_as == "parquet":
-            rows = formats.parquet_rows(path, self.recognise)
+            rows = tables.parquet_rows(path, self.recognise)
         elif stored_as == "json":
-            rows = formats.json_rows(path, encoding)
+            rows = json_rows(path, encoding)
         elif stored_as == "fasta":
             rows = formats.fasta_rows(path, encoding)
         else:
-            if stored_as == "text" and formats.is_prose(path, encoding, self.recognise):
+            if stored_as == "text" and tables.is_prose(path, encoding, self.recognise):
                 raise InputError(
                     f"{path} is plain text, and a record here needs {expected(self.kinds)}. "
                     "Give JSON lines or a table with those fields, or say which is which with --columns."
                 )
-            rows = formats.table_rows(path, encoding, self.recognise)
+            rows = tables.table_rows(path, encoding, self.recognise)
         empty = True
         for line, stored in rows:
             for row in rows_within(stored):
