@@ -7,7 +7,8 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that the command line starts without torch.
 _PUBLIC = {
-    "api": ("train", "load"),
+    "api": ("train", "load", "export"),
+    "inference.base": ("LoadedModel",),
     "errors": ("TreadleError", "InputError", "SettingsError", "RunFailed"),
     "settings.run": ("Settings",),
     "settings.optim": ("OptimSettings", "ScheduleSettings"),
@@ -27,7 +28,7 @@ _PUBLIC = {
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
 
-__all__ = sorted(_HOMES)  # noqa: PLE0605
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

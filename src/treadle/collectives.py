@@ -1,10 +1,15 @@
 """Whole-tensor answers about tensors that may be spread over ranks. In one process each is the plain operation."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from treadle.errors import TreadleError
+
+T = TypeVar("T")
 
 
 def rank() -> int:
@@ -15,22 +20,25 @@ def ranks() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def barrier() -> None:
-    if ranks() > 1:
-        dist.barrier()
-
-
-def from_first_rank(value: object) -> object:
-    """Rank 0's value, on every rank."""
-    box = [value]
-    if ranks() > 1:
-        dist.broadcast_object_list(box)
-    return box[0]
+def on_first_rank(action: Callable[[], T]) -> T:
+    """Rank 0 acts while the others wait. All get its result, or its error, so none is left waiting."""
+    if ranks() == 1:
+        return action()
+    outcome: list[Any] = [None, None]
+    if rank() == 0:
+        try:
+            outcome[0] = action()
+        except (TreadleError, OSError) as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome, device=torch.device("cpu"))
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
 
 
 def add_up(values: Mapping[str, Tensor | float]) -> dict[str, Tensor]:
     """Each value summed over ranks, in float64 on the host, by one collective. All ranks bring the same keys."""
-    tensors = {name: torch.as_tensor(value, dtype=torch.float64, device="cpu") for name, value in values.items()}
+    tensors = {name: _on_host(value) for name, value in values.items()}
     if ranks() == 1 or not tensors:
         return tensors
     names = sorted(tensors)
@@ -38,6 +46,10 @@ def add_up(values: Mapping[str, Tensor | float]) -> dict[str, Tensor]:
     dist.all_reduce(flat)
     parts = flat.split([tensors[name].numel() for name in names])
     return {name: part.view_as(tensors[name]) for name, part in zip(names, parts, strict=True)}
+
+
+def _on_host(value: Tensor | float) -> Tensor:
+    return value.cpu().double() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -61,3 +73,8 @@ def map_matrices(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]
     """Apply `function`, [N, rows, columns] -> the same, to every whole matrix in tensors of one shape."""
     stacked = torch.stack(list(tensors))
     return list(function(stacked.flatten(0, -3)).view_as(stacked))
+
+
+def totals(measure: Callable[[Tensor], Tensor], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """An additive measure, such as a histogram, of each whole tensor, on every rank."""
+    return {name: measure(tensor) for name, tensor in tensors.items()}

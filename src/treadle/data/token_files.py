@@ -32,13 +32,11 @@ class TokenFile:
 
 
 def is_token_file(path: str) -> bool:
-    return str(path).lower().endswith((".bin", ".h5", ".hdf5")) or _stored_as(str(path)) is not None
-
-
-def _stored_as(path: str) -> str | None:
-    with open_binary(path) as file:
+    if str(path).lower().endswith((".bin", ".h5", ".hdf5")):
+        return True
+    with open_binary(str(path)) as file:
         magic = file.read(8)
-    return "hdf5" if magic == HDF5_MAGIC else "bin" if int.from_bytes(magic[:4], "little") in BIN_LAYOUTS else None
+    return magic == HDF5_MAGIC or int.from_bytes(magic[:4], "little") in BIN_LAYOUTS
 
 
 def open_token_file(path: str) -> TokenFile:
@@ -157,6 +155,15 @@ def write_hdf5(path: Path, chunks: Iterable[np.ndarray], tokenizer: str | None, 
         for holder in (file, dataset):
             holder.attrs.update({key: value for key, value in notes.items() if value is not None})
         return len(dataset)
+
+
+def written_here(path: Path) -> bool:
+    """True if `write_hdf5` made the file, and nothing was added since."""
+    try:
+        with _h5py().File(path, "r") as file:
+            return list(file) == ["tokens"] and "format_version" in file.attrs
+    except OSError:
+        return False
 
 
 def write_bin(path: Path, tokens: np.ndarray) -> None:

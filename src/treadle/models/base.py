@@ -42,8 +42,10 @@ class Model(nn.Module):
     context_length: int | None = None
     """The longest document that the model can take."""
     causal: bool = True
-    isolates_documents: bool = True
-    """False if documents in one row would see each other: then each needs a row of its own."""
+    task: str = "decoder"
+    """The module of treadle.inference that serves `sample`, `eval` and `score`."""
+    looped: bool = False
+    """It honours `Batch.loops`."""
     row_group: int | None = None
     """If statistics are taken over groups of whole rows, their size. A microbatch then never cuts one."""
 
@@ -77,6 +79,14 @@ class Model(nn.Module):
         roles = specs(self)
         matrices = [p for name, p in self.named_parameters() if roles[name].role in (Role.MATRIX, Role.EXPERT)]
         return max(1, sum(sum(p.shape[-2:]) for p in matrices))
+
+    def borrowed(self) -> set[str]:
+        """Frozen tensors that belong to another model's folder, and so are left out of checkpoints."""
+        return set()
+
+    def merged(self, weights: Weights) -> tuple[Model, Weights]:
+        """For export: the model with its adapters folded in, where they can be."""
+        return self, weights
 
     def write_config(self, folder: Path) -> None:
         """Write what `models.folder.open_model` needs to build this architecture again, with these parameter names."""

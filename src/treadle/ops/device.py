@@ -104,3 +104,8 @@ def peak_memory_mb(device: torch.device) -> float:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def seed(device: torch.device, value: int) -> None:
+    # torch.manual_seed also visits every other kind of device, which takes as long as a small model's layer.
+    (torch.manual_seed if is_accelerator(device) else torch.default_generator.manual_seed)(value)

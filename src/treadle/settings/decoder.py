@@ -91,6 +91,8 @@ class DecoderSettings:
         if self.head_dim is None:
             check_divides("model.num_attention_heads", heads, "model.hidden_size", self.hidden_size)
         check_divides("model.num_key_value_heads", self.key_value_heads, "model.num_attention_heads", heads)
+        if self.tie_word_embeddings and self.head_bias:
+            raise SettingsError("A tied head has no bias. Add --model.no-head-bias to --model.tie-word-embeddings.")
         if self.positions == "rotary" and self.head_size % 2:
             raise SettingsError(f"Rotary positions need an even head size, not {self.head_size}. Set --model.head-dim.")
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from treadle.settings.decoder import DecoderSettings
 from treadle.settings.optim import OptimSettings, ScheduleSettings
 from treadle.settings.text import TextSettings
-from treadle.settings.values import Count, Size, changed
+from treadle.settings.values import Count, Hidden, Size, changed
 
 GPT2_TOKENIZER = "openai-community/gpt2"
 
 
 @dataclass(frozen=True, kw_only=True)
 class DenseSettings(TextSettings):
-    recipe: str = "dense"
+    recipe: Hidden[str] = "dense"
     model: DecoderSettings = field(default_factory=lambda: DecoderSettings(vocab_size=50304))
     seed: Count = 1337
     steps: Size | None = 50_000

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from treadle.settings.optim import OptimSettings, ScheduleSettings
 from treadle.settings.text import TextSettings
-from treadle.settings.values import Count, Share, Size
+from treadle.settings.values import Count, Hidden, Share, Size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,7 @@ class QuickModelSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class QuickSettings(TextSettings):
-    recipe: str = "quick"
+    recipe: Hidden[str] = "quick"
     model: QuickModelSettings = field(default_factory=QuickModelSettings)
     eval_every: Count = 500
     optim: OptimSettings = field(default_factory=lambda: OptimSettings(name="muon", beta1=0.8, clip=None))

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 from treadle.settings.layout import LayoutSettings
 from treadle.settings.mixture import MixtureSettings
 from treadle.settings.optim import OptimSettings, ScheduleSettings
-from treadle.settings.values import Amount, Count, Share, Size
+from treadle.settings.values import Amount, Count, Hidden, Share, Size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +49,7 @@ class WandbSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    recipe: str = ""
+    recipe: Hidden[str] = ""
     """The recipe or preset whose defaults these settings change."""
 
     data: tuple[str, ...] = ()
@@ -157,7 +157,7 @@ class Settings:
     compile: bool | None = None
     """Compile the blocks. Default: on CUDA."""
 
-    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    given: Hidden[frozenset[str]] = field(default=frozenset(), compare=False, repr=False)
     """The dotted keys that the user chose. Filled in when settings are loaded."""
 
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(

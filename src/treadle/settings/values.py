@@ -9,6 +9,8 @@ import typing
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
+import tyro
+
 from treadle.errors import SettingsError, suggestion
 
 S = TypeVar("S")
@@ -24,6 +26,8 @@ Count = Annotated[int, Range(0)]
 Size = Annotated[int, Range(1)]
 Amount = Annotated[float, Range(0)]
 Share = Annotated[float, Range(0, 1)]
+Hidden = tyro.conf.Suppress
+"""For a setting that has no flag."""
 
 
 def flag(key: str) -> str:

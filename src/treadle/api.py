@@ -1,0 +1,120 @@
+"""What the commands do, as functions."""
+
+import importlib
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from treadle import collectives, loop, recipes
+from treadle.checkpoint.finding import Which, find_model
+from treadle.data.hub import push
+from treadle.data.tokenizer import Tokenizer
+from treadle.errors import InputError, SettingsError
+from treadle.files import read_json, write_json
+from treadle.inference.base import LoadedModel
+from treadle.job import Job
+from treadle.models.folder import USAGE_FILE, Opening, Stored, write_model
+from treadle.models.weights import in_dtype
+from treadle.parallel import launch
+from treadle.parallel.layout import make_layout
+from treadle.recipes.mixing import has_data
+from treadle.report.mirrors import check_mirrors
+from treadle.report.run_folder import RunFolder
+from treadle.settings.load import load as load_settings
+from treadle.settings.load import override
+from treadle.settings.run import Settings
+
+
+def train(recipe: str | Path | Settings | Job, **changes: Any) -> dict[str, Any]:
+    """Start or resume a run, and return its summary.
+
+    `recipe` is a name, a config file, a settings object, or a job of your own parts. `changes` are settings:
+    train("quick", data="book.txt", optim={"lr": 0.01}).
+    """
+    if isinstance(recipe, Job):
+        if changes or (recipe.settings.ranks > 1 and not launch.is_worker()):
+            raise SettingsError("A job takes its settings from job.settings, and its ranks from torchrun.")
+        settings = recipe.settings
+    else:
+        settings = load_settings(recipe, changes)
+        if not has_data(settings) and settings.recipe != "demo":
+            raise SettingsError(f"{settings.recipe} needs data to train on. Give files or folders with --data.")
+    check_mirrors(settings)
+    if settings.save:
+        return _train_in(Path(settings.out or f"runs/{settings.recipe or 'run'}"), recipe, settings)
+    with tempfile.TemporaryDirectory() as scratch:
+        return _train_in(Path(scratch), recipe, override(settings, {"out": scratch, "save": True, "checkpoints": None}))
+
+
+def _train_in(out: Path, recipe: object, settings: Settings) -> dict[str, Any]:
+    if settings.minutes is not None:
+        from treadle.scaling.minutes import choose_length
+
+        settings = choose_length(settings, out, recipes.build)
+    # Ranks join after reading the data, so that none waits in a collective while another fills the cache.
+    job = recipe if isinstance(recipe, Job) else recipes.build(settings)
+    if settings.ranks > 1 and not launch.is_worker():
+        # Whatever can be refused is refused here: once, and before any process starts.
+        make_layout(job.settings, job.model, job.objective)
+        RunFolder(out, job).check()
+        RunFolder(out, job).check_free()
+        launch.launch(settings, "train")
+        return read_json(out / "summary.json") if (out / "summary.json").exists() else {"status": "interrupted"}
+    launch.join(settings)
+    summary, epilogue = loop.train(job, out), job.epilogue
+    del job  # the epilogue loads the model anew, and should find the memory free
+    if epilogue is not None and summary["status"] == "done" and "epilogue" not in summary and collectives.rank() == 0:
+        loaded = load(out, device=settings.device, trust_remote_code=settings.trust_remote_code)
+        summary["epilogue"] = epilogue(loaded)
+        write_json(out / "summary.json", summary)
+    return summary
+
+
+def load(
+    model: str | Path,
+    *,
+    weights: Which | None = None,
+    tokenizer: str | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+) -> LoadedModel:
+    """Open a run folder, a checkpoint, a model folder or a Hub model, to generate, score or evaluate with it."""
+    stored = _find(model, weights, tokenizer, trust_remote_code)
+    return importlib.import_module(f"treadle.inference.{stored.model.task}").Loaded(stored, device)
+
+
+def export(
+    model: str | Path,
+    out: str | Path,
+    *,
+    weights: Which | None = None,
+    dtype: str | None = None,
+    merge: bool = True,
+    tokenizer: str | None = None,
+    push_to: str | None = None,
+    trust_remote_code: bool = False,
+) -> None:
+    """Write a model folder, a tensor at a time."""
+    out = Path(out)
+    if out.is_file() or (any(out.glob("*")) and not (out / USAGE_FILE).exists()):
+        raise InputError(f"{out} exists and is not an earlier export. Give another --out.")
+    stored = _find(model, weights, tokenizer, trust_remote_code)
+    if not stored.weights and any(p.is_meta for p in stored.model.parameters()):
+        raise InputError(f"{model} has a configuration but no weights. Train it first, with --init.")
+    architecture, tensors = stored.model.merged(stored.weights) if merge else (stored.model, stored.weights)
+    tensors = in_dtype(tensors, getattr(torch, dtype)) if dtype else tensors
+    write_model(out, replace(stored, model=architecture, weights=tensors))
+    if push_to:
+        push(out, push_to)
+
+
+def _find(model: str | Path, weights: Which | None, tokenizer: str | None, trust_remote_code: bool) -> Stored:
+    stored = find_model(model, Opening(trust_remote_code=trust_remote_code), weights)
+    if tokenizer == "bytes":
+        return replace(
+            stored, tokenizer=Tokenizer.of_bytes({}) if stored.model.vocab_size == 256 else Tokenizer.of_bytes()
+        )
+    return stored if tokenizer is None else replace(stored, tokenizer=Tokenizer.load(tokenizer))

@@ -1,0 +1,60 @@
+"""From what a user calls MODEL (a run, a checkpoint, a model folder, a .pt file or a Hub name) to a stored model."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+from treadle.checkpoint.shards import read_shards
+from treadle.checkpoint.store import MANIFEST, PROGRESS, Checkpoints, damage
+from treadle.data.hub import locate
+from treadle.errors import InputError
+from treadle.files import read_json
+from treadle.models.folder import Opening, Stored, open_model
+from treadle.models.weights import Weights
+
+Which = Literal["last", "best", "ema"]
+
+
+def find_model(name: str | Path, opening: Opening | None = None, which: Which | None = None) -> Stored:
+    """For a run, the default is its model/ if it has finished, else its newest checkpoint."""
+    path = locate(name, weights=True)
+    if (path / "record.json").exists():
+        path = _within_run(path, which)
+    elif (path / MANIFEST).exists() or (path / PROGRESS).exists():
+        if problem := damage(path):
+            raise InputError(f"{problem} Use another checkpoint.")
+    elif which is not None:
+        raise InputError(f"{name} is not a run or a checkpoint, so it has no {which} weights. Leave out --weights.")
+    if not (path / MANIFEST).exists():
+        return open_model(path, opening)
+    stored = open_model(path / "model", replace(opening or Opening(), weights_follow=True))
+    return replace(stored, weights=stored.weights | checkpoint_weights(path, ema=which == "ema"), path=path)
+
+
+def checkpoint_weights(checkpoint: Path, ema: bool = False) -> Weights:
+    tensors = read_shards(checkpoint)
+    live, averaged = (
+        {name.removeprefix(prefix): read for name, read in tensors.items() if name.startswith(prefix)}
+        for prefix in ("model/", "ema/")
+    )
+    if ema and not averaged:
+        raise InputError(f"{checkpoint} has no EMA weights. Train with --ema DECAY to keep them.")
+    return live | averaged if ema else live
+
+
+def _within_run(run: Path, which: Which | None) -> Path:
+    finished = (run / "summary.json").exists() and read_json(run / "summary.json").get("status") == "done"
+    if which is None and finished and (run / "model").exists():
+        return run / "model"
+    checkpoints = Checkpoints(Path(read_json(run / "record.json").get("checkpoints") or run / "checkpoints"))
+    step = checkpoints.newest_sound()
+    if step is None:
+        raise InputError(f"{run} has no checkpoint yet. Wait for its first save, or train it further.")
+    if which == "best":
+        best = read_json(checkpoints.path(step) / PROGRESS).get("best_step")
+        if best not in checkpoints.steps():
+            raise InputError(f"{run} has not kept its best step ({best}). Train with --keep-best, or take the last.")
+        if problem := damage(checkpoints.path(best)):
+            raise InputError(f"{problem} Take the last weights instead.")
+        step = best
+    return checkpoints.path(step)

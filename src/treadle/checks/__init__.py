@@ -1,0 +1,1 @@
+"""The twins that `treadle check` compares."""

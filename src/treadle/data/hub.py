@@ -1,0 +1,60 @@
+"""Models and tokenizers by name: a local path, or a repository on the Hugging Face Hub."""
+
+import re
+from pathlib import Path
+
+from treadle.errors import InputError, TreadleError
+
+_DESCRIPTION = ["*.json", "*.jinja", "vocab.txt", "merges.txt"]
+_WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*", "adapter_model.safetensors"]
+
+
+def locate(name: str | Path, *, weights: bool) -> Path:
+    """The local path if there is one; else the repository's files, downloaded once."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return path
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(name)) or path.suffix == ".pt" or path.parent.name == "runs":
+        raise InputError(f"{name}: no such file or folder. Check the path.")
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        patterns = _DESCRIPTION + _WEIGHTS * weights
+        folder = Path(snapshot_download(str(name), allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except errors.GatedRepoError as error:
+        raise InputError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run: hf auth login"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise InputError(
+            f"{name} is neither a local path nor a model on the Hub. Check the name; if it is private, run: hf auth login"
+        ) from error
+    except Exception as error:  # what the client raises for a failed connection differs between its versions
+        raise InputError(
+            f"{name} is not a local path, and it could not be fetched from the Hub ({_first_line(error)}). "
+            "Check the name and the network, or download it elsewhere and give its folder."
+        ) from error
+    if weights and not any(folder.glob("*.safetensors*")):
+        raise InputError(
+            f"{name} has no safetensors weights on the Hub or in the local cache. "
+            "Load it with transformers, call save_pretrained, and give that folder."
+        )
+    return folder
+
+
+def push(folder: Path, repository: str) -> None:
+    """Upload a model folder. A new repository is private."""
+    from huggingface_hub import HfApi
+
+    try:
+        hub = HfApi()
+        name = hub.create_repo(repository, private=True, exist_ok=True).repo_id
+        hub.upload_folder(repo_id=name, folder_path=folder, commit_message="Upload with treadle")
+    except Exception as error:
+        raise TreadleError(
+            f"Could not push to {repository} ({_first_line(error)}). Check the name and run: hf auth login"
+        ) from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,63 @@
+"""What `treadle.load` returns."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from treadle.data.stream import Rows
+from treadle.errors import InputError, SettingsError
+from treadle.models.folder import Stored
+from treadle.models.placing import place
+from treadle.objectives.base import Objective
+from treadle.objectives.tags import summarize_sets
+from treadle.ops import device as devices
+from treadle.parallel.layout import Layout
+from treadle.settings.run import Settings
+from treadle.settings.values import changed
+
+
+class LoadedModel:
+    """A model with its tokenizer, ready to use. `options` are those of the commands: columns, encoding and so on."""
+
+    def __init__(self, stored: Stored, device: str | None = None) -> None:
+        if not stored.weights and any(p.is_meta for p in stored.model.parameters()):
+            raise InputError(f"{stored.path} has a configuration but no weights. Train it first, with --init.")
+        self.model, self.tokenizer, self.usage = stored.model, stored.tokenizer, dict(stored.usage)
+        self.device = devices.choose(device)
+        place(self.model, stored.weights, self.device)
+        self.model.eval()
+
+    def generate(self, prompt: str, **sampling: Any) -> str:
+        """The text that follows the prompt. Takes max_tokens, temperature, top_p, seed and loops."""
+        return "".join(self.stream(prompt, **sampling))
+
+    def stream(self, prompt: str, **sampling: Any) -> Iterator[str]:
+        """The same, piece by piece."""
+        raise InputError(f"A {self.model.task} does not generate text. Use `treadle score` or `treadle eval`.")
+
+    def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
+        """One pass over all the data."""
+        raise NotImplementedError
+
+    def score(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[dict[str, Any]]:
+        """A result for each record."""
+        raise InputError(f"A {self.model.task} does not score records. Use `treadle eval`.")
+
+    def _settings(self, data: Sequence[str | Path], options: Mapping[str, Any], seq_len: int) -> Settings:
+        return changed(Settings(seq_len=seq_len), {"data": data, "device": self.device.type, **options})
+
+    def _check_loops(self, loops: int | None) -> None:
+        if loops is not None and not self.model.looped:
+            raise SettingsError("--loops is for looped models, and this is not one. Leave it out.")
+        if loops is not None and loops < 1:
+            raise SettingsError(f"--loops is {loops}. It must be 1 or more.")
+
+    def _measure(
+        self, objective: Objective, sets: Mapping[str, Rows], settings: Settings, loops: int | None = None
+    ) -> dict[str, Any]:
+        """As a run evaluates, so the figures are those of its summary."""
+        self._check_loops(loops)
+        layout = Layout(settings, self.model, objective, training=False)
+        sums = {name: layout.measure(rows, lambda batch: replace(batch, loops=loops)) for name, rows in sets.items()}
+        return summarize_sets(objective, sums)

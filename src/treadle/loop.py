@@ -1,0 +1,151 @@
+"""The training loop. There is one, and it knows a job only through its interfaces."""
+
+import time
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from treadle import collectives
+from treadle.checkpoint.finding import checkpoint_weights
+from treadle.checkpoint.store import Checkpoints
+from treadle.data.hub import push
+from treadle.errors import RunFailed, TreadleError, notice
+from treadle.job import Job
+from treadle.models.folder import Stored, describe_model, write_model
+from treadle.ops.ranges import named
+from treadle.parallel.signals import Requests
+from treadle.report.monitor import Monitor
+from treadle.report.profiler import Profiler
+from treadle.report.progress import Progress
+from treadle.report.run_folder import RunFolder
+from treadle.trainee import Trainee
+
+
+def train(job: Job, out: Path) -> dict[str, Any]:
+    """Start or resume the job in the run folder `out`, and return its summary."""
+    folder = RunFolder(out, job)
+    collectives.on_first_rank(folder.check)
+    if (summary := collectives.on_first_rank(folder.finished)) is not None:
+        notice(f"{out} has already finished.")
+        return summary
+    trainee = Trainee(job)  # before the folder is touched, as it can still refuse
+    with folder.claimed(), Requests() as requests:
+        return Run(job, trainee, folder).go(requests)
+
+
+class Run:
+    def __init__(self, job: Job, trainee: Trainee, folder: RunFolder) -> None:
+        self.job, self.settings, self.trainee, self.folder = job, job.settings, trainee, folder
+        self.checkpoints = Checkpoints(folder.checkpoints)
+        self.progress = Progress(train_seconds=job.setup_seconds)
+        self.saved_step: int | None = None
+        self.saved_at = time.monotonic()
+        if (stored := self.checkpoints.restore(trainee.state())) is not None:
+            self.progress = Progress(**stored)
+            self.saved_step = self.progress.step
+            trainee.optimizer.updates = self.progress.updates
+            trainee.optimizer.publish()
+            notice(f"Resuming after step {self.progress.step}.")
+        self.monitor = Monitor(job, trainee.layout.device, folder.path, self.progress, resumed=stored is not None)
+
+    def go(self, requests: Requests) -> dict[str, Any]:
+        job, settings, progress = self.job, self.settings, self.progress
+        interrupted = False
+        with self.monitor, Profiler(settings.profile, self.folder.path, job.steps) as profiler:
+            if self.saved_step is None and (job.evaluate_first or settings.tracks_best):
+                self.evaluate()
+            while not (self.finished() or interrupted or progress.step >= (settings.stop_after or job.steps)):
+                profiler.before(progress.step)
+                self.step()
+                with named("hooks"):
+                    if self.evaluation_due():
+                        self.evaluate()
+                    overdue = 0 < settings.save_minutes * 60 < time.monotonic() - self.saved_at
+                    interrupted, asked_to_save = requests.agreed(save=overdue)
+                    if asked_to_save or self.save_due():
+                        self.save()
+            self.save()
+        if self.finished() or not interrupted:  # whoever sent a signal is waiting, and the checkpoint is enough
+            self.export()
+        status = "done" if self.finished() else "interrupted" if interrupted else "stopped"
+        return self.folder.write_summary(status, progress, self.trainee.layout.device)
+
+    def finished(self) -> bool:
+        patience = self.settings.patience
+        return self.progress.step >= self.job.steps or (patience is not None and self.progress.since_best >= patience)
+
+    def step(self) -> None:
+        progress = self.progress
+        done = self.trainee.step(progress.step)
+        progress.bad_steps_in_a_row = 0 if done.finite else progress.bad_steps_in_a_row + 1
+        if progress.bad_steps_in_a_row > self.settings.skip_bad_steps:
+            self.folder.write_summary("failed", progress, self.trainee.layout.device)
+            kept = "There is no checkpoint" if self.saved_step is None else f"Step {self.saved_step} is kept"
+            raise RunFailed(
+                f"Step {progress.step + 1} is not finite (loss {done.loss}, gradient norm {done.grad_norm}), so it "
+                f"changed nothing. {kept}. Lower --optim.lr, or let such steps pass with --skip-bad-steps N."
+            )
+        progress.step += 1
+        progress.updates = self.trainee.optimizer.updates
+        self.monitor.step(done)
+
+    def evaluation_due(self) -> bool:
+        step, every = self.progress.step, self.settings.eval_every
+        after_epoch = every > 0 and self.job.evaluate_first and self.job.stream.ends_epoch(step - 1)
+        return step == self.job.steps or _is_multiple(step, every) or after_epoch
+
+    def evaluate(self) -> None:
+        results = self.trainee.evaluate(self.progress.step)
+        if not results:
+            return
+        self.monitor.evaluation(results)
+        if self.progress.note_evaluation(results) and self.settings.tracks_best:
+            self.save()
+            self.export()
+
+    def save_due(self) -> bool:
+        return _is_multiple(self.progress.step, self.settings.save_every) or self.kept_for_good(self.progress.step)
+
+    def kept_for_good(self, step: int) -> bool:
+        s = self.settings
+        best = s.tracks_best and step == self.progress.best_step
+        return best or step in s.keep_steps or _is_multiple(step, s.keep_every)
+
+    def save(self) -> None:
+        step = self.progress.step
+        if step == self.saved_step:
+            return
+        self.trainee.optimizer.clear_gradients()  # their memory is of more use to the writer
+        stored = self.stored(step)
+        self.checkpoints.save(step, self.trainee.state(), asdict(self.progress), lambda to: describe_model(to, stored))
+        steps = self.checkpoints.steps()
+        self.checkpoints.prune(keep=[*steps[-self.settings.keep_last :], *filter(self.kept_for_good, steps)])
+        self.saved_step, self.saved_at = step, time.monotonic()
+        if self.settings.push_to:
+            self.export()
+            collectives.on_first_rank(self.push)
+
+    def stored(self, step: int) -> Stored:
+        job = self.job
+        return Stored(job.model, job.weights, job.tokenizer, {**job.usage, "step": step})
+
+    def export(self) -> None:
+        """model/ is made from a checkpoint, a tensor at a time, so it is the same under every layout."""
+        best = self.progress.best_step
+        step = best if self.settings.tracks_best and best is not None else self.progress.step
+
+        def write() -> None:
+            weights = self.job.weights | checkpoint_weights(self.checkpoints.path(step))
+            write_model(self.folder.path / "model", replace(self.stored(step), weights=weights))
+
+        collectives.on_first_rank(write)
+
+    def push(self) -> None:
+        try:
+            push(self.folder.path / "model", str(self.settings.push_to))
+        except TreadleError as error:
+            notice(f"{error} Training goes on.")
+
+
+def _is_multiple(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

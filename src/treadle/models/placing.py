@@ -1,0 +1,42 @@
+"""Giving a model that was built on the meta device its memory and its values."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from treadle.errors import InputError
+from treadle.models.parameters import Spec, initial_values, specs
+from treadle.models.weights import Weights, model_tensors
+
+
+def starting_values(
+    name: str, shape: Sequence[int], spec: Spec | None, weights: Weights, seed: int, rows: slice = slice(None)
+) -> Tensor:
+    """Some rows of one tensor, on the CPU: stored values, else fresh ones. A buffer has no spec and starts at zero."""
+    if name in weights:
+        values = weights[name]()
+        if tuple(values.shape) != tuple(shape):
+            raise InputError(
+                f"The weight {name} has the shape {list(values.shape)}, and the model needs {list(shape)}. "
+                "Check that the weights belong to this configuration."
+            )
+    elif spec is None:
+        values = torch.zeros(tuple(shape))
+    elif spec.init is None:
+        raise InputError(f"{name} has neither values nor an initialiser. Build it off the meta device.")
+    else:
+        return initial_values(spec.init, shape, seed, name, rows)
+    return values[rows] if shape else values
+
+
+def place(model: nn.Module, weights: Weights, device: torch.device, seed: int = 0) -> None:
+    """A tensor at a time. One that already has values keeps them, unless `weights` has others."""
+    roles = specs(model)
+    for name, tensor in model_tensors(model).items():
+        if tensor.is_meta or name in weights:
+            values = starting_values(name, tensor.shape, roles.get(name), weights, seed)
+            values = values.to(device, tensor.dtype, copy=name in weights, memory_format=torch.contiguous_format)
+            fresh = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+            torch.utils.swap_tensors(tensor, fresh)  # in place, so that tied weights stay tied
+    model.to(device)

@@ -1,0 +1,11 @@
+"""Named ranges for the profiler that cost nothing while it is off."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+
+def named(name: str) -> AbstractContextManager:
+    if torch.compiler.is_compiling() or not torch.autograd._profiler_enabled():
+        return nullcontext()
+    return torch.profiler.record_function(name)

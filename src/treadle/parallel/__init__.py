@@ -1,0 +1,1 @@
+"""Where a run happens: ranks, microbatches and shards. None of it changes the result beyond rounding."""

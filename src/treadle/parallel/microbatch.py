@@ -1,0 +1,68 @@
+"""How much goes through the model at once. It follows from shapes and total memory, never from timing."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from treadle.batch import Batch
+from treadle.errors import SettingsError
+from treadle.models.base import Model
+from treadle.ops import device as devices
+from treadle.settings.run import Settings
+
+CPU_ACTIVATION_BYTES = 2**27
+"""A CPU gains nothing from more, unless the weights are so large that passing over them needs amortising."""
+
+
+@dataclass(frozen=True)
+class Microbatching:
+    rows: int
+    tokens: int | None = None
+    """If set, a row is cut between its documents into pieces of about this many tokens."""
+    trim: bool = True
+    """Drop trailing padding. An accelerator keeps it, as each new shape would be compiled anew."""
+    recompute: str = "none"
+
+    def cut(self, read: Callable[[int, int], Batch], start: int, stop: int, indivisible: bool) -> Iterator[Batch]:
+        """The microbatches of rows [start, stop), which `read` gives."""
+        rows = 1 if indivisible else self.rows
+        for first in range(start, stop, rows):
+            batch = read(first, min(first + rows, stop))
+            if self.tokens is not None and not indivisible:
+                yield from batch.split_documents(self.tokens)
+            else:
+                yield batch.trimmed() if self.trim else batch
+
+
+def state_bytes(model: Model, settings: Settings, training: bool = True) -> int:
+    """Weights, gradients, optimizer state and EMA of the whole model, as far as they lie on the device."""
+    trained = sum(p.numel() for p in model.parameters() if p.requires_grad and training)
+    copies = 1 if settings.optim.offload else 3 + (settings.ema is not None)
+    return 4 * (model.parameter_count() + copies * trained)
+
+
+def choose_microbatching(
+    model: Model, settings: Settings, device: torch.device, memory: int, state: int
+) -> Microbatching:
+    """For a rank with `memory` bytes, of which `state` are taken. Refuses a run that cannot fit."""
+    seq_len, group = settings.seq_len or 1, model.row_group or 1
+    accelerator = devices.is_accelerator(device)
+    per_token = model.activation_size() * devices.compute_dtype(device, settings.precision).itemsize
+    free = 0.7 * memory - state if accelerator else 0.9 * memory - state
+    recompute = settings.recompute or ("none" if per_token * seq_len * group <= free else "all")
+    if recompute != "none":  # one block's activations, and each block's input
+        per_token = int(per_token * min(1.0, 0.1 + 1 / max(1, len(model.blocks()))))
+    if state + per_token * seq_len * group > memory:
+        raise SettingsError(
+            f"This run needs at least {(state + per_token * seq_len * group) / 2**30:.1f} GB a rank, and there are "
+            f"{memory / 2**30:.1f} GB. On a laptop take a small preset (quick, moe-laptop, encoder-laptop); "
+            "otherwise shard it with --layout.shard, or lower --seq-len."
+        )
+    if settings.micro_rows is not None:
+        return Microbatching(settings.micro_rows, None, not accelerator, recompute)
+    budget = free if accelerator else min(free, max(CPU_ACTIVATION_BYTES, 8 * model.parameter_count()))
+    tokens = max(256, int(budget / per_token))
+    if tokens < seq_len and model.row_group is None and not accelerator:
+        return Microbatching(1, tokens, True, recompute)
+    return Microbatching(max(1, tokens // (seq_len * group)) * group, None, not accelerator, recompute)

@@ -1,0 +1,96 @@
+"""The steps that every recipe takes in putting a job together."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from treadle.checkpoint.finding import find_model
+from treadle.data.sources import absolute
+from treadle.errors import SettingsError
+from treadle.job import Job
+from treadle.models.base import Model
+from treadle.models.folder import Opening, Stored
+from treadle.optim.optimizer import Optimizer
+from treadle.settings.optim import RATES, OptimSettings
+from treadle.settings.run import Settings
+from treadle.settings.values import flag, flatten
+
+S = TypeVar("S", bound=Settings)
+
+USUAL_RATES: dict[str, dict[str, float]] = {
+    "adamw": {"lr": 3e-4},
+    "muon": {"lr": 0.02, "adam_lr": 3e-3},
+    "muonh": {"lr": 0.01, "adam_lr": 2.3e-3},
+    "adamh": {"lr": 0.01, "adam_lr": 2.3e-3},
+}
+"""For an optimizer that a recipe has no rates of its own for."""
+
+_MUON_KEYS = ("momentum", "momentum_start", "momentum_warmup", "nesterov", "ns_steps", "ns_coefficients", "ns_eps")
+
+
+def open_init(settings: Settings) -> Stored | None:
+    """The model of --init, with the user's --model.* settings."""
+    if settings.init is None:
+        return None
+    changes = {k.removeprefix("model."): v for k, v in flatten(settings).items() if k.startswith("model.")}
+    changes = {name: value for name, value in changes.items() if f"model.{name}" in settings.given}
+    return find_model(settings.init, Opening(changes, settings.trust_remote_code))
+
+
+def check_length(model: Model, seq_len: int) -> None:
+    if model.context_length is not None and seq_len > model.context_length:
+        raise SettingsError(
+            f"--seq-len {seq_len} is longer than the model's context of {model.context_length}. Give that or less."
+        )
+
+
+def resolve_rates(optim: OptimSettings, rates: Mapping[str, Mapping[str, float]]) -> OptimSettings:
+    """`rates` are the recipe's, by optimizer. Those that the user did not give scale with the main one."""
+    usual = rates.get(optim.name, USUAL_RATES[optim.name])
+    scale = 1.0 if optim.lr is None else optim.lr / usual["lr"]
+    chosen: dict[str, Any] = {key: usual[key] * scale for key in RATES if key in usual and getattr(optim, key) is None}
+    return replace(optim, **chosen)
+
+
+def make_job(settings: Settings, steps: int, rates: Mapping[str, Mapping[str, float]], **parts: Any) -> Job:
+    """Builds the optimizer, and writes what was worked out into the settings. `parts` are the other fields of Job."""
+    _refuse_unused(settings, evaluates=bool(parts.get("evaluations")) or not settings.data)
+    optimizer = Optimizer(resolve_rates(settings.optim, rates), settings.schedule, steps)
+    resolved = replace(
+        settings,
+        steps=steps,
+        epochs=None,
+        tokens=None,
+        optim=optimizer.settings,
+        schedule=optimizer.schedule,
+        data=tuple(map(absolute, settings.data)),
+        eval_data=tuple(map(absolute, settings.eval_data)),
+        init=_absolute(settings.init),
+        tokenizer=_absolute(settings.tokenizer),
+    )
+    return Job(settings=resolved, optimizer=optimizer, **parts)
+
+
+def _absolute(name: str | None) -> str | None:
+    return str(Path(name).resolve()) if name and name != "bytes" and Path(name).exists() else name
+
+
+def _refuse_unused(settings: Settings, evaluates: bool) -> None:
+    """A setting that would be accepted and do nothing is as bad as a misspelt one."""
+    optim, values = settings.optim, flatten(settings)
+    defaults = flatten(type(settings)())
+    unused = {}
+    if optim.name in ("adamw", "adamh"):
+        unused |= {f"optim.{key}": f"{optim.name} has no Muon part" for key in _MUON_KEYS}
+    if optim.name in ("muonh", "adamh"):
+        unused["optim.weight_decay"] = f"{optim.name} keeps norms fixed and has no weight decay"
+    if settings.ema is None:
+        unused["eval_weights"] = "there is no --ema"
+    if not settings.wandb.project:
+        unused |= dict.fromkeys(("wandb.entity", "wandb.group", "wandb.tags"), "there is no --wandb.project")
+    if not evaluates:
+        unused |= dict.fromkeys(("patience", "keep_best"), "nothing is held out to evaluate on")
+    for key, reason in unused.items():
+        if key in settings.given and values[key] and values[key] != defaults[key]:
+            raise SettingsError(f"{flag(key)} would have no effect: {reason}. Leave it out.")

@@ -1,0 +1,40 @@
+"""Progress on stderr: a bar on a terminal, plain lines elsewhere."""
+
+import sys
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from treadle.errors import notice
+
+
+class Console:
+    def __init__(self, steps: int, done: int) -> None:
+        self.steps, self.bar = steps, None
+        if sys.stderr.isatty():
+            from rich import console, progress
+
+            columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TextColumn("{task.description}"))
+            self.bar = progress.Progress(*columns, console=console.Console(stderr=True), refresh_per_second=2)
+            self.task = self.bar.add_task("", total=steps, completed=done)
+            self.bar.start()
+
+    def step(self, step: int, loss: float, tokens_per_s: float, seconds_per_step: float, logged: bool) -> None:
+        left = timedelta(seconds=round((self.steps - step) * seconds_per_step))
+        text = f"loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s  {left} left"
+        if self.bar is not None:
+            self.bar.update(self.task, completed=step, description=text)
+        elif logged:
+            notice(f"step {step}/{self.steps}  {text}")
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.stop()
+
+
+def in_words(result: Mapping[str, Any]) -> str:
+    """An evaluation's main figures."""
+    forms = {"loss": "loss {:.4f}", "bpb": "{:.4f} bits per byte", "accuracy": "accuracy {:.2%}"}
+    forms["macro_f1"] = "macro F1 {:.4f}"
+    figures = [form.format(result[key]) for key, form in forms.items() if result.get(key) is not None]
+    return ", ".join(figures) or "no targets"

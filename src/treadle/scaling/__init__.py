@@ -1,0 +1,1 @@
+"""Budgets, plans, fits and gates."""
