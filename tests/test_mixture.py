@@ -1,5 +1,7 @@
 """Mixtures: the published counts and steps, a slow twin of the order, and the refusals."""
 
+import json
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle.batch import Batch
+from treadle.cli import main
 from treadle.data.mixture import BlockShuffle, Mixture, first_steps, rows_per_block
 from treadle.data.stream import BatchSizes, Rows
 from treadle.errors import SettingsError
@@ -144,3 +147,67 @@ def test_168_components_of_ten_trillion_tokens():
 def test_refusals_name_values_that_would_work(settings, message):
     with pytest.raises(SettingsError, match=message):
         mixture({"a": 100, "b": 10}, **settings)
+
+
+@pytest.fixture
+def texts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, sentence in {"prose": "The tide rose. ", "code": "x = f(x);\n", "notes": "Buy tea. "}.items():
+        (tmp_path / f"{name}.txt").write_text("".join(f"{n} {sentence}" for n in range(300)))
+    return tmp_path
+
+
+def train(out, words, recipe="quick"):
+    sizes = "--model.depth 1 --tokenizer bytes --seq-len 16 --batch-rows 4 --steps 8 --log-every 100"
+    main(["train", recipe, "--out", out, *sizes.split(), *words.split()])
+    return [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+
+
+def test_a_run_logs_its_change_of_stage_and_resumes_across_it_bit_for_bit(texts, capsys):
+    short_form = (
+        "--data prose.txt code.txt notes.txt --mixture.block-rows 8 --mixture.tags prose=words notes=words "
+        "--mixture.weights prose=3 code=1 notes=0 --mixture.stages 50% code=1"
+    )
+    lines = train("whole", short_form)
+    assert "stage 1 begins: code 100.0%" in capsys.readouterr().err
+    changes = [(line["step"], line["mixture/weight/code"]) for line in lines if "mixture/weight/code" in line]
+    assert changes == [(1, 0.25), (5, 1.0)]
+    assert {f"eval/{name}/loss" for name in ("prose", "code", "notes", "words")} <= lines[-1].keys()
+    assert lines[-1]["eval/notes/tokens"] == (texts / "notes.txt").stat().st_size  # all of it, not a held-out part
+
+    (texts / "mix.toml").write_text("""
+        recipe = "quick"
+        [mixture]
+        block_rows = 8
+        sources = { notes = "notes.txt", code = ["code.txt"], prose = "prose.txt" }
+        weights = { prose = 3, code = 1, notes = 0 }
+        stages."50%" = { code = 1 }
+    """)
+    train("parts", "--stop-after 3", "mix.toml")
+    os.chdir("parts")
+    main(["train", "config.toml", "--out", str(texts / "parts")])
+    first, second = ((texts / name / "model" / "model.safetensors").read_bytes() for name in ("whole", "parts"))
+    assert first == second
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--mixture.weights prose=1 cod=1", "Did you mean 'code'"),
+        ("--mixture.weights prose=1", "'code' has no weight"),
+        ("--mixture.weights prose=1 code=-1", "0 or more"),
+        ("--mixture.weights prose=1 code=much", "must be a number"),
+        ("--mixture.weights prose=1 code", "NAME=VALUE"),
+        ("--mixture.weights prose=0 code=0", "no weight above 0"),
+        ("--mixture.weights prose=1 --mixture.stages code=1", "start"),
+        ("--mixture.weights prose=1 --mixture.stages 0.5 code=1 --mixture.exhausted stop-first", "in steps"),
+        ("--mixture.block-rows 8", "--mixture.block-rows needs weights"),
+        ("--mixture.tags pros=words", "Did you mean 'prose'"),
+    ],
+)
+def test_a_wrong_mixture_exits_2_before_training(words, message, texts, capsys):
+    with pytest.raises(SystemExit) as stop:
+        train("run", f"--data prose.txt code.txt {words}")
+    assert stop.value.code == 2
+    assert message in capsys.readouterr().err
+    assert not (texts / "run").exists()

@@ -83,12 +83,19 @@ class Mixture(Endless):
     """The rows come in blocks, and every block of a stage holds the same number from each of C components."""
 
     def __init__(
-        self, parts: Mapping[str, Rows], mix: MixtureSettings, sizes: BatchSizes, steps: int, seq_len: int, seed: int
+        self,
+        parts: Mapping[str, Rows],
+        mix: MixtureSettings,
+        sizes: BatchSizes,
+        steps: int,
+        seq_len: int,
+        seed: int,
+        shuffle: bool = True,
     ) -> None:
         self.names = mix.trained
         super().__init__(Joined([parts[name] for name in self.names]), sizes, self._indices)
         self.indivisible = any(parts[name].indivisible for name in self.names)
-        self.block_rows, self.seq_len, self.seed = mix.block_rows, seq_len, seed
+        self.block_rows, self.seq_len, self.seed, self.shuffle = mix.block_rows, seq_len, seed, shuffle
 
         weights = [[stage.get(name, 0.0) for name in self.names] for stage in mix.stage_weights]
         self.weights = np.array(weights) / np.sum(weights, axis=1, keepdims=True)  # [stages, C]
@@ -168,9 +175,9 @@ class Mixture(Endless):
         for block in np.unique(blocks):
             here = blocks == block
             components[here], rows[here] = (values[within[here]] for values in self._block(int(block)))
-        for component in np.unique(components):
-            here = components == component
-            rows[here] = self._shuffles[component](rows[here] % self.kept[component])
+        rows %= self.kept[components]
+        for component in np.unique(components) if self.shuffle else ():
+            rows[components == component] = self._shuffles[component](rows[components == component])
         return components, rows
 
     def _indices(self, places: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ REMEMBER_ABOVE = 256 << 20
 """Bytes. A larger local file is hashed once, until it is next written to."""
 
 _URL = re.compile(r"([a-z][a-z0-9+]*)://")
-_NAMED = re.compile(r"(\w[\w./+ -]*)=(.+)", re.DOTALL)
+_NAMED = re.compile(r"(\w[^=*?]*)=(.+)", re.DOTALL)
 _WILDCARD = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice)(\.(md|txt|rst))?|dataset_infos?\.json|_success|thumbs\.db|desktop\.ini|~\$.*",
@@ -51,7 +51,7 @@ def find_sources(patterns: Sequence[str]) -> list[Source]:
 
 def split_name(pattern: str) -> tuple[str | None, str]:
     named = _NAMED.fullmatch(pattern)
-    if not named or os.path.exists(pattern) or glob.glob(pattern):  # lang=en/ is a common name for a folder
+    if not named or is_remote(pattern) or os.path.exists(pattern) or glob.glob(pattern):  # a folder such as lang=en
         return None, pattern
     return named[1], named[2]
 

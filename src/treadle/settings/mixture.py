@@ -1,15 +1,15 @@
 """Weighted mixtures of data sources."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
 from tyro.constructors import PrimitiveConstructorSpec
 
-from treadle.errors import SettingsError
-from treadle.settings.values import Amount, Size
+from treadle.errors import SettingsError, suggestion
+from treadle.settings.values import Amount, Size, field_types, flag
 
 
 def _named(words: list[str]) -> dict[str, str]:
@@ -87,3 +87,30 @@ class MixtureSettings:
     @property
     def trained(self) -> list[str]:
         return [name for name in self.named if any(stage.get(name) for stage in self.stage_weights)]
+
+    def check(self, sources: Sequence[str]) -> None:
+        """Refuse what is at odds with itself or with the sources' names, if there is data."""
+        if not self.weights:
+            idle, defaults = replace(self, sources={}, tags={}), MixtureSettings()
+            for key in field_types(MixtureSettings):
+                if getattr(idle, key) != getattr(defaults, key):
+                    raise SettingsError(f"{flag(f'mixture.{key}')} needs weights. Give --mixture.weights NAME=WEIGHT.")
+            return
+        for start, weights in zip(["0", *self.stages], self.stage_weights, strict=True):
+            if not any(weights.values()):
+                raise SettingsError(f"mixture: the stage at {start} has no weight above 0. Give it one.")
+            if self.exhausted != "wrap" and (self.target_tokens or isinstance(stage_start(start), Fraction)):
+                raise SettingsError(
+                    f"mixture.exhausted {self.exhausted} lets the data end the run, but mixture.target_tokens and "
+                    "stages given as shares need its length in advance. Give stages in steps and no target, or wrap."
+                )
+        for name in self.named if sources else ():
+            if name not in sources:
+                raise SettingsError(
+                    f"mixture: there is a weight for {name!r}, but no such source. {suggestion(name, sources)} "
+                    "Name a source with --data NAME=PATH."
+                )
+        if unweighted := [name for name in sources if name not in self.named]:
+            raise SettingsError(
+                f"mixture: the source {unweighted[0]!r} has no weight. Give it one, or 0 to only evaluate on it."
+            )
