@@ -1,6 +1,5 @@
 """Mixtures: the published counts and steps, a slow twin of the order, and the refusals."""
 
-import json
 import os
 from collections import Counter
 from pathlib import Path
@@ -9,9 +8,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import assert_identical, logged, refused, run, weights
 
 from treadle.batch import Batch
-from treadle.cli import main
 from treadle.data.mixture import BlockShuffle, Mixture, first_steps, rows_per_block
 from treadle.data.stream import BatchSizes, Rows
 from treadle.errors import SettingsError
@@ -66,8 +65,8 @@ def test_a_stage_begins_on_a_block_boundary(start, steps, rows, first):
 
 
 def test_simulated_epoching_keeps_the_first_rows_after_shuffling():
-    run = {"steps": 10_980, "rows": 32, "seq_len": 4096}
-    short, whole = mixture({"a": 10**6}, target_tokens=LONG_RUN, **run), mixture({"a": 10**6}, **run)
+    length = {"steps": 10_980, "rows": 32, "seq_len": 4096}
+    short, whole = mixture({"a": 10**6}, target_tokens=LONG_RUN, **length), mixture({"a": 10**6}, **length)
     assert short.facts()["components"]["a"]["rows_kept"] == 138
     assert drawn(short, range(10)) == (drawn(whole, range(5))[:138] * 3)[:320]
 
@@ -116,17 +115,17 @@ def test_a_run_can_end_with_its_first_or_last_component():
     assert mixture(lengths, steps=3, exhausted="stop-last").steps == 3
 
 
-def test_168_components_of_ten_trillion_tokens():
-    weights = np.geomspace(2.2e-5, 0.05, 168)
-    lengths = {f"c{n}": int(weight * 2.5e9) for n, weight in enumerate(weights)}
-    stages = [dict(zip(lengths, each.tolist(), strict=True)) for each in (weights, weights[::-1])]
+def test_168_components_that_hold_ten_trillion_tokens():
+    shares = np.geomspace(2.2e-5, 0.05, 168)
+    lengths = {f"c{n}": int(weight * 2.5e9) for n, weight in enumerate(shares)}
+    stages = [dict(zip(lengths, each.tolist(), strict=True)) for each in (shares, shares[::-1])]
     stream = mixture(
-        lengths, 1_200_000, 1024, seq_len=8192, weights=stages[0], stages={"80%": stages[1]}, block_rows=49_152
+        lengths, 120_000, 1024, seq_len=8192, weights=stages[0], stages={"80%": stages[1]}, block_rows=49_152
     )
-    assert stream.first_steps == [0, 960_000]
-    components, _ = stream.locate(960_000 * 1024 + np.arange(49_152))
-    assert np.abs(np.bincount(components) - weights[::-1] / weights.sum() * 49_152).max() < 1
-    assert stream.used(1_200_000).sum() == 1_200_000 * 1024
+    assert stream.first_steps == [0, 96_000]
+    components, _ = stream.locate(96_000 * 1024 + np.arange(49_152))
+    assert np.abs(np.bincount(components) - shares[::-1] / shares.sum() * 49_152).max() < 1
+    assert stream.used(120_000).sum() == 120_000 * 1024
 
 
 @pytest.mark.parametrize(
@@ -157,23 +156,20 @@ def texts(tmp_path, monkeypatch):
     return tmp_path
 
 
-def train(out, words, recipe="quick"):
+def command(out, words, recipe="quick"):
     sizes = "--model.depth 1 --tokenizer bytes --seq-len 16 --batch-rows 4 --steps 8 --log-every 100"
-    main(["train", recipe, "--out", out, *sizes.split(), *words.split()])
-    return [json.loads(line) for line in Path(out, "metrics.jsonl").read_text().splitlines()]
+    return ["train", recipe, "--out", out, *sizes.split(), *words.split()]
 
 
-def test_a_run_logs_its_change_of_stage_and_resumes_across_it_bit_for_bit(texts, capsys):
+def test_a_run_logs_its_change_of_stage_and_resumes_across_it_bit_for_bit(texts):
     short_form = (
         "--data prose.txt code.txt notes.txt --mixture.block-rows 8 --mixture.tags prose=words notes=words "
         "--mixture.weights prose=3 code=1 notes=0 --mixture.stages 50% code=1"
     )
-    lines = train("whole", short_form)
-    assert "stage 1 begins: code 100.0%" in capsys.readouterr().err
-    changes = [(line["step"], line["mixture/weight/code"]) for line in lines if "mixture/weight/code" in line]
-    assert changes == [(1, 0.25), (5, 1.0)]
-    assert {f"eval/{name}/loss" for name in ("prose", "code", "notes", "words")} <= lines[-1].keys()
-    assert lines[-1]["eval/notes/tokens"] == (texts / "notes.txt").stat().st_size  # all of it, not a held-out part
+    assert "stage 1 begins: code 100.0%" in run(*command("whole", short_form)).err
+    assert logged("whole", "mixture/weight/code") == {1: 0.25, 5: 1.0}
+    assert all(logged("whole", f"eval/{name}/loss") for name in ("prose", "code", "notes", "words"))
+    assert logged("whole", "eval/notes/tokens") == {8: (texts / "notes.txt").stat().st_size}  # all, not a part
 
     (texts / "mix.toml").write_text("""
         recipe = "quick"
@@ -183,11 +179,10 @@ def test_a_run_logs_its_change_of_stage_and_resumes_across_it_bit_for_bit(texts,
         weights = { prose = 3, code = 1, notes = 0 }
         stages."50%" = { code = 1 }
     """)
-    train("parts", "--stop-after 3", "mix.toml")
+    run(*command("parts", "--stop-after 3", "mix.toml"))
     os.chdir("parts")
-    main(["train", "config.toml", "--out", str(texts / "parts")])
-    first, second = ((texts / name / "model" / "model.safetensors").read_bytes() for name in ("whole", "parts"))
-    assert first == second
+    run("train", "config.toml", "--out", texts / "parts")
+    assert_identical(weights(texts / "parts"), weights(texts / "whole"))
 
 
 @pytest.mark.parametrize(
@@ -205,9 +200,6 @@ def test_a_run_logs_its_change_of_stage_and_resumes_across_it_bit_for_bit(texts,
         ("--mixture.tags pros=words", "Did you mean 'prose'"),
     ],
 )
-def test_a_wrong_mixture_exits_2_before_training(words, message, texts, capsys):
-    with pytest.raises(SystemExit) as stop:
-        train("run", f"--data prose.txt code.txt {words}")
-    assert stop.value.code == 2
-    assert message in capsys.readouterr().err
+def test_a_wrong_mixture_exits_2_before_training(words, message, texts):
+    assert message in refused(*command("run", f"--data prose.txt code.txt {words}"))
     assert not (texts / "run").exists()

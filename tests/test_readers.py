@@ -122,6 +122,7 @@ SQUAD = {"version": "1.1", "data": [{"title": "T", "paragraphs": [{"context": "C
         ),
         ("a.jsonl", jsonl({"Messages": [{"Role": "User", "Content": "Q"}, REPLY]}), [{"messages": [USER, REPLY]}]),
         ("a.jsonl", '{"text": "a", "label": NaN}\n{"text": "b", "label": 1.0}', [{"text": "b", "label": "1"}]),
+        ("a.csv", "text,label\na,cafe\u0301\n", [{"text": "a", "label": "caf\u00e9"}]),
         ("a.jsonl", jsonl({"input_ids": [0, 150_000]}), [{"input_ids": [0, 150_000]}]),
         ("a.jsonl", jsonl({"context": "C", "prompt": "Q", "target": "A"}), [{"context": "C", "fields": [FIELD]}]),
         (
@@ -179,6 +180,7 @@ def calling(arguments):
         ("a.csv", "text,label\na,x\nb", "line 3: the row has 1 field"),
         ("a.csv", "text,text,text,label\na,b,c,x\n", "two fields are named 'text'"),
         ("a.csv", "Survey\nsrc;tgt\na;b\n", "'src', 'tgt'.*--columns"),
+        ("a.csv", "type,body\ntext,a\ntext,b\n", "'type', 'body'.*--columns"),
         ("a.fasta", "MKV\n>one\nMKV\n", "line 1: .*>NAME"),
         ("a.fasta", ">one\nMKV\n>two\nMK4\n", "line 3: .*'4'"),
     ],
@@ -226,11 +228,12 @@ def test_options_say_what_detection_cannot(save):
         read(INPUTS / "text_plain_crlf.txt", "chat", "pairs")
 
 
-def test_records_know_where_they_came_from(save):
+def test_records_know_where_they_came_from(save, capsys):
     rows = jsonl({"id": 7, "split": "val", "context": "C", "fields": [FIELD]})
     paths = [save("a.jsonl", "\n" + rows), save("empty.txt", ""), save("b.json", json.dumps(SQUAD))]
     first, second = read_records(list(map(str, paths)), ReadOptions())
     assert (first.id, first.split, first.place, second.group) == ("7", "val", f"{paths[0]}, line 2", "T")
+    assert re.search("1 record with an empty file.*1 record with no target", capsys.readouterr().err)
     protein = save("proteins.txt", ">sp|P1 kinase\n" + "MKVLA" * 12 + "\n")
     assert is_fasta(str(protein)) and not is_fasta(str(paths[0]))
     assert next(read_records([str(protein)], ReadOptions())).id == "sp|P1 kinase"

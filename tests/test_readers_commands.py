@@ -6,26 +6,13 @@ from pathlib import Path
 import numpy as np
 import pyarrow
 import pytest
+from support import assert_identical, refused, run, weights
 
-from treadle.cli import main
 from treadle.data.token_files import open_token_file
 from treadle.data.tokenizer import Tokenizer
 
 INPUTS = Path(__file__).parent / "inputs"
 TEXTS = ["Tides rise. " * 30, "A quoted <|endoftext|> is text. " * 10, "Été. " * 40]
-
-
-@pytest.fixture
-def treadle(capsys):
-    def run(*words, status=0):
-        try:
-            main(list(map(str, words)))
-            assert status == 0
-        except SystemExit as stop:
-            assert stop.code == status, capsys.readouterr().err
-        return capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture
@@ -35,55 +22,53 @@ def pile(tmp_path):
     return tmp_path / "pile.jsonl.zst"
 
 
-def test_show_prints_every_case_or_exits_2(treadle):
+def test_show_prints_every_case_or_exits_2():
     for case in json.loads((INPUTS / "cases.json").read_text()):
         columns = [f"{field}={name}" for field, name in case.get("columns", {}).items()]
         words = [INPUTS / case["file"], "--json", "--kind", case["kind"], "--columns", *columns]
-        printed = treadle("data", "show", *words, status=2 * ("refusal" in case))
         if "refusal" in case:
-            assert case["file"] in printed.err
+            assert case["file"] in refused("data", "show", *words)
         else:
-            assert list(map(json.loads, printed.out.splitlines())) == case["records"]
+            assert list(map(json.loads, run("data", "show", *words).out.splitlines())) == case["records"]
 
 
-def test_show_checks_every_record_and_spells_out_control_characters(treadle, tmp_path):
+def test_show_checks_every_record_and_spells_out_control_characters(tmp_path):
     (tmp_path / "a.jsonl").write_text((json.dumps({"question": "Q\x1b[2J", "answer": "A"}) + "\n") * 9)
-    printed = treadle("data", "show", tmp_path / "a.jsonl", "--kind", "chat")
+    printed = run("data", "show", tmp_path / "a.jsonl", "--kind", "chat")
     assert printed.out.count("  user: Q\\x1b[2J\n  assistant: A\n") == 5
     assert "9 pairs records" in printed.err
-    assert "line 3" in treadle("data", "show", INPUTS / "chat_broken_line.jsonl", "--limit", 1, status=2).err
+    assert "line 3" in refused("data", "show", INPUTS / "chat_broken_line.jsonl", "--limit", 1)
 
 
-def test_prepare_writes_hdf5_up_to_the_document_that_reaches_the_limit(treadle, pile, tmp_path):
+def test_prepare_writes_hdf5_up_to_the_document_that_reaches_the_limit(pile, tmp_path):
     pytest.importorskip("h5py")
     expected, out = [[*text.encode(), 256] for text in TEXTS], tmp_path / "train.h5"
-    assert "Skipped 1 record" in treadle("data", "prepare", pile, "--out", out, "--tokenizer", "bytes").err
+    assert "Skipped 1 record" in run("data", "prepare", pile, "--out", out, "--tokenizer", "bytes").err
     whole = open_token_file(str(out))
     assert (whole.tokens[:].tolist(), whole.tokenizer, whole.eos_id) == (
         np.concatenate(expected).tolist(),
         "bytes",
         256,
     )
-    treadle("data", "prepare", pile, "--out", out, "--tokenizer", "bpe:300", "--max-tokens", 1)
+    run("data", "prepare", pile, "--out", out, "--tokenizer", "bpe:300", "--max-tokens", 1)
     first = open_token_file(str(out))
     assert Tokenizer.load(first.tokenizer).decode(first.tokens[:].tolist(), specials=True) == TEXTS[0] + "<|endoftext|>"
 
 
-def test_prepared_data_trains_as_the_text_does(treadle, pile, tmp_path):
+def test_prepared_data_trains_as_the_text_does(pile, tmp_path):
     for _ in range(2):  # the second time, the output is in the input folder
-        treadle("data", "prepare", tmp_path, "--out", tmp_path / "prepared", "--tokenizer", "bytes")
+        run("data", "prepare", tmp_path, "--out", tmp_path / "prepared", "--tokenizer", "bytes")
     for name, data in [("a", [pile, "--tokenizer", "bytes"]), ("b", [tmp_path / "prepared"])]:
-        treadle("train", "quick", "--model.depth", 1, "--steps", 2, "--out", tmp_path / name, "--data", *data)
-    first, second = ((tmp_path / name / "model" / "model.safetensors").read_bytes() for name in "ab")
-    assert first == second
-    shown = treadle("data", "show", pile, "--init", tmp_path / "a").out
+        run("train", "quick", "--model.depth", 1, "--steps", 2, "--out", tmp_path / name, "--data", *data)
+    assert_identical(weights(tmp_path / "a"), weights(tmp_path / "b"))
+    shown = run("data", "show", pile, "--init", tmp_path / "a").out
     assert f"281 tokens, 280 trained\n[[{TEXTS[2]}<|endoftext|>]]" in shown
 
 
 @pytest.mark.parametrize("out", ["notes", "notes/mine.txt", "notes/mine.h5"])
-def test_prepare_replaces_nothing_but_its_own_output(out, treadle, pile, tmp_path):
+def test_prepare_replaces_nothing_but_its_own_output(out, pile, tmp_path):
     (tmp_path / "notes").mkdir()
     for name in ("mine.txt", "mine.h5"):
         (tmp_path / "notes" / name).write_text("mine")
-    assert "--out" in treadle("data", "prepare", pile, "--out", tmp_path / out, "--tokenizer", "bytes", status=2).err
+    assert "--out" in refused("data", "prepare", pile, "--out", tmp_path / out, "--tokenizer", "bytes")
     assert [path.read_text() for path in (tmp_path / "notes").iterdir()] == ["mine", "mine"]

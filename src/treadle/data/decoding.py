@@ -137,7 +137,7 @@ def open_text(path: str, encoding: str | None) -> Iterator[TextIO]:
         raise SettingsError(f"--encoding {encoding} is not a known text encoding. Try cp1252 or utf-16-le.") from error
     if "\0" in start_text:
         raise InputError(
-            f"{path} is a binary file, or UTF-16 text without a byte order mark. "
+            f"{path} holds NUL bytes: it is a binary file, or UTF-16 text without a byte order mark. "
             "Give a text file, or state the encoding, such as --encoding utf-16-le."
         )
     with open_binary(path) as file:

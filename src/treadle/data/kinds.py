@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -154,7 +155,8 @@ def _labelled(row: Fields) -> Fields:
     if "label" in row:
         label = row["label"]
         whole = isinstance(label, float) and label.is_integer()  # one missing value turns a data frame's 1 into 1.0
-        fields["label"] = _filled({"label": int(label) if whole else label}, "label").strip()
+        label = _filled({"label": int(label) if whole else label}, "label").strip()
+        fields["label"] = unicodedata.normalize("NFC", label)  # two spellings of one accent must not be two classes
     return fields
 
 
@@ -244,14 +246,15 @@ def _tool_call(call: Fields) -> Fields:
 
 def _contexts(row: Fields) -> Fields:
     fields = []
-    for field in _objects(row["fields"], "fields") if "fields" in row else [row]:
+    for stored in _objects(row["fields"], "fields") if "fields" in row else [row]:
+        field = {key.strip().casefold(): value for key, value in stored.items()}
         prompts = [field[key] for key in ("prompt", "question") if key in field]
         targets = [field[key] for key in ("target", "answers", "answer") if key in field]
         if not prompts or not targets:
             raise Malformed(f"a field has only {_listed(field)}. Give it a prompt and a target")
-        if target := _first_answer(targets[0]):
-            fields.append({"prompt": as_text(prompts[0], "prompt"), "target": target, "keep": _keep(field.get("keep"))})
-    if not fields:
+        prompt, target = as_text(prompts[0], "prompt"), _first_answer(targets[0])
+        fields.append({"prompt": prompt, "target": target, "keep": _keep(field.get("keep"))})
+    if not any(field["target"] for field in fields):
         raise NothingToLearn("no target")
     return {"context": as_text(row["context"], "context"), "fields": fields}
 

@@ -197,11 +197,15 @@ class _FileReader:
         if self.options.labels_optional and values.get("label") in (None, ""):
             values.pop("label", None)
         if kind == "pairs" and names["prompt"].strip().casefold() != "instruction":
-            values.pop("context", None)
+            values.pop("context", None)  # only beside an instruction is it known to be part of the prompt
         fields = NORMALISE[kind](values)
         if kind == "pairs" and "messages" in fields:
             kind = "chat"
             if kind not in self.kinds:
                 raise Malformed("a pair cannot hold a system prompt or messages. Read the file as chat")
+        if kind == "contexts":
+            for _ in (field for field in fields["fields"] if not field["target"]):
+                self.tally.skip("no target", f"{self.path}, line {line}")
+            fields["fields"] = [field for field in fields["fields"] if field["target"]]
         notes = {key: str(values[key]) for key in ("id", "split", "group") if values.get(key) not in (None, "")}
         return Record(kind, fields, self.path, line, notes.get("id"), notes.get("split"), notes.get("group"), row)

@@ -43,7 +43,7 @@ def table_rows(path: str, encoding: str | None, recognise: Recognise) -> Stored:
         if any(UNDECODABLE in cell for cell in cells):
             yield line, Malformed(undecodable(encoding))
         elif len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
-            count = f"the row has {len(cells)} fields and the header has {len(header)}"
+            count = f"the row has {len(cells)} field{'s' * (len(cells) > 1)} and the header has {len(header)}"
             yield line, Malformed(f"{count}. Fill every column, and put quotes round a cell that holds the separator")
         else:
             yield line, dict(zip(names, cells, strict=False))
@@ -88,13 +88,18 @@ def _find_header(head: str, recognise: Recognise) -> tuple[int, dict[str, Any]]:
     """The header's line, and the table's dialect."""
     head_lines = list(io.StringIO(head, newline="")) or [""]
 
+    def cells_of(number: int, delimiter: str) -> list[str]:
+        return [cell for cell in next(csv.reader([head_lines[number]], delimiter=delimiter)) if cell.strip()]
+
     def likeness(candidate: tuple[int, str]) -> tuple[int, ...]:
-        """The most names in use; failing that, the first row of several cells."""
+        """The first row whose names are in use; failing that, the first of several cells."""
         skipped, delimiter = candidate
-        cells = [cell for cell in next(csv.reader([head_lines[skipped]], delimiter=delimiter)) if cell.strip()]
+        cells = cells_of(skipped, delimiter)
         known = len(recognise(cells))
+        if known == 1 and any(len(cells_of(n, delimiter)) >= len(cells) > 1 for n in range(skipped)):
+            known = 0  # a cell that happens to say "text", under a header of other names
         # A table of one column has no separator, so its cells may hold any: take one that they do not hold.
-        return known, 0 if known else min(len(cells), 2), -skipped, len(cells), delimiter not in head
+        return min(known, 2), 0 if known else min(len(cells), 2), -skipped, len(cells), delimiter not in head
 
     skipped, delimiter = max(itertools.product(range(min(len(head_lines), 50)), ",;\t|"), key=likeness)
     dialect: dict[str, Any] = {"delimiter": delimiter}
