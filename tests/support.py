@@ -60,7 +60,7 @@ def spawn(*words, timeout=600):
 
 
 def on_ranks(ranks, function, *arguments, timeout=600):
-    """Call a test module's function, with JSON arguments, on each rank of one torchrun launch. It asserts for itself."""
+    """Call a test module's function, with JSON arguments, on each rank of one launch. It asserts for itself."""
     call = (
         "import json, os, sys, torch.distributed as dist; dist.init_process_group('gloo'); "
         f"from {function.__module__} import {function.__name__} as check; "

@@ -152,9 +152,9 @@ class Joined(Rows):
         return int(self.starts[-1])
 
     def take(self, indices: np.ndarray) -> Batch:
-        if len(self.parts) == 1:
-            return self.parts[0].take(indices)
         owners = np.searchsorted(self.starts, indices, side="right") - 1
+        if (owners == owners[0]).all():
+            return self.parts[owners[0]].take(indices - self.starts[owners[0]])
         batches = [self.parts[n].take(indices[owners == n] - self.starts[n]) for n in np.unique(owners)]
         return Batch.stack(batches)[np.argsort(np.argsort(owners, kind="stable"))]
 

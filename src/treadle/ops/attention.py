@@ -11,7 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.batch import PADDING
+from treadle.ops.blocked_attention import blocked_attention
+from treadle.ops.layers import by_hand
 from treadle.ops.twins import slow
+
+BLOCKED_LENGTHS = range(80, 1025)
+"""Below these the fused kernel is as fast. Above them it is nearly so, and needs far less memory."""
 
 
 class Buckets(NamedTuple):
@@ -95,6 +100,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, *, scale: float | None =
         return _definition(q, k, v, mask.dense(k.shape[1]), scale, dropout)
     if mask.blocks is not None and not cached and not dropout and q.shape[-1] >= 16:
         return flex(q, k, v, mask.blocks, scale)
+    if cached and q.shape[1] == 1:  # generating: the one query sees all that its window holds
+        seen = slice(-(mask.window or 0), None)
+        return _fused(q, k[:, seen], v[:, seen], None, scale, dropout)
     if cached or q.device.type != "cpu":
         return _fused(q, k, v, mask.dense(k.shape[1]), scale, dropout)
     if mask.whole_rows:
@@ -124,6 +132,8 @@ def _documents(
     """Each row is one document, of the given length if it is padded."""
     length = q.shape[1]
     windowed = mask.window is not None and mask.window < length
+    if mask.causal and by_hand(q) and not dropout and (windowed or length in BLOCKED_LENGTHS):
+        return blocked_attention(q, k, v, scale, mask.window)
     if mask.causal and not windowed:
         return _fused(q, k, v, None, scale, dropout, causal=True)
     seen = _by_distance(length, length, mask.causal, mask.window, q.device) if windowed else None

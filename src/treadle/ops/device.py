@@ -36,7 +36,7 @@ def choose(name: str | None = None) -> torch.device:
 
 @functools.cache
 def _keep_freed_memory() -> None:
-    """glibc returns each large tensor to the system when it is freed, and faulting it back in costs a third of a step."""
+    """glibc gives each large freed tensor back to the system, and faulting it in again costs a third of a step."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4
         mallopt = ctypes.CDLL(None).mallopt

@@ -1,27 +1,106 @@
-"""The small operators between the large ones: projections, norms, rotations and gates."""
+"""The small operators between the large ones: projections, norms, rotations and gates.
+
+An accelerator gets the plain definitions, which the compiler fuses. A CPU gets hand-written backward passes that make
+fewer passes over memory.
+"""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import Function
+
+from treadle.ops.twins import direct, slow
+
+DIRECT_VALUES = 2**15
+"""For a smaller weight, a backward pass in Python costs more than the pass that it saves."""
 
 
 def at_least_fp32(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
+def by_hand(x: Tensor) -> bool:
+    """Whether to take a hand-written CPU path."""
+    plain = slow() or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")
+    return not plain and x.is_cpu and x.dtype in (torch.float32, torch.float64)
+
+
+def gradient_buffer(weight: Tensor) -> Tensor | None:
+    """The weight's `.grad`, if an operator may add to it directly."""
+    if not (direct() and torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf and by_hand(weight)):
+        return None
+    if weight.grad is None:
+        weight.grad = torch.zeros_like(weight)
+    return weight.grad
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.linear(x, weight, bias)
+    if weight.numel() < DIRECT_VALUES or gradient_buffer(weight) is None:
+        return F.linear(x, weight, bias)
+    y = _Linear.apply(x, weight)
+    return y if bias is None else y + bias
+
+
+class _Linear(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.buffer = weight.grad
+        return F.linear(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:  # type: ignore[override]
+        x, weight = ctx.saved_tensors
+        ctx.buffer.addmm_(grad.reshape(-1, len(weight)).T, x.reshape(-1, x.shape[-1]))
+        return grad @ weight if ctx.needs_input_grad[0] else None, None
 
 
 def embed(ids: Tensor, table: Tensor) -> Tensor:
-    return F.embedding(ids, table)
+    return F.embedding(ids, table) if gradient_buffer(table) is None else _Embed.apply(ids, table)
+
+
+class _Embed(Function):
+    """Touches only the rows that were read, where PyTorch makes a gradient as large as the table."""
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, table: Tensor) -> Tensor:
+        ctx.ids, ctx.buffer = ids, table.grad
+        return F.embedding(ids, table)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:  # type: ignore[override]
+        ctx.buffer.index_add_(0, ctx.ids.flatten(), grad.reshape(-1, grad.shape[-1]))
+        return None, None
 
 
 def rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
     """gain * x / sqrt(mean(x^2) + eps) over the last axis, with the statistics in fp32."""
+    if by_hand(x) and torch.is_grad_enabled() and (gain is None or gain.dtype == x.dtype):
+        return _RmsNorm.apply(x.contiguous(), gain, eps)
     wide = at_least_fp32(x)
     normed = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
     return normed if gain is None else normed * gain
+
+
+class _RmsNorm(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
+        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, gain, scale)
+        return x * scale if gain is None else (x * scale).mul_(gain)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:  # type: ignore[override]
+        x, gain, scale = ctx.saved_tensors
+        width, grad = x.shape[-1], grad.contiguous()
+        # LayerNorm has a fused kernel. With a mean of 0 it differs only by centring the gradient, which is undone.
+        grad_x, grad_gain, _ = torch.ops.aten.native_layer_norm_backward.default(
+            grad, x, [width], torch.zeros_like(scale), scale, gain, None, [True, ctx.needs_input_grad[1], False]
+        )
+        centre = grad.sum(-1, keepdim=True) if gain is None else (grad @ gain)[..., None]
+        return grad_x.add_(centre.mul_(scale), alpha=1 / width), grad_gain, None
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -44,6 +123,33 @@ def rotary_frequencies(pairs: int, theta: float, device: torch.device) -> Tensor
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """x [B, T, H, E]: each pair (a, b) becomes (a cos - b sin, b cos + a sin)."""
     cos, sin = rotation.cos, rotation.sin
-    pairs = cos.shape[-1]
-    a, b, rest = x.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
+    if by_hand(x):
+        return _Rotate.apply(x, cos, sin) if torch.is_grad_enabled() else _turned(x, cos, sin, 1)
+    a, b, rest = _halves(x, cos.shape[-1])
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
+
+
+class _Rotate(Function):
+    """The gradient of a rotation is the rotation back, so nothing large is saved."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.angles = cos, sin
+        return _turned(x, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return _turned(grad, *ctx.angles, sign=-1), None, None  # type: ignore[misc]
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    turned = torch.empty(x.shape, dtype=x.dtype)
+    (a, b, rest), (new_a, new_b, new_rest) = _halves(x, cos.shape[-1]), _halves(turned, cos.shape[-1])
+    torch.mul(a, cos, out=new_a).addcmul_(b, sin, value=-sign)
+    torch.mul(b, cos, out=new_b).addcmul_(a, sin, value=sign)
+    new_rest.copy_(rest)
+    return turned
+
+
+def _halves(x: Tensor, pairs: int) -> tuple[Tensor, ...]:
+    return x.split_with_sizes([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)

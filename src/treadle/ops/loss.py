@@ -95,13 +95,13 @@ class _ChunkedLoss(torch.autograd.Function):
             logits = head.logits(x)
             slope = None if cap is None else 1 - (logits / cap).square()
             peak, right = logits.amax(-1, keepdim=True), logits.gather(1, target)
-            mass = logits.sub_(peak).exp_().sum(-1, keepdim=True)
-            z = mass.log() + peak
+            chances = torch.softmax(logits, -1, out=logits)
+            z = peak - chances.amax(-1, keepdim=True).log()  # from the likeliest token, whose chance cannot underflow
             z_loss = z_loss + z_weight * (omega * z.square()).sum()
             total = total + (omega * (z - right)).sum()
             if not training:
                 continue
-            grad = logits.mul_(omega * (1 + 2 * z_weight * z) / mass).scatter_add_(1, target, -omega.to(logits.dtype))
+            grad = chances.mul_(omega * (1 + 2 * z_weight * z)).scatter_add_(1, target, -omega.to(logits.dtype))
             grad = (grad if slope is None else grad.mul_(slope)).to(dtype)
             if grad_hidden is not None:
                 grad_hidden[rows] = grad @ head.weight

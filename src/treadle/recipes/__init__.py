@@ -7,6 +7,7 @@ import importlib
 
 from treadle.errors import SettingsError
 from treadle.job import Job
+from treadle.recipes.mixing import with_sources_as_data
 from treadle.settings.load import family_of
 from treadle.settings.run import Settings
 
@@ -14,4 +15,6 @@ from treadle.settings.run import Settings
 def build(settings: Settings) -> Job:
     if not settings.recipe:
         raise SettingsError("These settings name no recipe. Use a recipe's class, such as QuickSettings, or a Job.")
-    return importlib.import_module(f"treadle.recipes.{family_of(settings.recipe)}").build(settings)
+    return importlib.import_module(f"treadle.recipes.{family_of(settings.recipe)}").build(
+        with_sources_as_data(settings)
+    )

@@ -167,7 +167,7 @@ class Settings:
         | {"eval_every", "save_every", "save_minutes", "log_every", "stop_after", "minutes"}
         | {"tensorboard", "wandb", "watch", "profile", "peak_flops"}
         | {"device", "precision", "ranks", "max_restarts", "layout", "micro_rows", "recompute", "compile"}
-        | {"optim.offload", "optim.ns_dtype", "mixture.sources"}
+        | {"optim.offload", "optim.ns_dtype", "mixture.sources", "mixture.tags"}
     )
     """Keys and sections that say where and how visibly a run happens. The others define the run."""
 

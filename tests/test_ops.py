@@ -1,0 +1,146 @@
+"""Each fast operator against its slow twin, values and gradients, in float64."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from treadle.batch import PADDING, Batch
+from treadle.ops import layers
+from treadle.ops.attention import Mask, attend, flex
+from treadle.ops.loss import Head, cross_entropy, log_probabilities
+from treadle.ops.twins import direct_gradients, slow_twins
+from treadle.optim.newton_schulz import MUONH_ROUNDS, newton_schulz
+
+
+def draw(*shapes, dtype=torch.float64):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator, dtype=dtype) for shape in shapes]
+
+
+def result_and_gradients(function, inputs, mode):
+    inputs = [x.clone().requires_grad_() for x in inputs]
+    with mode:
+        for _ in range(2):  # twice, as gradients must add up
+            result = function(*inputs)
+            (result * draw(result.shape)[0].to(result)).sum().backward()
+    return result, [x.grad for x in inputs]
+
+
+def assert_twins(function, inputs, **tolerance):
+    want = result_and_gradients(function, inputs, slow_twins())
+    for mode in (nullcontext(), direct_gradients()):
+        assert_close(result_and_gradients(function, inputs, mode), want, **tolerance)
+
+
+def packed(rows):
+    """Document ids for rows given as lists of lengths."""
+    documents = torch.full((len(rows), max(map(sum, rows))), PADDING)
+    for ids, lengths in zip(documents, rows, strict=True):
+        ids[: sum(lengths)] = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    return documents
+
+
+@given(
+    rows=st.lists(st.lists(st.integers(1, 140), min_size=1, max_size=4), min_size=1, max_size=3),
+    causal=st.booleans(),
+    window=st.sampled_from([None, 1, 5, 70]),
+    groups=st.sampled_from([1, 2, 4]),
+)
+def test_attention(rows, causal, window, groups):
+    documents = packed(rows)
+    real = (documents != PADDING)[..., None, None]
+    inputs = draw(*[(*documents.shape, heads, 4) for heads in (4, groups, groups)])
+    assert_twins(lambda *qkv: attend(*qkv, Mask(documents, causal=causal, window=window), scale=0.7) * real, inputs)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_rows_of_only_padding_stay_finite(causal):
+    documents = torch.full((2, 9), PADDING)
+    assert attend(*draw(*[(2, 9, 2, 4)] * 3), Mask(documents, causal=causal)).isfinite().all()
+
+
+@pytest.mark.parametrize("window", [None, 3])
+@pytest.mark.parametrize("new", [1, 4])
+def test_attention_over_a_cache_is_the_end_of_the_whole(window, new):
+    q, k, v = draw((1, 9, 4, 4), (1, 9, 2, 4), (1, 9, 2, 4))
+    with slow_twins():
+        want = attend(q, k, v, Mask(packed([[9]]), window=window))[:, -new:]
+    assert_close(attend(q[:, -new:], k, v, Mask(packed([[new]]), window=window)), want)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(("causal", "window"), [(True, None), (True, 20), (False, 20)])
+def test_fault_09_flex_masks_equal_the_dense_twin(causal, window):
+    mask = Mask(packed([[100, 3, 150], [200]]), causal=causal, window=window)
+    q, k, v = draw((2, 253, 4, 16), (2, 253, 2, 16), (2, 253, 2, 16), dtype=torch.float32)
+    with slow_twins():
+        want = attend(q, k, v, mask, scale=0.3)
+    assert_close(flex(q, k, v, mask.block_mask(), 0.3), want, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("cap", [None, 3.0])
+@pytest.mark.parametrize("tokens", [1, 601])  # 601 leaves a ragged last chunk
+def test_cross_entropy(cap, tokens):
+    targets = torch.arange(tokens)[None] * 13 % 8200
+    weights = (torch.arange(tokens)[None] % 3 + (tokens == 1)) / 2
+
+    def loss(hidden, weight, bias):
+        plain, z_loss = cross_entropy(hidden, Head(weight, bias, cap), targets, weights, z_weight=0.01)
+        return torch.stack([0.3 * (plain + z_loss), z_loss])
+
+    assert_twins(loss, draw((1, tokens, 4), (8200, 4), (8200,)))
+
+
+def test_a_hopeless_target_has_its_true_loss():
+    hidden, head, target = torch.tensor([[[1.0]]]), Head(torch.tensor([[300.0], [-200.0]])), torch.tensor([[1]])
+    assert cross_entropy(hidden, head, target, torch.ones(1, 1))[0] == 500
+    assert log_probabilities(hidden[0], head, target[0]) == -500
+
+
+def test_cross_entropy_without_targets_is_zero_with_zero_gradients():
+    hidden, weight = (x.requires_grad_() for x in draw((1, 5, 4), (7, 4)))
+    loss, _ = cross_entropy(hidden, Head(weight), torch.zeros(1, 5, dtype=torch.long), torch.zeros(1, 5))
+    loss.backward()
+    assert loss == 0 and not hidden.grad.any() and not weight.grad.any()
+
+
+def test_linear():
+    assert_twins(layers.linear, draw((2, 3, 200), (180, 200), (180,)))
+
+
+def test_embed():
+    assert_twins(lambda table: layers.embed(torch.tensor([[1, 4, 1], [0, 1, 4]]), table), draw((6, 5)))
+
+
+def test_rms_norm():
+    assert_twins(lambda x, gain: layers.rms_norm(x.transpose(0, 1), gain, 0.1), draw((2, 3, 8), (8,)))
+    assert_twins(lambda x: layers.rms_norm(x, None, 0.1), draw((2, 3, 8)))
+
+
+@pytest.mark.parametrize("pairs", [2, 4])
+def test_rotate(pairs):
+    rotation = layers.Rotation(torch.tensor([[0, 1, 7]]), layers.rotary_frequencies(pairs, 100.0, torch.device("cpu")))
+    assert_twins(lambda x: layers.rotate(x, rotation), draw((1, 3, 2, 8)))
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 9), (3, 9, 5), (2, 6, 6), (2, 4, 40)])
+def test_newton_schulz(shape):
+    (matrices,) = draw(shape)
+    with slow_twins():
+        want = torch.cat([newton_schulz(matrix[None], MUONH_ROUNDS, 1e-8) for matrix in matrices])
+    assert_close(newton_schulz(matrices, MUONH_ROUNDS, 1e-8), want)
+
+
+@given(lengths=st.lists(st.integers(1, 30), min_size=1, max_size=12), limit=st.integers(1, 100))
+def test_a_row_splits_between_its_documents_and_loses_only_padding(lengths, limit):
+    documents = packed([lengths, [sum(lengths) + 5]])[:1]
+    slots = torch.arange(documents.shape[1])[None]
+    row = Batch(tokens=slots, targets=slots, weights=slots.float(), documents=documents, positions=slots)
+    pieces = row.split_documents(limit)
+    assert torch.cat([piece.tokens[0] for piece in pieces]).tolist() == list(range(sum(lengths)))
+    assert sum(len(piece.documents.unique()) for piece in pieces) == len(lengths)
