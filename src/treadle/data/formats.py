@@ -40,7 +40,9 @@ def format_of(path: str, encoding: str | None = None) -> Format:
         return "json"
     if suffix(path) not in SUFFIXES and re.match(r">\S[^\r\n]*[\r\n]+[A-Z]{20,}\*?[\r\n]", head):
         return "fasta"
-    return SUFFIXES.get(suffix(path), "text") if head else "text"
+    if not head and suffix(path) == ".parquet":
+        return "text"  # which is then reported as empty, not as damaged
+    return SUFFIXES.get(suffix(path), "text")
 
 
 def text_pieces(path: str, encoding: str | None) -> Iterator[tuple[int, str]]:

@@ -204,8 +204,9 @@ class _FileReader:
             if kind not in self.kinds:
                 raise Malformed("a pair cannot hold a system prompt or messages. Read the file as chat")
         if kind == "contexts":
-            for _ in (field for field in fields["fields"] if not field["target"]):
+            answered = [item for item in fields["fields"] if item["target"]]
+            for _ in range(len(fields["fields"]) - len(answered)):
                 self.tally.skip("no target", f"{self.path}, line {line}")
-            fields["fields"] = [field for field in fields["fields"] if field["target"]]
+            fields["fields"] = answered
         notes = {key: str(values[key]) for key in ("id", "split", "group") if values.get(key) not in (None, "")}
         return Record(kind, fields, self.path, line, notes.get("id"), notes.get("split"), notes.get("group"), row)
