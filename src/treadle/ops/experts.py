@@ -1,0 +1,113 @@
+"""Sending tokens through their experts. N tokens, D width, E experts of inner width I, K choices, R = N * K rows."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.ops.ranges import named
+from treadle.ops.twins import slow
+
+NONE = -1
+"""A choice of no expert: what padding makes, and what a rank makes of another rank's experts."""
+
+
+def run_experts(x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """x [N, D]; choices, weights [N, K]; gate, up [E, I, D]; down [E, D, I] -> the weighted sums [N, D]."""
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    x, gate, up, down = (tensor.to(dtype) for tensor in (x, gate, up, down))  # grouped products ignore autocast
+    with torch.autocast(device, enabled=False):
+        if slow() or not _has_grouped_product(gate):
+            return _one_by_one(x, choices, weights, gate, up, down)
+        if torch.compiler.is_compiling() and device == "cpu":  # the compiler knows only CUDA's grouped product
+            return torch.compiler.disable(_Grouped.apply)(x, choices, weights, gate, up, down)
+        return _Grouped.apply(x, choices, weights, gate, up, down)
+
+
+def _has_grouped_product(stack: Tensor) -> bool:
+    dtypes = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.bfloat16,)}.get(stack.device.type, ())
+    return stack.dtype in dtypes and all(size * stack.element_size() % 16 == 0 for size in stack.shape[1:])
+
+
+def _one_by_one(x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    total = torch.zeros_like(x)
+    for expert, (to_gate, to_up, to_down) in enumerate(zip(gate.unbind(), up.unbind(), down.unbind(), strict=True)):
+        tokens, places = (choices == expert).nonzero(as_tuple=True)
+        rows = x[tokens]
+        result = F.linear(F.silu(F.linear(rows, to_gate)) * F.linear(rows, to_up), to_down)
+        total = total.index_add(0, tokens, (weights[tokens, places, None] * result).to(x.dtype))
+    return total
+
+
+class _Sorting:
+    """A row for each choice, sorted by expert.
+
+    Choices of NONE sort last, where no product reaches them. A CPU cuts them off. An accelerator would have to wait
+    for their number, so it keeps the rows, and what they hold is never read.
+    """
+
+    def __init__(self, choices: Tensor, experts: int) -> None:
+        self.chosen = choices != NONE
+        keys, order = torch.where(self.chosen, choices, experts).flatten().sort(stable=True)
+        self.ends = torch.searchsorted(keys, torch.arange(experts, device=keys.device), right=True, out_int32=True)
+        self.places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=keys.device))
+        self.order = order[: int(self.ends[-1])] if choices.is_cpu else order
+        self.tokens = self.order // choices.shape[1]
+
+    def product(self, a: Tensor, b: Tensor) -> Tensor:
+        """[R, m] by [E, m, n] -> [R, n], each row by its expert's matrix; or [m, R] by [R, n] -> [E, m, n]."""
+        if not len(self.order):
+            return a.new_zeros(*(() if b.ndim == 3 else (len(self.ends),)), len(a), b.shape[-1])
+        return F.grouped_mm(a, b, offs=self.ends)
+
+    def by_choice(self, rows: Tensor) -> Tensor:
+        """[R, m] -> [N, K, m], with zeros for NONE."""
+        if rows.is_cpu:
+            rows = F.pad(rows, (0, 0, 0, len(self.places) - len(rows)))
+        return torch.where(self.chosen[..., None], rows[self.places.view_as(self.chosen)], 0)
+
+    def by_token(self, rows: Tensor) -> Tensor:
+        """[R, m] -> [N, m], the sum of each token's rows. It gathers, as a scatter would add in no fixed order."""
+        if not rows.is_cpu:
+            return self.by_choice(rows).sum(1)
+        counts = self.chosen.sum(1)
+        return F.embedding_bag(self.places[self.chosen.flatten()], rows, counts.cumsum(0) - counts, mode="sum")
+
+
+class _Grouped(torch.autograd.Function):
+    """Keeps two [R, I] tensors for the backward pass, where autograd would keep four of those and two of [R, D]."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Any:
+        with named("experts/dispatch"):
+            sorting = _Sorting(choices, len(gate))
+            rows = x.index_select(0, sorting.tokens)
+            shares = weights.flatten()[sorting.order, None].to(x.dtype)  # [R, 1]
+        with named("experts/compute"):
+            gates, ups = sorting.product(rows, gate.mT), sorting.product(rows, up.mT)
+            results = sorting.product(F.silu(gates).mul_(ups).mul_(shares), down.mT)
+        ctx.sorting = sorting
+        ctx.save_for_backward(x, shares, gates, ups, gate, up, down)
+        with named("experts/combine"):
+            return sorting.by_token(results)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, shares, gates, ups, gate, up, down = ctx.saved_tensors
+        sorting, trained = ctx.sorting, any(ctx.needs_input_grad[3:])
+        d_results = grad.index_select(0, sorting.tokens)
+        d_inner = sorting.product(d_results, down)
+        opened = F.silu(gates)
+        inner = opened * ups
+        d_weights = sorting.by_choice((d_inner * inner).sum(1, keepdim=True))[..., 0]
+        d_down = sorting.product(d_results.T, inner.mul_(shares)) if trained else None
+        del d_results, inner
+        d_ups = opened.mul_(d_inner.mul_(shares))
+        d_gates = torch.ops.aten.silu_backward(d_inner.mul_(ups), gates)
+        d_x = sorting.by_token(sorting.product(d_gates, gate)) + sorting.by_token(sorting.product(d_ups, up))
+        if not trained:
+            return d_x, None, d_weights, None, None, None
+        rows = x.index_select(0, sorting.tokens)
+        return d_x, None, d_weights, sorting.product(d_gates.T, rows), sorting.product(d_ups.T, rows), d_down
