@@ -3,6 +3,7 @@
 import os
 import struct
 import sys
+import time
 
 import fsspec
 import numpy as np
@@ -120,6 +121,7 @@ def corpus(tmp_path, monkeypatch):
     for name in ["web/b.txt", "web/a/x.txt", "web/README.md", "web/.git/HEAD", "lang=en/web.jsonl.gz", "part-1.txt"]:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(name)
+    (root / "web" / "a" / "loop").symlink_to(root / "web")
     monkeypatch.chdir(root)
     return root
 
@@ -133,7 +135,7 @@ def test_patterns_become_named_sources(corpus):
         Source("part", ("part-1.txt",)),
         Source("lang=en", ("lang=en/web.jsonl.gz",)),
     ]
-    patterns += [".", "*.txt", "**/x.txt", f"{corpus}/web/*.txt"]
+    patterns += [".", "*.txt", "*/*/x.txt", f"{corpus}/web/*.txt"]
     here, moved = find_sources(patterns), [absolute(pattern) for pattern in patterns]
     os.chdir("/")
     assert find_sources(moved) == [Source(s.name, tuple(str(corpus / file) for file in s.files)) for s in here]
@@ -157,6 +159,7 @@ def test_fault_20_one_changed_byte_changes_the_fingerprint(remember_above, tmp_p
         (tmp_path / path).write_text(text)
     before, status = fingerprint([a, b]), os.stat(a)
     assert before == fingerprint([copy, b]) != fingerprint([b, a])
+    time.sleep(0.02)  # file times tick in milliseconds
     (tmp_path / a).write_text("onE")
     os.utime(a, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert fingerprint([a, b]) != before

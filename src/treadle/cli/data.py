@@ -36,7 +36,7 @@ class Show(ReadArguments):
     """Print a JSON line for each record."""
     init: str | None = None
     """Show the tokens as this model would see them, the trained ones highlighted."""
-    chat_template: str | None = None
+    template: str | None = None
     """With --init: a template in place of the model's own."""
 
 
@@ -75,11 +75,11 @@ def _files(arguments: ReadArguments) -> list[str]:
 
 
 def show(arguments: Show) -> None:
-    if arguments.chat_template and not arguments.init:
-        raise SettingsError("--chat-template would have no effect without a model. Give one with --init.")
+    if arguments.template and not arguments.init:
+        raise SettingsError("--template would have no effect without a model. Give one with --init.")
     files, counts = _files(arguments), Counter[str]()
     kinds = {None: (), "chat": ("chat", "pairs")}.get(arguments.kind, (arguments.kind,))
-    options = ReadOptions.of(arguments, *kinds, pieces=not arguments.json)  # type: ignore[arg-type]
+    options = ReadOptions.of(arguments, *kinds, pieces=not arguments.json)
     limit = arguments.limit or (sys.maxsize if arguments.json else SHOWN_RECORDS)
 
     def shown() -> Iterator[Record]:
@@ -92,9 +92,7 @@ def show(arguments: Show) -> None:
 
     if arguments.init:
         records = list(shown())
-        for record, tokens in zip(
-            records, _marked_tokens(records, arguments.init, arguments.chat_template), strict=True
-        ):
+        for record, tokens in zip(records, _marked_tokens(records, arguments.init, arguments.template), strict=True):
             texts, trained = zip(*tokens, strict=True)
             print(json.dumps({"tokens": texts, "trained": trained}) if arguments.json else _highlighted(record, tokens))
     else:

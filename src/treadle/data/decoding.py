@@ -23,7 +23,7 @@ HEAD = 1 << 16
 
 UNDECODABLE = "\udcff"
 """Stands for bytes that the encoding does not allow, so that one record can be refused and the next still read."""
-codecs.register_error("treadle-mark", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("treadle-mark", lambda error: (UNDECODABLE, error.end))
 
 _MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),  # before UTF-16, whose mark is the start of this one

@@ -165,8 +165,8 @@ def _pairs(row: Fields) -> Fields:
     if isinstance(row["prompt"], list):
         before = [_message(message) for message in _objects(row["prompt"], "prompt")]
         before = [message | {"weight": 0} if message["role"] == "assistant" else message for message in before]
-        answer = row["answer"] if isinstance(row["answer"], list) else [{"role": "assistant", "content": row["answer"]}]
-        return _chat(row | {"messages": before + answer})
+        after = row["answer"] if isinstance(row["answer"], list) else [{"role": "assistant", "content": row["answer"]}]
+        return _chat(row | {"messages": before + after})
     _refuse_media(row, ["media"])
     parts = [as_text(row.get(name), name) for name in ("prompt", "input", "context")]
     prompt = "\n\n".join([parts[0], *filter(str.strip, parts[1:])] if parts[0] else filter(str.strip, parts))

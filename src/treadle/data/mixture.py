@@ -144,9 +144,9 @@ class Mixture(Endless):
 
     def _until_exhausted(self, policy: str, steps: int) -> int:
         if policy == "stop-first":  # the most steps that repeat no row
-            steps = bisect.bisect_left(range(1, steps + 1), True, key=lambda n: (self.used(n) > self.kept).any())
+            steps = bisect.bisect_left(range(1, steps + 1), True, key=lambda n: any(self.used(n) > self.kept))
         elif policy == "stop-last":  # the fewest that leave none unseen
-            steps = bisect.bisect_left(range(steps), True, key=lambda n: (self.used(n) >= self.kept).all())
+            steps = bisect.bisect_left(range(steps), True, key=lambda n: all(self.used(n) >= self.kept))
         if steps <= self.first_steps[-1]:
             raise SettingsError(
                 f"mixture.exhausted is {policy}, which ends the run after {steps} steps, so the stage at step "

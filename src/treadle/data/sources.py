@@ -103,6 +103,17 @@ def _is_data(relative: str) -> bool:
     return not hidden and not _NOT_DATA.fullmatch(parts[-1])
 
 
+def _files_below(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
+    if (real := os.path.realpath(folder)) in above:
+        return  # a link back up would repeat the data
+    try:
+        entries = [entry for entry in os.scandir(folder) if _is_data(entry.name)]
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be listed ({error.strerror}). Check its permissions.") from error
+    for entry in entries:
+        yield from _files_below(entry.path, above | {real}) if entry.is_dir() else [entry.path]
+
+
 def _local_files(pattern: str) -> list[str]:
     pattern = os.path.expanduser(pattern)
     if os.path.exists(pattern) and not os.path.isdir(pattern):
@@ -112,8 +123,7 @@ def _local_files(pattern: str) -> list[str]:
     files = []
     for match in [pattern] if os.path.isdir(pattern) else sorted(glob.glob(_as_glob(pattern), recursive=True)):
         if os.path.isdir(match):
-            inside = glob.glob("**", root_dir=match, recursive=True)
-            files += [os.path.join(match, name) for name in sorted(inside) if _is_data(name)]
+            files += sorted(_files_below(match))
         elif _is_data(os.path.basename(match)):
             files.append(match)
     # A dangling link stays, to be refused by name when it is read.
