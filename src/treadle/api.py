@@ -93,6 +93,7 @@ def export(
     weights: Which | None = None,
     dtype: str | None = None,
     merge: bool = True,
+    bundle: bool = False,
     tokenizer: str | None = None,
     push_to: str | None = None,
     trust_remote_code: bool = False,
@@ -105,7 +106,10 @@ def export(
     if not stored.weights and any(p.is_meta for p in stored.model.parameters()):
         raise InputError(f"{model} has a configuration but no weights. Train it first, with --init.")
     architecture, tensors = stored.model.merged(stored.weights) if merge else (stored.model, stored.weights)
-    tensors = in_dtype(tensors, getattr(torch, dtype)) if dtype else tensors
+    architecture = architecture.bundled() if bundle else architecture
+    if dtype:  # buffers, such as a router's bias, stay exact
+        parameters = {name: tensors[name] for name, _ in architecture.named_parameters() if name in tensors}
+        tensors = tensors | in_dtype(parameters, getattr(torch, dtype))
     write_model(out, replace(stored, model=architecture, weights=tensors))
     if push_to:
         push(out, push_to)

@@ -22,7 +22,6 @@ def generate(
     *,
     stop_ids: Collection[int] = (),
     vocab_size: int | None = None,
-    prefix: Batch | None = None,
 ) -> Iterator[int]:
     """New ids, up to and including a stop id, all below `vocab_size`. The model sees as many last tokens as it can."""
     if not prompt:
@@ -35,8 +34,6 @@ def generate(
             ids, cache = ids[-model.context_length :], None  # every position moves, so nothing cached holds
         seen = 0 if cache is None else cache.length
         batch = replace(Batch.of_documents([ids[seen:]], start=seen), loops=sampling.loops)
-        if prefix is not None:
-            batch = replace(batch, prefix=prefix, prefix_rows=torch.zeros(1, dtype=torch.long))
         hidden = model(batch.to(device), cache).hidden[0, -1]
         if cache is not None:
             cache.length = len(ids)

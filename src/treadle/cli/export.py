@@ -16,6 +16,8 @@ class Arguments(ModelArguments):
     """Default: as stored."""
     merge: bool = True
     """Fold adapters into the weights."""
+    bundle: bool = False
+    """For a writer: copy the reader's files in, so that the folder stands alone."""
     push_to: str | None = None
     """Also upload to this Hub repository, which is private if it is new."""
 

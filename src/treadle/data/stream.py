@@ -145,7 +145,7 @@ class Joined(Rows):
     """Several data sets, one after another."""
 
     def __init__(self, parts: Sequence[Rows]) -> None:
-        self.parts = parts
+        self.parts, self.indivisible = parts, any(part.indivisible for part in parts)
         self.starts = np.cumsum([0, *map(len, parts)])
 
     def __len__(self) -> int:

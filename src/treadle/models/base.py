@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from treadle.batch import Batch
+from treadle.errors import SettingsError
 from treadle.models.cache import Cache
 from treadle.models.parameters import Role, specs
 from treadle.models.weights import Weights, write_weights
@@ -87,6 +88,10 @@ class Model(nn.Module):
     def merged(self, weights: Weights) -> tuple[Model, Weights]:
         """For export: the model with its adapters folded in, where they can be."""
         return self, weights
+
+    def bundled(self) -> Model:
+        """For export: the model, set to write the files that it borrows from as well."""
+        raise SettingsError("--bundle is for writer models, and this is not one. Leave it out.")
 
     def write_config(self, folder: Path) -> None:
         """Write what `models.folder.open_model` needs to build this architecture again, with these parameter names."""

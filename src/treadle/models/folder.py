@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from treadle.models import decoder_formats
 from treadle.models.base import Model
 from treadle.models.decoder import Decoder
 from treadle.models.pt_import import read_pt
-from treadle.models.weights import Weights, check_names, read_weights
+from treadle.models.weights import Weights, check_names, model_tensors, read_weights
 from treadle.settings.values import changed, checked, flag
 
 C = TypeVar("C")
@@ -32,6 +32,8 @@ class Opening:
     changes: Mapping[str, Any] = field(default_factory=dict)
     """The user's --model.* settings."""
     trust_remote_code: bool = False
+    task_heads: bool = False
+    """Pass over weights that the architecture lacks, as those of a reader's own tasks."""
     weights_follow: bool = False
     """The folder is a checkpoint's description: its weights lie elsewhere."""
 
@@ -71,6 +73,9 @@ def open_model(path: Path, opening: Opening | None = None) -> Stored:
         check_format(usage, FORMAT_VERSION, path)
         tokenizer = Tokenizer.load(path) if (path / "tokenizer.json").exists() else None
         stored = Stored(*_open_architecture(path, opening), tokenizer, _generation_usage(path) | usage, path)
+    if opening.task_heads:
+        known = model_tensors(stored.model)
+        stored = replace(stored, weights={name: read for name, read in stored.weights.items() if name in known})
     if stored.weights and not stored.model.borrowed():
         check_names(stored.model, stored.weights, path)
     return stored

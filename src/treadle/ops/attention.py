@@ -33,11 +33,16 @@ class Buckets(NamedTuple):
 class Mask:
     """Who sees whom. Made once in a forward pass and shared by the layers, so what it works out is worked out once."""
 
-    def __init__(self, documents: Tensor, *, causal: bool = True, window: int | None = None) -> None:
-        """A query sees keys of its own document at a distance below `window`. Results at padding mean nothing."""
-        self.documents, self.causal, self.window = documents, causal, window
+    def __init__(
+        self, documents: Tensor, *, causal: bool = True, window: int | None = None, earlier: Tensor | None = None
+    ) -> None:
+        """A query sees keys of its own document at a distance below `window`. Results at padding mean nothing.
+
+        `earlier` [B, L] tells which cached keys are tokens, if some are padding.
+        """
+        self.documents, self.causal, self.window, self.earlier = documents, causal, window, earlier
         # Built here, not on first use, so that it stays outside the compiled blocks.
-        self.blocks = self.block_mask() if documents.is_cuda and not slow() else None
+        self.blocks = self.block_mask() if documents.is_cuda and not slow() and earlier is None else None
 
     def dense(self, keys: int | None = None) -> Tensor:
         """[B, 1, T, keys]. More keys than slots are a cache: earlier tokens of the same document."""
@@ -45,7 +50,9 @@ class Mask:
         seen = _by_distance(length, keys or length, self.causal, self.window, self.documents.device)
         if keys in (None, length):
             return (seen & (self.documents[:, :, None] == self.documents[:, None, :]))[:, None]
-        return seen[None, None]
+        if self.earlier is None:
+            return seen[None, None]
+        return (seen & F.pad(self.earlier, (0, length), value=True)[:, None])[:, None]
 
     def block_mask(self) -> Any:
         from torch.nn.attention.flex_attention import create_block_mask
@@ -100,7 +107,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, *, scale: float | None =
         return _definition(q, k, v, mask.dense(k.shape[1]), scale, dropout)
     if mask.blocks is not None and not cached and not dropout and q.shape[-1] >= 16:
         return flex(q, k, v, mask.blocks, scale)
-    if cached and q.shape[1] == 1:  # generating: the one query sees all that its window holds
+    if cached and q.shape[1] == 1 and mask.earlier is None:  # generating: the one query sees all that its window holds
         seen = slice(-(mask.window or 0), None)
         return _fused(q, k[:, seen], v[:, seen], None, scale, dropout)
     if cached or q.device.type != "cpu":

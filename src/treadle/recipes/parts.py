@@ -35,7 +35,10 @@ def open_init(settings: Settings) -> Stored | None:
         return None
     changes = {k.removeprefix("model."): v for k, v in flatten(settings).items() if k.startswith("model.")}
     changes = {name: value for name, value in changes.items() if f"model.{name}" in settings.given}
-    return find_model(settings.init, Opening(changes, settings.trust_remote_code))
+    start = find_model(settings.init, Opening(changes, settings.trust_remote_code))
+    if start.model.task == "writer" and settings.recipe != "writer":
+        raise SettingsError(f"--init {settings.init} is a writer, which only that recipe can train. Give its reader.")
+    return start
 
 
 def check_length(model: Model, seq_len: int) -> None:

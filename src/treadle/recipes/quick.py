@@ -10,8 +10,8 @@ from treadle.settings.decoder import DecoderSettings
 from treadle.settings.quick import QuickSettings
 
 HEAD_SIZE = 32
-TOKENS_PER_PARAMETER = 10
-"""With plenty of data, the run ends here: a deeper model would make better use of more time."""
+MOST_EPOCHS = 4
+"""Beyond this a model without dropout learns a small text by heart."""
 
 
 def architecture(settings: QuickSettings, vocab_size: int) -> DecoderSettings:
@@ -30,7 +30,6 @@ def architecture(settings: QuickSettings, vocab_size: int) -> DecoderSettings:
         out_bias=False,
         mlp_bias=False,
         head_bias=False,
-        tie_word_embeddings=True,
         residual_dropout=settings.model.dropout,
         init="normal" if settings.optim.name in ("muonh", "adamh") else "zero-out",
         initializer_range=0.1,
@@ -39,12 +38,18 @@ def architecture(settings: QuickSettings, vocab_size: int) -> DecoderSettings:
 
 def build(settings: QuickSettings) -> Job:
     start, depth = open_init(settings), settings.model.depth
-    corpus = load_corpus(settings, start, learned_for_size)
-    seq_len = (start and start.usage.get("seq_len")) or 32 * depth
-    settings = replace(settings, seq_len=settings.seq_len or seq_len, batch_rows=settings.batch_rows or 16)
-    model = start.model if start else Decoder(architecture(settings, corpus.vocab_size(settings, None, 2048)))
+    if start is not None:
+        depth = len(start.model.blocks())
+    # In a small model the head costs more than the blocks, so the vocabulary grows with depth as well as with data.
+    most_ids = 1024 * depth
+    corpus = load_corpus(settings, start, lambda size: f"bpe:{min(most_ids, int(learned_for_size(size)[4:]))}")
+    seq_len = settings.seq_len or (start and start.usage.get("seq_len")) or 32 * depth
+    settings = replace(settings, seq_len=seq_len, batch_rows=settings.batch_rows or 4 * depth + 8)
+    model = start.model if start else Decoder(architecture(settings, corpus.vocab_size(settings, None, most_ids)))
     if not (settings.steps or settings.epochs or settings.tokens):
-        enough = TOKENS_PER_PARAMETER * model.parameter_count()
-        settings = replace(settings, tokens=min(enough, corpus.tokens or enough))
-    rates = {"muon": {"lr": 0.02, "embed_lr": 0.02, "adam_lr": 0.01}, "adamw": {"lr": 0.01 / depth}}
-    return text_job(settings, corpus, model, start, rates)
+        # The blocks' parameters grow with the cube of the depth, and the tokens that they can use grow with them.
+        tokens = 16_000 * depth**3
+        settings = replace(settings, tokens=min(tokens, MOST_EPOCHS * corpus.tokens or tokens))
+    narrow = 2 / depth
+    muon = {"lr": 0.025 * narrow**0.5, "embed_lr": 0.15, "head_lr": 0.03 * narrow, "adam_lr": 0.01}
+    return text_job(settings, corpus, model, start, {"muon": muon, "adamw": {"lr": 0.01 * narrow}})

@@ -35,6 +35,6 @@ class Console:
 def in_words(result: Mapping[str, Any]) -> str:
     """An evaluation's main figures."""
     forms = {"loss": "loss {:.4f}", "bpb": "{:.4f} bits per byte", "accuracy": "accuracy {:.2%}"}
-    forms["macro_f1"] = "macro F1 {:.4f}"
+    forms |= {"macro_f1": "macro F1 {:.4f}", "exact_match": "exact match {:.1%}"}
     figures = [form.format(result[key]) for key, form in forms.items() if result.get(key) is not None]
     return ", ".join(figures) or "no targets"

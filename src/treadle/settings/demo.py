@@ -2,4 +2,4 @@
 
 from treadle.settings.quick import QuickModelSettings, QuickSettings
 
-PRESETS = {"demo": QuickSettings(recipe="demo", model=QuickModelSettings(depth=3), epochs=4, sample_tokens=120)}
+PRESETS = {"demo": QuickSettings(recipe="demo", model=QuickModelSettings(depth=3), sample_tokens=120)}

@@ -100,7 +100,9 @@ def to_toml(settings: Settings) -> str:
     defaults = flatten(preset(settings.recipe)) if settings.recipe else {}
     tables: dict[str, Any] = {"format_version": FORMAT_VERSION}
     for key, value in flatten(settings).items():
-        if key in ("stop_after", "minutes") or (value is None and defaults.get(key) is None):
+        if key in ("stop_after", "minutes") or (
+            value is None and defaults.get(key) is None and key not in settings.given
+        ):
             continue
         if value is None and any(key in keys for keys in _ALTERNATIVES):
             continue

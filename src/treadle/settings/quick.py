@@ -20,9 +20,9 @@ class QuickSettings(TextSettings):
     recipe: Hidden[str] = "quick"
     model: QuickModelSettings = field(default_factory=QuickModelSettings)
     eval_every: Count = 500
-    optim: OptimSettings = field(default_factory=lambda: OptimSettings(name="muon", beta1=0.8, clip=None))
+    optim: OptimSettings = field(default_factory=lambda: OptimSettings(name="muon", beta1=0.6, momentum=0.9, clip=None))
     schedule: ScheduleSettings = field(
-        default_factory=lambda: ScheduleSettings(warmup_fraction=0.02, decay="linear", decay_fraction=0.7, floor=0.02)
+        default_factory=lambda: ScheduleSettings(warmup_fraction=0.02, decay="linear", decay_fraction=0.6, floor=0.02)
     )
 
 
