@@ -60,6 +60,9 @@ class Model(nn.Module):
         """The units of sharding, recomputation and compiling."""
         return ()
 
+    def adopt(self, weights: Weights) -> None:
+        """See a run's starting weights before it trains. A model may refuse them, or learn its specs from them."""
+
     def after_step(self, statistics: Mapping[str, Tensor]) -> dict[str, Any]:
         """Change the state that statistics drive, given their sums over the whole step. Returns figures to log."""
         return {}

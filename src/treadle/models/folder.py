@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 USAGE_FILE = "treadle.json"
 
 # Each of these modules of treadle.models has open_folder(folder, config, opening) -> (model, weights).
-BY_MODEL_TYPE = {"grug_moe": "moe", "dory": "looped_formats", "kbert": "encoder"}
+BY_MODEL_TYPE = {"grug_moe": "moe", "dory": "looped", "kbert": "encoder"}
 BY_FILE = {"adapter_config.json": "lora", "writer.json": "writer_formats"}
 OTHERWISE = "wrapper"
 

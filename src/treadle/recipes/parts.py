@@ -58,6 +58,7 @@ def resolve_rates(optim: OptimSettings, rates: Mapping[str, Mapping[str, float]]
 
 def make_job(settings: Settings, steps: int, rates: Mapping[str, Mapping[str, float]], **parts: Any) -> Job:
     """Builds the optimizer, and writes what was worked out into the settings. `parts` are the other fields of Job."""
+    parts["model"].adopt(parts.get("weights", {}))
     _refuse_unused(settings, evaluates=bool(parts.get("evaluations")) or not settings.data)
     optimizer = Optimizer(resolve_rates(settings.optim, rates), settings.schedule, steps)
     resolved = replace(
