@@ -217,6 +217,8 @@ def test_options_say_what_detection_cannot(save):
     assert read(table, "labelled", labels_optional=True) == [{"text": "a"}, {"text": "c", "label": "x"}]
     assert read(table, columns=("text=body", "label=text"))[0] == {"text": "b", "label": "a"}
     assert read(save("a.txt", "text\tlabel\na, b\tx\n"), "labelled") == LABELLED
+    for name, content in [("b.txt", "a, b\r\n\r\ntext\r\n"), ("b.csv", "Text\na, b\nc\n")]:
+        assert read(save(name, content), "labelled", labels_optional=True)[0] == {"text": "a, b"}
     nested = save("b.jsonl", jsonl({"translation": {"de": "Q", "en": "A"}}))
     assert read(nested, columns=("prompt=translation.de", "answer=translation.en")) == PAIR
     for columns, message in [("text=bdy", "'Body'"), ("txt=body", "'text'"), ("body", "FIELD=NAME")]:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import re
+import shlex
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -53,7 +54,11 @@ class Prepare(ReadArguments):
     max_tokens: Size | None = None
     """Stop after the document that reaches this many tokens."""
     format: Literal["bin"] | None = None
-    """Write an encoder's shards."""
+    """Write an encoder's shards, as NAME_SPLIT_000000.bin."""
+    name: str | None = None
+    """With --format bin. Default: data."""
+    split: str | None = None
+    """With --format bin. Default: train."""
 
 
 def main(words: list[str]) -> None:
@@ -173,8 +178,19 @@ def _learned(size: int) -> str:
 
 
 def prepare(arguments: Prepare) -> None:
-    from treadle.data.preparing import prepare_tokens
+    out, files, options = Path(arguments.out), _files(arguments), ReadOptions.of(arguments)
+    naming = {key: value for key, value in (("name", arguments.name), ("split", arguments.split)) if value}
+    if arguments.format == "bin":
+        from treadle.recipes.sharding import prepare_shards
 
-    out, files = Path(arguments.out), _files(arguments)
-    count = prepare_tokens(files, out, arguments.tokenizer, ReadOptions.of(arguments), arguments.max_tokens, _learned)
-    print(f"Wrote {count:,} tokens to {out}. Train on them with --data {out}")
+        count, pattern = prepare_shards(files, out, arguments.tokenizer, options, arguments.max_tokens, **naming)
+    elif naming:
+        raise SettingsError(f"--{next(iter(naming))} would have no effect without --format bin. Leave it out.")
+    else:
+        from treadle.data.preparing import prepare_tokens
+
+        count, pattern = (
+            prepare_tokens(files, out, arguments.tokenizer, options, arguments.max_tokens, _learned),
+            str(out),
+        )
+    print(f"Wrote {count:,} tokens to {out}. Train on them with --data {shlex.quote(pattern)}")

@@ -62,6 +62,14 @@ def text_pieces(path: str, encoding: str | None) -> Iterator[tuple[int, str]]:
             line += piece.count("\n")
 
 
+def line_rows(path: str, encoding: str | None) -> Stored:
+    """A text for each line that is not blank."""
+    with open_text(path, encoding) as text:
+        for number, line in enumerate(lines(path, text), 1):
+            if line.strip():
+                yield number, Malformed(undecodable(encoding)) if UNDECODABLE in line else {"text": line.rstrip("\r\n")}
+
+
 def _word_boundary(piece: str) -> int:
     """A late place at which tokenizers split anyway: before a lone space, or failing that after a line."""
     start = max(0, len(piece) - HEAD)

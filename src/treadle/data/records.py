@@ -34,7 +34,7 @@ class ReadOptions:
     encoding: str | None = None
     skip_bad_records: bool = False
     labels_optional: bool = False
-    """A labelled record may then lack "label"."""
+    """A labelled record may then lack "label", and plain text gives one for each line."""
     pieces: bool = False
     """A plain text file then comes a few MB at a time, and may be larger than memory."""
 
@@ -129,13 +129,15 @@ class _FileReader:
             rows = json_rows(path, encoding)
         elif stored_as == "fasta":
             rows = formats.fasta_rows(path, encoding)
-        else:
-            if stored_as == "text" and tables.is_prose(path, encoding, self.recognise):
-                raise InputError(
-                    f"{path} is plain text, and a record here needs {expected(self.kinds)}. "
-                    "Give JSON lines or a table with those fields, or say which is which with --columns."
-                )
+        elif stored_as == "table" or not tables.is_prose(path, encoding, self.recognise):
             rows = tables.table_rows(path, encoding, self.recognise)
+        elif self.options.labels_optional and "labelled" in self.kinds:
+            rows, self.columns = formats.line_rows(path, encoding), Columns(())
+        else:
+            raise InputError(
+                f"{path} is plain text, and a record here needs {expected(self.kinds)}. "
+                "Give JSON lines or a table with those fields, or say which is which with --columns."
+            )
         empty = True
         for line, stored in rows:
             for row in rows_within(stored):

@@ -54,7 +54,7 @@ def is_prose(path: str, encoding: str | None, recognise: Recognise) -> bool:
     head = read_head(path, encoding)
     line, dialect = _find_header(head, recognise)
     header = next(csv.reader(itertools.islice(io.StringIO(head, newline=""), line - 1, line), **dialect), [])
-    return bool(head.strip()) and not recognise(header)
+    return bool(head.strip()) and len(recognise(header)) < min(line, 2)  # one word further down is chance
 
 
 def _cells(path: str, encoding: str | None, first: int, dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
@@ -101,7 +101,7 @@ def _find_header(head: str, recognise: Recognise) -> tuple[int, dict[str, Any]]:
         # A table of one column has no separator, so its cells may hold any: take one that they do not hold.
         return min(known, 2), 0 if known else min(len(cells), 2), -skipped, len(cells), delimiter not in head
 
-    skipped, delimiter = max(itertools.product(range(min(len(head_lines), 50)), ",;\t|"), key=likeness)
+    skipped, delimiter = max(itertools.product(range(min(len(head_lines), 50)), "\t;,|"), key=likeness)
     dialect: dict[str, Any] = {"delimiter": delimiter}
     if delimiter == "\t":  # many tab-separated files know no quoting: a quote is then a character like any other
         try:
