@@ -68,7 +68,7 @@ class DecoderSettings:
     initializer_range: Amount = 0.02
     """The deviation for normal, and of zero-out's embedding."""
 
-    ADJUSTABLE: ClassVar[tuple[str, ...]] = ("embed_dropout", "attention_dropout", "residual_dropout")
+    ADJUSTABLE: ClassVar[tuple[str, ...]] = ("context_length", "embed_dropout", "attention_dropout", "residual_dropout")
     """What may differ from a model whose weights are loaded."""
 
     @property
