@@ -5,7 +5,7 @@ from pathlib import Path
 
 from treadle.errors import InputError, TreadleError
 
-_DESCRIPTION = ["*.json", "*.jinja", "vocab.txt", "merges.txt"]
+_DESCRIPTION = ["*.json", "*.jinja", "vocab.txt", "merges.txt", "*.py"]  # code runs only with --trust-remote-code
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*", "adapter_model.safetensors"]
 
 
@@ -27,7 +27,8 @@ def locate(name: str | Path, *, weights: bool) -> Path:
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise InputError(
-            f"{name} is neither a local path nor a model on the Hub. Check the name; if it is private, run: hf auth login"
+            f"{name} is neither a local path nor a model on the Hub. Check the name. "
+            "If it is private, run: hf auth login"
         ) from error
     except Exception as error:  # what the client raises for a failed connection differs between its versions
         raise InputError(

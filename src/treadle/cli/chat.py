@@ -1,0 +1,49 @@
+"""treadle chat MODEL"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from treadle.cli.parsing import LoadArguments, parse, values_of
+from treadle.errors import notice
+from treadle.settings.chat import Variables
+from treadle.settings.sampling import Sampling
+from treadle.settings.values import Count
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arguments(Sampling, LoadArguments):
+    """Talk to a model. Each line, typed or piped, is a message of one conversation. Only replies go to stdout."""
+
+    system: str | None = None
+    """A system prompt."""
+    template_kwargs: Variables = field(default_factory=dict)
+    """Variables for the template, beside those that the model was trained with."""
+    max_tokens: Count = 512
+    """Cut a reply off after this many tokens."""
+
+
+def main(words: list[str]) -> None:
+    arguments = parse(Arguments, "chat", words)
+    from treadle.inference.chat import Conversation
+
+    conversation = Conversation(arguments.load(), arguments.system, **arguments.template_kwargs)  # type: ignore[arg-type]
+    for turn, line in enumerate(_lines()):
+        for piece in conversation.reply(line, **values_of(arguments, Sampling) | {"seed": arguments.seed + turn}):
+            print(piece, end="", flush=True)
+        print(flush=True)
+
+
+def _lines() -> Iterator[str]:
+    typed = sys.stdin.isatty()
+    with contextlib.suppress(AttributeError):  # a stream that holds text already
+        sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
+    if typed:
+        notice("Type a message and press Enter. Ctrl-D ends the conversation.")
+    while True:
+        print("> " * typed, end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if (text := line.removeprefix("\ufeff").rstrip("\r\n")).strip():
+            yield text
