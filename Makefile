@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
 
-.PHONY: demo setup test test-quick lint
+.PHONY: demo setup test test-quick lint gpu-check
 
 demo: .venv/.core
 	$(BIN)/treadle train demo
@@ -20,6 +20,11 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu-check: setup
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'make gpu-check needs a CUDA device'"
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -m gpu
+	for workload in dense moe packed; do HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/step.py $$workload --rounds 1 || exit 1; done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

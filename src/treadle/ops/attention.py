@@ -41,8 +41,9 @@ class Mask:
         `earlier` [B, L] tells which cached keys are tokens, if some are padding.
         """
         self.documents, self.causal, self.window, self.earlier = documents, causal, window, earlier
-        # Built here, not on first use, so that it stays outside the compiled blocks.
-        self.blocks = self.block_mask() if documents.is_cuda and not slow() and earlier is None else None
+        # An accelerator's mask is built here, not on first use, so that it stays outside the compiled blocks.
+        self.blocks = self.block_mask() if has_flex(documents) and earlier is None else None
+        self.square = self.dense() if self.blocks is None and not documents.is_cpu else None
 
     def dense(self, keys: int | None = None) -> Tensor:
         """[B, 1, T, keys]. More keys than slots are a cache: earlier tokens of the same document."""
@@ -111,7 +112,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, *, scale: float | None =
         seen = slice(-(mask.window or 0), None)
         return _fused(q, k[:, seen], v[:, seen], None, scale, dropout)
     if cached or q.device.type != "cpu":
-        return _fused(q, k, v, mask.dense(k.shape[1]), scale, dropout)
+        seen_keys = mask.dense(k.shape[1]) if cached or mask.square is None else mask.square
+        return _fused(q, k, v, seen_keys, scale, dropout)
     if mask.whole_rows:
         return _documents(q, k, v, mask, None, scale, dropout)
     # Cost follows the documents' lengths, not the square of the row's.
@@ -123,6 +125,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, *, scale: float | None =
         queries, keys, values = (x.unflatten(0, (len(bucket), -1)) for x in qkv)
         results.append(_documents(queries, keys, values, mask, bucket, scale, dropout).flatten(0, 1))
     return torch.cat(results).index_select(0, places).view(q.shape)
+
+
+def has_flex(tensor: Tensor) -> bool:
+    """Not while generating or scoring, where each new length would be compiled anew."""
+    return tensor.is_cuda and not slow() and not torch.is_inference_mode_enabled()
 
 
 def flex(q: Tensor, k: Tensor, v: Tensor, blocks: Any, scale: float) -> Tensor:

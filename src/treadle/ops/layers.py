@@ -21,6 +21,12 @@ def at_least_fp32(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
 
 
+def product_dtype(x: Tensor) -> torch.dtype:
+    """What autocast would make of x in a matrix product, for operators that it does not cover."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else x.dtype
+
+
 def by_hand(x: Tensor) -> bool:
     """Whether to take a hand-written CPU path."""
     plain = slow() or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu")

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.ops.layers import at_least_fp32
+from treadle.ops.layers import at_least_fp32, product_dtype
 from treadle.ops.twins import slow
 
 
@@ -81,9 +81,7 @@ class _ChunkedLoss(torch.autograd.Function):
         z_weight: float,
         training: bool,
     ) -> tuple[Tensor, Tensor]:
-        kind = hidden.device.type
-        mixed = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        dtype = torch.get_autocast_dtype(kind) if mixed else weight.dtype
+        dtype = product_dtype(weight)
         head = Head(weight.to(dtype), None if bias is None else bias.to(dtype), cap)
         grad_hidden, grad_weight, grad_bias = (
             torch.zeros_like(x) if training and needed else None
