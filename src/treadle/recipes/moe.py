@@ -14,7 +14,7 @@ from treadle.settings.moe import LLAMA3_TOKENIZER, LLAMA3_VOCABULARY, HeuristicS
 from treadle.settings.values import changed
 
 RATES = {name: {"lr": 6e-4, "adam_lr": 6e-4} for name in ("muonh", "adamh", "adamw")}
-LAPTOP_RATES = {name: {"lr": 0.02, "adam_lr": 0.01} for name in ("muonh", "adamh")} | {"adamw": {"lr": 3e-3}}
+LAPTOP_RATES = {name: {"lr": 0.025, "adam_lr": 0.04} for name in ("muonh", "adamh")} | {"adamw": {"lr": 3e-3}}
 ROWS, STEPS = 32, 10_000
 """Without a budget."""
 FEWEST_TOKENS = 8
