@@ -10,6 +10,7 @@ import torch
 
 from treadle import collectives, loop, recipes
 from treadle.checkpoint.finding import Which, find_model
+from treadle.data.cache import digest
 from treadle.data.hub import push
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError, SettingsError
@@ -99,9 +100,10 @@ def export(
     trust_remote_code: bool = False,
 ) -> None:
     """Write a model folder, a tensor at a time."""
-    out = Path(out)
-    if out.is_file() or (any(out.glob("*")) and not (out / USAGE_FILE).exists()):
-        raise InputError(f"{out} exists and is not an earlier export. Give another --out.")
+    out, origin = Path(out), digest(Path(model).resolve())[:16]
+    ours = (out / USAGE_FILE).exists() and read_json(out / USAGE_FILE).get("export_of") == origin
+    if out.is_file() or (any(out.glob("*")) and not ours):
+        raise InputError(f"{out} exists and is not an earlier export of {model}. Give another --out.")
     stored = _find(model, weights, tokenizer, trust_remote_code)
     if not stored.weights and any(p.is_meta for p in stored.model.parameters()):
         raise InputError(f"{model} has a configuration but no weights. Train it first, with --init.")
@@ -110,7 +112,7 @@ def export(
     if dtype:  # buffers, such as a router's bias, stay exact
         parameters = {name: tensors[name] for name, _ in architecture.named_parameters() if name in tensors}
         tensors = tensors | in_dtype(parameters, getattr(torch, dtype))
-    write_model(out, replace(stored, model=architecture, weights=tensors))
+    write_model(out, replace(stored, model=architecture, weights=tensors, usage={**stored.usage, "export_of": origin}))
     if push_to:
         push(out, push_to)
 
