@@ -21,7 +21,7 @@ MANIFEST = "prepared.json"
 PIECE_CHARACTERS = 2**13
 BATCH_CHARACTERS = 2**21
 SCAN_TOKENS = 2**24
-_BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\S)|(?<=\S)\n(?=\S)")
+_BETWEEN_WORDS = re.compile(r"(?<=\S)\s{1,16}(?=\S)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,13 +55,18 @@ def prepared_folders(source: Source) -> list[Path]:
     return [Path(file).parent for file in source.files if Path(file).name == MANIFEST]
 
 
+def record_files(source: Source) -> list[str]:
+    """Those that are read as records: neither flat token files nor part of a prepared folder."""
+    folders = prepared_folders(source)
+    return [file for file in source.files if Path(file).parent not in folders and not is_token_file(file)]
+
+
 def open_source(source: Source, tokenizer: Tokenizer | None, options: ReadOptions) -> list[Tokens]:
     """A part for each prepared folder and flat token file, and one for all the other files."""
-    folders = prepared_folders(source)
-    files = [file for file in source.files if Path(file).parent not in folders]
-    flat = [file for file in files if is_token_file(file)]
+    folders, others = prepared_folders(source), record_files(source)
+    flat = [file for file in source.files if Path(file).parent not in folders and is_token_file(file)]
     parts = [_open_prepared(folder, tokenizer) for folder in folders] + [_open_flat(f, tokenizer) for f in flat]
-    if others := [file for file in files if file not in flat]:
+    if others:
         options = replace(options, kinds=("text", "ids"), pieces=True)
         content = digest(fingerprint(others), options.columns, options.encoding)
         key = digest(FORMAT_VERSION, content, tokenizer and tokenizer.fingerprint, options)
@@ -88,7 +93,7 @@ def documents(records: Iterable[Record], tokenizer: Tokenizer | None) -> Iterato
 def write_store(
     folder: Path, files: Sequence[str], tokenizer: Tokenizer | None, options: ReadOptions, max_tokens: int | None = None
 ) -> dict[str, Any]:
-    """Writes tokens.bin, ends.bin and the manifest, which it returns. It stops after the document that reaches the limit."""
+    """Writes tokens.bin, ends.bin and the manifest, which it returns. The document that reaches the limit is last."""
     dtype = np.dtype("<u2" if tokenizer is not None and tokenizer.size <= 2**16 else "<u4")
     count, document_count, largest = 0, 0, (-1, 0, 0)
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "ends.bin").open("wb") as ends:
@@ -156,6 +161,8 @@ def _batches(pieces: Iterable[tuple[Any, bool, Record]]) -> Iterator[list[tuple[
 def _open_store(folder: Path, key: str, files: Sequence[str] = ()) -> Tokens:
     manifest = read_json(folder / MANIFEST)
     check_format(manifest, FORMAT_VERSION, folder)
+    if missing := {"dtype", "tokens", "documents", "largest"} - manifest.keys():
+        raise InputError(f"{folder / MANIFEST} lacks {min(missing)!r}. Delete {folder} and prepare the data again.")
     arrays = []
     for name, dtype, count in (("tokens", manifest["dtype"], "tokens"), ("ends", "<i8", "documents")):
         file = folder / f"{name}.bin"

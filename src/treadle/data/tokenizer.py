@@ -1,4 +1,4 @@
-"""Text to ids and back. Bytes, learned and Hub tokenizers are all one class, and all save as transformers reads them."""
+"""Text to ids and back. Bytes, learned and Hub tokenizers are one class, and all save as transformers reads them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 from treadle.data.hub import locate
-from treadle.errors import InputError
+from treadle.errors import InputError, notice
 from treadle.files import read_json, read_text, write_json
 
 END_OF_TEXT = {"eos_token": "<|endoftext|>"}
@@ -88,6 +88,12 @@ class Tokenizer:
         if isinstance(config.get("chat_template"), str):
             (folder / TEMPLATE_FILE).write_text(config.pop("chat_template"), encoding="utf-8")
         write_json(folder / "tokenizer_config.json", config)
+        family = read_json(folder / "config.json").get("model_type") if (folder / "config.json").exists() else None
+        if family == "qwen2" and not config["tokenizer_class"].startswith("Qwen2"):
+            notice(
+                "Warning: beside a Qwen2 model, AutoTokenizer splits text by Qwen's rules, and so gives other ids than "
+                "this tokenizer. Open it with PreTrainedTokenizerFast.from_pretrained."
+            )
 
     @functools.cached_property
     def size(self) -> int:

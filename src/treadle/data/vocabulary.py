@@ -10,7 +10,9 @@ from treadle.errors import SettingsError
 
 SAMPLE_CHARACTERS = 2**26
 """More text than this hardly changes the merges."""
-PIECE_CHARACTERS = 2**14
+CHARACTERS_PER_ID = 512
+"""Nor does more than this for each id of a small vocabulary."""
+PIECE_CHARACTERS = 2**12
 
 
 def choose_tokenizer(
@@ -32,10 +34,10 @@ def choose_tokenizer(
         raise SettingsError(f"--tokenizer {name}: give bpe:N with a whole N of at least {least}, such as bpe:4096.")
 
     def texts() -> Iterator[str]:
-        for source in sources:
-            yield from _sample(source, options, SAMPLE_CHARACTERS // len(sources), holdout)
+        pieces = [p for source in sources for p in _sample(source, options, SAMPLE_CHARACTERS // len(sources), holdout)]
+        return iter(pieces[:: max(1, sum(map(len, pieces)) // (CHARACTERS_PER_ID * int(size)))])
 
-    key = digest(1, [fingerprint(s.files) for s in sources], size, options, holdout, specials, lowercase)
+    key = digest(2, [fingerprint(s.files) for s in sources], size, options, holdout, specials, lowercase)
     folder = cached("tokenizers", key, lambda into: Tokenizer.learn(texts(), int(size), specials, lowercase).save(into))
     tokenizer = Tokenizer.load(folder)
     tokenizer.name = name
@@ -45,7 +47,7 @@ def choose_tokenizer(
 def _sample(source: Source, options: ReadOptions, limit: int, holdout: float) -> Iterator[str]:
     texts, total = [], 0
     for record in read_records(source.files, options):
-        texts.append(record.fields["text"])
+        texts.append(" ".join(record.fields[key] for key in ("text", "text_pair") if record.fields.get(key)))
         total += len(texts[-1])
         if total >= limit:
             break

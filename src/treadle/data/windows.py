@@ -89,10 +89,18 @@ class Covering(Windows):
 def hold_out(tokens: Tokens, share: float, byte_lengths: np.ndarray | None) -> tuple[Span, Span]:
     """Cut off the end. It is measured in bytes, so that runs with different tokenizers are scored on the same text."""
     count = len(tokens.ids)
-    tail = np.asarray(tokens.ids[max(0, count - int(MAX_HELD_OUT / max(share, 0.05))) : count])
-    known = byte_lengths is not None and tokens.largest[0] < len(byte_lengths)
-    sizes = np.cumsum(byte_lengths[tail[::-1]] if byte_lengths is not None and known else np.ones(len(tail), np.int64))
-    held = max(2, int(np.searchsorted(sizes, min(share * sizes[-1], MAX_HELD_OUT))))
+
+    def sizes_before(stop: int) -> np.ndarray:
+        ids = tokens.ids[max(0, stop - MAX_HELD_OUT) : stop][::-1]
+        known = byte_lengths is not None and tokens.largest[0] < len(byte_lengths)
+        return byte_lengths[ids] if byte_lengths is not None and known else np.ones(len(ids), np.int64)
+
+    total = 0
+    for stop in range(count, 0, -MAX_HELD_OUT):  # a piece at a time, and no further than can matter
+        total += int(sizes_before(stop).sum())
+        if share * total >= MAX_HELD_OUT:
+            break
+    held = max(2, int(np.searchsorted(sizes_before(count).cumsum(), min(share * total, MAX_HELD_OUT))))
     cut = max(0, count - held)
     return Span(tokens, 0, cut), Span(tokens, cut, count)
 

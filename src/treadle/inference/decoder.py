@@ -9,17 +9,17 @@ import torch
 from tokenizers.decoders import DecodeStream
 
 from treadle.batch import Batch
-from treadle.data.records import ReadOptions, Record, detect_kind, read_records
+from treadle.data.records import ReadOptions, Record, read_records
 from treadle.data.sources import Source, find_sources
-from treadle.data.store import open_source, prepared_folders
+from treadle.data.store import open_source, record_files
 from treadle.data.stream import Rows
-from treadle.data.token_files import is_token_file
 from treadle.data.windows import Span
 from treadle.errors import InputError
 from treadle.generate import generate
 from treadle.inference.base import LoadedModel
 from treadle.objectives.tokens import TokenObjective
 from treadle.ops.loss import log_probabilities
+from treadle.recipes.parts import check_length
 from treadle.recipes.text import covering
 from treadle.settings.run import Settings
 from treadle.settings.sampling import Sampling
@@ -38,15 +38,17 @@ class Loaded(LoadedModel):
                 raise InputError("This model has no tokenizer. Give the prompt as ids (12 7 99), or add --tokenizer.")
             ids = self._in_vocabulary([int(word) for word in words], "--prompt")
             return (f" {token}" for token in self.generate_ids(ids, **sampling))
+        if prompt.encode(errors="ignore").decode() != prompt:
+            raise InputError("The prompt is not valid Unicode. Give it as UTF-8.")
         ids = self.tokenizer.start_ids + self.tokenizer.encode(prompt)
         ids = ids or self.stop_ids()[:1]  # an empty prompt asks for a new document
         return self.as_text(self.generate_ids(ids, **sampling), after=ids)
 
-    def generate_ids(self, prompt: Sequence[int], prefix: Batch | None = None, **sampling: Any) -> Iterator[int]:
+    def generate_ids(self, prompt: Sequence[int], **sampling: Any) -> Iterator[int]:
         """The new ids, with the stop id if one was drawn."""
         chosen, size = changed(Sampling(), sampling), self.tokenizer.size if self.tokenizer else None
         self._check_loops(chosen.loops)
-        return generate(self.model, prompt, chosen, stop_ids=self.stop_ids(), vocab_size=size, prefix=prefix)
+        return generate(self.model, prompt, chosen, stop_ids=self.stop_ids(), vocab_size=size)
 
     def stop_ids(self) -> list[int]:
         eos = self.tokenizer.eos_id if self.tokenizer else None
@@ -69,6 +71,7 @@ class Loaded(LoadedModel):
     def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
         seq_len = self.usage.get("seq_len") or min(self.model.context_length or 10**9, LONGEST_DEFAULT_ROW)
         settings = self._settings(data, options, seq_len)
+        check_length(self.model, settings.seq_len or 1)
         sets = {source.name: self._rows(source, settings) for source in find_sources(settings.data)}
         objective = TokenObjective(self.tokenizer.byte_lengths if self.tokenizer else None)
         return self._measure(objective, sets, settings, loops)
@@ -93,15 +96,16 @@ class Loaded(LoadedModel):
         return found
 
     def _rows(self, source: Source, settings: Settings) -> Rows:
-        options, first = ReadOptions.of(settings, *KINDS), source.files[0]
-        if not prepared_folders(source) and not is_token_file(first) and detect_kind(first, options) in KINDS[2:]:
+        options, files = ReadOptions.of(settings, *KINDS), record_files(source)
+        if files and next(read_records(files, replace(options, pieces=True))).kind in ("chat", "pairs"):
             from treadle.inference import chat
 
             return chat.conversation_rows(self, source, settings)
         parts = open_source(source, self.tokenizer, options)
         for part in parts:
             part.check_vocabulary(self.model.vocab_size)
-        spans = [Span.whole(part) for part in parts]
+        eos_id = self.usage.get("eos_id")
+        spans = [Span.whole(part if eos_id is None else replace(part, eos_id=eos_id)) for part in parts]
         return covering(spans, settings.seq_len or 1, self.usage.get("isolate_documents", True))
 
     def _ids(self, record: Record) -> list[int]:

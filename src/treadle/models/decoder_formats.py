@@ -3,15 +3,15 @@
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from treadle.errors import InputError, notice
+from treadle.errors import InputError, SettingsError, notice
 from treadle.models.weights import Weights, derived
 from treadle.settings.decoder import DecoderSettings
-from treadle.settings.values import changed
+from treadle.settings.values import changed, convert
 
 OWN_TYPE = "treadle_decoder"
 ARCHITECTURES = {
@@ -31,8 +31,10 @@ class Unsupported(InputError):
 _INERT = re.compile(
     r"model_type|architectures|(torch_)?dtype|transformers.*|use_cache|\w+_token_id|_\w+|summary_\w+|n_ctx|id2label"
     r"|label2id|task_specific_params|pretraining_tp|is_llama_config|reorder_and_upcast_attn|gradient_checkpointing"
-    r"|unsloth_\w+|format_version|return_dict|output_\w+|chunk_size_feed_forward"
+    r"|unsloth_\w+|format_version|return_dict|output_(attentions|hidden_states|past)|chunk_size_feed_forward"
 )
+_BUFFER = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
+_EMBEDDING = "model.embed_tokens.weight"
 _GPT2_FIELDS = {
     "vocab_size": ("vocab_size", 50257),
     "n_positions": ("context_length", 1024),
@@ -69,6 +71,7 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN_DEFAULTS,
     "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
 }
+_LAYER_KIND = Literal["full_attention", "sliding_attention"]
 _LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 _GPT2_NAMES = {
     "model.embed_tokens": "wte",
@@ -101,7 +104,8 @@ def read_config(stored: Mapping[str, Any]) -> DecoderSettings:
         if not left.pop("scale_attn_weights", True):
             raise Unsupported("scale_attn_weights = false")
     else:
-        values |= _read_llama(family, left, values["num_hidden_layers"]) | _read_rope(left)
+        layers = changed(DecoderSettings(), values).num_hidden_layers
+        values |= _read_llama(family, left, layers) | _read_rope(left)
     if asked := [f"{key} = {value!r}" for key, value in left.items() if value not in (None, False)]:
         raise Unsupported(", ".join(asked))
     return changed(DecoderSettings(), values)
@@ -116,9 +120,12 @@ def _read_llama(family: str, left: dict[str, Any], layers: int) -> dict[str, Any
     window = left.pop("sliding_window", 4096)
     if family == "mistral":
         return values | {"sliding_window": window}
-    first_sliding, kinds = left.pop("max_window_layers", 28), left.pop("layer_types", None)
+    first_sliding = convert(left.pop("max_window_layers", 28), int, "max_window_layers")
+    kinds = convert(left.pop("layer_types", None) or (), tuple[_LAYER_KIND, ...], "layer_types")
+    if kinds and len(kinds) != layers:
+        raise SettingsError(f"layer_types has {len(kinds)} entries. Give one for each of the {layers} layers.")
     if not left.pop("use_sliding_window", False) or window is None:
-        if "sliding_attention" in (kinds or ()):
+        if "sliding_attention" in kinds:
             raise Unsupported("layer_types with sliding layers but no window")
         return values
     full = [n for n in range(layers) if (kinds[n] == "full_attention" if kinds else n < first_sliding)]
@@ -127,7 +134,8 @@ def _read_llama(family: str, left: dict[str, Any], layers: int) -> dict[str, Any
 
 def _read_rope(left: dict[str, Any]) -> dict[str, Any]:
     rope = {"rope_theta": left.pop("rope_theta", 10000.0)}
-    rope |= (left.pop("rope_parameters", None) or {}) | (left.pop("rope_scaling", None) or {})
+    for key in ("rope_parameters", "rope_scaling"):
+        rope |= convert(left.pop(key, None) or {}, dict, key)
     values, kind = {"rope_theta": rope.pop("rope_theta")}, rope.pop("rope_type", rope.pop("type", "default"))
     if kind == "llama3" and rope.keys() == set(_LLAMA3_KEYS):
         return values | {"rope_llama3": [rope[key] for key in _LLAMA3_KEYS]}
@@ -138,10 +146,23 @@ def _read_rope(left: dict[str, Any]) -> dict[str, Any]:
 
 def from_transformers(family: str, config: DecoderSettings, stored: Weights) -> Weights:
     """Stored tensors under the decoder's names. Unknown ones pass through, to be refused by name."""
-    ignored = r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)" + r"|lm_head\.weight" * config.tie_word_embeddings
-    stored = {name: read for name, read in stored.items() if not re.fullmatch(ignored, name)}
-    if family != "gpt2":
-        return stored
+    weights = {name: read for name, read in stored.items() if not _BUFFER.fullmatch(name)}
+    weights = _from_gpt2(weights) if family == "gpt2" else weights
+    if config.tie_word_embeddings and (head := weights.pop("lm_head.weight", None)):
+        # Writers keep either name of a tied pair, or both.
+        weights[_EMBEDDING] = derived(_tied, weights.get(_EMBEDDING, head), head)
+    return weights
+
+
+def _tied(embedding: Tensor, head: Tensor) -> Tensor:
+    if not torch.equal(embedding, head):
+        raise InputError(
+            "config.json sets tie_word_embeddings, but lm_head.weight differs from the embedding. Set it to false."
+        )
+    return embedding
+
+
+def _from_gpt2(stored: Weights) -> Weights:
     weights = {}
     for name, read in stored.items():
         name = name.removeprefix("transformer.")

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from treadle.data.cache import digest
-from treadle.data.records import ReadOptions, detect_kind
-from treadle.data.sources import Source, find_sources, local_copy, total_bytes
-from treadle.data.store import Tokens, open_source, prepared_folders
+from treadle.data.records import ReadOptions, read_records
+from treadle.data.sources import Source, local_copy, total_bytes
+from treadle.data.store import Tokens, open_source, prepared_folders, record_files
 from treadle.data.stream import Joined, Rows, Spread
 from treadle.data.token_files import is_token_file, open_token_file
 from treadle.data.tokenizer import END_OF_TEXT, Tokenizer
@@ -19,7 +19,7 @@ from treadle.job import Evaluation, Job
 from treadle.models.base import Model
 from treadle.models.folder import Stored
 from treadle.objectives.tokens import TokenObjective
-from treadle.recipes.mixing import has_data, make_stream, source_tags, training_sources
+from treadle.recipes.mixing import evaluation_sources, has_data, make_stream, source_tags, training_sources
 from treadle.recipes.parts import check_length, make_job
 from treadle.settings.text import TextSettings
 
@@ -63,14 +63,14 @@ def load_corpus(
     if not has_data(settings):
         return Corpus(start.tokenizer if start else None)
     sources, options = training_sources(settings), ReadOptions.of(settings, "text", "ids", pieces=True)
-    evaluated, share = find_sources(settings.eval_data), 0.0 if settings.eval_data else settings.holdout
+    evaluated, share = evaluation_sources(settings), 0.0 if settings.eval_data else settings.holdout
     vocab_size = start.model.vocab_size if start else vocab_size
     name, seconds = settings.tokenizer, 0.0
     tokenizer = start.tokenizer if start and name is None else None
     if tokenizer is None and (name := name or _default_tokenizer(sources, options, own_tokenizer, start)):
         started = time.perf_counter()
         specials = {} if name == "bytes" and vocab_size == 256 else END_OF_TEXT
-        texts = [source for source in sources if _holds_text(source, options)]
+        texts = _texts(sources, options) if name.startswith("bpe:") else []
         if name.startswith("bpe:") and not texts:
             raise SettingsError(f"--tokenizer {name} is learned from text, and the data holds only ids. Leave it out.")
         tokenizer = choose_tokenizer(name, texts, options, holdout=share, specials=specials)
@@ -86,9 +86,10 @@ def load_corpus(
     return Corpus(tokenizer, train, held_out, seconds)
 
 
-def _holds_text(source: Source, options: ReadOptions) -> bool:
-    first = source.files[0]
-    return not prepared_folders(source) and not is_token_file(first) and detect_kind(first, options) != "ids"
+def _texts(sources: Sequence[Source], options: ReadOptions) -> list[Source]:
+    """The sources that hold text, without their files of ids."""
+    found = [replace(source, files=tuple(record_files(source))) for source in sources]
+    return [s for s in found if s.files and next(read_records(s.files, options)).kind == "text"]
 
 
 def _default_tokenizer(
@@ -103,7 +104,7 @@ def _default_tokenizer(
             name = open_token_file(str(local_copy(source.files[0]))).tokenizer
             if name and not name.startswith("bpe:"):
                 return _TIKTOKEN_NAMES.get(name, name)
-    texts = [file for source in sources if _holds_text(source, options) for file in source.files]
+    texts = [file for source in _texts(sources, options) for file in source.files]
     if not texts:
         return None
     name = own(total_bytes(texts))
@@ -150,6 +151,7 @@ def text_job(
             f"The tokenizer {tokenizer.name} has {tokenizer.size} ids, and the model's vocabulary only "
             f"{model.vocab_size}. Name another with --tokenizer, or raise --model.vocab-size."
         )
+    _refuse_unused(settings, corpus)
     for span in corpus.spans:
         span.tokens.check_vocabulary(model.vocab_size)
     parts: dict[str, Rows] = {}
@@ -178,12 +180,23 @@ def text_job(
         evaluations=evaluations,
         weights=start.weights if start else {},
         tokenizer=tokenizer,
-        usage={"seq_len": seq_len, "isolate_documents": isolate},
+        usage={"seq_len": seq_len, "isolate_documents": isolate, "eos_id": settings.eos_id},
         fingerprints=_fingerprints(corpus),
         facts={"tokens": corpus.tokens, "tokenizer": tokenizer and tokenizer.name, **schedule.facts},
         setup_seconds=corpus.learning_seconds,
         epilogue=(lambda loaded: _sample(loaded, settings)) if settings.sample_tokens and tokenizer else None,
     )
+
+
+def _refuse_unused(settings: TextSettings, corpus: Corpus) -> None:
+    if not corpus.train:
+        return
+    if settings.eos_id is not None and not (
+        settings.isolate_documents and any(s.tokens.ends is None for s in corpus.spans)
+    ):
+        raise SettingsError("--eos-id would have no effect: it is for --isolate-documents on flat token files.")
+    if settings.eval_train and not corpus.held_out and not type(settings)().eval_train:
+        raise SettingsError("--eval-train would have no effect: --holdout 0 turns evaluation off. Leave one out.")
 
 
 def covering(spans: Sequence[Span], seq_len: int, isolate: bool) -> Rows:

@@ -1,14 +1,13 @@
 """Copies of the metrics in TensorBoard and Weights & Biases. Once started, their failure never stops training."""
 
-import hashlib
-import json
+import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import import_extra, notice
+from treadle.files import read_json, read_text, write_text
 from treadle.job import Job
-from treadle.report.run_folder import definition
 from treadle.settings.run import Settings
 
 
@@ -37,18 +36,19 @@ class WeightsAndBiases:
     def __init__(self, job: Job, run: Path, first_step: int) -> None:
         import wandb
 
-        chosen, config = job.settings.wandb, definition(job)
-        # The id follows from the run, so a resumed run continues its charts.
-        identity = hashlib.sha256(json.dumps([str(run.resolve()), config]).encode()).hexdigest()[:16]
+        # The id lives in the run folder, so charts go on after a resume or a move, and begin anew with a new folder.
+        chosen, identity = job.settings.wandb, run / "wandb-id.txt"
+        if not identity.exists():
+            write_text(identity, uuid.uuid4().hex[:16])
         self.run = wandb.init(
             project=chosen.project,
             entity=chosen.entity,
             group=chosen.group,
             tags=list(chosen.tags),
             name=run.name,
-            id=identity,
+            id=read_text(identity).strip(),
             resume="allow",
-            config=config,
+            config=read_json(run / "record.json")["definition"],
         )
         self.run.define_metric("*", step_metric="step")  # its own counter refuses the steps that a resume repeats
 

@@ -1,0 +1,80 @@
+"""Real processes that start in milliseconds: forked from a server that has imported torch once.
+
+Several are ranks, with the environment that torchrun gives them.
+"""
+
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["treadle.api", "treadle.cli.train", "torch.distributed.checkpoint", "torch._dynamo"])
+
+
+class Processes:
+    def __init__(self, function, *arguments, ranks=1):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "WORLD_SIZE": ranks}
+        self.members = []
+        for rank in range(ranks):
+            place = {key: str(value) for key, value in (shared | {"RANK": rank}).items() if ranks > 1}
+            setup = (dict(os.environ) | place, self._log.name, function, arguments)
+            self.members.append(CONTEXT.Process(target=_main, args=setup, daemon=True))
+            self.members[-1].start()
+
+    @property
+    def output(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def running(self):
+        return all(member.is_alive() for member in self.members)
+
+    def send(self, number):
+        for member in self.members:
+            if member.is_alive():
+                os.kill(member.pid, number)
+
+    def wait_for(self, condition, timeout=300):
+        """Or until one has ended. Returns the condition."""
+        deadline = time.monotonic() + timeout
+        while self.running() and not condition():
+            assert time.monotonic() < deadline, self.output
+            time.sleep(0.005)
+        return condition()
+
+    def wait(self, timeout=300):
+        """The exit statuses. A hang ends in a kill, and so in -9."""
+        deadline = time.monotonic() + timeout
+        for member in self.members:
+            member.join(max(0, deadline - time.monotonic()))
+            member.kill()
+            member.join()
+        return [member.exitcode for member in self.members]
+
+    def succeed(self):
+        assert not any(self.wait()), self.output
+        return self.output
+
+
+def command(*words):
+    from treadle import cli
+
+    cli.main([str(word) for word in words])
+
+
+def _main(environment, log, function, arguments):
+    os.environ.clear()
+    os.environ.update(environment)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    if "RANK" in environment:
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo")
+    function(*arguments)
+    sys.stdout.flush()
