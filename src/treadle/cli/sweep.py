@@ -1,0 +1,48 @@
+"""treadle sweep RECIPE --vary KEY=A,B [--vary ...] --out DIR [flags]"""
+
+import traceback
+from dataclasses import dataclass
+
+import tyro
+
+from treadle.cli.parsing import parse_recipe
+from treadle.errors import InputError, RunFailed, TreadleError, notice
+from treadle.scaling.sweep import grid
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    vary: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
+    """KEY=A,B,...: a setting and its values; give it once for each axis. flops=1e12,4e12 varies the budget."""
+
+
+def main(words: list[str]) -> None:
+    base, options = parse_recipe("sweep", words, Options)
+    points = grid(base, options.vary)
+    from treadle import api, collectives, recipes
+    from treadle.ops import device as devices
+    from treadle.report.comparison import comparison_text
+    from treadle.report.runs import find_runs
+    from treadle.scaling.compare import Method, compare
+
+    finished, failures = [], {}
+    for number, point in enumerate(points, 1):
+        notice(f"Run {number} of {len(points)}: {point.name}")
+        try:
+            devices.forget_peak_memory(devices.choose(point.settings.device))
+            status = api.train(point.sized(recipes.build))["status"]
+        except Exception as error:
+            if collectives.ranks() > 1 and not isinstance(error, TreadleError):
+                raise  # the other ranks may be waiting for this one
+            notice(str(error) if isinstance(error, TreadleError) else traceback.format_exc())
+            failures[point.name] = (isinstance(error, InputError), str(error).partition("\n")[0])
+            continue
+        if status == "interrupted":
+            return
+        finished += [str(point.settings.out)] * (status == "done")
+    if finished and collectives.rank() == 0:
+        print(comparison_text(compare(find_runs(finished), Method())))
+    if failures:
+        kind = InputError if all(refused for refused, _ in failures.values()) else RunFailed
+        listing = "".join(f"\n  {name}: {message}" for name, (_, message) in failures.items())
+        raise kind(f"{len(failures)} of {len(points)} runs failed:{listing}")
