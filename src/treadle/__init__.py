@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that the command line starts without torch.
 _PUBLIC = {
-    "api": ("train", "load", "export"),
+    "api": ("train", "load", "export", "check"),
     "inference.base": ("LoadedModel",),
     "errors": ("TreadleError", "InputError", "SettingsError", "RunFailed"),
     "settings.run": ("Settings",),

@@ -1,7 +1,9 @@
 """What the commands do, as functions."""
 
+import functools
 import importlib
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,8 @@ from treadle.report.run_folder import RunFolder
 from treadle.settings.load import load as load_settings
 from treadle.settings.load import override
 from treadle.settings.run import Settings
+
+_EXPORTED = (".json", ".safetensors", ".jinja", "")
 
 
 def train(recipe: str | Path | Settings | Job, **changes: Any) -> dict[str, Any]:
@@ -74,6 +78,17 @@ def _train_in(out: Path, recipe: object, settings: Settings) -> dict[str, Any]:
     return summary
 
 
+def check(recipe: str | Path | Settings | Callable[[], Job], **changes: Any) -> list[dict[str, Any]]:
+    """Compare each fast path with its slow twin. `recipe` is as for `train`, or a function that builds a fresh job."""
+    from treadle import checks
+
+    if not callable(recipe):
+        return checks.run(functools.partial(recipes.build, load_settings(recipe, changes)))
+    if changes:
+        raise SettingsError("A job takes its settings from job.settings.")
+    return checks.run(recipe)
+
+
 def load(
     model: str | Path,
     *,
@@ -100,10 +115,9 @@ def export(
     trust_remote_code: bool = False,
 ) -> None:
     """Write a model folder, a tensor at a time."""
-    out, origin = Path(out), digest(Path(model).resolve())[:16]
-    ours = (out / USAGE_FILE).exists() and read_json(out / USAGE_FILE).get("export_of") == origin
-    if out.is_file() or (any(out.glob("*")) and not ours):
-        raise InputError(f"{out} exists and is not an earlier export of {model}. Give another --out.")
+    out, origin = Path(out).resolve(), digest(Path(model).resolve())[:16]
+    if out.is_file() or (any(out.glob("*")) and not _is_export_of(origin, out)):
+        raise InputError(f"{out} holds more than an earlier export of {model}. Give another --out.")
     stored = _find(model, weights, tokenizer, trust_remote_code)
     if not stored.weights and any(p.is_meta for p in stored.model.parameters()):
         raise InputError(f"{model} has a configuration but no weights. Train it first, with --init.")
@@ -115,6 +129,12 @@ def export(
     write_model(out, replace(stored, model=architecture, weights=tensors, usage={**stored.usage, "export_of": origin}))
     if push_to:
         push(out, push_to)
+
+
+def _is_export_of(origin: str, folder: Path) -> bool:
+    """And nothing has been added to it since, such as a model card or a repository."""
+    added = any(path.name.startswith(".") or path.suffix not in _EXPORTED for path in folder.rglob("*"))
+    return not added and (folder / USAGE_FILE).exists() and read_json(folder / USAGE_FILE).get("export_of") == origin
 
 
 def _find(model: str | Path, weights: Which | None, tokenizer: str | None, trust_remote_code: bool) -> Stored:

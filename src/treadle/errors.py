@@ -46,5 +46,6 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"{purpose} needs the '{extra}' extra ({error}). In treadle's folder, run: pip install \".[{extra}]\""
+            f"{purpose} needs the '{extra}' extra ({error}). "
+            f'Run: pip install {module.partition(".")[0]} (or, in treadle\'s folder: pip install ".[{extra}]")'
         ) from error

@@ -78,8 +78,8 @@ def read_json(path: Path) -> dict[str, Any]:
         value = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend or restore it.") from error
-    except RecursionError as error:
-        raise InputError(f"{path}: the JSON is nested too deeply. Mend or restore it.") from error
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path}: the JSON is nested too deeply, or has a number too long. Mend it.") from error
     if not isinstance(value, dict):
         raise InputError(f"{path}: expected a JSON object, found {type(value).__name__}. Mend or restore it.")
     return value

@@ -93,8 +93,10 @@ def _refuse_unused(settings: Settings, evaluates: bool) -> None:
         unused["eval_weights"] = "there is no --ema"
     if not settings.wandb.project:
         unused |= dict.fromkeys(("wandb.entity", "wandb.group", "wandb.tags"), "there is no --wandb.project")
+    if settings.eval_data:
+        unused["holdout"] = "there is --eval-data"
     if not evaluates:
-        unused |= dict.fromkeys(("patience", "keep_best"), "nothing is held out to evaluate on")
+        unused |= dict.fromkeys(("patience", "keep_best", "eval_rows"), "nothing is held out to evaluate on")
     for key, reason in unused.items():
         if key in settings.given and values[key] and values[key] != defaults[key]:
             raise SettingsError(f"{flag(key)} would have no effect: {reason}. Leave it out.")

@@ -53,6 +53,8 @@ def override(settings: S, values: Mapping[str, Any]) -> S:
         chosen = [key for key in keys if flat.get(key) is not None]
         if len(chosen) > 1:
             raise SettingsError(f"{' and '.join(map(flag, chosen))} say the same thing in two ways. Give one.")
+        if chosen and keys[0] == "steps" and not flat[chosen[0]]:
+            raise SettingsError(f"{chosen[0]} is 0. A run needs a length above 0.")
         if chosen:
             others = set(keys) - set(chosen)
             flat |= dict.fromkeys(others)
@@ -82,7 +84,7 @@ def _from_object(settings: Settings) -> Settings:
 def _from_file(path: Path) -> Settings:
     try:
         values = read_json(path) if path.suffix.lower() == ".json" else tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise SettingsError(f"{path}: not valid TOML: {error}. Mend that line.") from error
     values = {key.lower(): value for key, value in values.items()}
     check_format(values, FORMAT_VERSION, path)
