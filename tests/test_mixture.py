@@ -4,11 +4,12 @@ import os
 from collections import Counter
 from pathlib import Path
 
+import guide_data
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_identical, logged, refused, run, weights
+from support import assert_identical, job, logged, refused, run, weights, write_jsonl
 
 from treadle.batch import Batch
 from treadle.data.mixture import BlockShuffle, Mixture, first_steps, rows_per_block
@@ -175,11 +176,11 @@ def test_a_run_logs_its_change_of_stage_and_resumes_across_it_bit_for_bit(texts)
         recipe = "quick"
         [mixture]
         block_rows = 8
-        sources = { notes = "notes.txt", code = ["code.txt"], prose = "prose.txt" }
+        sources = { notes = "elsewhere.txt", code = ["code.txt"], prose = "prose.txt" }
         weights = { prose = 3, code = 1, notes = 0 }
         stages."50%" = { code = 1 }
     """)
-    run(*command("parts", "--stop-after 3", "mix.toml"))
+    run(*command("parts", "--stop-after 3 --data notes=notes.txt", "mix.toml"))
     os.chdir("parts")
     run("train", "config.toml", "--out", texts / "parts")
     assert_identical(weights(texts / "parts"), weights(texts / "whole"))
@@ -203,3 +204,31 @@ def test_a_run_logs_its_change_of_stage_and_resumes_across_it_bit_for_bit(texts)
 def test_a_wrong_mixture_exits_2_before_training(words, message, texts):
     assert message in refused(*command("run", f"--data prose.txt code.txt {words}"))
     assert not (texts / "run").exists()
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = guide_data.write(tmp_path_factory.mktemp("guide"))
+    run(*command(folder / "base", "--seq-len 256 --steps 1 --holdout 0"), "--data", folder / "story.txt")
+    write_jsonl(folder / "days.jsonl", ({"context": f"Day {n}.", "prompt": "When?", "target": n} for n in range(60)))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("recipe", "first", "second", "more"),
+    [
+        ("moe-laptop", "story.txt", "docs", {"tokenizer": "bytes"}),
+        ("encoder-laptop", "story.txt", "docs", {"tokenizer": "bytes"}),
+        ("classifier", "labels.csv", "labels.csv", {"tokenizer": "bytes"}),
+        ("chat", "chats.jsonl", "chats.jsonl", {"init": "base"}),
+        ("writer", "questions.json", "days.jsonl", {"init": "base"}),
+    ],
+)
+def test_every_recipe_mixes(recipe, first, second, more, files, monkeypatch):
+    monkeypatch.chdir(files)
+    mix = {"sources": {"a": first, "b": second}, "weights": {"a": 3, "b": 1}, "stages": {"2": {"b": 1}}}
+    built = job(recipe, mixture=mix | {"block_rows": 4}, steps=4, batch_rows=4, **more)
+    stages = [(stage["first_step"], stage["rows_per_block"]) for stage in built.facts["mixture"]["stages"]]
+    assert stages == [(0, {"a": 3, "b": 1}), (2, {"a": 0, "b": 4})]
+    assert built.stream.rows(3, 0, 1).real_tokens() > 0
+    assert built.evaluations[0].sets.keys() == {"a", "b"}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from treadle.data.mixture import Mixture
-from treadle.data.sources import Source, find_sources
+from treadle.data.sources import Source, find_sources, split_name
 from treadle.data.stream import BatchSizes, ByEpoch, Endless, Epochs, Joined, Rows, Stream
 from treadle.errors import SettingsError, notice, suggestion
 from treadle.settings.mixture import stage_start
@@ -29,7 +29,8 @@ def has_data(settings: Settings) -> bool:
 
 def with_sources_as_data(settings: S) -> S:
     """The table of sources is another way to write --data, and a resolved run knows only the one."""
-    named = [f"{name}={path}" for name, paths in settings.mixture.sources.items() for path in paths]
+    table, given = settings.mixture.sources, {split_name(pattern)[0] for pattern in settings.data}
+    named = [f"{name}={path}" for name, paths in table.items() if name not in given for path in paths]
     return replace(settings, data=(*named, *settings.data), mixture=replace(settings.mixture, sources={}))
 
 
