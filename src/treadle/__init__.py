@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that the command line starts without torch.
 _PUBLIC = {
-    "api": ("train", "load", "export", "check"),
+    "api": ("train", "load", "export", "check", "build"),
     "inference.base": ("LoadedModel",),
     "errors": ("TreadleError", "InputError", "SettingsError", "RunFailed"),
     "settings.run": ("Settings",),
@@ -25,7 +25,8 @@ _PUBLIC = {
     "batch": ("Batch",),
     "data.stream": ("Stream", "Rows"),
     "models.base": ("Model", "Output"),
-    "models.parameters": ("Role",),
+    "models.decoder": ("Decoder",),
+    "models.parameters": ("Role", "Linear", "normal"),
     "ops.loss": ("Head",),
     "objectives.base": ("Objective",),
     "objectives.tokens": ("TokenObjective",),

@@ -44,14 +44,26 @@ def train(recipe: str | Path | Settings | Job, **changes: Any) -> dict[str, Any]
             raise SettingsError("A job takes its settings from job.settings, and its ranks from torchrun.")
         settings = recipe.settings
     else:
-        settings = load_settings(recipe, changes)
-        if not has_data(settings) and settings.recipe != "demo":
-            raise SettingsError(f"{settings.recipe} needs data to train on. Give files or folders with --data.")
+        settings = _with_data(load_settings(recipe, changes))
     check_mirrors(settings)
     if settings.save:
         return _train_in(Path(settings.out or f"runs/{settings.recipe or 'run'}"), recipe, settings)
     with tempfile.TemporaryDirectory() as scratch:
         return _train_in(Path(scratch), recipe, override(settings, {"out": scratch, "save": True, "checkpoints": None}))
+
+
+def build(recipe: str | Path | Settings, **changes: Any) -> Job:
+    """A recipe's job, to be changed with dataclasses.replace and given to `train`. It allocates no weights."""
+    settings = _with_data(load_settings(recipe, changes))
+    if settings.minutes is not None:
+        raise SettingsError("--minutes times a recipe as it stands. Give a job its length in steps, epochs or tokens.")
+    return recipes.build(settings)
+
+
+def _with_data(settings: Settings) -> Settings:
+    if not has_data(settings) and settings.recipe != "demo":
+        raise SettingsError(f"{settings.recipe} needs data to train on. Give files or folders with --data.")
+    return settings
 
 
 def _train_in(out: Path, recipe: object, settings: Settings) -> dict[str, Any]:
