@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from treadle.ops.ranges import named
 from treadle.parallel.signals import Requests
 from treadle.report.monitor import Monitor
 from treadle.report.profiler import Profiler
-from treadle.report.progress import Progress
+from treadle.report.progress import Progress, main_result
 from treadle.report.run_folder import RunFolder
 from treadle.trainee import Trainee
 
@@ -24,7 +25,7 @@ from treadle.trainee import Trainee
 def train(job: Job, out: Path) -> dict[str, Any]:
     """Start or resume the job in the run folder `out`, and return its summary."""
     folder = RunFolder(out, job)
-    collectives.on_first_rank(folder.check)
+    folder.check_together()
     if (summary := collectives.on_first_rank(folder.finished)) is not None:
         notice(f"{out} has already finished.")
         return summary
@@ -36,7 +37,7 @@ def train(job: Job, out: Path) -> dict[str, Any]:
 class Run:
     def __init__(self, job: Job, trainee: Trainee, folder: RunFolder) -> None:
         self.job, self.settings, self.trainee, self.folder = job, job.settings, trainee, folder
-        self.checkpoints = Checkpoints(folder.checkpoints)
+        self.checkpoints = Checkpoints(folder.checkpoints, background=job.settings.async_save)
         self.progress = Progress(train_seconds=job.setup_seconds)
         self.saved_step: int | None = None
         self.saved_at = time.monotonic()
@@ -65,6 +66,7 @@ class Run:
                     if asked_to_save or self.save_due():
                         self.save()
             self.save()
+            self.checkpoints.wait()
         if self.finished() or not interrupted:  # whoever sent a signal is waiting, and the checkpoint is enough
             self.export()
         status = "done" if self.finished() else "interrupted" if interrupted else "stopped"
@@ -79,6 +81,7 @@ class Run:
         done = self.trainee.step(progress.step)
         progress.bad_steps_in_a_row = 0 if done.finite else progress.bad_steps_in_a_row + 1
         if progress.bad_steps_in_a_row > self.settings.skip_bad_steps:
+            self.checkpoints.wait()
             self.folder.write_summary("failed", progress, self.trainee.layout.device)
             kept = "There is no checkpoint" if self.saved_step is None else f"Step {self.saved_step} is kept"
             raise RunFailed(
@@ -116,21 +119,24 @@ class Run:
         if step == self.saved_step:
             return
         self.trainee.optimizer.clear_gradients()  # their memory is of more use to the writer
-        stored = self.stored(step)
-        self.checkpoints.save(step, self.trainee.state(), asdict(self.progress), lambda to: describe_model(to, stored))
-        steps = self.checkpoints.steps()
-        self.checkpoints.prune(keep=[*steps[-self.settings.keep_last :], *filter(self.kept_for_good, steps)])
+        self.checkpoints.wait()
+        steps = [*collectives.on_first_rank(self.checkpoints.steps), step]
+        keep = [*steps[-self.settings.keep_last :], *filter(self.kept_for_good, steps)]
+        describe = partial(describe_model, stored=self.stored(step))
+        self.checkpoints.save(step, self.trainee.state(), asdict(self.progress), describe, keep)
         self.saved_step, self.saved_at = step, time.monotonic()
         if self.settings.push_to:
             self.export()
             collectives.on_first_rank(self.push)
 
     def stored(self, step: int) -> Stored:
-        job = self.job
-        return Stored(job.model, job.weights, job.tokenizer, {**job.usage, "step": step})
+        job, results = self.job, {"first_loss": self.progress.first_results, "best_loss": self.progress.best_results}
+        losses = {name: main_result(found).get("loss") for name, found in results.items() if found}
+        return Stored(job.model, job.weights, job.tokenizer, {**job.usage, "step": step, **losses})
 
     def export(self) -> None:
         """model/ is made from a checkpoint, a tensor at a time, so it is the same under every layout."""
+        self.checkpoints.wait()
         best = self.progress.best_step
         step = best if self.settings.tracks_best and best is not None else self.progress.step
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from treadle.job import Evaluation, Job
 from treadle.models.parameters import specs
@@ -51,7 +51,7 @@ class Trainee:
         roles = specs(job.model)
         self.layout = make_layout(settings, job.model, job.objective)
         self.layout.place(job.weights)
-        trained = {n: t for n, t in self.layout.tensors().items() if isinstance(t, nn.Parameter) and t.requires_grad}
+        trained = self.layout.trained()
         self.optimizer.bind(trained, roles)
         self.optimizer.check_start()
         if settings.optim.offload:

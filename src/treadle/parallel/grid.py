@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
+from treadle.collectives import chunk
 from treadle.errors import SettingsError
 from treadle.models.base import Chain, Model
 from treadle.models.parameters import Role, specs
@@ -77,7 +78,9 @@ class Grid:
     def never_sharded(self) -> set[nn.Parameter]:
         """Scalars, and what both ends of a pipeline use."""
         first, last = (_parameters(self.modules(stage)) for stage in (0, self.layout.stages - 1))
-        return {p for p in self.model.parameters() if p.ndim == 0} | (first & last if self.layout.pipeline > 1 else set())
+        return {p for p in self.model.parameters() if p.ndim == 0} | (
+            first & last if self.layout.pipeline > 1 else set()
+        )
 
     def rows(self, size: int, rank: int) -> tuple[int, int]:
         """Peers take consecutive groups of rows; the first take one more where they do not divide."""
@@ -108,35 +111,36 @@ class Grid:
         """Whether weight gradients are put off to fill idle time. Each would recompute its layer once more."""
         return self.layout.schedule != "1f1b" and not recompute
 
+    def held(self, rank: int) -> dict[nn.Parameter, int]:
+        """How many values of each of its stages' parameters a rank holds."""
+        shards, whole = self.layout.shard, self.never_sharded()
+        index = rank // self.layout.expert % shards
+        return {
+            p: p.numel() if p in whole else len(chunk(range(rows), shards, index)) * p.shape[1:].numel()
+            for p, rows in self._rows_in_use(rank).items()
+        }
+
     def share(self, rank: int | None = None) -> Share:
         """A rank's parameters; by default those of the rank that holds most."""
         if rank is None:
             return max(self.share(first) for first in range(0, self.ranks, self.peers))
-        layout, stacks, whole = self.layout, expert_stacks(self.model), self.never_sharded()
+        held, whole = self.held(rank), self.never_sharded()
+        sizes = {p: 0 if p in whole else rows * p.shape[1:].numel() for p, rows in self._rows_in_use(rank).items()}
+        gathered = sum(sizes.values())  # a pipeline keeps its stages whole for the length of a step
+        if self.layout.pipeline == 1:  # otherwise: the ends, the block in hand and the next
+            gathered -= sum(sorted(sum(sizes[p] for p in block.parameters()) for block in self.model.blocks())[:-2])
+        trained = sum(count for p, count in held.items() if p.requires_grad)
+        return Share(sum(held.values()), trained, gathered if self.layout.shard > 1 else 0)
 
-        def first_axis(p: Tensor) -> int:
-            return len(p) // layout.expert if p in stacks else len(p)
-
-        def gathered(parameters: set[nn.Parameter]) -> int:
-            return sum(first_axis(p) * p.shape[1:].numel() for p in parameters - whole)
-
-        def held(p: Tensor) -> int:
-            if p in whole:
-                return p.numel()
-            return len(chunk(first_axis(p), layout.shard, rank // layout.expert % layout.shard)) * p.shape[1:].numel()
-
+    def _rows_in_use(self, rank: int) -> dict[nn.Parameter, int]:
         own = _parameters([module for stage in self.stages(rank) for module in self.modules(stage)])
-        in_use = gathered(own)  # a pipeline keeps its stages whole for the length of a step
-        if layout.pipeline == 1:  # otherwise: the ends, the block in hand and the next
-            blocks = sorted(gathered(set(block.parameters())) for block in self.model.blocks())
-            in_use -= sum(blocks[:-2])
-        trained = sum(held(p) for p in own if p.requires_grad)
-        return Share(sum(map(held, own)), trained, in_use if layout.shard > 1 else 0)
+        stacks = expert_stacks(self.model) if self.layout.expert > 1 else set()
+        return {p: len(p) // (self.layout.expert if p in stacks else 1) if p.ndim else 1 for p in own}
 
     def problem(self, settings: Settings) -> str | None:
         """Why this grid cannot run these settings, if it cannot."""
         layout, name, blocks = self.layout, type(self.model).__name__, len(self.model.blocks())
-        experts = {len(stack) for stack in expert_stacks(self.model)}
+        experts = {len(stack) for stack in expert_stacks(self.model)} if layout.expert > 1 else set()
         if self.ranks % layout.degree:
             return f"This layout takes {layout.degree} ranks or a multiple of that, and the run has {self.ranks}."
         if layout.shard > 1 and not blocks:
@@ -207,12 +211,6 @@ def _nearest_first(grid: Grid) -> Iterator[Grid]:
                 order = (round(distance, 6), -layout.degree, ranks, pipeline, expert, schedule)
                 found[order] = Grid(replace(layout, schedule=schedule), ranks, grid.model)  # type: ignore[arg-type]
     return (found[order] for order in sorted(found))
-
-
-def chunk(length: int, parts: int, index: int) -> range:
-    """The rows of one shard, as FSDP cuts them: equal runs, of which the last may be short or empty."""
-    size = math.ceil(length / parts)
-    return range(length)[index * size : (index + 1) * size]
 
 
 def expert_stacks(model: Model) -> set[nn.Parameter]:

@@ -1,74 +1,178 @@
 """Starting local ranks through torchrun's launcher, and joining the others from within one."""
 
+import atexit
 import ctypes
 import logging
 import os
 import signal
 import sys
 import tempfile
+import time
 import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch.distributed as dist
 
-from treadle.errors import RunFailed
+from treadle import collectives
+from treadle.errors import RunFailed, SettingsError, TreadleError, notice
 from treadle.files import write_json
 from treadle.ops import device as devices
+from treadle.parallel.failure import REPORTS, first_failure
 from treadle.settings.run import Settings
 from treadle.settings.values import flatten
 
 _LAUNCHER = "TREADLE_LAUNCHER"
+PREPARING = timedelta(days=7)
+"""How long ranks wait to begin, as one of them may be tokenizing."""
+WAITING = timedelta(hours=2)
+"""How long they wait for each other after that."""
+SAVING_SECONDS = 1800
+"""How long the launcher lets them save after a signal."""
+
+_joined = ExitStack()
+atexit.register(_joined.close)
 
 
 def is_worker() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def needs_launcher(settings: Settings) -> bool:
+    return (settings.ranks > 1 or settings.max_restarts > 0) and not is_worker()
+
+
 def join(settings: Settings) -> None:
     """In a process that torchrun started."""
-    if _LAUNCHER in os.environ and sys.platform == "linux":
+    if not is_worker() or dist.is_initialized():
+        return
+    if _LAUNCHER not in os.environ:
+        _check_torchrun(settings)
+    elif sys.platform == "linux":
         # A rank that outlived a killed launcher would go on training, and hold the run folder.
         ctypes.CDLL(None).prctl(1, signal.SIGKILL)
         if os.getppid() != int(os.environ[_LAUNCHER]):
             os._exit(1)
-    if is_worker() and not dist.is_initialized():
-        dist.init_process_group(devices.collective_backend(devices.choose(settings.device)), timeout=timedelta(hours=2))
+    store, rank, ranks = next(dist.rendezvous("env://", timeout=PREPARING))
+    store = dist.PrefixStore(_meet(store, rank, ranks), store)
+    backend = devices.collective_backend(devices.choose(settings.device))
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=WAITING)
+    _joined.callback(dist.destroy_process_group)
+
+
+def leave() -> None:
+    """End the group, if `join` began it. What follows runs on each rank alone."""
+    collectives.arrange(collectives.Neighbours())
+    _joined.close()
+
+
+def _check_torchrun(settings: Settings) -> None:
+    if settings.ranks not in (1, ranks := int(os.environ["WORLD_SIZE"])):
+        raise SettingsError(f"--ranks is {settings.ranks}, and torchrun started {ranks}. Leave out --ranks.")
+    if settings.max_restarts > int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
+        raise SettingsError("Under torchrun, only torchrun can restart ranks. Put --max-restarts before -m treadle.")
+
+
+def _meet(store: dist.Store, rank: int, ranks: int) -> str:
+    """Wait for all ranks, and agree on a name for this attempt.
+
+    torchrun keeps its store over a restart, and ranks that found the old addresses in it would call the dead.
+    """
+    if rank == 0:
+        store.set("treadle/attempt", attempt := uuid.uuid4().hex)
+        store.wait([f"{attempt}/{other}" for other in range(1, ranks)], PREPARING)
+        store.set(f"{attempt}/all", "")
+        return attempt
+    fresh: dict[str, bool] = {}
+    while True:
+        attempt = store.get("treadle/attempt").decode()
+        if attempt not in fresh:
+            fresh[attempt] = store.add(f"{attempt}/{rank}", 1) == 1
+        if fresh[attempt] and store.check([f"{attempt}/all"]):
+            return attempt
+        time.sleep(0.05)
 
 
 def launch(settings: Settings, *command: str) -> None:
     """Run `treadle COMMAND...` with these settings on `settings.ranks` processes, and wait for them."""
+    for restarts_left in range(settings.max_restarts, -1, -1):
+        with tempfile.TemporaryDirectory() as folder:
+            failure = _attempt(settings, command, Path(folder))
+        if failure is None:
+            return
+        error, lasting = failure
+        if lasting or not restarts_left:
+            raise error
+        notice(f"{error}\nRestarting; {restarts_left - 1} more restarts are allowed after this one.")
+
+
+def _attempt(settings: Settings, command: tuple[str, ...], folder: Path) -> tuple[TreadleError, bool] | None:
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+    values = flatten(settings)
+    write_json(folder / "settings.json", {key: values[key] for key in sorted({"recipe", *settings.given})})
+    with _as_launcher(settings, folder):
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=settings.ranks,
+            run_id=uuid.uuid4().hex,
+            rdzv_backend="c10d",
+            rdzv_endpoint="127.0.0.1:0",
+            local_addr="127.0.0.1",
+            max_restarts=0,
+            logs_specs=DefaultLogsSpecs(log_dir=str(folder / "logs")),
+        )
+        try:
+            elastic_launch(config, sys.executable)(
+                "-m", "treadle", command[0], str(folder / "settings.json"), *command[1:]
+            )
+        except SignalException:  # the ranks got the signal too, and have saved, or said why not
+            return failure if (failure := first_failure(folder)) and failure[1] else None
+        except ChildFailedError as error:
+            return _cause(error.failures, folder)
+    return None
+
+
+def _cause(failures: dict[int, Any], folder: Path) -> tuple[TreadleError, bool]:
+    """A rank that was killed comes first, as all that the others report is that they lost it."""
+    killed = {rank: -failure.exitcode for rank, failure in failures.items() if failure.exitcode < 0}
+    reported = first_failure(folder)
+    if reported and (reported[1] or not set(killed.values()) - {signal.SIGTERM, signal.SIGABRT}):
+        return reported
+    rank = min(failures, key=lambda rank: (killed.get(rank) in (None, signal.SIGTERM, signal.SIGABRT), rank))
+    if rank not in killed:
+        return RunFailed(f"Rank {rank} ended with status {failures[rank].exitcode}."), False
+    hint = " The system does that when memory runs out." if killed[rank] == signal.SIGKILL else ""
+    return RunFailed(f"Rank {rank} was killed by {signal.Signals(killed[rank]).name}.{hint}"), False
+
+
+@contextmanager
+def _as_launcher(settings: Settings, folder: Path) -> Iterator[None]:
+    """The environment that the ranks inherit, and the signals, for as long as they run."""
 
     def forward_signal(number: int, _: object) -> None:
         for child in psutil.Process().children():
             child.send_signal(number)
 
+    numbers = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+    environment, handlers = dict(os.environ), {number: signal.getsignal(number) for number in numbers}
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
     signal.signal(signal.SIGUSR1, forward_signal)
-    os.environ[_LAUNCHER] = str(os.getpid())
+    os.environ.update({_LAUNCHER: str(os.getpid()), REPORTS: str(folder)})
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (psutil.cpu_count(logical=False) or 1) // settings.ranks)))
-    config = LaunchConfig(
-        min_nodes=1,
-        max_nodes=1,
-        nproc_per_node=settings.ranks,
-        run_id=uuid.uuid4().hex,
-        rdzv_backend="c10d",
-        rdzv_endpoint="127.0.0.1:0",
-        local_addr="127.0.0.1",
-        max_restarts=settings.max_restarts,
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder) / "settings.json"
-        values = flatten(settings)
-        write_json(file, {key: values[key] for key in sorted({"recipe", *settings.given})})
-        try:
-            elastic_launch(config, sys.executable)("-m", "treadle", *command, str(file))
-        except SignalException:
-            pass  # the ranks got the signal too, and have saved
-        except ChildFailedError as error:
-            rank, failure = error.get_first_failure()
-            raise RunFailed(f"Rank {rank} ended with status {failure.exitcode}. Its error is above.") from error
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SAVING_SECONDS))
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(environment)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

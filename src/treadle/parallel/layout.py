@@ -1,7 +1,8 @@
 """The layout runs a step's rows through model and objective. This one keeps a whole copy of the model on each rank."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,16 +15,22 @@ from torch import Tensor, nn
 from treadle import collectives
 from treadle.batch import Batch
 from treadle.data.stream import Rows, Stream
-from treadle.errors import SettingsError
 from treadle.models.base import Model
 from treadle.models.placing import place
 from treadle.models.weights import Weights, model_tensors
 from treadle.objectives.base import Objective
 from treadle.ops import device as devices
+from treadle.ops import twins
 from treadle.ops.ranges import named
 from treadle.optim.optimizer import Optimizer
+from treadle.parallel.copies import Copies
+from treadle.parallel.grid import Grid, make_grid
 from treadle.parallel.microbatch import choose_microbatching, state_bytes
+from treadle.parallel.recompute import recomputed
 from treadle.settings.run import Settings
+
+Read = Callable[[int, int], Batch]
+"""Gives rows [start, stop)."""
 
 
 @dataclass(frozen=True)
@@ -63,122 +70,150 @@ class Task(nn.Module):
 
 
 class Layout:
+    peers: collectives.Group = None
+    """The ranks that run the same layers on other rows: all of them, outside a pipeline."""
+
     def __init__(self, settings: Settings, model: Model, objective: Objective, *, training: bool = True) -> None:
         """Allocates nothing and talks to no other rank, so a launcher can build one just to be refused early."""
         self.settings, self.model, self.objective = settings, model, objective
-        self.task = Task(model, objective)
+        self.task = Task(model, objective).train(training)
         self.device = devices.choose(settings.device)
-        self.rank, self.ranks = collectives.rank(), max(collectives.ranks(), settings.ranks)
+        self.rank, self.ranks = collectives.rank(), collectives.ranks() if dist.is_initialized() else settings.ranks
+        self.grid = make_grid(settings, model, self.ranks) if training else Grid(settings.layout, self.ranks, model)
         memory = devices.total_memory(self.device, int(os.environ.get("LOCAL_WORLD_SIZE", settings.ranks)))
-        self.micro = choose_microbatching(model, settings, self.device, memory, state_bytes(model, settings, training))
-        if training:
-            self.check()
-
-    def check(self) -> None:
-        s, group = self.settings, self.model.row_group or 1
-        for rows in (s.batch_rows or 1, *(rows for _, rows in s.batch_schedule)):
-            cuts = [self.share(rows, rank)[1] for rank in range(self.ranks)]
-            if any(cut % group for cut in (*cuts, self.micro.rows)):
-                options = [n for n in range(1, rows // group + 1) if rows % (n * group) == 0]
-                raise SettingsError(
-                    f"The model balances over groups of {group} rows (model.qb_group_rows), and {rows} rows on "
-                    f"{self.ranks} ranks in microbatches of {self.micro.rows} would cut one. "
-                    f"Choose --ranks from {options}, and --micro-rows as a multiple of {group}."
-                )
+        state = state_bytes(model, settings, training, self.device)
+        self.micro = choose_microbatching(model, settings, self.device, memory, state)
 
     def place(self, weights: Weights) -> None:
         """Give the model its memory and its starting values."""
-        born_with_values = [t for name, t in model_tensors(self.model).items() if not t.is_meta and name not in weights]
-        place(self.model, weights, self.device, self.settings.seed)
-        for tensor in born_with_values if self.ranks > 1 else ():
-            dist.broadcast(tensor.detach(), 0)
+        assert self.ranks == collectives.ranks(), "--ranks is for the launcher, and these ranks have not been started"
+        for name, tensor in model_tensors(self.model).items() if self.ranks > 1 else ():
+            if not tensor.is_meta and name not in weights:  # born with values, which may differ from rank to rank
+                dist.broadcast(tensor.detach(), 0)
         self.narrow([p for p in self.model.parameters() if not p.requires_grad])
+        self.allocate(weights)
+        self.copies = Copies(self.trained())
+        pays = devices.compiling_pays(self.device) and self.settings.layout.schedule == "1f1b"
         for block in self.model.blocks():
             if self.micro.recompute != "none":
-                block.forward = partial(_recomputed, block.forward)
-            if devices.compiling_pays(self.device) if self.settings.compile is None else self.settings.compile:
+                keep_dispatch = self.micro.recompute == "keep-dispatch" and self.settings.layout.expert > 1
+                block.forward = partial(recomputed, block.forward, keep_dispatch)
+            if pays if self.settings.compile is None else self.settings.compile:
                 block.compile()  # in place, so no parameter is renamed
+
+    def allocate(self, weights: Weights) -> None:
+        place(self.model, weights, self.device, self.settings.seed)
+        everyone = dist.group.WORLD if self.ranks > 1 else None
+        collectives.arrange(collectives.Neighbours(copies=everyone, expert_copies=everyone))
 
     def narrow(self, parameters: list[nn.Parameter]) -> None:
         """Hold these in the precision that they compute in: they are frozen, or their masters lie elsewhere."""
         for parameter in parameters:
             parameter.data = parameter.data.to(devices.compute_dtype(self.device, self.settings.precision))
 
+    def set_training(self, training: bool) -> None:
+        if self.model.training != training or self.task.training != training:  # visiting every module takes time
+            self.task.train(training)
+
     def tensors(self) -> dict[str, Tensor]:
         """The parameters and stored buffers that this rank holds, under the model's names."""
-        return model_tensors(self.model)
+        return {name: tensor for name, tensor in model_tensors(self.model).items() if not tensor.is_meta}
 
-    def share(self, rows: int, rank: int) -> tuple[int, int]:
-        """Ranks take consecutive rows; the first take one more where they do not divide."""
-        each, extra = divmod(rows, self.ranks)
-        return rank * each + min(rank, extra), (rank + 1) * each + min(rank + 1, extra)
+    def trained(self) -> dict[str, nn.Parameter]:
+        return {name: t for name, t in self.tensors().items() if isinstance(t, nn.Parameter) and t.requires_grad}
+
+    def cut(self, read: Read, size: int, indivisible: bool) -> Iterable[Batch]:
+        """This rank's microbatches of `size` rows. A rank that has none still runs one, which counts for nothing."""
+        start, stop = self.grid.rows(size, self.rank)
+        return self.micro.cut(read, start, stop, indivisible) if stop > start else [self.blank(read, size)]
+
+    def blank(self, read: Read, size: int) -> Batch:
+        return read(0, min(size, self.grid.group)).blank()
+
+    def cut_step(self, read: Read, size: int, indivisible: bool) -> Iterable[Batch]:
+        return self.cut(read, size, indivisible)
 
     def read(self, stream: Stream, step: int) -> Work:
         """Uses no collective, so it may run ahead in a thread."""
-        read = partial(stream.rows, step)
-        batches = list(self.micro.cut(read, *self.share(stream.size(step), self.rank), stream.indivisible))
-        tokens = sum(batch.real_tokens() for batch in batches)
-        batches = batches or [read(0, self.model.row_group or 1).blank()]
+        batches = list(self.cut_step(partial(stream.rows, step), stream.size(step), stream.indivisible))
         counts: dict[str, Any] = {}
         for batch in batches:
-            _add(counts, self.objective.counts(batch))
+            add(counts, self.objective.counts(batch))
+        tokens = sum(batch.real_tokens() for batch in batches if batch.real.any())  # not a blank row's context
         return Work([b.pinned() for b in batches] if devices.pins_memory(self.device) else batches, counts, tokens)
 
     def gradients(self, work: Work, optimizer: Optimizer) -> Sums:
         """Leave the gradient of the whole step's loss with the optimizer, on every rank."""
-        counts = {name: float(count) for name, count in collectives.add_up(work.counts).items()}
-        scales = {name: 1 / count if count else 0.0 for name, count in counts.items()}
-        totals: dict[str, Any] = {"tokens": work.tokens}
-        self.task.train()
-        for batch in work.batches:
-            with devices.autocast(self.device, self.settings.precision):
-                terms, statistics = self.task(batch.to(self.device))
-            terms = {name: term * scales[name] for name, term in terms.items()}
-            torch.stack(list(terms.values())).sum().backward()
-            optimizer.collect()
-            _add(totals, {f"term/{name}": term.detach() for name, term in terms.items()})
-            _add(totals, {f"statistic/{name}": value for name, value in statistics.items()})
-        if self.ranks > 1:
-            for pending in [dist.all_reduce(grad, async_op=True) for grad in optimizer.gradients().values()]:
-                pending.wait()
-        totals = collectives.add_up(totals)
-        terms_done = {name: float(totals[f"term/{name}"]) for name in counts}
+        counts = {name: float(count) for name, count in collectives.add_up(work.counts, self.peers).items()}
+        self.set_training(True)
+        totals = self.run(
+            work.batches, {name: 1 / count if count else 0.0 for name, count in counts.items()}, optimizer
+        )
+        if self.copies.buckets:
+            self.copies.add_up(optimizer.gradients())
+        totals = collectives.with_other_stages(collectives.add_up(totals | {"tokens": work.tokens}, self.peers))
+        terms = {name: float(totals[f"term/{name}"]) for name in counts}
         statistics = {k.removeprefix("statistic/"): v for k, v in totals.items() if k.startswith("statistic/")}
-        return Sums(terms_done, counts, statistics, int(totals["tokens"]))
+        return Sums(terms, counts, statistics, int(totals["tokens"]))
+
+    def run(self, batches: list[Batch], scales: Mapping[str, float], optimizer: Optimizer) -> dict[str, Any]:
+        """Forward and backward over this rank's microbatches. Returns its sums."""
+        totals: dict[str, Any] = {}
+        whole = self.settings.layout.degree == 1
+        with twins.direct_gradients() if whole and not devices.is_accelerator(self.device) else nullcontext():
+            # Sending early needs hooks on the weights, which a gradient that is added directly would pass by.
+            early = whole and self.ranks > 1 and not twins.direct() and not self.settings.optim.offload
+            for number, batch in enumerate(batches, 1):
+                with devices.autocast(self.device, self.settings.precision):
+                    terms, statistics = self.task(batch.to(self.device))
+                loss, sums = weigh(terms, scales, statistics)
+                with self.copies.sending_early() if early and number == len(batches) else nullcontext():
+                    loss.backward()
+                optimizer.collect()
+                add(totals, sums)
+        return totals
 
     @torch.no_grad()
     def measure(self, rows: Rows, adjust: Callable[[Batch], Batch] = lambda batch: batch) -> dict[str, Tensor]:
         """The objective's measures, added up in float64 over every row once."""
-
-        def read(start: int, stop: int) -> Batch:
-            return adjust(rows.take(np.arange(start, stop)))
-
-        start, stop = self.share(len(rows), self.rank)
-        batches = self.micro.cut(read, start, stop, rows.indivisible) if stop > start else [read(0, 1).blank()]
         totals: dict[str, Any] = {}
-        self.task.eval()
-        for batch in batches:
+        self.set_training(False)
+        for batch in self.cut(lambda a, b: adjust(rows.take(np.arange(a, b))), len(rows), rows.indivisible):
             with devices.autocast(self.device, self.settings.precision):
-                sums, _ = self.task(batch.to(self.device))
-            _add(totals, {name: value.cpu().double() for name, value in sums.items()})
-        return collectives.add_up(totals)
+                sums = self.measure_batch(batch.to(self.device))
+            add(totals, {name: value.cpu().double() for name, value in sums.items()})
+        return collectives.with_other_stages(collectives.add_up(totals, self.peers))
+
+    def measure_batch(self, batch: Batch) -> dict[str, Tensor]:
+        return self.task(batch)[0]
 
 
 def make_layout(settings: Settings, model: Model, objective: Objective) -> Layout:
-    degrees = settings.layout
-    if degrees.shard * degrees.expert * degrees.pipeline > 1:
-        raise SettingsError("Only data parallelism is available. Leave out --layout.*.")
-    return Layout(settings, model, objective)
+    """The other layouts are imported on use, as PyTorch's parts for them take seconds to load."""
+    if settings.layout.degree == 1 or not dist.is_initialized():  # a launcher needs only the refusals
+        return Layout(settings, model, objective)
+    if settings.layout.pipeline == 1:
+        from treadle.parallel.sharded import Sharded
+
+        return Sharded(settings, model, objective)
+    from treadle.parallel.pipeline import Pipelined
+
+    return Pipelined(settings, model, objective)
 
 
-def _add(totals: dict[str, Any], more: Mapping[str, Any]) -> None:
+def weigh(
+    terms: Mapping[str, Tensor], scales: Mapping[str, float], statistics: Mapping[str, Tensor]
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """A microbatch's part of the step's loss, and of its sums."""
+    weighed = {f"term/{name}": term * scales[name] for name, term in terms.items()}
+    sums = {name: term.detach() for name, term in weighed.items()} | as_sums(statistics)
+    return torch.stack(list(weighed.values())).sum(), sums
+
+
+def as_sums(statistics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"statistic/{name}": value for name, value in statistics.items()}
+
+
+def add(totals: dict[str, Any], more: Mapping[str, Any]) -> None:
     for name, value in more.items():
         totals[name] = totals[name] + value if name in totals else value
-
-
-def _recomputed(forward: Callable, *arguments: Any, **keywords: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*arguments, **keywords)
-    from torch.utils.checkpoint import checkpoint
-
-    return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)

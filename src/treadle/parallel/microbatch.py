@@ -9,6 +9,7 @@ from treadle.batch import Batch
 from treadle.errors import SettingsError
 from treadle.models.base import Model
 from treadle.ops import device as devices
+from treadle.parallel.grid import Grid
 from treadle.settings.run import Settings
 
 CPU_ACTIVATION_BYTES = 2**27
@@ -35,17 +36,24 @@ class Microbatching:
                 yield batch.trimmed() if self.trim else batch
 
 
-def state_bytes(model: Model, settings: Settings, training: bool = True) -> int:
-    """Weights, gradients, optimizer state and EMA of the whole model, as far as they lie on the device."""
-    trained = sum(p.numel() for p in model.parameters() if p.requires_grad and training)
-    copies = 1 if settings.optim.offload else 3 + (settings.ema is not None)
-    return 4 * (model.parameter_count() + copies * trained)
+def state_bytes(model: Model, settings: Settings, training: bool = True, device: torch.device | None = None) -> int:
+    """Weights, gradients, optimizer state and EMA, as far as they lie on the device of the rank that holds most."""
+    held, trained, gathered = Grid(settings.layout, settings.layout.degree, model).share()
+    narrow = devices.compute_dtype(device or torch.device("cpu"), settings.precision).itemsize
+    if not training:
+        return sum(parameter.nbytes for parameter in model.parameters())
+    wide = max(parameter.itemsize for parameter in model.parameters())
+    each = 2 * narrow if settings.optim.offload else wide * (4 + (settings.ema is not None))
+    return narrow * (held - trained) + each * trained + 2 * wide * gathered
 
 
 def choose_microbatching(
     model: Model, settings: Settings, device: torch.device, memory: int, state: int
 ) -> Microbatching:
-    """For a rank with `memory` bytes, of which `state` are taken. Refuses a run that cannot fit."""
+    """For a rank with `memory` bytes, of which `state` are taken. Refuses a run that cannot fit.
+
+    A pipeline changes little here: with 1/P of the layers, a rank has about P microbatches under way.
+    """
     seq_len, group = settings.seq_len or 1, model.row_group or 1
     accelerator = devices.is_accelerator(device)
     per_token = model.activation_size() * devices.compute_dtype(device, settings.precision).itemsize
@@ -63,6 +71,7 @@ def choose_microbatching(
         return Microbatching(settings.micro_rows, None, not accelerator, recompute)
     budget = free if accelerator else min(free, max(CPU_ACTIVATION_BYTES, 8 * model.parameter_count()))
     tokens = max(256, int(budget / per_token))
-    if tokens < seq_len and model.row_group is None and not accelerator:
+    # Ranks that compute together need equal numbers of microbatches, which documents would not give.
+    if tokens < seq_len and model.row_group is None and not accelerator and settings.layout.degree == 1:
         return Microbatching(1, tokens, True, recompute)
     return Microbatching(max(1, tokens // (seq_len * group)) * group, None, not accelerator, recompute)

@@ -17,6 +17,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from treadle import collectives
+from treadle.data.buckets import Folder, locate_folder, names_in, put_json
 from treadle.errors import InputError, SettingsError
 from treadle.files import PARTIAL, check_format, read_json, write_json, write_text
 from treadle.job import Job
@@ -26,6 +27,8 @@ from treadle.settings.load import to_toml
 from treadle.settings.values import flatten
 
 FORMAT_VERSION = 1
+OWNER = "run.json"
+"""Says whose checkpoints a place outside the run folder holds."""
 _LOCK = ".lock"
 _SECRET = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@:\"]+:[^/\s@\"]+(?=@)|(?<=[?&])[\w-]+=[^&\s\"]+")
 
@@ -39,19 +42,54 @@ def definition(job: Job) -> dict[str, Any]:
 class RunFolder:
     def __init__(self, path: Path, job: Job) -> None:
         self.path, self.job = path, job
-        self.checkpoints = Path(job.settings.checkpoints or path / "checkpoints")
+        self.checkpoints = locate_folder(job.settings.checkpoints or path / "checkpoints")
         self._lock = FileLock(path / _LOCK, timeout=0)
+
+    def check_together(self) -> None:
+        """On all ranks. Only the first needs the run folder, so machines need share no disk but the checkpoints'."""
+        collectives.on_first_rank(self.check)
+        self.checkpoints, first = collectives.on_first_rank(lambda: (self.checkpoints, definition(self.job)))
+        if differing := [key for key, value in definition(self.job).items() if first.get(key) != value]:
+            raise InputError(
+                f"Rank {collectives.rank()} and rank 0 differ in {differing[0]}. "
+                "Give every machine the same command and the same files."
+            )
 
     def check(self) -> None:
         """Refuse a folder that is not this run's. It changes nothing."""
         record = self.path / "record.json"
         if self.path.is_file():
             raise InputError(f"--out {self.path} is a file. Give a folder.")
-        if not record.exists():
-            others = sorted(p.name for p in self.path.glob("*") if p.name != _LOCK and not p.name.endswith(PARTIAL))
-            if others:
-                raise InputError(f"{self.path} holds {others[0]} and is not a run folder. Give another --out.")
-            return
+        if record.exists():
+            self._check_definition(record, self.path, "--out")
+            self._follow(locate_folder(read_json(record).get("checkpoints") or self.path / "checkpoints"))
+        elif others := sorted(p.name for p in self.path.glob("*") if p.name != _LOCK and not p.name.endswith(PARTIAL)):
+            raise InputError(f"{self.path} holds {others[0]} and is not a run folder. Give another --out.")
+        with self._reaching_checkpoints():
+            if self.job.settings.checkpoints and (self.checkpoints / OWNER).exists():
+                self._check_definition(self.checkpoints / OWNER, self.checkpoints, "--checkpoints")
+
+    def _follow(self, before: Folder) -> None:
+        """To look for a run's checkpoints in the wrong place would silently start it again."""
+        if not self.job.settings.checkpoints:
+            self.checkpoints = before
+        with self._reaching_checkpoints():
+            if before != self.checkpoints and _has_checkpoints(before) and not _has_checkpoints(self.checkpoints):
+                raise SettingsError(
+                    f"The checkpoints of {self.path} are in {before}, and {self.checkpoints} has none. "
+                    "Copy them there, or leave out --checkpoints."
+                )
+
+    @contextmanager
+    def _reaching_checkpoints(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(
+                f"Cannot keep checkpoints in {self.checkpoints}: {error}. Check --checkpoints and your access."
+            ) from error
+
+    def _check_definition(self, record: Any, place: Folder, flag: str) -> None:
         stored = read_json(record)
         check_format(stored, FORMAT_VERSION, record)
         before, now = stored.get("definition", {}), definition(self.job)
@@ -62,8 +100,8 @@ class RunFolder:
         ]
         if changes:
             raise SettingsError(
-                f"{self.path} holds a run that is defined otherwise:\n" + "\n".join(changes) + "\nRestore these to "
-                f"resume it. For a new run give another --out, and add --init {self.path} to start from its weights."
+                f"{place} holds a run that is defined otherwise:\n" + "\n".join(changes) + "\nRestore these to "
+                f"resume it. For a new run give another {flag}, and add --init {place} to start from its weights."
             )
 
     def finished(self) -> dict[str, Any] | None:
@@ -98,9 +136,17 @@ class RunFolder:
     def _claim(self) -> None:
         self._acquire()
         self.check()
+        if self._elsewhere():  # also shows, before any work is done, that the place can be written to
+            with self._reaching_checkpoints():
+                put_json(
+                    self.checkpoints / OWNER, {"format_version": FORMAT_VERSION, "definition": definition(self.job)}
+                )
         write_text(self.path / "record.json", _SECRET.sub("***", json.dumps(self._record(), indent=2)) + "\n")
         write_text(self.path / "config.toml", _SECRET.sub("***", to_toml(self.job.settings)))
         (self.path / "summary.json").unlink(missing_ok=True)
+
+    def _elsewhere(self) -> str | None:
+        return None if self.checkpoints == (self.path / "checkpoints").absolute() else str(self.checkpoints)
 
     def _record(self) -> dict[str, Any]:
         job, device = self.job, devices.choose(self.job.settings.device)
@@ -113,7 +159,8 @@ class RunFolder:
             "hardware": {"device": devices.describe(device), "ranks": collectives.ranks(), "cores": os.cpu_count()},
             "fingerprints": dict(job.fingerprints),
             "data": dict(job.facts),
-            "checkpoints": job.settings.checkpoints,
+            "checkpoints": self._elsewhere(),
+            "given": sorted(job.settings.given),
             "definition": definition(job),
         }
 
@@ -127,11 +174,12 @@ class RunFolder:
             "steps": progress.step,
             "tokens": progress.tokens,
             "flops": progress.flops,
+            "budget": progress.flops - 6 * _head_size(job) * progress.tokens,
             "parameters": job.model.parameter_count(),
             "active_parameters": job.model.active_parameter_count(),
             "train_seconds": progress.train_seconds,
             "tokens_per_s": statistics.median(progress.recent_rates or [0]),
-            "peak_memory_mb": devices.peak_memory_mb(device),
+            "peak_memory_mb": max(collectives.gather(devices.peak_memory_mb(device))),
             "eval": main_result(results) or None,
             "evaluations": results,
             "first_eval": main_result(progress.first_results) or None,
@@ -141,6 +189,17 @@ class RunFolder:
         if collectives.rank() == 0:
             write_json(self.path / "summary.json", summary)
         return summary
+
+
+def _has_checkpoints(folder: Folder) -> bool:
+    return any(name.startswith("step-") for name in names_in(folder))
+
+
+def _head_size(job: Job) -> int:
+    try:
+        return job.model.head().weight.numel()
+    except NotImplementedError:  # a model of the user's own, whose objective needs none
+        return 0
 
 
 def _brief(value: object) -> str:

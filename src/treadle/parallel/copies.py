@@ -1,0 +1,88 @@
+"""Adding up a gradient over the ranks that hold a copy of its parameter, or of the same shard of it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from treadle import collectives
+
+BUCKET_BYTES = 2**22
+"""Smaller gradients travel together, as each message has a fixed cost. Larger ones are added up in place."""
+
+
+class Bucket(NamedTuple):
+    group: dist.ProcessGroup
+    names: list[str]
+
+
+class Copies:
+    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
+        """Every rank calls this with the trained parameters that it holds."""
+        self.parameters, self.buckets = parameters, list(_buckets(parameters))
+        self._sent: list[tuple[Any, Tensor, list[Tensor]]] = []
+
+    @contextmanager
+    def sending_early(self) -> Iterator[None]:
+        """Around a step's last backward pass: each bucket leaves once it is complete, in one order on all ranks."""
+        done: dict[str, Tensor] = {}
+
+        def note(name: str, grad: Tensor | None) -> None:
+            if grad is not None:
+                done[name] = grad
+            while len(self._sent) < len(self.buckets) and done.keys() >= set(self.buckets[len(self._sent)].names):
+                self._send_next(done)
+
+        hooks = [
+            parameter.register_post_accumulate_grad_hook(lambda p, name=name: note(name, p.grad))
+            for name, parameter in self.parameters.items()
+        ]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    def add_up(self, gradients: Mapping[str, Tensor]) -> None:
+        while len(self._sent) < len(self.buckets):
+            self._send_next(gradients)
+        while self._sent:
+            pending, flat, grads = self._sent.pop(0)
+            pending.wait()
+            if flat is not grads[0]:
+                for grad, total in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
+                    grad.copy_(total.view_as(grad))
+
+    def _send_next(self, gradients: Mapping[str, Tensor]) -> None:
+        group, names = self.buckets[len(self._sent)]
+        grads = [collectives.local(gradients[name]) for name in names]
+        flat = grads[0].contiguous() if len(grads) == 1 else torch.cat([grad.flatten() for grad in grads])
+        self._sent.append((dist.all_reduce(flat, group=group, async_op=True), flat, grads))
+
+
+def _buckets(parameters: Mapping[str, Tensor]) -> Iterator[Bucket]:
+    """Copies are found by asking who holds what, which covers replicas, experts and a pipeline's tied ends alike."""
+    own = [(name, rows) for name, p in reversed(list(parameters.items())) if (rows := collectives.local_rows(p))]
+    holders, names = defaultdict(list), defaultdict(list)
+    for rank, parts in enumerate(collectives.gather(own)):
+        for part in parts:
+            holders[part].append(rank)
+    for part, ranks in holders.items():
+        names[tuple(ranks)].append(part[0])
+    for ranks in sorted(ranks for ranks in names if len(ranks) > 1):
+        group = dist.group.WORLD if len(ranks) == collectives.ranks() else dist.new_group(list(ranks))
+        small, size = [], 0
+        for name in names[ranks] if collectives.rank() in ranks else ():
+            if (nbytes := collectives.local(parameters[name]).nbytes) >= BUCKET_BYTES:
+                yield Bucket(group, [name])
+                continue
+            small.append(name)
+            if (size := size + nbytes) >= BUCKET_BYTES:
+                yield Bucket(group, small)
+                small, size = [], 0
+        if small:
+            yield Bucket(group, small)

@@ -1,0 +1,97 @@
+"""Expert parallelism: tokens travel to the ranks that hold their experts. N tokens, D width, K choices, X ranks."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from treadle.ops.experts import NONE
+from treadle.ops.ranges import named
+from treadle.parallel.recompute import kept
+
+Move = Callable[[Tensor], Tensor]
+
+
+class Dispatch:
+    """Stands in for the `forward` of routed experts, whose weights are then cut by expert over the group."""
+
+    def __init__(self, experts: nn.Module, group: dist.ProcessGroup, transport: str) -> None:
+        self.experts, self.group = experts, group
+        self.transport = self._ring if transport == "ring" else self._all_to_all
+        self.count = len(next(experts.parameters())) // group.size()
+        self.first = group.rank() * self.count
+        self.plain = copy.deepcopy(experts).to("meta")
+
+    @torch.compiler.disable
+    def __call__(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        """x [N, D]; choices, weights [N, K] -> [N, D]"""
+        return self.transport(x, choices, weights)
+
+    def _own_experts(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        choices = choices - self.first
+        choices = choices.where((choices >= 0) & (choices < self.count), NONE)
+        own = {name: stack.to_local() for name, stack in self.experts.named_parameters()}  # type: ignore[attr-defined]
+        return torch.func.functional_call(self.plain, own, (x, choices, weights))
+
+    def _all_to_all(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        """A token goes once to each rank that has any of its experts."""
+        size = self.group.size()
+        with named("experts/dispatch"):
+            owners = choices.div(self.count, rounding_mode="floor")  # NONE stays negative
+            wanted = (owners == torch.arange(size, device=x.device)[:, None, None]).any(-1)  # [X, N]
+            tokens, sent = wanted.nonzero()[:, 1], wanted.sum(1)
+            received = kept(lambda: self._trade([1] * size, [1] * size, sent))
+            there = partial(self._trade, sent.tolist(), received.tolist())
+            back = partial(self._trade, received.tolist(), sent.tolist())
+            arrived = _Travel.apply(there, back, *(values.index_select(0, tokens) for values in (x, choices, weights)))
+        results = self._own_experts(*arrived)
+        with named("experts/combine"):
+            (results,) = _Travel.apply(back, there, results)
+            return results.new_zeros(x.shape).index_add(0, tokens, results)
+
+    def _ring(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        """Every token goes to every rank. Sizes do not depend on the routing."""
+        with named("experts/dispatch"):
+            longest = kept(lambda: int(self._gather(choices.new_tensor([len(x)])).max()))
+            padding = (0, 0, 0, longest - len(x))
+            padded = F.pad(x, padding), F.pad(choices, padding, value=NONE), F.pad(weights, padding)
+            arrived = _Travel.apply(self._gather, self._scatter_sums, *padded)
+        results = self._own_experts(*arrived)
+        with named("experts/combine"):
+            return _Travel.apply(self._scatter_sums, self._gather, results)[0][: len(x)]
+
+    def _trade(self, sent: Sequence[int], received: Sequence[int], rows: Tensor) -> Tensor:
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        dist.all_to_all_single(arrived, rows.contiguous(), list(received), list(sent), self.group)
+        return arrived
+
+    def _gather(self, rows: Tensor) -> Tensor:
+        arrived = rows.new_empty(self.group.size() * len(rows), *rows.shape[1:])
+        dist.all_gather(list(arrived.chunk(self.group.size())), rows.contiguous(), self.group)
+        return arrived
+
+    def _scatter_sums(self, rows: Tensor) -> Tensor:
+        parts = list(rows.contiguous().chunk(self.group.size()))
+        dist.reduce_scatter(own := torch.empty_like(parts[0]), parts, group=self.group)
+        return own
+
+
+class _Travel(torch.autograd.Function):
+    """Moves tensors between ranks, and their gradients back. As one node, so that all ranks keep one order."""
+
+    @staticmethod
+    def forward(ctx: Any, there: Move, back: Move, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.back = back
+        ctx.save_for_backward(torch.empty(0))
+        return tuple(moved.detach() for moved in kept(lambda: [there(tensor) for tensor in tensors]))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors  # so that every rank recomputes the block now, whatever tokens it was sent
+        needed = ctx.needs_input_grad[2:]
+        return None, None, *(ctx.back(grad) if need else None for grad, need in zip(grads, needed, strict=True))

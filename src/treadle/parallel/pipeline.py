@@ -1,0 +1,166 @@
+"""The layout in which a rank holds some of the layers. PyTorch's schedules order the work."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed import pipelining
+
+from treadle.batch import PADDING, Batch
+from treadle.models.base import Chain, Output, run_blocks
+from treadle.ops import device as devices
+from treadle.ops.ranges import named
+from treadle.optim.optimizer import Optimizer
+from treadle.parallel.layout import Read, add, as_sums, weigh
+from treadle.parallel.sharded import Sharded
+
+Carried = tuple[Tensor, ...]
+"""What passes between stages: the residual stream [B, T, D], and the model's penalty so far."""
+
+
+class Stage(nn.Module):
+    """Some consecutive layers. Every stage reads the same rows, so only activations and their gradients travel."""
+
+    def __init__(self, layout: "Pipelined", index: int) -> None:
+        super().__init__()
+        self.layout, self.index, self.blocks = layout, index, layout.grid.blocks(index)
+        self.first, self.last = index == 0, index == layout.settings.layout.stages - 1
+        self.own = nn.ModuleList(layout.grid.modules(index))
+
+    def forward(self, *carried: Tensor, number: Tensor) -> Any:
+        """The last stage gives the loss of the numbered microbatch, or out of training the objective's measures."""
+        layout, model = self.layout, self.layout.model
+        assert isinstance(model, Chain)
+        batch = layout.batches[int(number)]
+        with devices.autocast(layout.device, layout.settings.precision):
+            x, penalty = (model.enter(batch), batch.weights.new_zeros(())) if self.first else carried
+            output = run_blocks(self.blocks, Output(x, {}, penalty.clone()), model.context(batch, None))
+            if not self.last:
+                add(layout.totals, as_sums(output.statistics))
+                return output.hidden, output.penalty
+            output = output._replace(hidden=model.leave(output.hidden))
+            with named("loss"):
+                if not model.training:
+                    return layout.objective.measure(model, batch, output)
+                terms = layout.objective.terms(model, batch, output)
+        loss, sums = weigh(terms, layout.scales, output.statistics)
+        add(layout.totals, sums)
+        return loss + 0 * penalty  # each input owes the stage before it a gradient
+
+
+class Pipelined(Sharded):
+    # What the stages work on, and what they report.
+    batches: list[Batch]
+    scales: Mapping[str, float]
+    totals: dict[str, Any]
+    _planned: tuple[int, torch.Size] | None = None
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        return [Stage(self, index) for index in self.grid.stages(self.rank)]
+
+    def roots(self) -> Sequence[tuple[nn.Module, Sequence[nn.Module]]]:
+        return [(stage, stage.blocks) for stage in self.stages]
+
+    def cut_step(self, read: Read, size: int, indivisible: bool) -> Iterable[Batch]:
+        """A schedule takes microbatches of one shape. An epoch's short last step is filled up with blank rows."""
+        count, rows = self.grid.microbatches(size, self.micro.rows, fixed=self.settings.micro_rows is not None)
+        start, stop = self.grid.rows(size, self.rank)
+        for first in range(start, start + count * rows, rows):
+            batch = read(first, min(first + rows, stop)) if first < stop else self.blank(read, size)
+            yield _padded(batch, rows, self.settings.seq_len or 1)
+
+    def run(self, batches: list[Batch], scales: Mapping[str, float], optimizer: Optimizer) -> dict[str, Any]:
+        batches = [batch.to(self.device) for batch in batches]
+        if self._planned != (plan := (len(batches), batches[0].tokens.shape)):
+            self.schedule, self._planned = self._schedule(batches), plan
+        self.batches, self.scales, self.totals = batches, scales, {}
+        optimizer.gradients()  # zeros to add to: a gradient that was put off would bring strides of its own
+        numbers = torch.arange(len(batches))
+        self.schedule.step(*[numbers] * self.stages[0].first, number=numbers, target=numbers, return_outputs=False)
+        self.reshard()
+        return self.totals
+
+    def _schedule(self, batches: list[Batch]) -> Any:
+        self.set_training(False)
+        with torch.no_grad():  # one pass shows the shapes, and so spares the schedule its own trial runs
+            _, ends = self._walk(batches[0])
+        self.reshard()
+        self.set_training(True)
+        # Without a way of its own to put weight gradients off, a stage takes them with the input's.
+        splits = self.grid.splits_backward(self.micro.recompute != "none")
+        stages = [
+            pipelining.PipelineStage(
+                stage,
+                stage.index,
+                self.settings.layout.stages,
+                self.device,
+                input_args=torch.arange(1) if stage.first else _examples(ends[stage.index - 1]),
+                output_args=_examples([batches[0].weights.new_zeros(())] if stage.last else ends[stage.index]),
+                group=self.mesh.get_group("pipeline"),
+                dw_builder=None if splits else lambda: lambda: None,
+            )
+            for stage in self.stages
+        ]
+        return make_schedule(self.settings.layout.schedule, stages, len(batches))
+
+    def measure_batch(self, batch: Batch) -> dict[str, Tensor]:
+        return self._walk(batch)[0]
+
+    def _walk(self, batch: Batch) -> tuple[dict[str, Tensor], dict[int, Carried]]:
+        """Forward only, which the schedules cannot all do. Gives any measures, and the stages' outputs seen here."""
+        self.batches, self.totals = [batch], {}
+        ends: dict[int, Any] = {-1: ()}
+        for stage in self.stages:
+            if stage.index - 1 not in ends:
+                ends[stage.index - 1] = self._receive(stage.index - 1)
+            ends[stage.index] = stage(*ends[stage.index - 1], number=torch.arange(1))
+            if not stage.last and stage.index + 1 not in self.grid.stages(self.rank):
+                self._send(ends[stage.index], stage.index + 1)
+        return ends.get(self.settings.layout.stages - 1, {}), ends
+
+    def _send(self, carried: Carried, stage: int) -> None:
+        dist.send_object_list([[(tensor.shape, tensor.dtype) for tensor in carried]], self._holder(stage))
+        for tensor in carried:
+            dist.send(tensor.contiguous(), self._holder(stage), self.mesh.get_group("pipeline"))
+
+    def _receive(self, stage: int) -> Carried:
+        header: list[Any] = [None]
+        dist.recv_object_list(header, self._holder(stage))
+        carried = tuple(torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in header[0])
+        for tensor in carried:
+            dist.recv(tensor, self._holder(stage), self.mesh.get_group("pipeline"))
+        return carried
+
+    def _holder(self, stage: int) -> int:
+        line = range(self.rank % self.grid.peers, self.ranks, self.grid.peers)
+        return next(rank for rank in line if stage in self.grid.stages(rank))
+
+
+def make_schedule(name: str, stages: list[Any], microbatches: int) -> Any:
+    options: dict[str, Any] = {"loss_fn": lambda loss, _: loss, "scale_grads": False}
+    if name == "1f1b":
+        return pipelining.Schedule1F1B(stages[0], microbatches, **options)
+    kinds: dict[str, Callable[..., Any]] = {
+        "zero-bubble": pipelining.ScheduleInterleavedZeroBubble,  # with one stage a rank, this is ZB-H1
+        "dualpipe-v": pipelining.ScheduleDualPipeV,
+    }
+    return kinds[name](stages, microbatches, **options)
+
+
+def _examples(tensors: Iterable[Tensor]) -> Carried:
+    return tuple(tensor.new_empty(tensor.shape).requires_grad_() for tensor in tensors)
+
+
+def _padded(batch: Batch, rows: int, slots: int) -> Batch:
+    margins = (0, slots - batch.tokens.shape[1], 0, rows - len(batch))
+    if not any(margins):
+        return batch
+    fillers = {"tokens": 0, "targets": 0, "weights": 0, "positions": 0, "documents": PADDING}
+    changes: dict[str, Any] = {name: F.pad(getattr(batch, name), margins, value=v) for name, v in fillers.items()}
+    return replace(batch, **changes)

@@ -1,0 +1,118 @@
+"""The layout in which a rank holds a part of each layer: some of its experts, some rows of its weights, or both.
+
+FSDP sums gradients over the shards. `copies.py` sums them over whatever replicas there are, once a step.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, Shard
+
+from treadle import collectives
+from treadle.batch import Batch
+from treadle.data.stream import Rows
+from treadle.models.moe import Experts
+from treadle.models.parameters import specs
+from treadle.models.placing import starting_values
+from treadle.models.weights import Weights, model_tensors
+from treadle.parallel.experts import Dispatch
+from treadle.parallel.grid import AXES
+from treadle.parallel.layout import Layout, Read
+
+
+class Sharded(Layout):
+    def roots(self) -> Sequence[tuple[nn.Module, Sequence[nn.Module]]]:
+        """The modules that this rank calls, each with its blocks."""
+        return [(self.task, self.model.blocks())]
+
+    def allocate(self, weights: Weights) -> None:
+        """A block at a time is filled and at once cut down to this rank's part, so the whole model never exists."""
+        self.mesh = init_device_mesh(self.device.type, self.grid.shape, mesh_dim_names=AXES)
+        self.peers = self._along("replica", "shard", "expert") or self.mesh.get_group("replica")
+        neighbours = self._along("pipeline"), self._along("replica", "expert"), self._along("replica")
+        collectives.arrange(collectives.Neighbours(*neighbours))
+        layout, roles, whole = self.settings.layout, specs(self.model), self.grid.never_sharded()
+        unfilled = {tensor: name for name, tensor in model_tensors(self.model).items()}
+
+        def take(tensor: Tensor, rows: slice = slice(None)) -> Tensor:
+            name = unfilled.pop(tensor)
+            source = weights if tensor.is_meta or name in weights else {name: tensor.detach}
+            values = starting_values(name, tensor.shape, roles.get(name), source, self.settings.seed, rows)
+            return values.to(self.device, tensor.dtype, copy=True, memory_format=torch.contiguous_format)
+
+        def fill(tensors: Iterable[Tensor]) -> None:
+            for tensor in filter(unfilled.__contains__, tensors):
+                _become(tensor, take(tensor))
+
+        fill(self.model.buffers())  # of all layers: they are small, and `after_step` may then treat all ranks alike
+        for root, blocks in self.roots():
+            for unit in (*blocks, root):
+                for module in unit.modules() if layout.expert > 1 and unit is not root else ():
+                    if isinstance(module, Experts):
+                        self._spread(module, take)
+                fill(unit.parameters())
+                if layout.shard > 1:
+                    self._shard(unit, whole)
+        for tensor in unfilled:  # other stages' layers
+            _become(tensor, torch.empty_like(tensor, device="meta"))
+        for module in self.model.modules():
+            for name, buffer in module.named_buffers(recurse=False):  # those that are not stored
+                setattr(module, name, buffer.to(self.device))
+
+    def _along(self, *axes: str) -> collectives.Group:
+        """The ranks that differ from this one only along these axes; None if there are no others."""
+        chosen = [AXES.index(axis) for axis in axes]
+        size = math.prod(self.grid.shape[axis] for axis in chosen)
+        if size in (1, self.ranks):
+            return None if size == 1 else dist.group.WORLD
+        ranks = torch.arange(self.ranks).view(self.grid.shape).movedim(chosen, list(range(-len(axes), 0)))
+        return dist.new_subgroups_by_enumeration(ranks.reshape(-1, size).tolist())[0]
+
+    def _spread(self, experts: Experts, take: Callable[[Tensor, slice], Tensor]) -> None:
+        mesh = self.mesh["expert"]
+        dispatch = Dispatch(experts, mesh.get_group(), self.settings.layout.transport)
+        own = slice(dispatch.first, dispatch.first + dispatch.count)
+        for module in experts.modules():
+            for name, stack in list(module.named_parameters(recurse=False)):
+                part = DTensor.from_local(take(stack, own), mesh, [Shard(0)], run_check=False)
+                module.register_parameter(name, nn.Parameter(part, stack.requires_grad))
+        experts.forward = dispatch  # type: ignore[method-assign]
+
+    def _shard(self, unit: nn.Module, whole: set[nn.Parameter]) -> None:
+        # A pipeline would gather a layer again for each microbatch, so it keeps its stages whole for the step.
+        reshard = False if self.settings.layout.pipeline > 1 else None
+        sharded = fully_shard(unit, mesh=self.mesh["shard"], reshard_after_forward=reshard, ignored_params=whole)
+        sharded.set_gradient_divide_factor(1.0)  # each term is already divided by its global count
+        sharded.set_force_sum_reduction_for_comms(True)
+        if hasattr(sharded, "set_reduce_scatter_unused_params"):
+            sharded.set_reduce_scatter_unused_params(True)
+
+    def cut(self, read: Read, size: int, indivisible: bool) -> Iterable[Batch]:
+        """Peers gather weights and trade tokens in each pass, so all run as many as the busiest."""
+        count = math.ceil(self.grid.rows(size, 0)[1] / (1 if indivisible else self.micro.rows))
+        own = self.micro.cut(read, *self.grid.rows(size, self.rank), indivisible)
+        return itertools.islice(itertools.chain(own, (self.blank(read, size) for _ in range(count))), count)
+
+    def measure(self, rows: Rows, adjust: Callable[[Batch], Batch] = lambda batch: batch) -> dict[str, Tensor]:
+        sums = super().measure(rows, adjust)
+        self.reshard()
+        return sums
+
+    def reshard(self) -> None:
+        """Weights that stay gathered after a forward pass would go stale when the shards change, as under an EMA."""
+        for root, blocks in self.roots():
+            for unit in (*blocks, root):
+                if isinstance(unit, FSDPModule):
+                    unit.reshard()
+
+
+def _become(tensor: Tensor, values: Tensor) -> None:
+    """In place, so that tied weights stay tied."""
+    fresh = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+    torch.utils.swap_tensors(tensor, fresh)
