@@ -40,7 +40,7 @@ def train(recipe: str | Path | Settings | Job, **changes: Any) -> dict[str, Any]
     train("quick", data="book.txt", optim={"lr": 0.01}).
     """
     if isinstance(recipe, Job):
-        if changes or (recipe.settings.ranks > 1 and not launch.is_worker()):
+        if changes or (launch.needs_launcher(recipe.settings)):
             raise SettingsError("A job takes its settings from job.settings, and its ranks from torchrun.")
         settings = recipe.settings
     else:
@@ -73,7 +73,7 @@ def _train_in(out: Path, recipe: object, settings: Settings) -> dict[str, Any]:
         settings = choose_length(settings, out, recipes.build)
     # Ranks join after reading the data, so that none waits in a collective while another fills the cache.
     job = recipe if isinstance(recipe, Job) else recipes.build(settings)
-    if settings.ranks > 1 and not launch.is_worker():
+    if launch.needs_launcher(settings):
         # Whatever can be refused is refused here: once, and before any process starts.
         make_layout(job.settings, job.model, job.objective)
         RunFolder(out, job).check()
@@ -83,7 +83,9 @@ def _train_in(out: Path, recipe: object, settings: Settings) -> dict[str, Any]:
     launch.join(settings)
     summary, epilogue = loop.train(job, out), job.epilogue
     del job  # the epilogue loads the model anew, and should find the memory free
-    if epilogue is not None and summary["status"] == "done" and "epilogue" not in summary and collectives.rank() == 0:
+    first = collectives.rank() == 0
+    launch.leave()
+    if epilogue is not None and summary["status"] == "done" and "epilogue" not in summary and first:
         loaded = load(out, device=settings.device, trust_remote_code=settings.trust_remote_code)
         summary["epilogue"] = epilogue(loaded)
         write_json(out / "summary.json", summary)

@@ -3,10 +3,10 @@
 import importlib
 import os
 import sys
-import traceback
 
 from treadle import __version__
 from treadle.errors import SettingsError, TreadleError, notice, suggestion
+from treadle.parallel.failure import fail
 
 COMMANDS = {
     "train": "Train a model. The same command again resumes.",
@@ -28,7 +28,7 @@ COMMANDS = {
 def main(argv: list[str] | None = None) -> None:
     words = sys.argv[1:] if argv is None else argv
     try:
-        _dispatch(words)
+        _run(words)
     except TreadleError as error:
         notice(f"treadle: {error}")
         sys.exit(error.exit_status)
@@ -38,13 +38,15 @@ def main(argv: list[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
         sys.exit(f"treadle: {error}. Mend that and run the same command again.")
-    except Exception:
-        if "RANK" not in os.environ:
-            raise
-        # A normal exit would wait for the other ranks, which wait for this one.
-        traceback.print_exc()
-        sys.stderr.flush()
-        os._exit(1)
+
+
+def _run(words: list[str]) -> None:
+    try:
+        _dispatch(words)
+    except Exception as error:
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            fail(error)  # a normal exit would wait for the other ranks, which wait for this one
+        raise
 
 
 def _dispatch(words: list[str]) -> None:

@@ -21,13 +21,13 @@ class Arguments(ReadArguments, LoadArguments):
 
 def main(words: list[str]) -> None:
     arguments = parse(Arguments, "eval", words)
-    from treadle.report.console import in_words
+    from treadle.report.console import confusions, in_words
 
     options = values_of(arguments, ReadArguments) | ({"seq_len": arguments.seq_len} if arguments.seq_len else {})
     result = arguments.load().evaluate(*options.pop("data"), loops=arguments.loops, **options)
     if arguments.json:
         print(json.dumps(result))
         return
-    print(f"{in_words(result)}, over {result['tokens']:,} targets")
+    print(f"{in_words(result)}, over {result['tokens']:,} targets", *confusions(result), sep="\n")
     for name, figures in result["sources"].items() if len(result["sources"]) > 1 else ():
         print(f"  {name}: {in_words(figures)}")

@@ -11,7 +11,7 @@ def main(words: list[str]) -> None:
     settings, _ = parse_recipe("train", words)
     from treadle import api
     from treadle.parallel.launch import is_worker
-    from treadle.report.console import in_words
+    from treadle.report.console import confusions, in_words
 
     if settings.ranks > 1:
         os.environ.setdefault("TREADLE_COMMAND", json.dumps(sys.argv))  # the ranks record what the user typed
@@ -22,7 +22,7 @@ def main(words: list[str]) -> None:
     print(f"{summary['status'].capitalize()}: {summary['steps']:,} steps, {summary['train_seconds']:.1f} s{place}.")
     if summary["eval"] and summary["status"] == "done":
         before = f" (at the start: {in_words(summary['first_eval'])})" if summary["first_eval"] else ""
-        print(f"Held out: {in_words(summary['eval'])}{before}.")
+        print(f"Held out: {in_words(summary['eval'])}{before}.", *confusions(summary["eval"]), sep="\n")
     for line in summary.get("epilogue", {}).get("lines", ()):
         print(line)
     for sample in summary.get("epilogue", {}).get("samples", ())[:1]:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from treadle.collectives import local, map_matrices, vector_norms
+from treadle.collectives import local, map_matrices, owners, vector_norms
 from treadle.ops.device import compute_dtype
 from treadle.ops.twins import slow
 from treadle.optim.newton_schulz import MUON_ROUNDS, MUONH_ROUNDS, newton_schulz
@@ -116,5 +116,5 @@ def _by_shape(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
     for index, tensor in enumerate(tensors):
         groups[tensor.shape, getattr(tensor, "placements", None)].append(index)
     for (shape, _), indices in groups.items():
-        size = 1 if slow() else max(1, STACK_VALUES // shape.numel())
+        size = 1 if slow() else max(1, STACK_VALUES // shape.numel()) * owners(tensors[indices[0]])
         yield from (indices[start : start + size] for start in range(0, len(indices), size))

@@ -35,6 +35,13 @@ class Console:
 def in_words(result: Mapping[str, Any]) -> str:
     """An evaluation's main figures."""
     forms = {"loss": "loss {:.4f}", "bpb": "{:.4f} bits per byte", "accuracy": "accuracy {:.2%}"}
-    forms |= {"macro_f1": "macro F1 {:.4f}", "exact_match": "exact match {:.1%}"}
+    forms |= {"macro_f1": "macro F1 {:.4f}", "exact_match": "exact match {:.1%}", "masked_loss": "loss at MASK {:.4f}"}
     figures = [form.format(result[key]) for key, form in forms.items() if result.get(key) is not None]
     return ", ".join(figures) or "no targets"
+
+
+def confusions(result: Mapping[str, Any]) -> list[str]:
+    """Lines on the labels that a classifier mixes up most."""
+    pairs = result.get("most_confused", ())[:5]
+    lines = [f"  {pair['label']!r} taken for {pair['predicted']!r}: {pair['count']}" for pair in pairs]
+    return ["Most confused:", *lines] if lines else []
