@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import assert_identical, job, logged, refused, run, story, summary, weights, write_ids
 
+import treadle
 from treadle.report.metrics import read_metrics
 
 SHAPE = {
@@ -172,21 +173,8 @@ def test_a_small_balancing_group_is_warned_of(capsys):
 @pytest.mark.slow
 def test_a_short_laptop_run_learns_and_balances(shared, tmp_path):
     """A twin, in seconds, of the run in docs/experts.md."""
-    data = ("--data", shared / "data/prose/the_time_machine.txt", "--eval-rows", 16)
-    shape = ("--model.hidden-size", 32, "--model.num-hidden-layers", 2, "--model.moe-intermediate-size", 16)
-    run(
-        "train",
-        "moe-laptop",
-        *data,
-        *shape,
-        "--tokenizer",
-        "bytes",
-        "--batch-rows",
-        8,
-        "--steps",
-        40,
-        "--out",
-        tmp_path,
-    )
-    assert summary(tmp_path)["eval"]["bpb"] < 4.0  # the frequencies of bytes alone give 4.4
-    assert logged(tmp_path, "router/idle")[40] == 0 and logged(tmp_path, "router/busiest")[40] < 1.5
+    shape = {"hidden_size": 32, "num_hidden_layers": 2, "moe_intermediate_size": 16, "initializer_range": 0.3}
+    data = shared / "data/prose/the_time_machine.txt"
+    treadle.train("moe-laptop", data=data, model=shape, tokenizer="bpe:512", batch_rows=8, steps=60, out=tmp_path)
+    assert summary(tmp_path)["eval"]["bpb"] < 3.5
+    assert logged(tmp_path, "router/idle")[60] == 0 and logged(tmp_path, "router/busiest")[60] < 1.5

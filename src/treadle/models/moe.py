@@ -154,8 +154,12 @@ class Block(nn.Module):
         if self.shared_expert is not None:
             with named("shared expert"):
                 x = x + self.shared_expert(normed)
-        sums = {self.prefix + name: value for name, value in routed.statistics.items()}
-        return Output(x + routed.hidden, sums, routed.penalty)
+        return routed._replace(hidden=x + routed.hidden)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Output:
+        # The layer's number joins the keys out here, so that all layers share one compiled forward pass.
+        output = super().__call__(*arguments, **keywords)
+        return output._replace(statistics={self.prefix + name: value for name, value in output.statistics.items()})
 
 
 class Body(nn.Module):

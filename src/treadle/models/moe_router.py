@@ -8,12 +8,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.models.parameters import Init, Role, Spec, declare
-from treadle.ops.experts import NONE
-from treadle.ops.layers import at_least_fp32
+from treadle.ops.experts import NONE, exact_product
 from treadle.settings.moe import MoeModelSettings
 
 
@@ -40,8 +38,7 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor, real: Tensor) -> Routing:
         """x [B, T, D], real [B, T]. In fp32 throughout: in bf16, near ties would be ties."""
-        with torch.autocast(x.device.type, enabled=False):
-            scores = F.linear(at_least_fp32(x), at_least_fp32(self.weight))
+        scores = exact_product(x, self.weight)
         left, best = scores.detach() + self.bias, []
         for _ in range(self.config.num_experts_per_tok):  # as quick as topk, which may break ties either way
             best.append(left.max(-1, keepdim=True).indices)

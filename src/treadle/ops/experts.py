@@ -1,11 +1,13 @@
 """Sending tokens through their experts. N tokens, D width, E experts of inner width I, K choices, R = N * K rows."""
 
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.ops.layers import at_least_fp32, product_dtype
 from treadle.ops.ranges import named
 from treadle.ops.twins import slow
 
@@ -15,20 +17,17 @@ NONE = -1
 
 def run_experts(x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     """x [N, D]; choices, weights [N, K]; gate, up [E, I, D]; down [E, D, I] -> the weighted sums [N, D]."""
-    device = x.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-    x, gate, up, down = (tensor.to(dtype) for tensor in (x, gate, up, down))  # grouped products ignore autocast
-    with torch.autocast(device, enabled=False):
-        if slow() or not _has_grouped_product(gate):
-            return _one_by_one(x, choices, weights, gate, up, down)
-        if torch.compiler.is_compiling() and device == "cpu":  # the compiler knows only CUDA's grouped product
-            return torch.compiler.disable(_Grouped.apply)(x, choices, weights, gate, up, down)
-        return _Grouped.apply(x, choices, weights, gate, up, down)
+    x, gate, up, down = (tensor.to(product_dtype(x)) for tensor in (x, gate, up, down))
+    if slow() or not _has_grouped_product(gate):
+        return _one_by_one(x, choices, weights, gate, up, down)
+    if torch.compiler.is_compiling() and x.is_cpu:  # the compiler knows only an accelerator's grouped product
+        return torch.compiler.disable(_grouped)(x, choices, weights, gate, up, down)
+    return _grouped(x, choices, weights, gate, up, down)
 
 
 def _has_grouped_product(stack: Tensor) -> bool:
-    dtypes = {"cpu": (torch.float32, torch.bfloat16), "cuda": (torch.bfloat16,)}.get(stack.device.type, ())
-    return stack.dtype in dtypes and all(size * stack.element_size() % 16 == 0 for size in stack.shape[1:])
+    has_kernel = stack.dtype == torch.bfloat16 or (stack.dtype == torch.float32 and stack.is_cpu)
+    return has_kernel and not stack.is_mps and all(size * stack.element_size() % 16 == 0 for size in stack.shape[1:])
 
 
 def _one_by_one(x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
@@ -41,20 +40,33 @@ def _one_by_one(x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: T
     return total
 
 
-class _Sorting:
+def _grouped(x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    with named("experts/dispatch"):
+        chosen, experts = choices != NONE, torch.arange(len(gate), device=x.device)
+        keys, order = choices.where(chosen, len(gate)).flatten().sort(stable=True)
+        ends = torch.searchsorted(keys, experts, right=True, out_int32=True)
+        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+        order = order[: int(ends[-1])] if x.is_cpu else order
+    return _Grouped.apply(x, weights, gate, up, down, *_Sorting(chosen, order, order // choices.shape[1], places, ends))
+
+
+class _Sorting(NamedTuple):
     """A row for each choice, sorted by expert.
 
     Choices of NONE sort last, where no product reaches them. A CPU cuts them off. An accelerator would have to wait
     for their number, so it keeps the rows, and what they hold is never read.
     """
 
-    def __init__(self, choices: Tensor, experts: int) -> None:
-        self.chosen = choices != NONE
-        keys, order = torch.where(self.chosen, choices, experts).flatten().sort(stable=True)
-        self.ends = torch.searchsorted(keys, torch.arange(experts, device=keys.device), right=True, out_int32=True)
-        self.places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=keys.device))
-        self.order = order[: int(self.ends[-1])] if choices.is_cpu else order
-        self.tokens = self.order // choices.shape[1]
+    chosen: Tensor
+    """[N, K] False for NONE."""
+    order: Tensor
+    """[R] each row's choice."""
+    tokens: Tensor
+    """[R] each row's token."""
+    places: Tensor
+    """[N * K] each choice's row."""
+    ends: Tensor
+    """[E] where each expert's rows end."""
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         """[R, m] by [E, m, n] -> [R, n], each row by its expert's matrix; or [m, R] by [R, n] -> [E, m, n]."""
@@ -71,7 +83,7 @@ class _Sorting:
     def by_token(self, rows: Tensor) -> Tensor:
         """[R, m] -> [N, m], the sum of each token's rows. It gathers, as a scatter would add in no fixed order."""
         if not rows.is_cpu:
-            return self.by_choice(rows).sum(1)
+            return self.by_choice(rows).sum(1, dtype=rows.dtype)  # autocast would widen it
         counts = self.chosen.sum(1)
         return F.embedding_bag(self.places[self.chosen.flatten()], rows, counts.cumsum(0) - counts, mode="sum")
 
@@ -80,23 +92,22 @@ class _Grouped(torch.autograd.Function):
     """Keeps two [R, I] tensors for the backward pass, where autograd would keep four of those and two of [R, D]."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Any:
+    def forward(ctx: Any, x: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor, *indices: Tensor) -> Any:
+        sorting = _Sorting(*indices)
         with named("experts/dispatch"):
-            sorting = _Sorting(choices, len(gate))
             rows = x.index_select(0, sorting.tokens)
             shares = weights.flatten()[sorting.order, None].to(x.dtype)  # [R, 1]
         with named("experts/compute"):
             gates, ups = sorting.product(rows, gate.mT), sorting.product(rows, up.mT)
             results = sorting.product(F.silu(gates).mul_(ups).mul_(shares), down.mT)
-        ctx.sorting = sorting
-        ctx.save_for_backward(x, shares, gates, ups, gate, up, down)
+        ctx.save_for_backward(x, shares, gates, ups, gate, up, down, *indices)
         with named("experts/combine"):
             return sorting.by_token(results)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, shares, gates, ups, gate, up, down = ctx.saved_tensors
-        sorting, trained = ctx.sorting, any(ctx.needs_input_grad[3:])
+        x, shares, gates, ups, gate, up, down, *indices = ctx.saved_tensors
+        sorting, trained = _Sorting(*indices), any(ctx.needs_input_grad[2:5])
         d_results = grad.index_select(0, sorting.tokens)
         d_inner = sorting.product(d_results, down)
         opened = F.silu(gates)
@@ -107,7 +118,14 @@ class _Grouped(torch.autograd.Function):
         d_ups = opened.mul_(d_inner.mul_(shares))
         d_gates = torch.ops.aten.silu_backward(d_inner.mul_(ups), gates)
         d_x = sorting.by_token(sorting.product(d_gates, gate)) + sorting.by_token(sorting.product(d_ups, up))
-        if not trained:
-            return d_x, None, d_weights, None, None, None
-        rows = x.index_select(0, sorting.tokens)
-        return d_x, None, d_weights, sorting.product(d_gates.T, rows), sorting.product(d_ups.T, rows), d_down
+        d_gate = d_up = None
+        if trained:
+            rows = x.index_select(0, sorting.tokens)
+            d_gate, d_up = sorting.product(d_gates.T, rows), sorting.product(d_ups.T, rows)
+        return d_x, d_weights, d_gate, d_up, d_down, *[None] * len(indices)
+
+
+def exact_product(x: Tensor, weight: Tensor) -> Tensor:
+    """A projection in fp32, whatever the rest computes in."""
+    with torch.autocast(x.device.type, enabled=False) if not x.is_meta else nullcontext():
+        return F.linear(at_least_fp32(x), at_least_fp32(weight))
