@@ -226,11 +226,13 @@ def test_a_rank_without_rows_adds_nothing(build):
 
 
 @both
-def test_bf16_stays_near_the_definition(build, family):
-    exact, narrow = (build(family, moved=False, kl_base=0.5, precision=name)[0] for name in ("fp32", "bf16"))
-    assert {p.dtype for p in narrow.job.model.parameters()} == {torch.bfloat16}
-    assert narrow.backward(0).loss == pytest.approx(exact.backward(0).loss, rel=5e-3)
-    assert relative_error(narrow.optimizer.gradients(), exact.optimizer.gradients()) < 0.1
+def test_bf16_stays_near_the_definition_in_bf16(build, family):
+    shared, whole = (build(family, moved=False, kl_base=0.5, precision="bf16")[0] for _ in range(2))
+    assert {p.dtype for p in shared.job.model.parameters()} == {torch.bfloat16}
+    with slow_twins():
+        loss = whole.backward(0).loss
+    assert shared.backward(0).loss == pytest.approx(loss, rel=5e-3)
+    assert relative_error(shared.optimizer.gradients(), whole.optimizer.gradients()) < 0.1
 
 
 def test_kl_runs_from_the_base_to_the_model():

@@ -22,7 +22,7 @@ from treadle.models.folder import Stored
 from treadle.models.writer import Writer
 from treadle.models.writer_state import State, advance, read
 from treadle.objectives.writer import WriterObjective
-from treadle.ops.loss import Head
+from treadle.ops.loss import Head, log_probabilities
 from treadle.recipes.writer import LONGEST_DEFAULT_ITEM, grouped
 from treadle.settings.sampling import Sampling
 from treadle.settings.values import changed
@@ -62,6 +62,19 @@ class Loaded(LoadedModel):
         sets, _ = grouped(records, self.layout, settings, "evaluation", ", ".join(settings.data))
         return self._measure(WriterObjective(self.layout.tokenizer.byte_lengths), sets, settings, loops)
 
+    def score(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[dict[str, Any]]:
+        """For each record, a list for each of its fields, kept or not."""
+        self._check_loops(loops)
+        settings = self._settings(data, options, 1)
+        files = [file for source in find_sources(settings.data) for file in source.files]
+        for record in read_records(files, ReadOptions.of(settings, "contexts")):
+            try:
+                reading = self.read(record.fields["context"])
+                found = [reading.logprobs(field["prompt"], field["target"]) for field in record.fields["fields"]]
+            except InputError as error:
+                raise InputError(f"{record.place}: {error}") from error
+            yield {"logprobs": found}
+
     def example(self, passage: Passage) -> dict[str, Any]:
         """For the end of a run: what is written for one held-out field."""
         (prompt, target), decode = passage.fields[0], self.layout.tokenizer.decode
@@ -87,14 +100,9 @@ class Reading:
         """[vocabulary] the reader's, for the token after the context."""
         return self._loaded.model.head().logits(self.hidden[-1])
 
-    @torch.no_grad()
     def query(self, text: str) -> Tensor:
         """[tokens, width] the reader's last hidden states for a text that continues the context."""
-        ids = self._loaded.layout.tokenizer.encode(text)
-        self._check_prompt(ids)
-        return _Continuation(self._loaded.model.reader, self._state)(
-            Batch.of_documents([ids]).to(self.hidden.device)
-        ).hidden[0]
+        return self._hidden(self._loaded.model.reader, self._loaded.layout.tokenizer.encode(text))
 
     def ask(self, text: str, **sampling: Any) -> str:
         """What the reader, with its own weights, generates after the context and the text."""
@@ -108,6 +116,14 @@ class Reading:
         """The same, piece by piece."""
         return self.follow(self._loaded.layout.prompt(prompt), writes=True, **sampling)
 
+    def logprobs(self, prompt: str, target: str) -> list[float]:
+        """The writer's, of each token of the target and of the end token."""
+        model, layout = self._loaded.model, self._loaded.layout
+        ids, wanted = layout.prompt(prompt), layout.target(target)
+        self._check_prompt(ids)
+        hidden = self._hidden(model.writer, ids + wanted[:-1])[-len(wanted) :]
+        return log_probabilities(hidden, model.head(), torch.tensor(wanted, device=hidden.device)).tolist()
+
     def follow(self, ids: Sequence[int], writes: bool, **sampling: Any) -> Iterator[str]:
         loaded, chosen = self._loaded, changed(Sampling(), sampling)
         loaded._check_loops(chosen.loops)
@@ -119,9 +135,14 @@ class Reading:
         # A target is tokenized by itself, so it is decoded by itself.
         return loaded.reader.as_text((token for token in new if token not in stops), after=() if writes else ids)
 
+    @torch.no_grad()
+    def _hidden(self, model: Model, ids: Sequence[int]) -> Tensor:
+        self._check_prompt(ids)
+        return _Continuation(model, self._state)(Batch.of_documents([ids]).to(self._loaded.device)).hidden[0]
+
     def _check_prompt(self, ids: Sequence[int]) -> None:
         if not ids:
-            raise InputError("The prompt is empty, and needs at least one token. Say what to write with --prompt.")
+            raise InputError("The prompt is empty, and needs at least one token. Say in it what to write.")
         self._room(len(ids))
 
     def _room(self, more: int) -> float:

@@ -186,6 +186,7 @@ def _as_one_text(run: Callable[[Batch, Tensor], Tensor], batch: Batch) -> Tensor
         for n in range(len(batch))
     ]
     items, starts = Batch.of_documents(texts).to(device), contexts.real.sum(1, keepdim=True)
-    hidden = run(items, items.positions >= starts)
+    # Padding passes for text, which causality hides, so the batch reaches each module in this very shape.
+    hidden = run(replace(items, documents=torch.zeros_like(items.documents)), items.positions >= starts)
     slots = (starts + torch.arange(batch.tokens.shape[1], device=device)).clamp(max=hidden.shape[1] - 1)
     return hidden[torch.arange(len(batch), device=device)[:, None], slots]

@@ -1,0 +1,56 @@
+"""A writer's step with each context read once, against one that runs each item whole, on the same groups in turns.
+
+python benchmarks/shared_context.py [--init MODEL --data FILE] [--steps N]
+
+Both are full steps, with the update and with the fast operators. Without --init the reader is a small random Llama.
+Without --data the groups are random, with four fields that together are as long as their context.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+from common import show, write_config
+
+from treadle import recipes
+from treadle.models.base import Output
+from treadle.settings.load import load
+from treadle.trainee import Trainee
+
+LLAMA = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
+LLAMA |= {"num_attention_heads": 4, "vocab_size": 4096}
+
+
+def timed(trainee: Trainee, step: int) -> tuple[float, float]:
+    """Wall and CPU seconds."""
+    wall, cpu = time.perf_counter(), time.process_time()
+    trainee.step(step)
+    return time.perf_counter() - wall, time.process_time() - cpu
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--init")
+    parser.add_argument("--data", nargs="*", default=[])
+    parser.add_argument("--seq-len", type=int, default=1024)
+    parser.add_argument("--steps", type=int, default=5)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        init = arguments.init or str(write_config(Path(scratch) / "reader", LLAMA))
+        shape = {"seq_len": arguments.seq_len, "batch_rows": 1, "steps": arguments.steps + 1, "recompute": "none"}
+        trainee = Trainee(recipes.build(load("writer", {"init": init, "data": arguments.data, **shape})))
+    model, shared, whole = trainee.job.model, [], []
+    trainee.step(arguments.steps)  # warming up
+    for step in range(arguments.steps):
+        shared.append(timed(trainee, step))
+        with patch.object(model, "forward", lambda batch: Output(model.whole(batch))):
+            whole.append(timed(trainee, step))
+    (wall, cpu), (whole_wall, whole_cpu) = (map(sum, zip(*times, strict=True)) for times in (shared, whole))
+    each = [round(theirs[1] / ours[1], 2) for ours, theirs in zip(shared, whole, strict=True)]
+    show(speed=whole_wall / wall, speed_by_cpu_time=whole_cpu / cpu, each_step=each, cpu_seconds=cpu / arguments.steps)
+
+
+if __name__ == "__main__":
+    main()
