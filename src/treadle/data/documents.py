@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from treadle.batch import PADDING, Batch
+from treadle.batch import Batch
+from treadle.data import packing
 from treadle.data.stream import Rows
 from treadle.seeds import numpy_generator
 
 NO_LABEL = -1
 START, LENGTH, ARRAY, LABEL, ALONE = range(5)
+ARRAY_SPAN = 2**44
 
 
 @dataclass(frozen=True)
@@ -62,10 +64,6 @@ class Documents:
         table[:, LABEL] = labels
         return replace(self, table=table)
 
-    def ids(self, index: int) -> np.ndarray:
-        start, length, array, *_ = self.table[index].tolist()
-        return self.arrays[array][start : start + length]
-
     def shuffled(self, seed: int) -> Documents:
         return self[numpy_generator(seed, "documents").permutation(len(self))]
 
@@ -81,34 +79,37 @@ class Documents:
         return replace(self, table=table)
 
 
-class DocumentRows(Rows):
+class _Arrays:
+    """Several arrays as one: each begins at its own multiple of ARRAY_SPAN."""
+
+    def __init__(self, arrays: Sequence[Any]) -> None:
+        self.arrays = arrays
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        number, start = divmod(span.start, ARRAY_SPAN)
+        return self.arrays[number][start : start + span.stop - span.start]
+
+
+class DocumentRows(packing.Packed):
     """A row takes documents until one does not fit. A label is the target of its document's first slot."""
 
     def __init__(self, documents: Documents, seq_len: int) -> None:
-        self.documents, self.seq_len = documents.cut(seq_len), seq_len
-        room = np.cumsum(np.where(self.documents.table[:, ALONE], seq_len, self.documents.lengths))
-        self.firsts, used = [0], 0
-        while self.firsts[-1] < len(room):
-            self.firsts.append(int(room.searchsorted(used + seq_len, side="right")))
-            used = room[self.firsts[-1] - 1]
-
-    def __len__(self) -> int:
-        return len(self.firsts) - 1
+        pieces = documents.cut(seq_len)
+        room = np.cumsum(np.where(pieces.table[:, ALONE], seq_len, pieces.lengths))
+        rows, first, used = [], 0, 0
+        while first < len(room):
+            rows.append(range(first, first := int(room.searchsorted(used + seq_len, side="right"))))
+            used = room[first - 1]
+        starts = pieces.table[:, ARRAY] * ARRAY_SPAN + pieces.table[:, START]
+        super().__init__(packing.Documents(_Arrays(pieces.arrays), starts, pieces.lengths), seq_len, rows=rows)
+        self.labels = pieces.labels
 
     def take(self, indices: np.ndarray) -> Batch:
-        tokens, targets, positions = np.zeros((3, len(indices), self.seq_len), np.int64)
-        documents, weights = np.full(tokens.shape, PADDING), np.zeros(tokens.shape, np.float32)
-        for row, index in enumerate(indices.tolist()):
-            start = 0
-            for number, document in enumerate(range(self.firsts[index], self.firsts[index + 1])):
-                ids, label = self.documents.ids(document), self.documents.labels[document]
-                slots = row, slice(start, start + len(ids))
-                tokens[slots], documents[slots], positions[slots] = ids, number, np.arange(len(ids))
-                if label != NO_LABEL:
-                    targets[row, start], weights[row, start] = label, 1
-                start += len(ids)
-        fields = {"tokens": tokens, "targets": targets, "weights": weights, "documents": documents}
-        return Batch(**{name: torch.from_numpy(values) for name, values in (fields | {"positions": positions}).items()})  # type: ignore[arg-type]
+        batch = super().take(indices)
+        targets = torch.full_like(batch.tokens, NO_LABEL)
+        labels = self.labels[[document for index in indices for document in self.rows[index]]]
+        targets[batch.real & (batch.positions == 0)] = torch.from_numpy(labels)
+        return replace(batch, targets=targets.clamp(min=0), weights=(targets != NO_LABEL).float())
 
 
 class RandomDocuments(Rows):

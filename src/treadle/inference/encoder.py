@@ -77,7 +77,7 @@ class Loaded(Bidirectional):
         texts = re.split("|".join(map(re.escape, {*MASKS, str(tokenizer.special("mask"))})), prompt)
         if len(texts) == 1:
             raise InputError('An encoder fills masks, and the prompt has none. Write one as in "It is [MASK] here."')
-        if len(tokenizer.encode("a a")) == 2:  # a space is part of the token that follows it
+        if tokenizer.byte_lengths.max() > 1:  # tokens are words, and a space is part of the one that follows it
             texts = [*(text.removesuffix(" ") for text in texts[:-1]), texts[-1]]
         ids = [token for text in texts for token in (masker.mask_id, *tokenizer.encode(text))]
         ids, ordinary = [*tokenizer.start_ids, *ids[1:], tokenizer.eos_id], torch.from_numpy(masker.ordinary)

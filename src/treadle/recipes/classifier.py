@@ -47,9 +47,8 @@ def build(settings: ClassifierSettings) -> Job:
     tokenizer, seconds = find_tokenizer(settings, start, sources, options, learned=not mnli)
     base: Any = start.model if start else None
     if own := base is None or isinstance(base, Encoder):
-        base = Encoder(
-            with_vocabulary(base.config if base else settings.model, tokenizer), labels=base and base.labels or ()
-        )
+        config, before = (base.config, base.labels) if base else (settings.model, ())
+        base = Encoder(with_vocabulary(config, tokenizer), labels=before)
         settings = settings if start else replace(settings, model=base.config)
     check_fits(tokenizer, base.vocab_size)
     limit = min(settings.seq_len or LONGEST_ROW, base.context_length or 10**9)
@@ -110,18 +109,19 @@ def numbered(parts: Sequence[Examples], labels: Sequence[str]) -> Documents:
 def _labels(parts: Sequence[Examples], before: Sequence[str], settings: ClassifierSettings) -> list[str]:
     """Those of the training data. Numbers may leave gaps, and a classifier of --init keeps the order of its own."""
     wanted, names = settings.num_labels, in_order(name for part in parts for name in part.names)
-    if wanted is not None and all(name.isdecimal() and int(name) < wanted for name in names):
-        names = in_order([*names, *map(str, range(wanted))])
+    if wanted is not None and "0" in (names or ["0"]) and all(map(str.isdecimal, names)):
+        names = [str(number) for number in range(wanted)]
     if not parts:
         return names or list(before) or ["0", "1"]
+    file = parts[0].place(0).rpartition(", ")[0]
     if wanted is not None and len(names) != wanted:
         raise InputError(
-            f"{parts[0].place(0).rpartition(', ')[0]}: --num-labels is {wanted}, but the data has the {len(names)} "
+            f"{file}: --num-labels is {wanted}, but the data has the {len(names)} "
             f"labels {', '.join(names[:10])}{', ...' * (len(names) > 10)}. Correct them, or give --num-labels None."
         )
     if len(used := np.unique(numbered(parts, names).labels)) < 2:
         raise InputError(
-            f"{parts[0].place(0).rpartition(', ')[0]}: every example has the label {names[used[0]]!r}, and a classifier "
+            f"{file}: every example has the label {names[used[0]]!r}, and a classifier "
             "needs at least two classes. Add examples of another, or name the right column with --columns label=NAME."
         )
     return list(before) if set(before) == set(names) else names
