@@ -173,12 +173,22 @@ def _copies(tensor: Tensor) -> Group:
 def map_matrices(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
     """Apply `function`, [N, rows, columns] -> the same, to every whole matrix in tensors of one shape.
 
-    One rank computes each matrix. Every rank gets its own part of the results, to go with `local(tensor)`.
+    One rank computes each matrix. The results are sharded as the tensors are, and may have taken their memory.
     """
     like, stacked = tensors[0], torch.stack([local(tensor) for tensor in tensors])
     if like.ndim > 2 or not _shards(like):
-        return list(_among_copies(function, stacked.flatten(0, -3), _copies(like)).view_as(stacked))
-    (group,), count, height = _shards(like), len(tensors), len(like)
+        results = list(_among_copies(function, stacked.flatten(0, -3), _copies(like)).view_as(stacked))
+    else:
+        results = list(_among_shards(function, stacked, like))
+    if not _shards(like):
+        return results
+    torch._foreach_copy_([local(tensor) for tensor in tensors], results)
+    return list(tensors)
+
+
+def _among_shards(function: Callable[[Tensor], Tensor], stacked: Tensor, like: Tensor) -> Tensor:
+    """Each rank has some rows of all these matrices."""
+    (group,), count, height = _shards(like), len(stacked), len(like)
     shards, own = group.size(), len(chunk(range(count), group.size(), group.rank()))
     each, rows = math.ceil(count / shards), math.ceil(height / shards)
 
@@ -191,7 +201,7 @@ def map_matrices(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]
     whole = swap(padded.unflatten(0, (shards, each))).transpose(0, 1).flatten(1, 2)
     whole[:own, :height] = _among_copies(function, whole[:own, :height], _copies(like))
     returned = swap(whole.unflatten(1, (shards, rows)).transpose(0, 1)).flatten(0, 1)
-    return list(returned[:count, : stacked.shape[1]])
+    return returned[:count, : stacked.shape[1]]
 
 
 def _among_copies(function: Callable[[Tensor], Tensor], matrices: Tensor, group: Group) -> Tensor:
