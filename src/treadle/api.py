@@ -97,10 +97,13 @@ def check(recipe: str | Path | Settings | Callable[[], Job], **changes: Any) -> 
     from treadle import checks
 
     if not callable(recipe):
-        return checks.run(functools.partial(recipes.build, load_settings(recipe, changes)))
+        settings = _with_data(load_settings(recipe, changes))
+        if settings.minutes is not None:  # no twin depends on the length
+            settings = override(settings, {"steps": 100})
+        return checks.run(functools.partial(recipes.build, settings))
     if changes:
         raise SettingsError("A job takes its settings from job.settings.")
-    return checks.run(recipe)
+    return checks.run(recipe, launchable=False)
 
 
 def load(

@@ -97,9 +97,10 @@ class Batch:
         pieces = -(-length // max_tokens)
         even = torch.arange(1, pieces + 1) * length / pieces
         cuts = ends[(ends - even[:, None]).abs().argmin(1)].unique().tolist()
-        return [self._slots(start, stop) for start, stop in zip([0, *cuts], cuts, strict=False)]
+        return [self.slots(start, stop) for start, stop in zip([0, *cuts], cuts, strict=False)]
 
-    def _slots(self, start: int, stop: int) -> Batch:
+    def slots(self, start: int, stop: int) -> Batch:
+        """Slots [start, stop) of each row."""
         return self._map(lambda values: values[:, start:stop])
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Batch:
