@@ -51,6 +51,10 @@ class Examples:
     def records(self) -> int:
         return len(np.unique(self.table["record"]))
 
+    @property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.table["hash"].tobytes()).hexdigest()
+
     def hold_out(self, share: float) -> tuple[Examples, Examples]:
         """The records with the lowest lots go whole to the second part: at least one, and never the only one."""
         records, first = np.unique(self.table["record"], return_index=True)

@@ -147,7 +147,13 @@ class Template:
     @functools.cached_property
     def _encoder(self) -> tuple[tokenizers.Tokenizer, np.ndarray]:
         """A copy of the tokenizer that knows special tokens only by their stand-ins, and the true id of each id."""
-        backend = tokenizers.Tokenizer.from_str(self.tokenizer.backend.to_str())
+        stored = self.tokenizer.backend.to_str()
+        if isinstance(self.tokenizer.backend.model, tokenizers.models.Unigram):  # it finds any piece that is spelled
+            described = json.loads(stored)
+            pieces = described["model"]["vocab"]
+            pieces[:] = [[piece, -1e6 if piece in self._specials else score] for piece, score in pieces]
+            stored = json.dumps(described)
+        backend = tokenizers.Tokenizer.from_str(stored)
         backend.post_processor = tokenizers.processors.Sequence([])  # some trim the spaces from a token's span
         stand_ins, originals = {}, []
         for text, index in self._specials.items():

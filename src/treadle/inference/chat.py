@@ -34,6 +34,9 @@ class Conversation:
         self.loaded, self.template = loaded, Template(_tokenizer(loaded), _variables(loaded) | variables)
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self._kept = len(self.messages)
+        question = {"role": "user", "content": "Hello"}
+        if system and "zqz" not in self.template.render([{"role": "system", "content": "zqz"}, question], prompt=True):
+            raise InputError(f"{self.template.name} drops a system prompt. Put it in your first message instead.")
 
     def reply(self, text: str, **sampling: Any) -> Iterator[str]:
         """The answer to a user's message, piece by piece. Takes max_tokens, temperature, top_p, seed and loops."""

@@ -114,7 +114,8 @@ def stored_weights(inner: Any, folder: Path, others_allowed: bool = False) -> We
     def convert(into: Path) -> None:
         with _explained(folder):
             model, report = type(inner).from_pretrained(folder, config=inner.config, output_loading_info=True)
-        odd = {"lacks": report["missing_keys"], "has the unknown": () if others_allowed else report["unexpected_keys"]}
+        odd = {"lacks": names & set(report["missing_keys"])}
+        odd["has the unknown"] = set() if others_allowed else report["unexpected_keys"]
         for problem, keys in odd.items():
             if keys:
                 listed = ", ".join(sorted(keys)[:5])

@@ -1,6 +1,7 @@
 """Any causal model that transformers has, behind treadle's interface. B rows, T slots, D width, V vocabulary."""
 
 import importlib
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -18,7 +19,7 @@ from treadle.models.weights import Weights
 from treadle.ops.attention import Mask
 from treadle.ops.loss import Head
 
-_CACHE_NAMES = ("past_key_values", "cache_params", "state")
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _TINY, _HUGE = 2.0**-10, 2.0**20
 
 
@@ -58,7 +59,9 @@ class Wrapped(Pretrained):
     def _continue(self, tokens: Tensor, cache: Cache) -> Tensor:
         seen, state = cache.extend((self, "tokens"), tokens), cache.state.get(self)
         hidden, output = self._run(tokens if state else seen, use_cache=True, **(state or {}))
-        cache.state[self] = {name: output[name] for name in _CACHE_NAMES if name in output}
+        taken = [name for name in _CACHE_NAMES if name in inspect.signature(self.inner.forward).parameters]
+        given = [output[name] for name in _CACHE_NAMES if name in output.keys()]  # noqa: SIM118
+        cache.state[self] = dict(zip(taken[:1], given, strict=False))  # without one, all that was seen runs again
         return hidden[:, -tokens.shape[1] :]
 
     def _run(self, tokens: Tensor, **options: Any) -> tuple[Tensor, Any]:

@@ -91,7 +91,7 @@ def build(settings: ChatSettings) -> Job:
         template.tokenizer,
         usage=usage | ({"max_example_len": limit} if facts["dropped"]["too_long"] else {}),
         fingerprints={
-            "data": digest([part.table["hash"].tolist() for part in train.values()]),
+            "data": digest([part.fingerprint for part in train.values()]),
             "eval_data": digest(evaluated, not settings.eval_data and settings.holdout, settings.columns),
             "tokenizer": template.tokenizer.fingerprint,
         }
