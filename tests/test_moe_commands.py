@@ -83,7 +83,7 @@ def test_watching_and_profiling_change_nothing(command, trained, tmp_path):
     assert events.count("optimizer") == 1  # the window ends with the run
 
 
-def test_fault_33_utilisation_needs_a_known_peak_and_real_tokens(command, trained, tmp_path):
+def test_fault_33_utilisation_needs_a_known_peak(command, trained, tmp_path):
     assert not logged(trained, "mfu")
     run(*command, "--peak-flops", 1e9, "--stop-after", 1, "--out", tmp_path)
     line = next(iter(read_metrics(tmp_path)))

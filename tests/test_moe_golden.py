@@ -54,13 +54,12 @@ def test_golden_slow_twins(case):
 @pytest.mark.parametrize("groups", [1, 3])
 def test_golden_in_microbatches(case, groups):
     rows = groups * group_rows(case)
-    whole = rows >= config(case)["data"]["rows"]
-    check_everything(case, lambda group: rows % group != 0 and not whole, micro_rows=rows)
+    check_everything(case, lambda group: rows % group != 0, micro_rows=rows)
 
 
 def on_two_ranks(case):
     rows = config(case)["data"]["rows"]
-    check_everything(case, lambda group: -(-rows // 2) % group != 0)
+    check_everything(case, lambda group: group == rows > 1)
 
 
 @pytest.mark.slow

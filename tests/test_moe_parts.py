@@ -113,7 +113,7 @@ def expert_case(tokens, experts, chosen, absent, seed):
 @given(st.integers(0, 20), st.integers(1, 9), st.integers(1, 3), st.sampled_from([0, 0.4, 1]), st.integers(0, 99))
 def test_grouped_experts_match_the_loop(tokens, experts, chosen, absent, seed):
     case = expert_case(tokens, experts, chosen, absent, seed)
-    assert _has_grouped_product(case[0][-1])
+    assert _has_grouped_product(case[0][0], case[0][-1])
     got = result_and_gradients(*case)
     with slow_twins():
         torch.testing.assert_close(got, result_and_gradients(*case), atol=2e-5, rtol=1e-5)
@@ -206,7 +206,7 @@ def test_fault_08_padding_changes_no_count_bias_or_loss():
         trainee.layout.micro = replace(trainee.layout.micro, trim=False)
         results.append((trainee.step(0), biases(trainee)))
     (want, want_biases), (got, got_biases) = results
-    assert sum(got.figures["router/0/counts"]) == 2 * int(rows.real.sum())
+    assert sum(got.figures["router/0/counts"]) == 2 * got.sums.tokens == 2 * int(rows.real.sum())
     assert got.sums.terms == pytest.approx(want.sums.terms, abs=1e-5)
     for key, figure in want.figures.items():
         assert got.figures[key] == pytest.approx(figure, abs=1e-4), key

@@ -144,7 +144,7 @@ class Looped(Model):
             return x
 
         first, recurrent, last = self._sections()
-        x = through(first, self.model.embed_tokens(batch.tokens))
+        x = through(first, at_least_fp32(self.model.embed_tokens(batch.tokens)))
         entry = unit(x)
         for loop in range(batch.loops or config.n_recurrent_loops):
             x = through(recurrent, unit(x) + entry, loop)

@@ -1,9 +1,9 @@
 """The mixture-of-experts decoder. B rows, T slots, D width. Parameter names are those of Marin's checkpoints."""
 
-import statistics as averages
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
@@ -208,11 +208,11 @@ class Moe(Chain):
     def after_step(self, statistics: Mapping[str, Tensor]) -> dict[str, Any]:
         layers = {}
         for block in (module for module in self.modules() if isinstance(module, Block)):
-            sums = {key.removeprefix(block.prefix): sum for key, sum in statistics.items() if block.prefix in key}
+            sums = {k.removeprefix(block.prefix): v for k, v in statistics.items() if k.startswith(block.prefix)}
             if sums and (figures := block.mlp.router.rebalance(sums)):
                 layers[block.prefix] = figures
         names = [name for name in next(iter(layers.values()), ()) if name != "counts"]
-        means = {f"router/{name}": averages.fmean(figures[name] for figures in layers.values()) for name in names}
+        means = {f"router/{name}": fmean(figures[name] for figures in layers.values()) for name in names}
         return means | {prefix + name: value for prefix, figures in layers.items() for name, value in figures.items()}
 
     def active_parameter_count(self) -> int:

@@ -73,17 +73,17 @@ class Router(nn.Module):
         tokens, shares = counts.sum() / chosen, counts / counts.sum()
         if not tokens:
             return {}
+        if not self.config.freeze_bias:
+            thresholds = sums["thresholds"] / tokens
+            self.bias.copy_(thresholds.mean() - thresholds)
         figures = {
             "entropy": -shares @ (shares + 1e-6).log(),
             "balance": len(counts) * chosen * shares @ sums["probabilities"].double() / tokens,
             "z": sums["z"] / tokens,
             "busiest": counts.max() / counts.mean(),
             "idle": (counts == 0).sum(),
+            "bias_range": self.bias.max() - self.bias.min(),
         }
-        if not self.config.freeze_bias:
-            thresholds = sums["thresholds"] / tokens
-            self.bias.copy_(bias := thresholds.mean() - thresholds)
-            figures["bias_range"] = bias.max() - bias.min()
         return {name: figure.item() for name, figure in figures.items()} | {"counts": counts.long().tolist()}
 
 

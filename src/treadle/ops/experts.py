@@ -17,17 +17,17 @@ NONE = -1
 
 def run_experts(x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     """x [N, D]; choices, weights [N, K]; gate, up [E, I, D]; down [E, D, I] -> the weighted sums [N, D]."""
-    x, gate, up, down = (tensor.to(product_dtype(x)) for tensor in (x, gate, up, down))
-    if slow() or not _has_grouped_product(gate):
+    x = x.to(product_dtype(x))
+    if slow() or not _has_grouped_product(x, gate):
         return _one_by_one(x, choices, weights, gate, up, down)
     if torch.compiler.is_compiling() and x.is_cpu:  # the compiler knows only an accelerator's grouped product
         return torch.compiler.disable(_grouped)(x, choices, weights, gate, up, down)
     return _grouped(x, choices, weights, gate, up, down)
 
 
-def _has_grouped_product(stack: Tensor) -> bool:
-    has_kernel = stack.dtype == torch.bfloat16 or (stack.dtype == torch.float32 and stack.is_cpu)
-    return has_kernel and not stack.is_mps and all(size * stack.element_size() % 16 == 0 for size in stack.shape[1:])
+def _has_grouped_product(x: Tensor, stack: Tensor) -> bool:
+    has_kernel = x.dtype == torch.bfloat16 or (x.dtype == torch.float32 and x.is_cpu)
+    return has_kernel and not x.is_mps and all(size * x.element_size() % 16 == 0 for size in stack.shape[1:])
 
 
 def _one_by_one(x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
@@ -72,7 +72,8 @@ class _Sorting(NamedTuple):
         """[R, m] by [E, m, n] -> [R, n], each row by its expert's matrix; or [m, R] by [R, n] -> [E, m, n]."""
         if not len(self.order):
             return a.new_zeros(*(() if b.ndim == 3 else (len(self.ends),)), len(a), b.shape[-1])
-        return F.grouped_mm(a, b, offs=self.ends)
+        # Cast at each use, as a narrow copy of the experts would otherwise be kept for each microbatch in flight.
+        return F.grouped_mm(a, b.to(a.dtype), offs=self.ends)
 
     def by_choice(self, rows: Tensor) -> Tensor:
         """[R, m] -> [N, K, m], with zeros for NONE."""
