@@ -67,14 +67,18 @@ def command(*words):
     cli.main([str(word) for word in words])
 
 
+def join():
+    """For a function that works with ranks and is not a command."""
+    from treadle.parallel import launch
+    from treadle.settings.run import Settings
+
+    launch.join(Settings())
+
+
 def _main(environment, log, function, arguments):
     os.environ.clear()
     os.environ.update(environment)
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
-    if "RANK" in environment:
-        import torch.distributed as dist
-
-        dist.init_process_group("gloo")
     function(*arguments)
     sys.stdout.flush()

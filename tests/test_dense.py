@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from forking import Processes
+from forking import Processes, join
 from support import assert_identical, job, logged, refused, relative_error, run, summary, weights, write_ids
 
 from treadle import collectives
@@ -174,6 +174,7 @@ def examples(lengths):
 
 def splits(folder):
     """What this process, alone or as a rank, makes of each case."""
+    join()
     unequal = examples([2, 3, 32, 2, 30, 31, 32, 9])
     masked = replace(unequal, weights=unequal.weights * (torch.arange(8) < 4)[:, None])
     found = {}

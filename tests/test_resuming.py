@@ -5,6 +5,8 @@ import fcntl
 import itertools
 import json
 import os
+import random
+import runpy
 import shutil
 import signal
 import subprocess
@@ -15,9 +17,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import tiny_runs
 import torch
-from forking import Processes, command
-from support import assert_identical, attempt, job, logged, refused, run, summary, weights
+from forking import Processes, command, join
+from support import TESTS, assert_identical, attempt, job, logged, refused, run, summary, weights
 
 from treadle import collectives
 from treadle.checkpoint.shards import read_shards
@@ -255,6 +258,7 @@ def poisoned(steps, patch=setattr):
 
 
 def skip_a_step(words):
+    join()
     poisoned([3])
     trainee = Trainee(job("dense-tiny", batch_rows=4))
     trainee.step(1)
@@ -359,3 +363,13 @@ def test_fault_31_saved_names_do_not_depend_on_compiling_or_recomputing(words, s
     run(*words, "--out", stopped, "--compile", "True", "--recompute", "all", "--stop-after", 11)
     assert compiled
     assert state(stopped, 11).keys() == names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "ranks"), [("moe", 2), ("lora", 1), ("encoder", 1)])
+def test_kills_at_random_moments_change_no_bit(name, ranks, tmp_path):
+    trial = runpy.run_path(str(TESTS.parent / "scripts" / "kill_and_resume.py"))["trial"]
+    landed, differing = trial(name, ranks, 2, tiny_runs.prepare(tmp_path), random.Random(0))
+    assert differing == []
+    if not landed:
+        pytest.skip("each run had ended before its kill")

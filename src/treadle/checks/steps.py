@@ -1,0 +1,93 @@
+"""One step, taken in ways that must agree."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from treadle.checks.lines import UPDATES, Line, compared, distance, measured, skipped
+from treadle.checks.subject import Subject
+from treadle.ops import device as devices
+from treadle.ops.twins import slow_twins
+from treadle.parallel.layout import add
+from treadle.trainee import Trainee
+
+BF16 = 2e-2
+
+
+def gradients(subject: Subject) -> Iterator[Line]:
+    plain = _defined(subject, slow=False)
+    what = "loss and gradients of the fast operators, and of their definitions"
+    yield compared("operators", plain, _defined(subject, slow=True), what)
+
+    trainee = Trainee(subject.job())
+    group, layout = trainee.job.model.row_group, trainee.layout
+    # A lone row can still be cut between its documents.
+    tokens = None if group or subject.stream.size(0) > 1 else max(1, subject.width // 3)
+    layout.micro = replace(layout.micro, rows=group or 1, tokens=tokens)
+    if (count := len(layout.read(subject.stream, 0).batches)) == 1:
+        yield skipped("microbatches", "a step is too small to be cut")
+    else:
+        yield compared("microbatches", _trained(trainee), plain, f"{count} microbatches, and one backward pass")
+    del trainee, layout
+
+    if subject.original.model.blocks():
+        recomputed = _trained(Trainee(subject.job(recompute="all")))
+        yield compared("recomputation", recomputed, _trained(Trainee(subject.job(recompute="none"))), "on, and off")
+    else:
+        yield skipped("recomputation", "this model lists no blocks")
+
+    if devices.compute_dtype(subject.device, subject.settings.precision) == torch.float32:
+        yield skipped("precision", "the run is in float32")
+    else:
+        narrow = _trained(Trainee(subject.job(precision="bf16")))
+        losses = [sum(value for key, value in found.items() if key.startswith("loss/")) for found in (narrow, plain)]
+        yield measured("precision", distance(*map(torch.as_tensor, losses)), "the loss in bf16, and in float32", BF16)
+
+
+def _defined(subject: Subject, slow: bool) -> dict[str, Tensor]:
+    """A step's loss and gradients as they are defined, with no layout involved."""
+    job, batches, counts, found = subject.job(), subject.batches(), dict[str, float](), dict[str, Tensor]()
+    model = subject.placed(job).train()
+    for batch in batches:
+        add(counts, job.objective.counts(batch))
+    with slow_twins() if slow else nullcontext():
+        for batch in batches:
+            output = model(batch)
+            terms = {n: t / (counts[n] or torch.inf) for n, t in job.objective.terms(model, batch, output).items()}
+            torch.stack(list(terms.values())).sum().backward()
+            add(found, {f"loss/{name}": term.detach() for name, term in terms.items()})
+            add(found, _statistics(dict(output.statistics)))
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    return found | {f"gradient/{n}": torch.zeros_like(p) if p.grad is None else p.grad for n, p in trained.items()}
+
+
+def _trained(trainee: Trainee) -> dict[str, Tensor]:
+    """The same as training finds them."""
+    sums = trainee.backward(0).sums
+    found = {f"loss/{name}": torch.tensor(term) for name, term in sums.terms.items()} | _statistics(sums.statistics)
+    return found | {f"gradient/{name}": grad for name, grad in trainee.optimizer.gradients().items()}
+
+
+def _statistics(statistics: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {f"statistic/{name}": value for name, value in statistics.items()}
+
+
+def optimizer(subject: Subject) -> Line:
+    """Both ways get the very same gradients, so that only the update is compared."""
+    updates, grads = [], None
+    for way in (nullcontext, slow_twins):
+        trainee = Trainee(subject.job())
+        optimizer = trainee.optimizer
+        if grads is None:
+            norm, grads = trainee.backward(0).grad_norm, {n: g.clone() for n, g in optimizer.gradients().items()}
+        before = torch.cat([weight.flatten().cpu() for weight in optimizer.masters.values()])
+        for step in range(subject.steps):
+            for name, grad in optimizer.gradients().items():
+                grad.copy_(grads[name].roll(step))  # they differ from step to step, or momentum could not show
+            with way():
+                optimizer.update(0, norm)
+        updates.append(torch.cat([weight.flatten().cpu() for weight in optimizer.masters.values()]) - before)
+    return measured("optimizer", distance(*updates), "fused and batched updates, and their definitions", UPDATES)
