@@ -41,7 +41,7 @@ def build(tmp_path_factory):
                 saved(model, folder / family / role)
         base = str(folder / family / "base") if own_base else None
         settings = {"init": str(folder / family / "reader"), "base": base, "data": [str(data)], "writer_rank": 4}
-        trainee = Trainee(job("writer", **settings | {"seq_len": 128, "device": "cpu"} | changes))
+        trainee = Trainee(job("writer", **settings | {"seq_len": 128, "device": "cpu", "recompute": "none"} | changes))
         torch.manual_seed(0)
         for parameter in trainee.optimizer.parameters.values() if moved else ():
             parameter.data += 0.05 * torch.randn_like(parameter)
@@ -236,18 +236,20 @@ def test_bf16_stays_near_the_definition_in_bf16(build, family):
 
 
 def test_kl_runs_from_the_base_to_the_model():
-    base, model = torch.tensor([[0.5, 0.5]]).log(), torch.tensor([[0.9, 0.1]]).log()
-    assert divergence.divergence(base, Head(torch.eye(2)), model, Head(torch.eye(2))) == pytest.approx(0.5108, abs=5e-5)
+    base, model = torch.tensor([[[0.5, 0.5]]]).log(), torch.tensor([[[0.9, 0.1]]]).log()
+    head = Head(torch.eye(2))
+    assert divergence.divergence(base, head, model, head, torch.ones(1, 1)) == pytest.approx(0.5108, abs=5e-5)
 
 
 def test_chunked_kl_matches_its_twin_and_keeps_no_logits():
     torch.manual_seed(0)
-    theirs, ours = torch.randn(600, 8).double(), torch.randn(600, 8).double().requires_grad_()
+    theirs, ours = torch.randn(3, 300, 8).double(), torch.randn(3, 300, 8).double().requires_grad_()
+    counted = (torch.rand(3, 300) < 0.7).float()
     heads, kept = [Head(torch.randn(50, 8).double(), torch.randn(50).double()) for _ in range(2)], []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape[-1:]) or t, lambda t: t):
-        fast = divergence.divergence(theirs, heads[0], ours, heads[1])
+        fast = divergence.divergence(theirs, heads[0], ours, heads[1], counted)
     with slow_twins():
-        plain = divergence.divergence(theirs, heads[0], ours, heads[1])
+        plain = divergence.divergence(theirs, heads[0], ours, heads[1], counted)
     assert (50,) not in kept
     assert_close((fast, torch.autograd.grad(fast, ours)), (plain, torch.autograd.grad(plain, ours)))
 

@@ -16,13 +16,12 @@ from treadle.errors import InputError
 from treadle.generate import generate
 from treadle.inference import decoder
 from treadle.inference.base import LoadedModel
-from treadle.models.base import Model, Output
-from treadle.models.cache import Cache
+from treadle.models.base import Model
 from treadle.models.folder import Stored
 from treadle.models.writer import Writer
-from treadle.models.writer_state import State, advance, read
+from treadle.models.writer_state import Continuation, read
 from treadle.objectives.writer import WriterObjective
-from treadle.ops.loss import Head, log_probabilities
+from treadle.ops.loss import log_probabilities
 from treadle.recipes.writer import LONGEST_DEFAULT_ITEM, grouped
 from treadle.settings.sampling import Sampling
 from treadle.settings.values import changed
@@ -129,7 +128,7 @@ class Reading:
         loaded._check_loops(chosen.loops)
         self._check_prompt(ids)
         chosen = replace(chosen, max_tokens=int(min(chosen.max_tokens, self._room(len(ids)) + 1)))
-        model = _Continuation(loaded.model.writer if writes else loaded.model.reader, self._state)
+        model = Continuation(loaded.model.writer if writes else loaded.model.reader, self._state)
         stops = [loaded.layout.end_id] if writes else loaded.reader.stop_ids()
         new = generate(model, ids, chosen, stop_ids=stops, vocab_size=loaded.layout.tokenizer.size)
         # A target is tokenized by itself, so it is decoded by itself.
@@ -138,7 +137,7 @@ class Reading:
     @torch.no_grad()
     def _hidden(self, model: Model, ids: Sequence[int]) -> Tensor:
         self._check_prompt(ids)
-        return _Continuation(model, self._state)(Batch.of_documents([ids]).to(self._loaded.device)).hidden[0]
+        return Continuation(model, self._state)(Batch.of_documents([ids]).to(self._loaded.device)).hidden[0]
 
     def _check_prompt(self, ids: Sequence[int]) -> None:
         if not ids:
@@ -150,20 +149,3 @@ class Reading:
         if length > reach:
             raise InputError(f"The text has {length:,} tokens, and the reader takes {reach:,}. Shorten the context.")
         return reach - length
-
-
-class _Continuation(Model):
-    """A model as it is after a context."""
-
-    def __init__(self, model: Model, state: State) -> None:
-        super().__init__()
-        self.model, self.start = model, state
-
-    def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
-        held = {} if cache is None else cache.state
-        batch = replace(batch, positions=batch.positions + self.start.real.shape[1])
-        hidden, held["state"] = advance(self.model, batch, held.get("state", self.start))
-        return Output(hidden)
-
-    def head(self) -> Head:
-        return self.model.head()

@@ -24,7 +24,7 @@ from treadle.models.cache import Cache
 from treadle.models.low_rank import LowRank
 from treadle.models.weights import Weights, model_tensors
 from treadle.models.writer_origin import Origin
-from treadle.models.writer_state import follow, read
+from treadle.models.writer_state import Continuation, follow, read
 from treadle.ops.divergence import divergence
 from treadle.ops.loss import Head
 from treadle.ops.twins import slow
@@ -71,14 +71,14 @@ class Writer(Model):
             hidden = follow(self.writer, batch, state)
         if not (self.hold_base and self.training):
             return Output(hidden)
-        base, written = self.base or self.reader, batch.weights > 0
+        base = self.base or self.reader
         with torch.no_grad():
             if state is None:
                 wanted = _as_one_text(lambda items, _: base(items).hidden, batch)
             else:
                 wanted = follow(base, batch, state if base is self.reader else read(base, batch.prefix)[1])
-        kl = divergence(wanted[written], base.head(), hidden[written], self.head())
-        return Output(hidden, {"kl": kl.detach(), "targets": written.sum()}, kl)
+        kl = divergence(wanted, base.head(), hidden, self.head(), batch.weights)
+        return Output(hidden, {"kl": kl.detach(), "targets": batch.weights.sum()}, kl)
 
     def whole(self, batch: Batch) -> Tensor:
         """The definition: one ordinary causal pass over each item, each token with the weights of its role."""
@@ -88,6 +88,10 @@ class Writer(Model):
             return mixed(items).hidden
 
         return _as_one_text(run, batch)
+
+    def after(self, context: Batch) -> Model:
+        """The writer as a plain decoder that has read one context."""
+        return Continuation(self.writer, read(self.reader, context)[1])
 
     def head(self) -> Head:
         return self.reader.head()

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -34,6 +35,8 @@ class Frozen:
         family = getattr(self.config, "model_type", type(self.model).__name__)
         if type(self.model) is not Decoder and family not in TRANSFORMERS_TYPES:
             raise InputError(f"{name} ({family}) cannot take a writer. Give a model of the Llama family, or Qwen3.5.")
+        if family in TRANSFORMERS_TYPES and "cache" not in inspect.signature(self.model.blocks()[0].forward).parameters:
+            raise InputError(f"A writer for {name} needs transformers 5.27 or later. Run: pip install -U transformers")
 
     @functools.cached_property
     def sha256(self) -> str:

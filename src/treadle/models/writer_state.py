@@ -12,9 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.batch import Batch
-from treadle.models.base import Model
+from treadle.models.base import Model, Output
+from treadle.models.cache import Cache
 from treadle.models.decoder import Decoder
 from treadle.ops.attention import Mask
+from treadle.ops.loss import Head
 
 
 class State(NamedTuple):
@@ -44,10 +46,23 @@ def follow(model: Model, batch: Batch, state: State) -> Tensor:
     return _run(model, batch, views, _then_tokens(state.real[batch.prefix_rows], batch))
 
 
-def advance(model: Model, batch: Batch, state: State) -> tuple[Tensor, State]:
-    """The same for one unpadded row a context, and with the state after it: a step of generation."""
-    views, real = [_View(layer, None, keeps=True) for layer in state.layers], _then_tokens(state.real, batch)
-    return _run(model, batch, views, real), State([view.after for view in views], real)
+class Continuation(Model):
+    """A model as it is after one context, to generate with. Its later states go into the caller's cache."""
+
+    def __init__(self, model: Model, state: State) -> None:
+        super().__init__()
+        self.model, self.start, self.vocab_size = model, state, model.vocab_size
+
+    def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
+        held = {} if cache is None else cache.state
+        state = held.get(self, self.start)
+        views, real = [_View(layer, None, keeps=True) for layer in state.layers], _then_tokens(state.real, batch)
+        hidden = _run(self.model, replace(batch, positions=batch.positions + self.start.real.shape[1]), views, real)
+        held[self] = State([view.after for view in views], real)
+        return Output(hidden)
+
+    def head(self) -> Head:
+        return self.model.head()
 
 
 def _then_tokens(real: Tensor, batch: Batch) -> Tensor:

@@ -22,9 +22,7 @@ class WriterObjective(TokenObjective):
         return dict.fromkeys(("nll", "kl_loss") if self.kl_weight else ("nll",), float(batch.weights.sum()))
 
     def terms(self, model: Model, batch: Batch, output: Output) -> dict[str, Tensor]:
-        written = batch.weights > 0  # few of the slots, so picking them out pays on any device
-        hidden, targets, weights = (values[written][None] for values in (output.hidden, batch.targets, batch.weights))
-        terms = {"nll": cross_entropy(hidden, model.head(), targets, weights)[0]}
+        terms = {"nll": cross_entropy(output.hidden, model.head(), batch.targets, batch.weights)[0]}
         if self.kl_weight:
             assert output.penalty is not None, "the model holds no base"
             terms["kl_loss"] = self.kl_weight * output.penalty

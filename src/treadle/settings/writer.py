@@ -47,6 +47,8 @@ class WriterSettings(Settings):
     """Steps between checkpoints. Default: one at each evaluation."""
     log_every: Count = 10
     """Steps between lines of metrics.jsonl."""
+    recompute: Literal["none", "all", "keep-dispatch"] | None = "all"
+    """Run each block again in the backward pass. With none, each field keeps a copy of its context's state."""
     compile: bool | None = False
     """Compile the blocks. Off by default, as each group has a shape of its own."""
 
