@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
@@ -21,6 +22,8 @@ from treadle.settings.run import Settings
 AXES = ("pipeline", "replica", "shard", "expert")
 MICROBATCHES_A_STAGE = 4
 """A pipeline aims at this many: more would hardly shorten its idle time, and would make each one small."""
+
+_stack_names: WeakKeyDictionary[Model, list[str]] = WeakKeyDictionary()
 
 
 class Share(NamedTuple):
@@ -77,10 +80,9 @@ class Grid:
 
     def never_sharded(self) -> set[nn.Parameter]:
         """Scalars, and what both ends of a pipeline use."""
-        first, last = (_parameters(self.modules(stage)) for stage in (0, self.layout.stages - 1))
-        return {p for p in self.model.parameters() if p.ndim == 0} | (
-            first & last if self.layout.pipeline > 1 else set()
-        )
+        cut = self.layout.pipeline > 1
+        first, last = (_parameters(self.modules(stage) if cut else []) for stage in (0, self.layout.stages - 1))
+        return {p for p in self.model.parameters() if p.ndim == 0} | first & last
 
     def rows(self, size: int, rank: int) -> tuple[int, int]:
         """Peers take consecutive groups of rows; the first take one more where they do not divide."""
@@ -149,6 +151,12 @@ class Grid:
             return f"The model ({name}) has no routed experts for --layout.expert to share out."
         if any(count % layout.expert for count in experts):
             return f"--layout.expert {layout.expert} does not divide the model's {max(experts)} experts."
+        sizes = (settings.batch_rows or 1, *(rows for _, rows in settings.batch_schedule))
+        if self.group > 1 and min(sizes) < self.group * self.peers:
+            return (
+                f"The model balances over groups of {self.group} rows (model.qb_group_rows), and {min(sizes)} rows on "
+                f"{self.peers} ranks would cut one. Lower --model.qb-group-rows, or use fewer --ranks."
+            )
         if layout.pipeline == 1:
             return None
         if not isinstance(self.model, Chain) or self.model.looped:
@@ -158,7 +166,7 @@ class Grid:
         if len(self.layers) != layout.stages or sum(self.layers) != blocks:
             return f"--layout.layers must be {layout.stages} counts, one for each stage, that add up to {blocks}."
         unit = settings.micro_rows or self.group
-        for size in (settings.batch_rows or 1, *(rows for _, rows in settings.batch_schedule)):
+        for size in sizes:
             if size % (self.peers * unit) or size < self.peers * unit * layout.stages:
                 reason = "--micro-rows" if settings.micro_rows else "the model's balancing group"
                 return (
@@ -200,7 +208,7 @@ def make_grid(settings: Settings, model: Model, ranks: int | None = None) -> Gri
 
 def _nearest_first(grid: Grid) -> Iterator[Grid]:
     asked, found = grid.layout, {}
-    for ranks in {grid.ranks, asked.degree * math.ceil(grid.ranks / asked.degree)}:
+    for ranks in {grid.ranks, asked.degree * math.ceil(grid.ranks / asked.degree), max(1, grid.ranks // 2), 1}:
         divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
         for shard, expert, pipeline in itertools.product(divisors, repeat=3):
             for schedule in {asked.schedule, "1f1b"} if pipeline > 1 else {"1f1b"}:
@@ -215,8 +223,9 @@ def _nearest_first(grid: Grid) -> Iterator[Grid]:
 
 def expert_stacks(model: Model) -> set[nn.Parameter]:
     """The routed experts' weights, each [E, out, in]."""
-    roles = specs(model)
-    return {p for name, p in model.named_parameters() if roles[name].role is Role.EXPERT and p.ndim == 3}
+    if model not in _stack_names:  # a plan asks about hundreds of grids
+        _stack_names[model] = [name for name, spec in specs(model).items() if spec.role is Role.EXPERT]
+    return {stack for stack in map(model.get_parameter, _stack_names[model]) if stack.ndim == 3}
 
 
 def _parameters(modules: list[nn.Module]) -> set[nn.Parameter]:

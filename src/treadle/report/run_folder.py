@@ -30,13 +30,14 @@ FORMAT_VERSION = 1
 OWNER = "run.json"
 """Says whose checkpoints a place outside the run folder holds."""
 _LOCK = ".lock"
-_SECRET = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@:\"]+:[^/\s@\"]+(?=@)|(?<=[?&])[\w-]+=[^&\s\"]+")
+_SECRET = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@\"\\]+(?=@)|(?<=[?&])[\w-]+=[^&\s\"\\]+")
 
 
 def definition(job: Job) -> dict[str, Any]:
     """All that decides the weights: not the layout, the paths or the logging."""
     settings = {key: value for key, value in flatten(job.settings).items() if job.settings.defines_run(key)}
-    return json.loads(json.dumps(settings | {f"{key} (by content)": value for key, value in job.fingerprints.items()}))
+    contents = {f"{key} (by content)": value for key, value in job.fingerprints.items()}
+    return json.loads(_SECRET.sub("***", json.dumps(settings | contents)))
 
 
 class RunFolder:
