@@ -136,13 +136,14 @@ def test_a_looped_model_has_its_own_defaults_and_exports_its_one_loop_count(data
 
 
 def test_config_toml_repeats_a_run_with_its_template_and_variables(base, data, tmp_path):
-    (tmp_path / "mine.jinja").write_text(QWEN3)
+    (tmp_path / "mine.jinja").write_text(QWEN3 + "\n", encoding="utf-8-sig", newline="\r\n")  # as Notepad saves it
     flags = ("--template", tmp_path / "mine.jinja", "--template-kwargs", "enable_thinking=false", "--epochs", 0.2)
     train(base, data, tmp_path / "a", *flags)
     run("train", tmp_path / "a" / "config.toml", "--out", tmp_path / "b")
     assert_identical(weights(tmp_path / "b"), weights(tmp_path / "a"))
     template = Conversation(treadle.load(tmp_path / "a")).template
-    assert template.render(turns("Hi"), prompt=True).endswith("</think>\n\n")
+    prompt = template.tokenizer.decode(template.ids(turns("Hi"), prompt=True), specials=True)
+    assert prompt == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
     (tmp_path / "mine.jinja").write_text("Read on. " + QWEN3)
     assert "data (by content)" in refused("train", tmp_path / "a" / "config.toml")
 

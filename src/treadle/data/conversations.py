@@ -13,7 +13,7 @@ import numpy as np
 
 from treadle.data.cache import cached, digest
 from treadle.data.packing import Documents
-from treadle.data.records import ReadOptions, Record, Tally, read_records
+from treadle.data.records import Kind, ReadOptions, Record, Tally, read_records
 from treadle.data.sources import Source, fingerprint
 from treadle.data.targets import examples_of, tokenize
 from treadle.data.templates import Template
@@ -21,7 +21,7 @@ from treadle.errors import InputError
 from treadle.files import read_json, write_json
 
 FORMAT_VERSION = 1
-KINDS = ("chat", "pairs")
+KINDS: tuple[Kind, ...] = ("chat", "pairs")
 BATCH_RECORDS = 512
 _ROW = np.dtype([(name, "<i8") for name in ("start", "length", "targets", "hash", "record", "lot", "file", "line")])
 """Of an example. `hash` is of its tokens and targets. `lot` is a hash of its record's id, else of the content."""
@@ -80,7 +80,8 @@ def open_conversations(source: Source, template: Template, options: ReadOptions)
 
 def account(parts: Iterable[Examples], limit: int) -> tuple[dict[str, int], str]:
     """How many examples are dropped for each reason, and the same in words."""
-    counts, reasons = {"too_long": 0, "no_targets": 0}, {}
+    counts = {"too_long": 0, "no_targets": 0}
+    reasons: dict[str, str] = {}
     for part in parts:
         long = part.table["length"] > limit
         for key, words, dropped in (

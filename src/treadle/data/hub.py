@@ -1,6 +1,8 @@
 """Models and tokenizers by name: a local path, or a repository on the Hugging Face Hub."""
 
+import functools
 import re
+import sys
 from pathlib import Path
 
 from treadle.errors import InputError, TreadleError
@@ -16,11 +18,18 @@ def locate(name: str | Path, *, weights: bool) -> Path:
         return path
     if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(name)) or path.suffix == ".pt" or path.parent.name == "runs":
         raise InputError(f"{name}: no such file or folder. Check the path.")
-    from huggingface_hub import errors, snapshot_download
+    return _download(str(name), weights)
 
+
+@functools.cache
+def _download(name: str, weights: bool) -> Path:
+    from huggingface_hub import errors, snapshot_download, utils
+
+    if not sys.stderr.isatty():
+        utils.disable_progress_bars()
     try:
         patterns = _DESCRIPTION + _WEIGHTS * weights
-        folder = Path(snapshot_download(str(name), allow_patterns=patterns, ignore_patterns=["*/*"]))
+        folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except errors.GatedRepoError as error:
         raise InputError(
             f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run: hf auth login"

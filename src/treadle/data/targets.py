@@ -27,7 +27,9 @@ def messages_of(record: Record) -> list[Message]:
     if record.kind == "pairs":
         return [{"role": "user", "content": fields["prompt"]}, {"role": "assistant", "content": fields["answer"]}]
     messages, row = [dict(message) for message in fields["messages"]], record.raw or {}
-    stored = next((row[key] for key in ("messages", "conversations") if isinstance(row.get(key), list)), [])
+    stored: list[Message] = next(
+        (row[key] for key in ("messages", "conversations") if isinstance(row.get(key), list)), []
+    )
     for message, original in zip(reversed(messages), reversed(stored), strict=False):  # a system prompt may lead
         further = {k: v for k, v in original.items() if v is not None and k.strip().casefold() not in _UNDERSTOOD}
         message |= further | message
@@ -82,7 +84,8 @@ def _refuse_losses(messages: list[Message], tools: Any, trained: list[int], temp
     plain = (m.keys() == {"role", "content"} and m["role"] in ("user", "assistant") for m in messages)
     if not tools and all(plain) and not any("</think>" in messages[n]["content"] for n in trained):
         return
-    messages, tools, parts = copy.deepcopy(messages), copy.deepcopy(tools), {}
+    messages, tools = copy.deepcopy((messages, tools))
+    parts: dict[str, str] = {}
 
     def mark(part: str) -> str:
         parts[word := f"zq{len(parts)}qz"] = part

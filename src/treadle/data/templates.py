@@ -108,7 +108,7 @@ class Template:
                 f"{place + ': ' if place else ''}{self.name} cannot render this conversation: {error}. "
                 "Change the conversation, or give another template with --template FILE."
             ) from error
-        spell = self.tokenizer.backend.id_to_token
+        spell: Any = self.tokenizer.backend.id_to_token
         return self._either.sub(lambda m: spell(int(m[1])) if m[1] else f"{_CONTROL}{self._specials[m[0]]:08}", text)
 
     def encode(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -164,7 +164,7 @@ class Template:
         backend.add_special_tokens(originals)
         backend.add_tokens(list(stand_ins.values()))
         backend.encode_special_tokens = True
-        places = [backend.token_to_id(token.content) for token in stand_ins.values()]
+        places: list[Any] = [backend.token_to_id(token.content) for token in stand_ins.values()]
         real_ids = np.arange(max([self.tokenizer.size, *places]) + 1, dtype=np.uint32)
         real_ids[places] = list(stand_ins)
         return backend, real_ids

@@ -30,7 +30,7 @@ class Conversation:
     def __init__(self, loaded: Loaded, system: str | None = None, **variables: Any) -> None:
         """`variables` are for the template, beside those that it was trained with."""
         if loaded.model.task != "decoder":
-            raise InputError(f"This model is a {loaded.model.task}, and only a decoder can chat. Use `treadle sample`.")
+            raise InputError(f"Only a decoder can chat, not this {loaded.model.task}. Use `treadle sample` or `score`.")
         self.loaded, self.template = loaded, Template(_tokenizer(loaded), _variables(loaded) | variables)
         self.messages: list[Message] = [{"role": "system", "content": system}] if system else []
         self._kept = len(self.messages)

@@ -153,7 +153,7 @@ def _initialise(blank: Any, name: str, tensor: Tensor, generator: torch.Generato
 def _parameters_on_meta() -> Iterator[None]:
     """Buffers, such as rotary frequencies, are stored nowhere and so must still be computed."""
 
-    def without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def without_memory(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(without_memory):

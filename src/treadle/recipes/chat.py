@@ -49,8 +49,8 @@ def build(settings: ChatSettings) -> Job:
     start = open_start(settings)
     if not has_data(settings):
         settings = _with_lengths(settings, start, None)
-        rows = RandomRows(start.model.vocab_size, settings.seq_len or 1)
-        return _job(replace(settings, batch_rows=settings.batch_rows or 1), start, {"random": rows}, {}, None)
+        stand_in = RandomRows(start.model.vocab_size, settings.seq_len or 1)
+        return _job(replace(settings, batch_rows=settings.batch_rows or 1), start, {"random": stand_in}, {}, None)
     template = Template(_tokenizer(settings, start), settings.template_kwargs, settings.template)
     stop_ids = [template.end_id, template.tokenizer.eos_id, *start.usage.get("stop_ids", ())]
     sources, apart = training_sources(settings), evaluation_sources(settings)

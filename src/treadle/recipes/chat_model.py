@@ -53,7 +53,7 @@ def _from_adapter(settings: ChatSettings, start: Stored, adapter: Adapter) -> St
 
 def _refuse_misfits(settings: ChatSettings, start: Stored) -> None:
     if not start.model.causal or start.model.task != "decoder":
-        raise SettingsError(f"--init {settings.init} is no decoder (it is a {start.model.task}). Give a causal model.")
+        raise SettingsError(f"--init {settings.init} is of the kind {start.model.task!r}. chat needs a causal decoder.")
     values, defaults = flatten(settings), flatten(ChatSettings())
     for key in () if start.model.looped else ("loops", "loop_probs", "eval_loops", "model.projection"):
         if values[key] != defaults[key]:
