@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 import transformers
-from encoder_support import randomise, tickets, write_csv
-from support import assert_identical, job, refused, run, weights, write_jsonl
+from encoder_support import tickets, write_csv
+from forking import Processes
+from support import assert_identical, job, logged, refused, run, weights, write_jsonl
 from tokenizers import processors
 
 import treadle
@@ -16,7 +17,7 @@ from treadle.data.tokenizer import Tokenizer
 pytestmark = pytest.mark.slow
 
 SIZES = {"vocab_size": 320, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "pad_token_id": 2}
-SIZES |= {"intermediate_size": 32, "max_position_embeddings": 40}
+SIZES |= {"intermediate_size": 32, "max_position_embeddings": 40, "initializer_range": 0.3}
 FAMILIES = {
     "bert": {},
     "roberta": {"type_vocab_size": 1},
@@ -34,7 +35,8 @@ LONG = {"text": "my parcel is late " * 30, "text_pair": "why", "label": "deliver
 def pretrained(family, folder):
     """As masked-token training leaves it: with a vocabulary head, and no pooler."""
     config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family])
-    randomise(transformers.AutoModelForMaskedLM.from_config(config)).save_pretrained(folder)
+    torch.manual_seed(0)
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(folder)
     tokenizer = Tokenizer.learn([text for text, _ in tickets()], 320, SPECIALS)
     ends = [("[CLS]", 0), ("[SEP]", 1)]
     if family in ("bert", "electra"):
@@ -57,7 +59,7 @@ def assert_the_pipeline_agrees(out, data, records):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_pipeline_opens_the_result(family, tmp_path):
     start, data = pretrained(family, tmp_path / "start"), write_jsonl(tmp_path / "a.jsonl", [*PAIRS, LONG])
-    words = ["--init", start, "--data", data, "--steps", 3, "--optim.head-lr", 0.2, "--out", tmp_path / "run"]
+    words = ["--init", start, "--data", data, "--steps", 3, "--out", tmp_path / "run"]
     assert "a.jsonl, line 19" in run("train", "classifier", *words).err
     assert_the_pipeline_agrees(tmp_path / "run", data, [*PAIRS, LONG])
     before, after = weights(start), weights(tmp_path / "run")
@@ -85,6 +87,24 @@ def test_a_run_resumes_repeats_and_can_take_other_labels(tmp_path):
     other = job("classifier", init=tmp_path / "again", data=write_csv(tmp_path / "b.csv", [("a", "x"), ("b", "y")]))
     assert weights(tmp_path / "again").keys() - other.weights.keys() == {"classifier.weight", "classifier.bias"}
     assert "own encoders" in refused("train", "encoder", "--init", start, "--data", data)
+
+
+def train_both(folder, name, changes):
+    for family in ("bert", "modernbert"):
+        sizes = {"steps": 3, "seq_len": 64, "batch_rows": 3, "log_every": 1}
+        treadle.train(
+            "classifier", init=folder / family, data=folder / "a.jsonl", out=folder / family / name, **sizes, **changes
+        )
+
+
+def test_sharded_ranks_agree_with_one_process(tmp_path):
+    starts = [pretrained(family, tmp_path / family) for family in ("bert", "modernbert")]
+    write_jsonl(tmp_path / "a.jsonl", [*PAIRS, LONG])
+    train_both(tmp_path, "single", {})
+    Processes(train_both, tmp_path, "sharded", {"layout.shard": 2}, ranks=2).succeed()
+    for start in starts:
+        for key in ("loss", "grad_norm", "eval/loss"):
+            assert logged(start / "sharded", key) == pytest.approx(logged(start / "single", key), rel=1e-5)
 
 
 def test_a_real_encoder(hub, tmp_path):

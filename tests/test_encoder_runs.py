@@ -110,6 +110,7 @@ def test_masks_are_filled(tmp_path):
         run("sample", tmp_path / "run", "--prompt", "The [MASK] mends red <mask>.").out
         == "The weaver mends red wool.\n"
     )
+    assert "likeliest" in refused("sample", tmp_path / "run", "--prompt", "[MASK]", "--temperature", 2)
     assert "the prompt has none" in refused("sample", tmp_path / "run", "--prompt", "The weaver")
 
 

@@ -16,7 +16,7 @@ from treadle.data.framing import Framer, framed
 from treadle.data.records import ReadOptions
 from treadle.data.sources import find_sources
 from treadle.data.tokenizer import Tokenizer
-from treadle.errors import InputError, notice
+from treadle.errors import InputError, SettingsError, notice
 from treadle.inference.base import LoadedModel
 from treadle.models.encoder import Encoder
 from treadle.objectives.masked import MaskedObjective
@@ -71,7 +71,10 @@ class Loaded(Bidirectional):
 
     def stream(self, prompt: str, **sampling: Any) -> Iterator[str]:
         """The prompt with the likeliest token in place of each [MASK]. The surest is filled first."""
-        self._check_loops(changed(Sampling(), sampling).loops)
+        chosen = changed(Sampling(), sampling)
+        self._check_loops(chosen.loops)
+        if chosen.temperature not in (0, Sampling.temperature) or chosen.top_p < 1:
+            raise SettingsError("An encoder takes the likeliest token. Leave out --temperature and --top-p.")
         model, tokenizer = self._own("fill masks"), self._framed()
         masker = make_masker(model, tokenizer)
         texts = re.split("|".join(map(re.escape, {*MASKS, str(tokenizer.special("mask"))})), prompt)
@@ -99,6 +102,9 @@ class Loaded(Bidirectional):
         found = {s.name: read_documents(s, model, tokenizer, reading) for s in find_sources(settings.data)}
         sets = {name: masked_rows(documents, seq_len, masker) for name, documents in found.items()}
         return self._measure(MaskedObjective(masker.mask_id), sets, settings, loops)
+
+    def score(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[dict[str, Any]]:
+        raise InputError("This encoder has no labels to give. Teach it some with `treadle train classifier --init`.")
 
     def _own(self, purpose: str) -> Encoder:
         if not isinstance(self.model, Encoder):

@@ -10,6 +10,7 @@ from torch import Tensor
 from treadle.batch import Batch
 from treadle.models.base import Model, Output
 from treadle.objectives.base import Objective
+from treadle.ops.loss import at_targets
 
 MOST_CONFUSED = 10
 
@@ -27,14 +28,15 @@ class ClassObjective(Objective):
         return {"cross_entropy": float(self.class_weights[targets].sum(dtype=torch.float64))}
 
     def terms(self, model: Model, batch: Batch, output: Output) -> dict[str, Tensor]:
-        logits, targets = _labelled(model, batch, output)
-        weights = self.class_weights.to(logits)
-        loss = F.cross_entropy(logits, targets, weights, reduction="none", label_smoothing=self.smoothing)
-        return {"cross_entropy": loss.sum()}
+        counted, hidden, targets = at_targets(batch.weights, output.hidden, batch.targets)
+        logits = model.head().logits(hidden)  # [N, C]
+        weights = self.class_weights.to(logits, non_blocking=True)
+        losses = F.cross_entropy(logits, targets, weights, reduction="none", label_smoothing=self.smoothing)
+        return {"cross_entropy": (counted * losses).sum()}
 
     def measure(self, model: Model, batch: Batch, output: Output) -> dict[str, Tensor]:
-        logits, targets = (values.cpu() for values in _labelled(model, batch, output))
-        classes = len(self.labels)
+        slots, classes = batch.weights > 0, len(self.labels)
+        logits, targets = model.head().logits(output.hidden[slots]).cpu(), batch.targets[slots].cpu()
         confusion = torch.bincount(targets * classes + logits.argmax(-1), minlength=classes**2)
         loss = F.cross_entropy(logits.double(), targets, reduction="sum")
         return {"loss": loss, "weight": confusion.sum(), "confusion": confusion.view(classes, classes)}
@@ -54,9 +56,3 @@ class ClassObjective(Objective):
                 {"label": names[n // classes], "predicted": names[n % classes], "count": int(wrong[n])} for n in worst
             ],
         }
-
-
-def _labelled(model: Model, batch: Batch, output: Output) -> tuple[Tensor, Tensor]:
-    """-> logits [N, C], targets [N]"""
-    slots = batch.weights > 0
-    return model.head().logits(output.hidden[slots]), batch.targets[slots]

@@ -18,6 +18,7 @@ from treadle.job import Evaluation, Job
 from treadle.models.encoder import Encoder
 from treadle.objectives.classify import ClassObjective
 from treadle.recipes.encoding import (
+    PLANNED_IDS,
     check_fits,
     find_tokenizer,
     fingerprints,
@@ -48,7 +49,7 @@ def build(settings: ClassifierSettings) -> Job:
     base: Any = start.model if start else None
     if own := base is None or isinstance(base, Encoder):
         config, before = (base.config, base.labels) if base else (settings.model, ())
-        base = Encoder(with_vocabulary(config, tokenizer), labels=before)
+        base = Encoder(with_vocabulary(config, tokenizer, 0 if sources or mnli else PLANNED_IDS), labels=before)
         settings = settings if start else replace(settings, model=base.config)
     check_fits(tokenizer, base.vocab_size)
     limit = min(settings.seq_len or LONGEST_ROW, base.context_length or 10**9)
@@ -74,10 +75,11 @@ def build(settings: ClassifierSettings) -> Job:
     pretrained = bool(start and start.weights)
     settings = _resolved(settings, own, pretrained, int(counts.sum()))
     seq_len = settings.seq_len or ROW
+    limit = min(limit, seq_len)
     if settings.shuffle:
         train = {name: documents.shuffled(settings.order_seed) for name, documents in train.items()}
     parts: dict[str, Rows] = {name: DocumentRows(documents, seq_len) for name, documents in train.items()}
-    parts = parts or {"random": RandomDocuments(base.vocab_size, min(limit, seq_len), len(labels))}
+    parts = parts or {"random": RandomDocuments(base.vocab_size, limit, len(labels))}
     sets = {name: Spread(DocumentRows(part, seq_len), settings.eval_rows) for name, part in held_out.items()}
     settings, schedule, rows, last_row = order_rows(settings, parts)
     if not mnli:

@@ -20,7 +20,7 @@ from treadle.errors import InputError, SettingsError
 from treadle.job import Evaluation, Job
 from treadle.models.encoder import Encoder
 from treadle.objectives.masked import MaskedObjective
-from treadle.recipes.encoding import find_tokenizer, fingerprints, make_masker, order_rows, with_vocabulary
+from treadle.recipes.encoding import PLANNED_IDS, find_tokenizer, fingerprints, make_masker, order_rows, with_vocabulary
 from treadle.recipes.mixing import evaluation_sources, source_tags, training_sources
 from treadle.recipes.parts import make_job, open_init
 from treadle.settings.encoder import EncoderSettings
@@ -29,8 +29,6 @@ RATES = {"muon": {"lr": 0.003, "embed_lr": 0.006, "adam_lr": 0.003}}
 LAPTOP_RATES = {"muon": {"lr": 0.008, "embed_lr": 0.01, "adam_lr": 0.01}, "adamw": {"lr": 0.002}}
 LAPTOP_TOKENS, LAPTOP_EPOCHS = 3_000_000, 12
 """The laptop's run ends at whichever comes first."""
-LAPTOP_VOCABULARY = 4096
-"""In a plan without data."""
 MAX_HELD_OUT = 2**22
 """Tokens. More would only make evaluation slow."""
 COUNTED_TOKENS = 2**20
@@ -49,7 +47,7 @@ def build(settings: EncoderSettings) -> Job:
     options = ReadOptions.of(settings, "text", "ids", pieces=True)
     tokenizer, seconds = find_tokenizer(settings, start, sources, options, learned=laptop)
     config = start.model.config if start else settings.model
-    ids = 0 if tokenizer or config.vocab_size else _ids_in(sources, options) or laptop * (LAPTOP_VOCABULARY - 1)
+    ids = 0 if tokenizer or config.vocab_size else _ids_in(sources, options) or laptop * PLANNED_IDS
     model = Encoder(with_vocabulary(config, tokenizer, ids), int(settings.window.end))
     masker = make_masker(model, tokenizer)
 

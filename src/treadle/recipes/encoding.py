@@ -24,6 +24,8 @@ from treadle.settings.values import changed, flag
 S = TypeVar("S", bound=DocumentSettings)
 
 VOCABULARY_MULTIPLE = 256
+PLANNED_IDS = 4000
+"""In a plan without data, for a tokenizer that would be learned."""
 
 
 def unless_given(settings: S, defaults: Mapping[str, Any]) -> S:
