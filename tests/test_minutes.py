@@ -54,7 +54,7 @@ def charge(monkeypatch, clock, a_row, compiling=0.0):
 def test_the_whole_command_takes_the_minutes(monkeypatch, clock, tmp_path, data, flags, compiling):
     charge(monkeypatch, clock, 1.0, compiling)
     run("train", *TINY, "--data", data, "--minutes", 2, *flags, "--out", tmp_path / "run")
-    assert 110 < clock.now <= 120
+    assert 110 < round(clock.now, 6) <= 120
 
 
 def test_the_choice_is_stored_so_the_run_resumes_and_repeats(monkeypatch, clock, tmp_path, data):

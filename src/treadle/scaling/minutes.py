@@ -82,7 +82,7 @@ def choose_length(settings: Settings, out: Path, build: Build) -> Settings:
         choice = _stored(out, free_depth)
         notice(f"{out} holds a run of {choice['steps']:,} steps, which keeps its length whatever --minutes says.")
         return override(settings, choice)
-    if settings.ranks > 1 and not launch.is_worker():
+    if launch.needs_launcher(settings):
         choice = _chosen_by_ranks(settings, build, free_depth)
     else:
         choice = _timed(settings, build, free_depth, deadline)
@@ -114,8 +114,11 @@ def measure_pace(settings: Settings, build: Build, seconds: float) -> Pace:
 
 def _trial_job(settings: Settings, build: Build) -> Job:
     steps = settings.steps or TRIAL_STEPS + (settings.schedule.warmup_steps or 0) + (settings.schedule.decay_steps or 0)
+    # One stage with all the sources, as later stages and a target length would not fit the trial's.
+    weights = {name: int(name in settings.mixture.trained) for name in settings.mixture.named}
+    timeless = {"mixture": {"weights": weights, "stages": {}, "target_tokens": None, "exhausted": "wrap"}}
     with redirect_stderr(io.StringIO()):  # its warnings are about a length that no run will have
-        return build(override(settings, {"steps": steps}))
+        return build(override(settings, {"steps": steps} | (timeless if settings.mixture.weights else {})))
 
 
 def _timed(settings: Settings, build: Build, free_depth: bool, deadline: float) -> dict[str, Any]:

@@ -1,0 +1,51 @@
+"""The machines that a plan is for: this one, or GPUs that are not here."""
+
+import re
+from dataclasses import dataclass
+
+import torch
+
+from treadle.errors import SettingsError
+from treadle.ops import device as devices
+from treadle.settings.run import Settings
+
+GPUS = {"H100": (79, "H100 SXM"), "H200": (139, "H200"), "A100": (79, "A100"), "A100-40GB": (39, "A100")}
+"""The GiB that a process can use, and the name under which the peak rate is known."""
+GPUS_A_MACHINE = 8
+BYTES_A_SECOND = {"within": 300e9, "between": 40e9}
+"""What a GPU can send within its machine, and to other machines. They serve only to rank layouts."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    name: str
+    ranks: int
+    device: torch.device
+    memory: int
+    """Bytes a rank."""
+    peak_flops: float | None
+    here: bool
+
+
+def this_machine(settings: Settings) -> Hardware:
+    device = devices.choose(settings.device)
+    name, memory = devices.describe(device), devices.total_memory(device, settings.ranks)
+    return Hardware(name, settings.ranks, device, memory, settings.peak_flops or devices.peak_flops(name), here=True)
+
+
+def elsewhere(settings: Settings, description: str, gibibytes: float | None) -> Hardware:
+    """`description` is such as 64xH100."""
+    found = re.fullmatch(r"(?:([1-9]\d{0,5})\s*[X×]\s*)?([A-Z][\w -]*)", description.strip().upper())
+    if not found:
+        raise SettingsError(f"--devices {description} is not a count and a name. Write it as 64xH100.")
+    ranks, name = int(found[1] or 1), found[2]
+    memory, full_name = GPUS.get(name, (None, ""))
+    if not (memory := gibibytes or memory):  # type: ignore[assignment]
+        raise SettingsError(
+            f"--devices names {name}, which is not one of {', '.join(GPUS)}. "
+            "Give its memory with --device-memory GIB, and for the hours its rate with --peak-flops."
+        )
+    if settings.device not in (None, "cuda") or settings.ranks not in (1, ranks):
+        raise SettingsError(f"--devices {description} already says where the run is. Leave out --device and --ranks.")
+    peak = settings.peak_flops or devices.peak_flops(full_name)
+    return Hardware(name, ranks, torch.device("cuda"), int(memory * 2**30), peak, here=False)
