@@ -24,6 +24,7 @@ FAMILIES = {
     "windowed": ("mistral", {"sliding_window": 6}),
     "yarn": ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}),
 }
+OTHERS = {"gpt2": ("gpt2", {}), "qwen3": ("qwen3", {})}
 both = pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 
 
@@ -35,7 +36,7 @@ def build(tmp_path_factory):
 
     def make(family, moved=True, own_base=True, **changes):
         if family not in references:
-            name, config = FAMILIES[family]
+            name, config = (FAMILIES | OTHERS)[family]
             references[family] = [tiny(name, seed, **config).requires_grad_(False) for seed in (0, 1)]
             for model, role in zip(references[family], ("reader", "base"), strict=True):
                 saved(model, folder / family / role)
@@ -107,6 +108,12 @@ def test_the_slow_twin_is_the_definition(build, family, monkeypatch):
     monkeypatch.setattr(writer, "read", None)
     with slow_twins():
         assert max(errors(trainee, reader)) < 1e-4
+
+
+@pytest.mark.parametrize("family", OTHERS)
+def test_other_native_families_match_the_slow_twin(build, family):
+    model, batch = build(family)[0].job.model.train(), as_batch(passages())
+    assert_close(model(batch).hidden[batch.real], model.whole(batch)[batch.real], atol=1e-4, rtol=0)
 
 
 def test_padding_after_a_context_would_be_noticed(build, monkeypatch):

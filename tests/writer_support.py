@@ -18,7 +18,8 @@ def tiny(family, seed=0, **changes):
 
     torch.manual_seed(seed)
     if family != "qwen3_5":
-        config = transformers.AutoConfig.for_model(family, **{**SHAPE, "num_hidden_layers": 2, **changes})
+        shape = {"vocab_size": 260, "n_embd": 32, "n_head": 4, "n_positions": 256} if family == "gpt2" else SHAPE
+        config = transformers.AutoConfig.for_model(family, **{**shape, "num_hidden_layers": 2, **changes})
         return transformers.AutoModelForCausalLM.from_config(config).eval()
     config = transformers.Qwen3_5TextConfig(**{**SHAPE, **LINEAR, "num_hidden_layers": 4, **changes})
     model = transformers.Qwen3_5ForCausalLM(config).eval()

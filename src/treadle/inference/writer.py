@@ -75,7 +75,7 @@ class Loaded(LoadedModel):
             yield {"logprobs": found}
 
     def example(self, passage: Passage) -> dict[str, Any]:
-        """For the end of a run: what is written for one held-out field."""
+        """For the end of a run: what is written for one field, held out if any is."""
         (prompt, target), decode = passage.fields[0], self.layout.tokenizer.decode
         written = Reading(self, passage.context).follow(prompt, writes=True, temperature=0, max_tokens=len(target) + 20)
         return {

@@ -19,8 +19,8 @@ from treadle.models.writer import Writer
 from treadle.models.writer_origin import Frozen, Origin
 from treadle.objectives.writer import WriterObjective
 from treadle.recipes.mixing import evaluation_sources, has_data, make_stream, source_tags, training_sources
-from treadle.recipes.parts import make_job
-from treadle.settings.values import flag
+from treadle.recipes.parts import make_job, resolve_rates
+from treadle.settings.values import flag, flatten
 from treadle.settings.writer import WriterSettings
 
 RATES = {"adamw": {"lr": 1e-5, "adapter_lr": 2e-4}, "muon": {"lr": 2e-4, "adapter_lr": 2e-4, "adam_lr": 1e-5}}
@@ -46,15 +46,18 @@ def build(settings: WriterSettings) -> Job:
     settings = _resolved(settings, reader, earlier)
     base = _base(settings, reader)
     assert settings.seq_len and settings.max_item_tokens and settings.writer_alpha is not None
-    tokenizer, facts, fingerprints, notes, end_ids, epilogue = None, {}, {}, {}, [], None
-    train, val = {"random": random_groups(reader.model.vocab_size, settings.seq_len, settings.max_item_tokens)}, {}
+    facts: dict[str, Any] = {}
+    val: dict[str, Groups] = {}
+    tokenizer, fingerprints, notes, end_ids, epilogue = None, {}, {}, [], None
+    train = {"random": random_groups(reader.model.vocab_size, settings.seq_len, settings.max_item_tokens)}
     if has_data(settings):
         layout = LAYOUTS[settings.item_layout](_tokenizer(settings, start))
         tokenizer = layout.tokenizer
         train, val, facts, epilogue = _load(settings, layout)
         hashes = {"reader": reader.sha256, "base": (base or reader).sha256, "tokenizer": tokenizer.fingerprint}
         fingerprints = {"data": _content(train), "eval_data": _content(val), **hashes}
-        kept = {key: getattr(settings, key) for key in ("kl_base", "max_item_tokens", "seq_len", "batch_rows", "seed")}
+        resolved = flatten(replace(settings, optim=resolve_rates(settings.optim, RATES)))
+        kept = {key: value for key, value in resolved.items() if settings.defines_run(key)}
         notes = {"base": {"name": (base or reader).name, "sha256": hashes["base"]}, "settings": kept}
         end_ids = [layout.end_id]
     shape: dict[str, Any] = {"rank": settings.writer_rank, "alpha": settings.writer_alpha}
@@ -168,13 +171,12 @@ def _load(settings: WriterSettings, layout: Plain) -> tuple[dict[str, Groups], d
     trained, train_facts = grouped(train, layout, settings, "training", files)
     if idle := [name for name in settings.mixture.trained if name not in trained]:
         raise InputError(f"The source {idle[0]} has nothing left to train on. Take it out of the mixture.")
-    if not (settings.holdout or any(val.values())):
-        return trained, {}, {"train": train_facts, **tally}, None
-    evaluated, val_facts = grouped(val, layout, settings, "validation", files)
+    evaluates = settings.holdout or settings.eval_data or any(val.values())
+    evaluated, val_facts = grouped(val, layout, settings, "validation", files) if evaluates else ({}, {})
     costs = [cost(passages) for part in (trained, evaluated) for g in part.values() for passages in g.groups]
-    if over := [found for found in costs if found > (settings.seq_len or 0)]:
-        notice(f"Warning: {len(over):,} records cost more than --seq-len (up to {max(over):,}), and run by themselves.")
-    shown = next(iter(evaluated.values())).groups[0][0]
+    if max(costs) > (settings.seq_len or 0):
+        notice(f"Warning: some records cost more than --seq-len (up to {max(costs):,}), and run by themselves.")
+    shown = next(iter((evaluated or trained).values())).groups[0][0]
     return trained, evaluated, {"train": train_facts, "val": val_facts, **tally}, lambda loaded: loaded.example(shown)
 
 
