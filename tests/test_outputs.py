@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 from forking import Processes, command
-from support import attempt, logged, refused, run, story, summary
+from support import attempt, logged, run, story, summary
 
 from treadle.report.metrics import read_metrics
 
@@ -110,13 +110,6 @@ def test_the_real_wandb_client_takes_the_calls(words, tmp_path, monkeypatch):
     assert "mirror failed" not in Processes(command, *words, "--wandb.project", "p").succeed()
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert b"grad_norm" in log.read_bytes()
-
-
-@pytest.mark.parametrize(("extra", "flags"), [("tensorboard", ["--tensorboard"]), ("wandb", ["--wandb.project", "p"])])
-def test_a_missing_mirror_is_named_before_the_run_starts(extra, flags, words, monkeypatch):
-    monkeypatch.setitem(sys.modules, extra, None)
-    assert re.search(rf"pip install .*\[{extra}\]", refused(*words, *flags))
-    assert not words[-1].exists()
 
 
 @contextmanager

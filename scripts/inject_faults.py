@@ -1,0 +1,125 @@
+"""Put each fault of docs/guarantees.md into a copy of the source, and see a test of that number fail.
+
+python scripts/inject_faults.py [NUMBER ...]
+"""
+
+# ruff: noqa: E501 (an edit a line)
+
+import importlib
+import multiprocessing
+import os
+import re
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+LAYOUT, STEP, STORE = "parallel/layout.py", "trainee.py", "data/store.py"
+TARGETS, TEMPLATES, VALUES = "data/targets.py", "data/templates.py", "settings/values.py"
+WEIGH, UPDATE = "weigh(terms, scales, statistics)", "self.optimizer.update(step, done.grad_norm)"
+COUNTS = "self.objective.counts(batch)"
+SINCE_START = 'next(vars(self).setdefault("steps", iter(range(10**9))))'
+ZERO_COUNTS = "choices.new_zeros(self.config.num_experts)"
+
+# For each fault: a file, its sound text, and the faulty text that replaces it.
+FAULTS = {
+    1: [(LAYOUT, WEIGH, f"weigh(terms, {{n: 1 / max(1, c) / len(batches) for n, c in {COUNTS}.items()}}, statistics)")],
+    2: [(LAYOUT, WEIGH, f"weigh({{n: terms[n] / c * c for n, c in {COUNTS}.items()}}, scales, statistics)")],
+    3: [(STEP, "if done.finite and ", "if ")],
+    4: [(STEP, UPDATE, f'{UPDATE}; [w.copy_(w.bfloat16()) for w in self.optimizer.masters.values() if self.job.settings.precision == "bf16"]')],
+    5: [("models/decoder.py", "Head(self.model.embed_tokens.weight)", "Head(self.model.embed_tokens.weight.detach() if torch.distributed.is_initialized() else self.model.embed_tokens.weight)")],
+    6: [("collectives.py", "cut[group].append(name)", "tensor.ndim > 2 or cut[group].append(name)")],
+    7: [
+        ("models/moe_router.py", ZERO_COUNTS, f'vars(self).setdefault("seen", {ZERO_COUNTS})'),
+        ("models/moe_router.py", "        tokens, shares = ", '        del self.seen\n        tokens, shares = '),
+    ],
+    8: [("models/moe_router.py", "choices.where(real[..., None], NONE)", "choices")],
+    9: [("models/decoder.py", "Mask(batch.documents,", "Mask(0 * batch.documents,")],
+    10: [(TARGETS, "trained[:1] = False", "trained = np.roll(trained, 1)")],
+    11: [(TARGETS, "if not through.rstrip().startswith(before):", "if False:")],
+    12: [(TARGETS, "trained[:1] = False", "trained[:1] = False; trained &= ids != template.end_id")],
+    13: [("data/packing.py", "from_numpy(weights)", "from_numpy(weights * (np.roll(tokens, -1, 1) != self.pad_id))")],
+    14: [
+        (TEMPLATES, "backend.post_processor = ", "_ = "),
+        (TEMPLATES, "add_special_tokens=False", "add_special_tokens=True"),
+    ],
+    15: [("data/conversations.py", "if dropped.any():", 'if dropped.any() and key != "too_long":')],
+    16: [("data/conversations.py", '(self.table["length"] <= limit) & ', "")],
+    17: [(TEMPLATES, "self._quoted(given)", "given")],
+    18: [("data/kinds.py", '"arguments": arguments}', '"arguments": function.get("arguments")}')],
+    19: [
+        (STORE, 'else "<u4")', 'else "<u2")'),
+        (STORE, "if top > np.iinfo(dtype).max:", "if False:"),
+        (STORE, "np.array(ids, dtype)", "np.array(ids).astype(dtype)"),
+    ],
+    20: [(STORE, "content, tokenizer and tokenizer.fingerprint, options", "content, options")],
+    21: [(STEP, "self._read(step)", f"self._read({SINCE_START})")],
+    22: [(STEP, UPDATE, f"self.optimizer.update({SINCE_START}, done.grad_norm)")],
+    23: [(LAYOUT, "partial(stream.rows, step)", "partial(stream.rows, step * self.ranks)")],
+    24: [("checkpoint/store.py", "collectives.on_first_rank(self._clear_leftovers)", "self.prune(keep or ())")],
+    25: [(LAYOUT, "else [self.blank(read, size)]", "else [read(0, 1)]")],
+    26: [("data/stream.py", "np.arange(start, stop)", "np.arange(stop - start)")],
+    27: [(LAYOUT, "collectives.add_up(totals, self.peers)", "totals")],
+    28: [("data/masking.py", '(0, "evaluation", index)', '(np.random.randint(2**31), "evaluation", index)')],
+    29: [("models/decoder_formats.py", "@ shift.double() + bias", "@ shift.double()")],
+    30: [("models/lora.py", "return base, whole", "base.config = replace(base.config, tie_word_embeddings=False); return base, whole")],
+    31: [(LAYOUT, "block.compile()", "block.mlp = torch.compile(block.mlp)")],
+    32: [("models/looped.py", '(self, context.loop, "k")', '(self, "k")')],
+    33: [("ops/device.py", '"NVL" not in name), None)', '"NVL" not in name), 312e12)')],
+    34: [(VALUES, "    if kind is str and ", "    if isinstance(value, str):\n        return value\n    if kind is str and ")],
+    35: [(VALUES, "        if name not in hints:", "        if name not in hints:\n            continue\n        if False:")],
+}  # fmt: skip
+
+
+def run_tests(tests, name, log):
+    import pytest
+
+    os.chdir(tests.parent)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)
+    os.environ.update(PYTHONPATH=str(tests), COLUMNS="240")
+    sys.path.insert(0, str(tests))
+    files = [str(file) for file in sorted(tests.glob("test_*.py")) if name in file.read_text()]
+    status = pytest.main(["-xq", "--tb=no", "-k", name, *files])
+    sys.stdout.flush()
+    os._exit(status)
+
+
+def caught(number, tests):
+    """The test that fails, with its error; None if none does."""
+    originals = {file: (tests / "treadle" / file).read_text() for file, _, _ in FAULTS[number]}
+    for file, sound, faulty in FAULTS[number]:
+        text = (tests / "treadle" / file).read_text()
+        assert sound in text, f"fault {number}: {file} no longer has {sound!r}"
+        (tests / "treadle" / file).write_text(text.replace(sound, faulty, 1))
+    log = tests.parent / "log"
+    child = multiprocessing.get_context("fork").Process(target=run_tests, args=(tests, f"fault_{number:02}", log))
+    child.start()
+    child.join()
+    for file, text in originals.items():
+        (tests / "treadle" / file).write_text(text)
+    failure = re.search(r"^FAILED tests/(.*)", log.read_text(), re.MULTILINE)
+    return failure and failure[1]
+
+
+def main():
+    os.environ.update(OMP_NUM_THREADS="1", PYTHONDONTWRITEBYTECODE="1")
+    sys.dont_write_bytecode = True
+    for slow_to_import in ("torch._dynamo", "transformers.modeling_utils"):
+        importlib.import_module(slow_to_import)
+    numbers, missed = list(map(int, sys.argv[1:])) or list(FAULTS), []
+    with tempfile.TemporaryDirectory() as scratch:
+        # The copy lies among the tests, where every process that they start finds it first.
+        tests = shutil.copytree(ROOT / "tests", Path(scratch) / "tests", ignore=shutil.ignore_patterns("*.pyc"))
+        shutil.copytree(ROOT / "src" / "treadle", tests / "treadle", ignore=shutil.ignore_patterns("*.pyc"))
+        shutil.copy(ROOT / "pyproject.toml", scratch)
+        for number in numbers:
+            failure = caught(number, tests)
+            missed += [number] * (failure is None)
+            print(f"{number:2}  {failure or 'NOT CAUGHT'}", flush=True)
+    print(f"{len(numbers) - len(missed)} of {len(numbers)} faults were caught.")
+    sys.exit(bool(missed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Kill runs at random moments, start them again, and compare the end with an unbroken run, bit for bit.
+
+python scripts/kill_and_resume.py --kills 50
+"""
+
+import argparse
+import itertools
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import tiny_runs
+from forking import Processes, command
+
+from treadle.report.metrics import read_metrics
+
+STEPS, KILLS_A_RUN = 12, 3
+
+
+def ending(run):
+    """All that a run leaves, apart from times and paths."""
+    files = [*run.glob("model/*"), *run.glob(f"checkpoints/step-{STEPS}/*.safetensors")]
+    figures = [[line.get(key) for key in ("step", "loss", "grad_norm", "eval/loss")] for line in read_metrics(run)]
+    return {"metrics": figures} | {str(file.relative_to(run)): file.read_bytes() for file in files}
+
+
+def trial(name, ranks, kills, folder, draw):
+    """Returns how many kills found the run alive, and what differs at its end."""
+    whole, broken = (Path(tempfile.mkdtemp(dir=folder)) for _ in range(2))
+    flags = ["--save-every", 2, "--eval-every", 5, "--log-every", 1]
+    words = ["train", *tiny_runs.words(name, folder, STEPS), *flags]
+    unbroken = Processes(command, *words, "--out", whole, ranks=ranks)
+    unbroken.wait_for((whole / "record.json").exists)
+    started = time.monotonic()
+    unbroken.succeed()
+    seconds, landed = time.monotonic() - started, 0
+    for left in range(kills, 0, -1):
+        stamp = lambda: (broken / "record.json").exists() and (broken / "record.json").stat().st_mtime_ns  # noqa: E731
+        before, done = stamp(), max((line["step"] for line in read_metrics(broken)), default=0)
+        run = Processes(command, *words, "--out", broken, ranks=ranks)
+        run.wait_for(lambda: stamp() != before)  # noqa: B023
+        # From the moment that it claims its folder, over what is left of the run.
+        time.sleep(draw.uniform(0, seconds * (1.1 - done / STEPS) * min(1, 1.5 / left)))
+        run.send(signal.SIGKILL)
+        statuses = run.wait()
+        assert set(statuses) <= {0, -signal.SIGKILL}, run.output
+        landed += statuses[0] == -signal.SIGKILL
+    Processes(command, *words, "--out", broken, ranks=ranks).succeed()
+    got, want = ending(broken), ending(whole)
+    assert any(key.startswith("checkpoints") for key in want)
+    return landed, sorted(key for key in got | want if got.get(key) != want.get(key))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--recipes", nargs="+", choices=list(tiny_runs.RUNS), default=list(tiny_runs.RUNS))
+    parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    draw, kills, runs, failures = random.Random(arguments.seed), 0, 0, 0
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["TREADLE_CACHE"] = f"{scratch}/cache"
+        folder = tiny_runs.prepare(Path(scratch))
+        for name, ranks in itertools.cycle(itertools.product(arguments.recipes, arguments.ranks)):
+            landed, differing = trial(name, ranks, min(KILLS_A_RUN, arguments.kills - kills), folder, draw)
+            kills, runs, failures = kills + landed, runs + 1, failures + bool(differing)
+            print(f"{name} on {ranks}: {landed} kills, {f'DIFFERS in {differing}' if differing else 'identical'}")
+            if kills >= arguments.kills:
+                break
+    print(f"{kills} kills in {runs} runs, of which {failures} ended otherwise than unbroken.")
+    sys.exit(failures > 0)
+
+
+if __name__ == "__main__":
+    main()
