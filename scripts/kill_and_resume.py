@@ -19,6 +19,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import tiny_runs
 from forking import Processes, command
 
+from treadle.checkpoint.shards import read_shards
 from treadle.report.metrics import read_metrics
 
 STEPS, KILLS_A_RUN = 12, 3
@@ -26,9 +27,9 @@ STEPS, KILLS_A_RUN = 12, 3
 
 def ending(run):
     """All that a run leaves, apart from times and paths."""
-    files = [*run.glob("model/*"), *run.glob(f"checkpoints/step-{STEPS}/*.safetensors")]
+    state = {name: read().numpy().tobytes() for name, read in read_shards(run / f"checkpoints/step-{STEPS}").items()}
     figures = [[line.get(key) for key in ("step", "loss", "grad_norm", "eval/loss")] for line in read_metrics(run)]
-    return {"metrics": figures} | {str(file.relative_to(run)): file.read_bytes() for file in files}
+    return {"metrics": figures} | state | {file.name: file.read_bytes() for file in run.glob("model/*")}
 
 
 def trial(name, ranks, kills, folder, draw):
@@ -54,7 +55,7 @@ def trial(name, ranks, kills, folder, draw):
         landed += statuses[0] == -signal.SIGKILL
     Processes(command, *words, "--out", broken, ranks=ranks).succeed()
     got, want = ending(broken), ending(whole)
-    assert any(key.startswith("checkpoints") for key in want)
+    assert any(key.startswith("optimizer/") for key in want)
     return landed, sorted(key for key in got | want if got.get(key) != want.get(key))
 
 
