@@ -106,7 +106,9 @@ class Grid:
     def idle_share(self, microbatches: int, recompute: bool = False) -> float:
         """Of a step, if forward, input gradient and weight gradient each take one unit and sends are free."""
         busy = 3 * microbatches * len(self.stages(0))
-        idle = (self.layout.pipeline - 1) * (1 if self.splits_backward(recompute) else 3)
+        others = self.layout.pipeline - 1
+        unsplit = 4 * others - 1 if self.layout.schedule == "dualpipe-v" else 3 * others
+        idle = others if self.splits_backward(recompute) else unsplit
         return idle / (busy + idle)
 
     def splits_backward(self, recompute: bool) -> bool:

@@ -45,7 +45,7 @@ class Stage(nn.Module):
                 return output.hidden, output.penalty
             output = output._replace(hidden=model.leave(output.hidden))
             with named("loss"):
-                if not model.training:
+                if not layout.task.training:
                     return layout.objective.measure(model, batch, output)
                 terms = layout.objective.terms(model, batch, output)
         loss, sums = weigh(terms, layout.scales, output.statistics)
