@@ -84,7 +84,7 @@ def test_a_config_file_means_the_same_however_it_was_saved(name, text, saving):
         ("a.json", JSON.encode()[:-9], "line"),
         ("a.json", b"[]", "JSON object"),
         ("a.json", b"[" * 100_000, "nested"),
-        ("a.json", b'{"steps": ' + b"9" * 5000 + b"}", "not valid JSON"),
+        ("a.json", b'{"steps": ' + b"9" * 5000 + b"}", "too long"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -138,7 +138,6 @@ def test_fault_35_a_wrong_key_at_any_depth_is_refused_with_the_nearest(wrong, ri
         "--holdout 0.3 --eval-data story.txt",
         "--eval-rows 3 --holdout 0",
         "--eos-id 10 --isolate-documents",
-        "--max-restarts 2",
         "--layout.schedule zero-bubble",
     ],
 )

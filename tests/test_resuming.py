@@ -373,3 +373,13 @@ def test_kills_at_random_moments_change_no_bit(name, ranks, tmp_path):
     assert differing == []
     if not landed:
         pytest.skip("each run had ended before its kill")
+
+
+@pytest.mark.parametrize("name", tiny_runs.RUNS)
+def test_fault_21_every_recipe_stops_and_goes_on_from_its_config_toml(name, tmp_path):
+    words = ["train", *tiny_runs.words(name, tiny_runs.prepare(tmp_path)), "--log-every", 1]
+    run(*words, "--out", tmp_path / "whole")
+    run("train", tmp_path / "whole/config.toml", "--out", tmp_path / "parts", "--stop-after", 1)
+    run(*words, "--out", tmp_path / "parts")
+    assert_identical(state(tmp_path / "parts", 4), state(tmp_path / "whole", 4))
+    assert summary(tmp_path / "parts")["eval"] == summary(tmp_path / "whole")["eval"]
