@@ -159,6 +159,7 @@ def _examples(tensors: Iterable[Tensor]) -> Carried:
 
 def _padded(batch: Batch, rows: int, slots: int) -> Batch:
     margins = (0, slots - batch.tokens.shape[1], 0, rows - len(batch))
+    assert min(margins) >= 0, "a row is longer than --seq-len"
     if not any(margins):
         return batch
     fillers = {"tokens": 0, "targets": 0, "weights": 0, "positions": 0, "documents": PADDING}
