@@ -43,8 +43,8 @@ def gradients(subject: Subject) -> Iterator[Line]:
         yield skipped("precision", "the run is in float32")
     else:
         narrow = _trained(Trainee(subject.job(precision="bf16")))
-        losses = [sum(value for key, value in found.items() if key.startswith("loss/")) for found in (narrow, plain)]
-        yield measured("precision", distance(*map(torch.as_tensor, losses)), "the loss in bf16, and in float32", BF16)
+        got, want = (torch.stack([found[k] for k in plain if k.startswith("loss/")]).sum() for found in (narrow, plain))
+        yield measured("precision", distance(got, want), "the loss in bf16, and in float32", BF16)
 
 
 def _defined(subject: Subject, slow: bool) -> dict[str, Tensor]:
@@ -90,4 +90,5 @@ def optimizer(subject: Subject) -> Line:
             with way():
                 optimizer.update(0, norm)
         updates.append(torch.cat([weight.flatten().cpu() for weight in optimizer.masters.values()]) - before)
-    return measured("optimizer", distance(*updates), "fused and batched updates, and their definitions", UPDATES)
+    fast, slow = updates
+    return measured("optimizer", distance(fast, slow), "fused and batched updates, and their definitions", UPDATES)

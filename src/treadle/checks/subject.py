@@ -28,8 +28,10 @@ from treadle.settings.run import Settings
 STEPS = 2
 CPU_FLOPS = 2e11
 """For one pass over the rows. A large model on a CPU gets shorter ones."""
-_HARMLESS = ("checkpoints", "push_to", "tensorboard", "wandb", "watch", "profile", "keep_best", "patience")
-_HARMLESS += ("keep_steps", "keep_every", "batch_schedule", "skip_bad_steps", "max_restarts")
+_TURNED_OFF = (
+    *("checkpoints", "push_to", "tensorboard", "wandb", "watch", "profile"),
+    *("keep_best", "patience", "keep_steps", "keep_every", "batch_schedule", "skip_bad_steps", "max_restarts"),
+)
 _ALONE = ("ranks", "layout")
 
 
@@ -53,7 +55,8 @@ class Subject:
         self.rows = self._enough_rows()
         self.width = self._affordable_width()
         self.stream = FewRows(self.original.stream, self.rows, self.width)
-        given = {name for name, t in model_tensors(model).items() if t.requires_grad or not t.is_meta}
+        self._tensors, self._specs = model_tensors(model), specs(model)
+        given = {name for name, t in self._tensors.items() if t.requires_grad or not t.is_meta}
         self.weights: Weights = self.original.weights | {n: functools.partial(self._starting, n) for n in given}
 
     def job(self, *, alone: bool = True, dropout: bool = False, **changes: Any) -> Job:
@@ -63,9 +66,10 @@ class Subject:
             job = self._build()
         if job.model is self.original.model or job.optimizer is self.original.optimizer:
             raise SettingsError("check trains several times. Give it a function that builds a new model and optimizer.")
-        plain = {key: getattr(Settings(), key) for key in _HARMLESS + _ALONE * alone}
+        plain = {key: getattr(Settings(), key) for key in _TURNED_OFF + _ALONE * alone}
         small = {"batch_rows": self.rows, "seq_len": self.width, "stop_after": self.steps, "log_every": 1}
-        settings = replace(job.settings, **plain | small | {"precision": "fp32", "keep_last": STEPS} | changes)
+        changes = plain | small | {"precision": "fp32", "keep_last": STEPS} | changes
+        settings = replace(job.settings, **changes)
         job.optimizer.schedule = replace(job.optimizer.schedule, warmup_steps=0)
         for module in job.model.eval().modules() if steady else ():
             module.train = lambda mode=True, module=module: module  # type: ignore[method-assign, misc]
@@ -100,14 +104,6 @@ class Subject:
         if tensor.requires_grad and tensor.ndim > 1 and not values.any():
             return 0.02 * torch.randn(values.shape, generator=torch_generator(seed, "check", name))
         return values
-
-    @functools.cached_property
-    def _tensors(self) -> dict[str, Tensor]:
-        return model_tensors(self.original.model)
-
-    @functools.cached_property
-    def _specs(self) -> dict[str, Any]:
-        return specs(self.original.model)
 
     def _enough_rows(self) -> int:
         """The fewest that give each rank work, and that the layout takes."""

@@ -75,7 +75,7 @@ class Covering(Windows):
         self.rows, start = [], span.start
         while start < span.stop - 1:
             stop = min(start + seq_len + 1, span.stop)
-            ends = span.tokens.ends_within(start, stop) if isolate and stop < span.stop else ()
+            ends = span.tokens.ends_within(start, stop) if isolate and stop < span.stop else np.empty(0)
             self.rows.append((start, int(ends[-1]) if len(ends) else stop))
             start = int(ends[-1]) if len(ends) else stop - 1
 

@@ -9,7 +9,7 @@ import torch
 from tokenizers.decoders import DecodeStream
 
 from treadle.batch import Batch
-from treadle.data.records import ReadOptions, Record, read_records
+from treadle.data.records import Kind, ReadOptions, Record, read_records
 from treadle.data.sources import Source, find_sources
 from treadle.data.store import open_source, record_files
 from treadle.data.stream import Rows
@@ -26,7 +26,7 @@ from treadle.settings.sampling import Sampling
 from treadle.settings.values import changed
 
 LONGEST_DEFAULT_ROW = 2048
-KINDS = ("text", "ids", "chat", "pairs")
+KINDS: tuple[Kind, ...] = ("text", "ids", "chat", "pairs")
 
 
 class Loaded(LoadedModel):
