@@ -130,7 +130,7 @@ def _read(name: str, pieces: list[Piece], rows: range | None = None) -> Tensor:
             with piece.file.open("rb") as stream:
                 stream.seek(piece.first_byte + (first - piece.rows.start) * row_bytes)
                 filled += stream.readinto(
-                    values.numpy()[(first - rows.start) * row_bytes : (stop - rows.start) * row_bytes]
+                    values.numpy().data[(first - rows.start) * row_bytes : (stop - rows.start) * row_bytes]
                 )
     if filled != len(values):
         raise InputError(f"{pieces[0].file} and the files beside it hold only part of {name}. Use another checkpoint.")

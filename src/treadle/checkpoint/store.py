@@ -49,7 +49,8 @@ class Checkpoints:
 
     def newest_sound(self, together: bool = False) -> int | None:
         """Damaged ones are passed over with a notice. If all are damaged, starting afresh would hide the loss."""
-        problems, own = [], slice(collectives.rank(), None, collectives.ranks())
+        problems: list[str] = []
+        own = slice(collectives.rank(), None, collectives.ranks())
         for step in reversed(collectives.on_first_rank(self.steps) if together else self.steps()):
             check = partial(damage, self.path(step))
             if not any(found := collectives.on_every_rank(partial(check, own)) if together else [check()]):

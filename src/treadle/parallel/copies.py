@@ -16,7 +16,7 @@ BUCKET_BYTES = 2**22
 
 
 class Bucket(NamedTuple):
-    group: dist.ProcessGroup
+    group: collectives.Group
     names: list[str]
 
 
@@ -71,10 +71,10 @@ def _buckets(parameters: Mapping[str, Tensor]) -> Iterator[Bucket]:
     for rank, parts in enumerate(collectives.gather(own)):
         for part in parts:
             holders[part].append(rank)
-    for part, ranks in holders.items():
-        names[tuple(ranks)].append(part[0])
+    for part, found in holders.items():
+        names[tuple(found)].append(part[0])
     for ranks in sorted(ranks for ranks in names if len(ranks) > 1):
-        group = dist.group.WORLD if len(ranks) == collectives.ranks() else dist.new_group(list(ranks))
+        group = None if len(ranks) == collectives.ranks() else dist.new_group(list(ranks))
         small, size = [], 0
         for name in names[ranks] if collectives.rank() in ranks else ():
             if (nbytes := collectives.local(parameters[name]).nbytes) >= BUCKET_BYTES:
