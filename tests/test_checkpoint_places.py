@@ -54,6 +54,12 @@ def test_a_bucket_outlives_the_run_folder_and_serves_one_run(words, plain, bucke
     assert_identical(weights(tmp_path / "new"), weights(plain))
 
 
+def test_checkpoints_that_are_not_this_runs_are_left_alone(words, plain, bucket, tmp_path):
+    assert "seed: 1337 -> 5" in refused(*words, "--out", tmp_path, "--checkpoints", plain / "checkpoints", "--seed", 5)
+    fsspec.filesystem("memory").pipe_file(f"{bucket}/step-100/weights.pt", b"another trainer's")
+    assert "of an unknown run" in refused(*words, "--out", tmp_path, "--checkpoints", bucket)
+
+
 @pytest.mark.parametrize("harm", ["no manifest", "a flipped bit"])
 def test_fault_24_only_a_manifest_that_matches_makes_a_checkpoint_whole(harm, words, plain, bucket, tmp_path):
     words = (*words, "--out", tmp_path, "--checkpoints", bucket)

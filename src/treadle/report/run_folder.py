@@ -66,9 +66,20 @@ class RunFolder:
             self._follow(locate_folder(read_json(record).get("checkpoints") or self.path / "checkpoints"))
         elif others := sorted(p.name for p in self.path.glob("*") if p.name != _LOCK and not p.name.endswith(PARTIAL)):
             raise InputError(f"{self.path} holds {others[0]} and is not a run folder. Give another --out.")
-        with self._reaching_checkpoints():
-            if self.job.settings.checkpoints and (self.checkpoints / OWNER).exists():
-                self._check_definition(self.checkpoints / OWNER, self.checkpoints, "--checkpoints")
+        if self._elsewhere():
+            with self._reaching_checkpoints():
+                self._check_owner(resuming=record.exists())
+
+    def _check_owner(self, resuming: bool) -> None:
+        """Another run's checkpoints would be resumed from, and then pruned."""
+        place = self.checkpoints
+        records = [place / OWNER]
+        if isinstance(place, Path) and place.name == "checkpoints":
+            records.append(place.parent / "record.json")
+        if found := next((record for record in records if record.exists()), None):
+            self._check_definition(found, place, "--checkpoints")
+        elif _has_checkpoints(place) and not resuming:
+            raise InputError(f"{place} holds checkpoints of an unknown run. Give another --checkpoints.")
 
     def _follow(self, before: Folder) -> None:
         """To look for a run's checkpoints in the wrong place would silently start it again."""
