@@ -27,6 +27,8 @@ from treadle.settings.run import Settings
 from treadle.settings.values import flatten
 
 _LAUNCHER = "TREADLE_LAUNCHER"
+_HEARD = "TREADLE_HEARD"
+"""Keeps ranks quiet until they join: the launcher built the same job, and has given its notices."""
 PREPARING = timedelta(days=7)
 """How long ranks wait to begin, as one of them may be tokenizing."""
 WAITING = timedelta(hours=2)
@@ -50,6 +52,7 @@ def join(settings: Settings) -> None:
     """In a process that torchrun started."""
     if not is_worker() or dist.is_initialized():
         return
+    os.environ.pop(_HEARD, None)
     if _LAUNCHER not in os.environ:
         _check_torchrun(settings)
     elif sys.platform == "linux":
@@ -166,7 +169,7 @@ def _as_launcher(settings: Settings, folder: Path) -> Iterator[None]:
     environment, handlers = dict(os.environ), {number: signal.getsignal(number) for number in numbers}
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
     signal.signal(signal.SIGUSR1, forward_signal)
-    os.environ.update({_LAUNCHER: str(os.getpid()), REPORTS: str(folder)})
+    os.environ.update({_LAUNCHER: str(os.getpid()), REPORTS: str(folder), _HEARD: "1"})
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (psutil.cpu_count(logical=False) or 1) // settings.ranks)))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SAVING_SECONDS))
     try:
