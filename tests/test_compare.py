@@ -99,10 +99,11 @@ def test_two_changes_are_followed_apart_over_scales_of_ones_own(tmp_path):
 def test_speedup_minds_tokens_hardware_and_the_law(tmp_path):
     first = write_run(tmp_path / "a", 3.0)
     write_run(tmp_path / "b", 3.0, tokens=1_250_000, variant=1)
-    write_run(tmp_path / "c", 2.0, speed=1, device="H100")
+    write_run(tmp_path / "c", 2.0, speed=1, device="H100", budget=1e13)
     found = {
         g["runs"][0]: g for g in compared(tmp_path, "--baseline", first, "--asymptote", 1, "--exponent", 0.5)["groups"]
     }
+    assert "10 times its baseline's budget" in run("compare", tmp_path, "--baseline", first).out
     assert found["b"]["speedup"] == pytest.approx(0.8)
     assert (found["c"]["loss_factor"], found["c"]["speedup"]) == (pytest.approx(4), None)
 
@@ -115,7 +116,6 @@ def test_speedup_minds_tokens_hardware_and_the_law(tmp_path):
         ({"text": "c" * 32}, "different text"),
         ({"seq_len": 128}, "--seq-len"),
         ({"loss": 1.6}, "asymptote"),
-        ({"budget": 1e13}, "--scales"),
     ],
 )
 def test_unfinished_or_unlike_runs_are_refused_against_a_baseline(tmp_path, other, cause):
@@ -192,6 +192,7 @@ def test_bad_arguments_are_refused_and_a_sweeps_failures_are_named(tmp_path):
     assert "has not finished" in refused("compare", good, bad)
     assert "bad is left out" in attempt("compare", tmp_path).err
     assert "does not exist" in refused("compare", tmp_path / "nothing")
+    assert "before any flag" in refused("compare", "--baseline", good, other)
     assert "picks no run" in refused("compare", good, "--baseline", "optim.name=sgd")
     assert "more narrowly" in refused("compare", good, other, "--baseline", "optim.name=adamw")
     assert "macro_loss" in refused("compare", good, "--metric", "macroloss")

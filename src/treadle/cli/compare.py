@@ -24,7 +24,7 @@ class Arguments(Method):
 
 def main(words: list[str]) -> None:
     arguments = parse(Arguments, "compare", words)
-    runs = find_runs([*arguments.runs, *arguments.baseline_folders])
+    runs = find_runs(arguments.runs, arguments.baseline_folders)
     # A sweep's failed runs need not hide the rest. Against a baseline they must: dropping a bad seed flatters a change.
     if not arguments.baseline and not any(map(is_run, arguments.runs)) and any(run.status == "done" for run in runs):
         for run in runs:

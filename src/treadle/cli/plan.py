@@ -51,6 +51,8 @@ def main(words: list[str]) -> None:
         settings = minutes.choose_length(settings, Path(settings.out or f"runs/{settings.recipe}"), recipes.build)
     job, warnings = _build(settings)
     found = plan(job, machines, options.mfu)
+    if settings.epochs is not None and found["data"] is None:
+        warnings.append("This run's length is in epochs, so without data its steps, tokens and time mean nothing.")
     found["warnings"] += warnings
     if options.time and found["fits"]:
         pace = minutes.measure_pace(override(settings, {"steps": job.steps}), recipes.build, seconds=3)

@@ -27,7 +27,7 @@ def main(words: list[str]) -> None:
     out = Path(arguments.out)
     if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} is not an HTML file. Give a name such as report.html.")
-    runs = find_runs([*arguments.runs, *arguments.baseline_folders])
+    runs = find_runs(arguments.runs, arguments.baseline_folders)
     judged = [run for run in runs if run.status == "done" or arguments.baseline]
     comparison = compare(judged, arguments) if judged else None
     from treadle.report.page import render

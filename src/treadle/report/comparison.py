@@ -41,6 +41,10 @@ def findings(comparison: Mapping[str, Any]) -> list[str]:
         lines.append("One seed cannot tell a difference from noise. Train more with sweep --vary seed=0,1,2.")
     if any("loss_factor" in group and group["speedup"] is None for group in groups):
         lines.append("Where the hardware differs there is only the loss factor, and the gates go by that.")
+    for group in groups:
+        if not 0.8 <= (ratio := group.get("budget_ratio", 1)) <= 1.25:
+            name = group["runs"][0]
+            lines.append(f"{name} has {ratio:.3g} times its baseline's budget, so its speedup leans on the exponent.")
     for fit in comparison["laws"]:
         said = [f"gate {n} {_GATES[fit[f'gate_{n}']]}" for n in (1, 2) if f"gate_{n}" in fit]
         if law := fit["law"]:

@@ -43,7 +43,8 @@ def _run(plan: Mapping[str, Any]) -> list[tuple[str, str]]:
     steps, rates = zip(*plan["rate_curve"], strict=True)
     evenly = [rates[bisect.bisect_left(steps, steps[-1] * n / 40)] for n in range(41)]
     curve = "".join(_BARS[round(7 * rate / (max(rates) or 1))] for rate in evenly)
-    length = f"{plan['steps']:,} steps of {plan['batch_rows']:,} rows of {plan['seq_len']:,}: {plan['tokens']:,} tokens"
+    batch = f"{_count(plan['batch_rows'], 'row')} of {plan['seq_len']:,}"
+    length = f"{_count(plan['steps'], 'step')} of {batch}: {plan['tokens']:,} tokens"
     flops = f"{plan['flops']:.3g} nominal, {plan['flops_attended']:.3g} attended, {plan['budget']:.3g} without the head"
     return [
         *rows,
@@ -74,7 +75,7 @@ def _machine(plan: Mapping[str, Any]) -> list[tuple[str, str]]:
     hardware, peak = plan["hardware"], _bytes(plan["peak_memory_mb"] * 2**20)
     grid = " x ".join(f"{axis} {size}" for axis, size in plan["grid"].items() if size > 1)
     pipeline = f"{plan['schedule']}, idle {plan['idle_share']:.1%}; layers {brief(plan['layers_per_stage'])}"
-    micro = f"{plan['microbatches']} of {plan['micro_rows']} rows on a rank; recompute {plan['recompute']}"
+    micro = f"{plan['microbatches']} of {_count(plan['micro_rows'], 'row')} on a rank; recompute {plan['recompute']}"
     disk = f"{_bytes(plan['disk_bytes'])} at most; a checkpoint is {_bytes(plan['checkpoint_bytes'])}"
     time = "add --time to measure it here"
     if "seconds" in plan:
@@ -99,6 +100,10 @@ def _machine(plan: Mapping[str, Any]) -> list[tuple[str, str]]:
 def _tensor(name: str, tensor: Mapping[str, Any]) -> list[str]:
     split = f"split over {' and '.join(tensor['split_over'])}" if tensor["split_over"] else "whole"
     return [name, "x".join(map(str, tensor["shape"])), f"stage {brief(tensor['stages'])}", split]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _parts(amounts: Mapping[str, int]) -> str:

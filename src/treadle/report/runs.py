@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import tomllib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,17 +89,17 @@ def is_run(path: str | Path) -> bool:
     return Path(path, "record.json").is_file()
 
 
-def find_runs(paths: Iterable[str | Path]) -> list[Run]:
+def find_runs(paths: Sequence[str | Path], baselines: Sequence[str] = ()) -> list[Run]:
     """Each path is a run, or a folder of runs such as a sweep's. Names leave out the folders that all share."""
+    if not paths:
+        raise InputError("No run is named. Give run folders, or the folder of a sweep, before any flag.")
     found: list[Path] = []
-    for path in map(Path, paths):
+    for path in map(Path, [*paths, *baselines]):
         runs = [path] if is_run(path) else sorted(filter(is_run, path.glob("*")))
         if not runs:
             problem = "is not a run folder, and holds none" if path.exists() else "does not exist"
             raise InputError(f"{path} {problem}. Give the --out of `treadle train` or `treadle sweep`.")
         found += [run.resolve() for run in runs]
-    if not found:
-        raise InputError("No run is named. Give run folders, or the folder of a sweep.")
     common = os.path.commonpath([path.parent for path in found])
     return [Run(path, str(path.relative_to(common))) for path in dict.fromkeys(found)]
 
@@ -119,7 +119,7 @@ def brief(value: object) -> str:
 
 
 def _flat(table: Mapping[str, Any], prefix: str = "", separator: str = ".") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= _flat(value, prefix + key + separator, separator) if isinstance(value, dict) else {prefix + key: value}
     return flat

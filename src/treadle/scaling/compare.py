@@ -179,7 +179,7 @@ def _scales(budgets: Sequence[float], given: Sequence[float]) -> list[float]:
 
 
 def _baselines(groups: Sequence[Group], method: Method) -> dict[float, Group]:
-    """By scale. A run is picked by any of the folders, and by all of the settings."""
+    """By scale, to the nearest of which the other groups move. Any of the folders picks a run, and all the settings."""
     if not (names := method.baseline):
         return {}
     folders = {Path(name).resolve() for name in method.baseline_folders}
@@ -198,11 +198,8 @@ def _baselines(groups: Sequence[Group], method: Method) -> dict[float, Group]:
                 f"--baseline picks both {same[0].runs[0].name} and {same[1].runs[0].name}, which have one budget and "
                 "differ in more than the seed. Name it more narrowly."
             )
-    if lonely := [group for group in groups if all(group.scale != baseline.scale for baseline in chosen)]:
-        raise SettingsError(
-            f"No baseline has the budget of {lonely[0].runs[0].name}, {lonely[0].budget:.3g} FLOPs. Train one, or "
-            f"count each run at the nearest baseline with --scales {' '.join(f'{g.budget:.3g}' for g in chosen)}."
-        )
+    for group, scale in zip(groups, _scales([g.budget for g in groups], [g.scale for g in chosen]), strict=True):
+        group.scale = group.scale if group in chosen else scale
     return {group.scale: group for group in sorted(chosen, key=lambda group: group.scale)}
 
 
@@ -257,10 +254,11 @@ def _verdict(group: Group, reference: Group) -> dict[str, Any]:
 def _speedup(variant: Group, baseline: Group, method: Method) -> dict[str, Any]:
     """The baseline's time to the variant's loss, over the variant's. Times on unlike hardware say nothing."""
     factor = laws.loss_factor(baseline.score, variant.score, method.asymptote, method.exponent)
+    found = {"loss_factor": factor, "budget_ratio": variant.budget / baseline.budget}
     if len({repr(run.record.get("hardware")) for run in (*variant.runs, *baseline.runs)}) > 1:
-        return {"loss_factor": factor, "speedup": None}
+        return found | {"speedup": None}
     before, after = (group.total("tokens") / group.mean(lambda run: run.speed) for group in (baseline, variant))
-    return {"loss_factor": factor, "speedup": factor * before / after}
+    return found | {"speedup": factor * before / after}
 
 
 def _variants(groups: Sequence[Group], baselines: dict[float, Group]) -> dict[str, list[Group]]:

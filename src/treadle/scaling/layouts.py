@@ -139,7 +139,7 @@ def _layouts(job: Job, ranks: int) -> Iterator[LayoutSettings]:
         left = ranks // (expert * pipeline)
         useful = shard * expert <= GPUS_A_MACHINE or shard == left or pipeline == 1
         for schedule in ("1f1b", "zero-bubble", "dualpipe-v") if pipeline > 1 else ("1f1b",):
-            layout = LayoutSettings(shard=shard, expert=expert, pipeline=pipeline, schedule=schedule)  # type: ignore[arg-type]
+            layout = LayoutSettings(shard=shard, expert=expert, pipeline=pipeline, schedule=schedule)
             within = useful and expert <= GPUS_A_MACHINE and pipeline <= DEEPEST_PIPELINE
             if within and Grid(layout, ranks, job.model).problem(job.settings) is None:
                 yield layout

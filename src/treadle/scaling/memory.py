@@ -113,6 +113,12 @@ def _passes(
     tokens, (vocabulary, width) = rows * sizes.job.seq_len, head.weight.shape
     arrived = tokens * width * sizes.value * sizes.ranks_visited(layout) * (layout.expert > 1)
     layer = tokens * sizes.value * sizes.layer_activations + sizes.layer_casts + arrived
+    sorting = 0.0
+    if sizes.routed and devices.is_accelerator(sizes.device):
+        # There each choice of each token that arrives has a row, even if its expert is on another rank.
+        choices, inner = tokens * sizes.chosen_experts, next(iter(sizes.routed)).shape[1:].numel() // width
+        layer += choices * (sizes.ranks_visited(layout) - 1) * 2 * inner * sizes.value
+        sorting = choices * sizes.ranks_visited(layout) * 3 * (width + inner) * sizes.value
     inputs = tokens * width * 4
     kept = {"none": layer, "all": inputs, "keep-dispatch": inputs + 2 * arrived}[micro.recompute]
     # A stage holds a microbatch until it has been through all later stages and back,
@@ -134,7 +140,7 @@ def _passes(
         blocks = [4 * layout.shard * sum(held[p] for p in one.parameters()) for one in sizes.job.model.blocks()]
         ends, block = 4 * layout.shard * sum(held.values()) - sum(blocks), max(blocks)
     # Going back, there are the layer in hand, its gradients, the next one arriving and the last one's leaving.
-    working = layer * (1 if micro.recompute != "none" else 0.25)
+    working = layer * (1 if micro.recompute != "none" else 0.25) + sorting
     moments = [(activations, loss, ends + block), (activations + working, 0, 1.5 * ends + 4 * block), (0, 0, 3 * ends)]
     activations, loss, gathered = map(round, max(moments, key=sum))
     return {"activations": activations, "loss": loss, "gathered": gathered + stages}

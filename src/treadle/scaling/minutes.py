@@ -93,7 +93,7 @@ def choose_length(settings: Settings, out: Path, build: Build) -> Settings:
 
 def measure_pace(settings: Settings, build: Build, seconds: float) -> Pace:
     """Train a throwaway model for about this long, and two steps at least. All ranks get the first's times."""
-    job = _trial_job(settings, build)
+    job = trial_job(settings, build)
     launch.join(settings)
     started = clock()
     trainee = Trainee(job)
@@ -112,7 +112,8 @@ def measure_pace(settings: Settings, build: Build, seconds: float) -> Pace:
     return Pace(job.settings, rest / rows, once, evaluated, job.model.parameter_count(), data_tokens)
 
 
-def _trial_job(settings: Settings, build: Build) -> Job:
+def trial_job(settings: Settings, build: Build) -> Job:
+    """A job like the run's, for a run whose length is not yet known."""
     steps = settings.steps or TRIAL_STEPS + (settings.schedule.warmup_steps or 0) + (settings.schedule.decay_steps or 0)
     # One stage with all the sources, as later stages and a target length would not fit the trial's.
     weights = {name: int(name in settings.mixture.trained) for name in settings.mixture.named}
@@ -168,7 +169,7 @@ def _chosen_by_ranks(settings: Settings, build: Build, free_depth: bool) -> dict
     assert settings.minutes is not None
     # About what it takes a rank to start, which happens twice.
     starting = time.time() - psutil.Process().create_time()
-    job = _trial_job(settings, build)
+    job = trial_job(settings, build)
     make_layout(job.settings, job.model, job.objective)  # refuses what it can before any process starts
     with tempfile.TemporaryDirectory() as scratch:
         quiet = {"checkpoints": None, "push_to": None, "wandb.project": None, "wandb.entity": None, "save": True}

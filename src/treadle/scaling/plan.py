@@ -3,6 +3,7 @@
 import copy
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -159,6 +160,9 @@ def _ranked(placement: Placement, best: Placement, rate: float) -> dict[str, Any
 
 def _warnings(job: Job, placement: Placement) -> list[str]:
     found = [job.facts.get("heuristic", {}).get("warning"), placement.refusal]
+    if not placement.fits and placement.micro.recompute == "none":
+        lean = place(job, placement.hardware, replace(job.settings, recompute="all"))
+        found.append(f"With --recompute all it fits, in {sum(lean.memory.values()) / 2**30:.1f} GiB." * lean.fits)
     try:
         RunFolder(Path(job.settings.out or f"runs/{job.settings.recipe}"), job).check()
     except InputError as error:

@@ -30,7 +30,9 @@ class Point:
         """With a budget, as many tokens as it buys this model. Budgets leave out the head."""
         if self.budget is None:
             return self.settings
-        job = build(override(self.settings, {"tokens": 1e4, "schedule": {"warmup_steps": 0, "decay_steps": 0}}))
+        from treadle.scaling.minutes import trial_job
+
+        job = trial_job(self.settings, build)
         per_token = 3 * (job.model.flops(job.seq_len).nominal - 2 * job.model.head().weight.numel())
         return override(self.settings, {"tokens": self.budget / per_token})
 
