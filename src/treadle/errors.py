@@ -30,7 +30,7 @@ class RunFailed(TreadleError):
 
 def notice(message: str) -> None:
     """Tell the user something, once however many ranks there are."""
-    if os.environ.get("RANK", "0") == "0":
+    if os.environ.get("RANK", "0") == "0" and "TREADLE_HEARD" not in os.environ:  # the launcher said it already
         print(message, file=sys.stderr, flush=True)
 
 
