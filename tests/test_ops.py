@@ -2,18 +2,25 @@
 
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.func import functional_call
 from torch.testing import assert_close
 
 from treadle.batch import PADDING, Batch
+from treadle.data.packing import Documents, Packed
+from treadle.models.decoder import Decoder
+from treadle.models.placing import place
 from treadle.ops import layers
 from treadle.ops.attention import Mask, attend, flex
 from treadle.ops.loss import Head, cross_entropy, log_probabilities
+from treadle.ops.sharing import find_sharing
 from treadle.ops.twins import direct_gradients, slow_twins
 from treadle.optim.newton_schulz import MUONH_ROUNDS, newton_schulz
+from treadle.settings.decoder import DecoderSettings
 
 
 def draw(*shapes, dtype=torch.float64):
@@ -134,6 +141,25 @@ def test_newton_schulz(shape):
     with slow_twins():
         want = torch.cat([newton_schulz(matrix[None], MUONH_ROUNDS, 1e-8) for matrix in matrices])
     assert_close(newton_schulz(matrices, MUONH_ROUNDS, 1e-8), want)
+
+
+@given(st.lists(st.lists(st.integers(0, 2), max_size=6), min_size=2, max_size=9), st.sampled_from([None, 3]))
+def test_documents_that_begin_alike_are_computed_once(endings, window):
+    texts = [[7, 8, 9, *ending] for ending in endings]
+    lengths = np.array([len(text) for text in texts])
+    rows = Packed(Documents(np.concatenate(texts), lengths.cumsum() - lengths, lengths), seq_len=20)
+    batch = rows.take(np.arange(len(rows)))
+    beginnings = {tuple(text[: n + 1]) for text in texts for n in range(len(text))}
+    assert len(find_sharing(batch).distinct) == len(beginnings)
+    shape = {"vocab_size": 10, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = Decoder(DecoderSettings(**shape, positions="rotary", sliding_window=window))
+    place(model, {}, torch.device("cpu"))
+    names, values = zip(*((name, p.detach().double()) for name, p in model.named_parameters()), strict=True)
+
+    def hidden(*parameters):
+        return functional_call(model, dict(zip(names, parameters, strict=True)), batch).hidden * batch.real[..., None]
+
+    assert_twins(hidden, values)
 
 
 @given(lengths=st.lists(st.integers(1, 30), min_size=1, max_size=12), limit=st.integers(1, 100))

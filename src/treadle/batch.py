@@ -31,6 +31,8 @@ class Batch:
     """Passes through a looped model's middle; None takes the model's own."""
     window: int | None = None
     """An attention window that changes during training."""
+    begin_alike: bool = False
+    """A hint that the documents may begin with the same tokens, which a model can then compute once."""
     prefix: Batch | None = None
     """Contexts that the rows continue, one a row of `prefix`."""
     prefix_rows: Tensor | None = None

@@ -83,4 +83,5 @@ class Packed(Rows):
             weights=torch.from_numpy(weights),
             documents=torch.from_numpy(documents),
             positions=torch.from_numpy(positions),
+            begin_alike=True,
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from treadle.batch import Batch
 from treadle.errors import InputError
 from treadle.files import write_json
-from treadle.models.base import Chain, Flops, attention_flops
+from treadle.models.base import Chain, Flops, Output, attention_flops, run_blocks
 from treadle.models.cache import Cache
 from treadle.models.decoder_formats import OWN_TYPE, to_transformers
 from treadle.models.parameters import Embedding, LayerNorm, Linear, RMSNorm, Role, constant, normal, uniform
@@ -23,6 +23,7 @@ from treadle.ops.attention import Mask, attend
 from treadle.ops.layers import Rotation, rotary_frequencies, rotate, swiglu
 from treadle.ops.loss import Head
 from treadle.ops.ranges import named
+from treadle.ops.sharing import Sharing, find_sharing
 from treadle.settings.decoder import DecoderSettings
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -39,6 +40,8 @@ class Context(NamedTuple):
     """By window."""
     rotation: Rotation | None
     cache: Cache | None
+    sharing: Sharing | None = None
+    """If set, the blocks run on the batch's distinct tokens."""
 
 
 class Attention(nn.Module):
@@ -62,8 +65,10 @@ class Attention(nn.Module):
             q, k = rotate(q, context.rotation), rotate(k, context.rotation)
         if context.cache is not None:
             k, v = context.cache.extend((self, "k"), k), context.cache.extend((self, "v"), v)
-        dropout = self.config.attention_dropout * self.training
-        return self.o_proj(attend(q, k, v, context.masks[self.window], dropout=dropout).flatten(2))
+        if (sharing := context.sharing) is not None:
+            q, k, v = map(sharing.expand, (q, k, v))
+        mixed = attend(q, k, v, context.masks[self.window], dropout=self.config.attention_dropout * self.training)
+        return self.o_proj((mixed if sharing is None else sharing.compact(mixed)).flatten(2))
 
 
 class MLP(nn.Module):
@@ -118,6 +123,17 @@ class Decoder(Chain):
         self.model = Body(config, config.vocab_size)
         if not config.tie_word_embeddings:
             self.lm_head = _linear(config, config.hidden_size, config.vocab_size, config.head_bias, role=Role.HEAD)
+
+    def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
+        c = self.config
+        drops = self.training and (c.embed_dropout or c.attention_dropout or c.residual_dropout)
+        sharing = find_sharing(batch) if batch.begin_alike and cache is None and not drops else None
+        if sharing is None:
+            return super().forward(batch, cache)
+        distinct = replace(batch, tokens=sharing.compact(batch.tokens), positions=sharing.compact(batch.positions))
+        context = self.context(distinct, None)._replace(sharing=sharing)
+        hidden = run_blocks(self.blocks(), Output(self.enter(distinct)), context).hidden
+        return Output(sharing.expand(self.leave(hidden)))
 
     def context(self, batch: Batch, cache: Cache | None) -> Context:
         config = self.config
