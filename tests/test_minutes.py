@@ -4,9 +4,11 @@ import json
 import tomllib
 
 import pytest
-from support import assert_identical, refused, run, spawn, story, summary, weights
+from forking import Processes
+from support import assert_identical, run, story, summary, weights
 
-from treadle import recipes
+from treadle import api, recipes
+from treadle.parallel import launch
 from treadle.scaling import minutes
 from treadle.settings.load import load
 from treadle.trainee import Trainee
@@ -91,15 +93,11 @@ def test_depth_grows_with_the_time_and_minds_the_data(monkeypatch, clock, tmp_pa
     assert choose(2, 10_000, model={"depth": 5}) == (5, 53)
 
 
-def test_no_time_is_refused(data, tmp_path):
-    assert "--minutes is 0" in refused("train", *TINY, "--data", data, "--minutes", 0, "--out", tmp_path / "run")
-
-
 @pytest.mark.slow
-def test_ranks_agree_on_the_choice(data, tmp_path):
-    flags = ("--minutes", 0.01, "--ranks", 2, "--stop-after", 1)
-    result = spawn("train", *TINY, "--data", data, *flags, "--out", tmp_path / "run")
-    assert result.status == 0, result.err
+def test_the_ranks_choose_under_their_own_layout(monkeypatch, data, tmp_path):
+    monkeypatch.setattr(launch, "launch", lambda settings, _: Processes(api.train, settings, ranks=2).succeed())
+    flags = ("--minutes", 0.01, "--ranks", 2, "--layout.shard", 2, "--stop-after", 1)
+    result = run("train", *TINY, "--data", data, *flags, "--out", tmp_path / "run")
     steps = tomllib.loads((tmp_path / "run/config.toml").read_text())["steps"]
     assert f"minutes here are {steps:,} steps" in result.err
     assert summary(tmp_path / "run")["steps"] == 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import tyro
 
 from treadle.cli.parsing import parse_recipe
-from treadle.errors import InputError, RunFailed, TreadleError, notice
+from treadle.errors import InputError, RunFailed, SettingsError, TreadleError, notice
 from treadle.scaling.sweep import grid
 
 
@@ -19,12 +19,15 @@ class Options:
 def main(words: list[str]) -> None:
     base, options = parse_recipe("sweep", words, Options)
     points = grid(base, options.vary)
-    from treadle import api, collectives, recipes
+    from treadle import api, recipes
     from treadle.ops import device as devices
+    from treadle.parallel.launch import is_worker
     from treadle.report.comparison import comparison_text
     from treadle.report.runs import find_runs
     from treadle.scaling.compare import Method, compare
 
+    if is_worker():  # after a failure, its ranks could not agree on how to go on
+        raise SettingsError("A sweep starts each run's ranks itself. Run it without torchrun, and give --ranks.")
     finished, failures = [], {}
     for number, point in enumerate(points, 1):
         notice(f"Run {number} of {len(points)}: {point.name}")
@@ -32,15 +35,13 @@ def main(words: list[str]) -> None:
             devices.forget_peak_memory(devices.choose(point.settings.device))
             status = api.train(point.sized(recipes.build))["status"]
         except Exception as error:
-            if collectives.ranks() > 1 and not isinstance(error, TreadleError):
-                raise  # the other ranks may be waiting for this one
             notice(str(error) if isinstance(error, TreadleError) else traceback.format_exc())
             failures[point.name] = (isinstance(error, InputError), str(error).partition("\n")[0])
             continue
         if status == "interrupted":
             return
         finished += [str(point.settings.out)] * (status == "done")
-    if finished and collectives.rank() == 0:
+    if finished:
         print(comparison_text(compare(find_runs(finished), Method())))
     if failures:
         kind = InputError if all(refused for refused, _ in failures.values()) else RunFailed

@@ -74,8 +74,7 @@ class Pace:
 
 def choose_length(settings: Settings, out: Path, build: Build) -> Settings:
     """With `steps` in place of `minutes`. The time that choosing takes counts among the minutes."""
-    if not settings.minutes:
-        raise SettingsError("--minutes is 0. Give more.")
+    assert settings.minutes is not None
     deadline = clock() + 60 * settings.minutes
     free_depth = DEPTH in flatten(settings) and DEPTH not in settings.given and settings.init is None
     if is_run(out):
