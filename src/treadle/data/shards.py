@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle.data.documents import NO_LABEL, Documents
 from treadle.data.sources import Source, is_remote
+from treadle.data.store import prepared_folders
 from treadle.data.token_files import BIN_MAGIC, HEADER_BYTES, open_token_file, write_bin
 from treadle.errors import InputError
 from treadle.files import check_format, read_json
@@ -28,6 +29,8 @@ _NAME = re.compile(r".+_([a-z]+)_\d{6}\.bin")
 def shard_files(source: Source) -> list[str]:
     """Empty if the source is of another kind."""
     shards = [file for file in source.files if file.lower().endswith(".bin")]
+    if folders := prepared_folders(source):
+        raise InputError(f"{folders[0]} was prepared for a decoder. Give the text itself, or add --format bin.")
     if others := [file for file in source.files if shards and Path(file).name not in BESIDE and file not in shards]:
         raise InputError(f"{others[0]} is not a shard, and {shards[0]} is. Give them as two patterns, such as '*.bin'.")
     splits = {found[1] for file in shards if (found := _NAME.fullmatch(Path(file).name))}

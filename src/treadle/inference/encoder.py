@@ -32,6 +32,9 @@ MASKS = ("[MASK]", "<mask>")
 class Bidirectional(LoadedModel):
     """What encoders and classifiers share."""
 
+    model: Any
+    """treadle's own or a Hugging Face one. Both have `config` and `labels`."""
+
     @property
     def seq_len(self) -> int:
         return self.usage.get("seq_len") or min(self.model.context_length or 512, 8192)
@@ -83,7 +86,7 @@ class Loaded(Bidirectional):
         if tokenizer.byte_lengths.max() > 1:  # tokens are words, and a space is part of the one that follows it
             texts = [*(text.removesuffix(" ") for text in texts[:-1]), texts[-1]]
         ids = [token for text in texts for token in (masker.mask_id, *tokenizer.encode(text))]
-        ids, ordinary = [*tokenizer.start_ids, *ids[1:], tokenizer.eos_id], torch.from_numpy(masker.ordinary)
+        ids, ordinary = [*tokenizer.start_ids, *ids[1:], tokenizer.eos_id or 0], torch.from_numpy(masker.ordinary)
         slots = [slot for slot, token in enumerate(ids) if token == masker.mask_id]
         while left := [slot for slot in slots if ids[slot] == masker.mask_id]:
             ((_, hidden),) = self._hidden(Documents.of([ids]))

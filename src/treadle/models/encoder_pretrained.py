@@ -140,7 +140,8 @@ def _attention(
     _module: Any, q: Tensor, k: Tensor, v: Tensor, _: None, *, mask: Mask, scaling: float, dropout: float, **_rest: Any
 ) -> tuple[Tensor, None]:
     """q, k, v [B, H, T, E] -> [B, T, H, E]"""
-    return attend(*(x.transpose(1, 2) for x in (q, k, v)), mask, scale=scaling, dropout=dropout), None
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return attend(q, k, v, mask, scale=scaling, dropout=dropout), None
 
 
 def _type_separator(folder: Path) -> int | None:

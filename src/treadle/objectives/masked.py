@@ -22,7 +22,7 @@ class MaskedObjective(TokenObjective):
         masked = super().measure(model, replace(batch, weights=hidden), output)
         others = super().measure(model, replace(batch, weights=batch.weights - hidden), output)
         sums = {key: masked[key] + others[key] for key in masked} | {f"masked_{key}": masked[key] for key in masked}
-        return sums | {"window": sums["weight"] * (batch.window or model.window or 0)}
+        return sums | {"window": sums["weight"] * (batch.window or getattr(model, "window", None) or 0)}
 
     def summarize(self, sums: Mapping[str, Tensor]) -> dict[str, Any]:
         masked, window = float(sums["masked_weight"]), float(sums["window"])

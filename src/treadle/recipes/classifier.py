@@ -63,7 +63,7 @@ def build(settings: ClassifierSettings) -> Job:
     train = {name: numbered(parts, labels) for name, parts in found.items()}
     held_out = {source.name: numbered(read(source), labels) for source in evaluated}
     if train:
-        settings = _sized(settings, Documents.join(list(train.values())), list(held_out.values()))
+        settings = _sized(settings, Documents.join(list(train.values())), list(held_out.values()), own)
     for name in train if settings.holdout and not settings.eval_data else ():
         held = stratified(train[name].labels, settings.holdout)
         if held.any():
@@ -121,19 +121,30 @@ def _labels(parts: Sequence[Examples], before: Sequence[str], settings: Classifi
             f"{file}: --num-labels is {wanted}, but the data has the {len(names)} "
             f"labels {', '.join(names[:10])}{', ...' * (len(names) > 10)}. Correct them, or give --num-labels None."
         )
-    if len(used := np.unique(numbered(parts, names).labels)) < 2:
+    found = numbered(parts, names).labels
+    if len(used := np.unique(found)) > max(100, len(found) / 2):
+        raise InputError(
+            f"{file}: {len(found):,} examples have {len(used):,} different labels, so these are hardly classes. "
+            "Name the right column with --columns label=NAME."
+        )
+    if len(used) < 2:
         raise InputError(
             f"{file}: every example has the label {names[used[0]]!r}, and a classifier "
             "needs at least two classes. Add examples of another, or name the right column with --columns label=NAME."
         )
+    spellings = {name.casefold(): name for name in names}
+    for name in [name for name in names if spellings[name.casefold()] != name][:1]:
+        notice(f"Warning: the labels {name!r} and {spellings[name.casefold()]!r} are two classes. Is one misspelt?")
     return list(before) if set(before) == set(names) else names
 
 
-def _sized(settings: ClassifierSettings, train: Documents, others: Sequence[Documents]) -> ClassifierSettings:
-    """A row holds the longest text, and a step about 32 examples."""
+def _sized(
+    settings: ClassifierSettings, train: Documents, others: Sequence[Documents], own: bool
+) -> ClassifierSettings:
+    """A row holds the longest text, and a step about 32 examples, or 64 where it must repay Muon's iteration."""
     few, longest = len(train) < FEW_EXAMPLES, max(int(part.lengths.max()) for part in (train, *others))
     seq_len = settings.seq_len or (ROW if longest <= ROW else LONGEST_ROW)
-    rows = max(1, round((16 if few else 32) * train.lengths.mean() / seq_len))
+    rows = max(1, round((16 if few else 32) * (1 + own) * train.lengths.mean() / seq_len))
     settings = replace(settings, seq_len=seq_len, batch_rows=settings.batch_rows or rows)
     return unless_given(settings, {"holdout": 2 * ClassifierSettings.holdout} if few else {})
 
@@ -143,10 +154,10 @@ def _resolved(settings: ClassifierSettings, own: bool, pretrained: bool, example
         settings = unless_given(settings, {"optim.name": "adamw", "optim.beta1": 0.9, "optim.beta2": 0.99})
     if not (settings.steps or settings.epochs or settings.tokens):
         # Ten times the data needs about a third of the passes. A model that knows less needs more of them.
-        at_ten_thousand = 6 if own or not pretrained else 3
+        at_ten_thousand = 7 if own or not pretrained else 3
         epochs = min(30, max(1, round(at_ten_thousand * math.sqrt(10_000 / max(1, examples)))))
         settings = replace(settings, epochs=epochs) if examples else replace(settings, steps=2000)
-    dropped = 0.1 * own if settings.token_dropout is None else settings.token_dropout
+    dropped = 0.25 * own if settings.token_dropout is None else settings.token_dropout
     return replace(
         settings, seq_len=settings.seq_len or ROW, batch_rows=settings.batch_rows or 2, token_dropout=dropped
     )
@@ -155,8 +166,8 @@ def _resolved(settings: ClassifierSettings, own: bool, pretrained: bool, example
 def _rates(width: int, own: bool, pretrained: bool, mnli: bool) -> dict[str, dict[str, float]]:
     """Wider models take smaller steps."""
     adam = min(3e-4, 4e-5 * (768 / width) ** 2) if pretrained else 0.1 / width
-    muon = (0.3 if pretrained else 0.6) / width
-    own_rates = {"lr": muon, "embed_lr": muon, "adam_lr": muon, "head_lr": 0.005}
+    muon = 0.007 * (128 / width) ** 1.5
+    own_rates = {"lr": muon, "embed_lr": muon, "adam_lr": muon, "head_lr": 0.007}
     return {
         "adamw": {"lr": adam, "head_lr": 25 * adam if pretrained else adam},
         "muon": MNLI_RATES if mnli else own_rates,

@@ -46,7 +46,7 @@ def build(settings: EncoderSettings) -> Job:
     sources, evaluated = training_sources(settings), evaluation_sources(settings)
     options = ReadOptions.of(settings, "text", "ids", pieces=True)
     tokenizer, seconds = find_tokenizer(settings, start, sources, options, learned=laptop)
-    config = start.model.config if start else settings.model
+    config = start.model.config if start and isinstance(start.model, Encoder) else settings.model
     ids = 0 if tokenizer or config.vocab_size else _ids_in(sources, options) or laptop * PLANNED_IDS
     model = Encoder(with_vocabulary(config, tokenizer, ids), int(settings.window.end))
     masker = make_masker(model, tokenizer)

@@ -24,6 +24,7 @@ from treadle.settings.values import changed, flag
 S = TypeVar("S", bound=DocumentSettings)
 
 VOCABULARY_MULTIPLE = 256
+MODERNBERT_MASK = 50_284
 PLANNED_IDS = 4000
 """In a plan without data, for a tokenizer that would be learned."""
 
@@ -48,23 +49,23 @@ def find_tokenizer(
         map_shard(shard)  # a broken one is refused before anything is downloaded
     texts = [s for s in sources if not shard_files(s) and detect_kind(s.files[0], options) != "ids"]
     name = settings.tokenizer if sources else None
-    if name is None and start and start.tokenizer:
-        return framed(start.tokenizer), 0.0
-    if name is None and shards and (file := beside(shards[0], "tokenizer.json")):
-        name = str(file.parent)
-    elif name is None and texts:
-        if start and start.weights:
+    inherited = framed(start.tokenizer) if name is None and start and start.tokenizer else None
+    if name is None and inherited is None:
+        if shards and (file := beside(shards[0], "tokenizer.json")):
+            name = str(file.parent)
+        elif texts and start and start.weights:
             raise SettingsError("The model of --init has no tokenizer, and the data is text. Name it with --tokenizer.")
-        name = MODERNBERT_TOKENIZER if shards else own_tokenizer([f for s in texts for f in s.files], learned)
-    elif name is None and shards and not start and not {"model.cls_token_id", "model.mask_token_id"} & settings.given:
-        name = MODERNBERT_TOKENIZER
+        elif shards and (texts or (not start and settings.model.mask_token_id in (None, MODERNBERT_MASK))):
+            name = MODERNBERT_TOKENIZER
+        elif texts:
+            name = own_tokenizer([file for source in texts for file in source.files], learned)
     learns = name is not None and name.startswith("bpe:")
     if learns and not texts:
         raise SettingsError(f"--tokenizer {name} is learned from text, and the data holds only ids. Leave it out.")
     if sources and not learns and not settings.lowercase:
         raise SettingsError("--no-lowercase would have no effect: no tokenizer is learned. Leave it out.")
     started = time.perf_counter()
-    tokenizer = choose_framed(name, texts, options, settings.lowercase) if name else None
+    tokenizer = choose_framed(name, texts, options, settings.lowercase) if name else inherited
     return tokenizer, (time.perf_counter() - started) * learns
 
 

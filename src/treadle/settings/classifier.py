@@ -22,7 +22,7 @@ class ClassifierSettings(DocumentSettings):
     dropout: Share = 0.0
     """Before the class head; in a Hugging Face encoder, wherever it has dropout."""
     token_dropout: Share | None = None
-    """The share of tokens hidden behind MASK in training. Default: 0.1, or 0 for a Hugging Face encoder."""
+    """The share of tokens hidden behind MASK in training. Default: 0.25, or 0 for a Hugging Face encoder."""
     optim: OptimSettings = field(
         default_factory=lambda: OptimSettings(name="muon", beta1=0.8, momentum_warmup=300, ns_eps=1e-7)
     )

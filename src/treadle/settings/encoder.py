@@ -95,6 +95,7 @@ class Ramp:
 class DocumentSettings(Settings):
     """What pretraining an encoder and fine-tuning one have in common."""
 
+    model: EncoderModelSettings = field(default_factory=EncoderModelSettings)
     shuffle: bool = True
     """Shuffle the documents before they are packed, and the rows in each epoch."""
     max_epochs: Size | None = None
@@ -111,7 +112,6 @@ class DocumentSettings(Settings):
 @dataclass(frozen=True, kw_only=True)
 class EncoderSettings(DocumentSettings):
     recipe: Hidden[str] = "encoder"
-    model: EncoderModelSettings = field(default_factory=EncoderModelSettings)
     mask: Ramp = field(default_factory=lambda: Ramp(start=0.2, end=0.12, step=0.01))
     """The share of tokens that become MASK."""
     noise: Ramp = field(default_factory=lambda: Ramp(start=0.09, end=0.015, step=0.0075))
@@ -141,7 +141,14 @@ class EncoderSettings(DocumentSettings):
                 )
 
 
-_LAPTOP = {"model": LAPTOP_MODEL, "steps": None, "seq_len": 128, "batch_rows": 8, "shuffle": True, "eval_every": 500}
+_LAPTOP: dict[str, object] = {
+    "model": LAPTOP_MODEL,
+    "steps": None,
+    "seq_len": 128,
+    "batch_rows": 8,
+    "shuffle": True,
+    "eval_every": 500,
+}
 _LAPTOP |= {"window": Ramp(start=128, end=128, step=128), "eval_rows": 1000}
 
 PRESETS = {"encoder": EncoderSettings(), "encoder-laptop": changed(EncoderSettings(), _LAPTOP)}
