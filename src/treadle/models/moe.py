@@ -1,5 +1,6 @@
 """The mixture-of-experts decoder. B rows, T slots, D width. Parameter names are those of Marin's checkpoints."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -15,7 +16,6 @@ from treadle.errors import InputError, SettingsError
 from treadle.files import write_json
 from treadle.models.base import Chain, Flops, Output, attention_flops
 from treadle.models.cache import Cache
-from treadle.models.decoder_formats import _INERT
 from treadle.models.folder import FORMAT_VERSION, Opening
 from treadle.models.moe_router import Router, squared_logsumexp
 from treadle.models.parameters import Embedding, Init, Linear, RMSNorm, Role, Spec, constant, declare
@@ -30,6 +30,10 @@ from treadle.settings.values import changed
 
 MODEL_TYPE = "grug_moe"
 HEAD_EPS = 1e-6
+_INERT = re.compile(
+    r"model_type|architectures|\w+_version|(torch_)?dtype|use_cache|\w+_token_id|_\w+|max_position_embeddings"
+)
+"""Keys of a config.json that do not change what this model computes."""
 
 
 class Context(NamedTuple):
@@ -246,7 +250,6 @@ def body_flops(c: MoeModelSettings, seq_len: int) -> Flops:
 
 def open_folder(folder: Path, config: Mapping[str, Any], opening: Opening) -> tuple[Moe, Weights]:
     values = {key: value for key, value in config.items() if not _INERT.fullmatch(key)}
-    values.pop("max_position_embeddings", None)  # nothing in this model ends at a length
     if values.pop("tie_word_embeddings", False):
         raise InputError(f"{folder / 'config.json'}: this architecture has no tied head. Remove tie_word_embeddings.")
     try:
