@@ -64,7 +64,8 @@ def test_a_configuration_alone_starts_from_the_seed_as_transformers_would(tmp_pa
     base = write_foreign(tmp_path / "base", "gemma2", **ARCHITECTURES["gemma2"])
     drawn = weights(base)
     (base / "model.safetensors").unlink()
-    first, again, other = (Trainee(job("chat", init=base, seed=seed, steps=1)).layout.tensors() for seed in (0, 0, 1))
+    trainees = (Trainee(job("chat", init=base, seed=seed, steps=1)) for seed in (0, 0, 1))
+    first, again, other = (trainee.job.model.state_dict() for trainee in trainees)
     assert relative_error(again, first) == 0 and relative_error(other, first) > 1
     for name, tensor in drawn.items():
         assert first[name].std().item() == pytest.approx(tensor.std().item(), rel=0.2)
