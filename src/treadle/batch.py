@@ -57,7 +57,8 @@ class Batch:
     @staticmethod
     def stack(batches: Sequence[Batch]) -> Batch:
         """The rows of several batches of one width, without prefixes."""
-        return replace(batches[0], **{name: torch.cat([getattr(b, name) for b in batches]) for name in _PER_SLOT})
+        joined: dict[str, Any] = {name: torch.cat([getattr(b, name) for b in batches]) for name in _PER_SLOT}
+        return replace(batches[0], **joined)
 
     def __len__(self) -> int:
         return len(self.tokens)

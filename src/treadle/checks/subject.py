@@ -68,8 +68,8 @@ class Subject:
             raise SettingsError("check trains several times. Give it a function that builds a new model and optimizer.")
         plain = {key: getattr(Settings(), key) for key in _TURNED_OFF + _ALONE * alone}
         small = {"batch_rows": self.rows, "seq_len": self.width, "stop_after": self.steps, "log_every": 1}
-        changes = plain | small | {"precision": "fp32", "keep_last": STEPS} | changes
-        settings = replace(job.settings, **changes)
+        wanted: dict[str, Any] = plain | small | {"precision": "fp32", "keep_last": STEPS} | changes
+        settings = replace(job.settings, **wanted)
         job.optimizer.schedule = replace(job.optimizer.schedule, warmup_steps=0)
         for module in job.model.eval().modules() if steady else ():
             module.train = lambda mode=True, module=module: module  # type: ignore[method-assign, misc]

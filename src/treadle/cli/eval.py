@@ -24,7 +24,8 @@ def main(words: list[str]) -> None:
     from treadle.report.console import confusions, in_words
 
     options = values_of(arguments, ReadArguments) | ({"seq_len": arguments.seq_len} if arguments.seq_len else {})
-    result = arguments.load().evaluate(*options.pop("data"), loops=arguments.loops, **options)
+    del options["data"]
+    result = arguments.load().evaluate(*arguments.data, loops=arguments.loops, **options)
     if arguments.json:
         print(json.dumps(result))
         return

@@ -72,7 +72,7 @@ def specs(model: nn.Module) -> dict[str, Spec]:
 
 
 def initial_values(init: Init, shape: Sequence[int], seed: int, name: str, rows: slice = slice(None)) -> Tensor:
-    """The given rows of a fresh parameter, on the CPU. Each matrix of a stack is drawn alone, so a rank draws its own."""
+    """Some rows of a fresh parameter, on the CPU. Each matrix of a stack is drawn alone, so a rank draws its own."""
     if len(shape) < 3:
         values = torch.empty(tuple(shape))
         init(values, torch_generator(seed, name))

@@ -18,7 +18,7 @@ class TokenObjective(Objective):
     def __init__(
         self, byte_lengths: np.ndarray | None = None, z_weight: float = 0.0, penalty_weight: float = 0.0
     ) -> None:
-        """`byte_lengths`, by token id, gives bits per byte. `penalty_weight` is on the model's penalty per real token."""
+        """`byte_lengths`, by token id, gives bits per byte. `penalty_weight` weighs the model's penalty."""
         self.byte_lengths = None if byte_lengths is None else torch.as_tensor(byte_lengths, dtype=torch.long)
         self.z_weight, self.penalty_weight = z_weight, penalty_weight
 

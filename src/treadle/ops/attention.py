@@ -85,7 +85,8 @@ class Mask:
         real = documents.flatten()[starts] != PADDING
         sizes, order = sizes[real].sort(descending=True, stable=True)
         starts = starts[real][order]
-        slots, lengths, places = [], [], torch.zeros(len(begins), dtype=torch.long)
+        slots: list[Tensor] = []
+        lengths, places = [], torch.zeros(len(begins), dtype=torch.long)
         while len(sizes):
             longest = int(sizes[0])
             count = int((sizes >= 0.8 * longest - 8).sum())  # a little padding costs less than another call
@@ -135,9 +136,9 @@ def has_flex(tensor: Tensor) -> bool:
 def flex(q: Tensor, k: Tensor, v: Tensor, blocks: Any, scale: float) -> Tensor:
     from torch.nn.attention.flex_attention import flex_attention
 
-    kernel = _compiled(flex_attention) if q.is_cuda and not torch.compiler.is_compiling() else flex_attention
+    kernel: Any = _compiled(flex_attention) if q.is_cuda and not torch.compiler.is_compiling() else flex_attention
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return kernel(q, k, v, block_mask=blocks, scale=scale, enable_gqa=True).transpose(1, 2)  # type: ignore[union-attr]
+    return kernel(q, k, v, block_mask=blocks, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
 def _documents(

@@ -42,7 +42,7 @@ class _Blocked(torch.autograd.Function):
         return torch.cat(mixed, 1) if len(mixed) > 1 else mixed[0]
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, *kept = ctx.saved_tensors
         grad_q, grad_k, grad_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
         for (queries, keys), weights in zip(ctx.blocks, kept, strict=True):

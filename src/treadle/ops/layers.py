@@ -57,7 +57,7 @@ class _Linear(Function):
         return F.linear(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
         x, weight = ctx.saved_tensors
         ctx.buffer.addmm_(grad.reshape(-1, len(weight)).T, x.reshape(-1, x.shape[-1]))
         return grad @ weight if ctx.needs_input_grad[0] else None, None
@@ -76,7 +76,7 @@ class _Embed(Function):
         return F.embedding(ids, table)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
         ctx.buffer.index_add_(0, ctx.ids.flatten(), grad.reshape(-1, grad.shape[-1]))
         return None, None
 
@@ -98,7 +98,7 @@ class _RmsNorm(Function):
         return x * scale if gain is None else (x * scale).mul_(gain)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, gain, scale = ctx.saved_tensors
         width, grad = x.shape[-1], grad.contiguous()
         # LayerNorm has a fused kernel. With a mean of 0 it differs only by centring the gradient, which is undone.
@@ -144,7 +144,7 @@ class _Rotate(Function):
         return _turned(x, cos, sin, 1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return _turned(grad, *ctx.angles, sign=-1), None, None  # type: ignore[misc]
 
 

@@ -84,8 +84,8 @@ class _ChunkedLoss(torch.autograd.Function):
         dtype = product_dtype(weight)
         head = Head(weight.to(dtype), None if bias is None else bias.to(dtype), cap)
         grad_hidden, grad_weight, grad_bias = (
-            torch.zeros_like(x) if training and needed else None
-            for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)  # type: ignore[arg-type]
+            torch.zeros_like(x) if training and needed and x is not None else None
+            for x, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         )
         total, z_loss = at_least_fp32(hidden.new_zeros(2)).unbind()
         for rows in chunks(hidden, head):
@@ -114,6 +114,6 @@ class _ChunkedLoss(torch.autograd.Function):
         return total + z_loss, z_loss
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         # Not in place: a pipeline that splits the backward pass calls this twice.
         return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), *[None] * 5

@@ -37,8 +37,8 @@ class AdamW(Rule):
         w, g, m, v = ([local(x) for x in tensors] for tensors in (weights, grads, *state))
         s = self.settings
         if slow():
-            for weight, *rest in zip(w, g, m, v, strict=True):
-                weight.mul_(1 - lr * self.decay).sub_(self.direction(*rest, t=t), alpha=lr)
+            for weight, grad, mean, square in zip(w, g, m, v, strict=True):
+                weight.mul_(1 - lr * self.decay).sub_(self.direction(grad, mean, square, t), alpha=lr)
             return
         steps = [torch.full((), t + 1.0, device=w[0].device)] * len(w)
         # Called directly, as importing torch.optim's classes takes longer than a small run's first hundred steps.

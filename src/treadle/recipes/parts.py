@@ -84,7 +84,7 @@ def _refuse_unused(settings: Settings, evaluates: bool) -> None:
     """A setting that would be accepted and do nothing is as bad as a misspelt one."""
     optim, values = settings.optim, flatten(settings)
     defaults = flatten(type(settings)())
-    unused = {}
+    unused: dict[str, str] = {}
     if optim.name in ("adamw", "adamh"):
         unused |= {f"optim.{key}": f"{optim.name} has no Muon part" for key in _MUON_KEYS}
     if optim.name in ("muonh", "adamh"):

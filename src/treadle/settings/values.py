@@ -26,7 +26,7 @@ Count = Annotated[int, Range(0)]
 Size = Annotated[int, Range(1)]
 Amount = Annotated[float, Range(0)]
 Share = Annotated[float, Range(0, 1)]
-Hidden = tyro.conf.Suppress
+Hidden = Annotated[S, tyro.conf.Suppress]
 """For a setting that has no flag."""
 
 
@@ -42,7 +42,7 @@ def field_types(cls: type) -> dict[str, Any]:
 
 def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
     """Every setting by its dotted key."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name in field_types(type(settings)):  # type: ignore[arg-type]
         value = getattr(settings, name)
         flat |= flatten(value, f"{prefix}{name}.") if dataclasses.is_dataclass(value) else {prefix + name: value}
@@ -51,7 +51,7 @@ def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
 
 def checked(settings: Any, values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested or dotted `values` by dotted key, each converted to the type that `settings` declares for it."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for spelling, value in values.items():
         name, _, rest = str(spelling).strip().lower().replace("-", "_").partition(".")
         hints = field_types(type(settings))  # type: ignore[arg-type]
