@@ -24,7 +24,7 @@ ZERO_COUNTS = "choices.new_zeros(self.config.num_experts)"
 
 # For each fault: a file, its sound text, and the faulty text that replaces it.
 FAULTS = {
-    1: [(LAYOUT, WEIGH, f"weigh(terms, {{n: 1 / max(1, c) / len(batches) for n, c in {COUNTS}.items()}}, statistics)")],
+    1: [(LAYOUT, WEIGH, f"weigh(terms, {{n: 1 / max(1, c) / len(batches) / self.ranks for n, c in {COUNTS}.items()}}, statistics)")],
     2: [(LAYOUT, WEIGH, f"weigh({{n: terms[n] / c * c for n, c in {COUNTS}.items()}}, scales, statistics)")],
     3: [(STEP, "if done.finite and ", "if ")],
     4: [(STEP, UPDATE, f'{UPDATE}; [w.copy_(w.bfloat16()) for w in self.optimizer.masters.values() if self.job.settings.precision == "bf16"]')],
@@ -47,7 +47,10 @@ FAULTS = {
     15: [("data/conversations.py", "if dropped.any():", 'if dropped.any() and key != "too_long":')],
     16: [("data/conversations.py", '(self.table["length"] <= limit) & ', "")],
     17: [(TEMPLATES, "self._quoted(given)", "given")],
-    18: [("data/kinds.py", '"arguments": arguments}', '"arguments": function.get("arguments")}')],
+    18: [
+        ("data/kinds.py", '"arguments": arguments}', '"arguments": function.get("arguments")}'),
+        (TARGETS, 'call["function"]["arguments"]["mark"] = ', "# "),
+    ],
     19: [
         (STORE, 'else "<u4")', 'else "<u2")'),
         (STORE, "if top > np.iinfo(dtype).max:", "if False:"),
@@ -62,7 +65,7 @@ FAULTS = {
     26: [("data/stream.py", "np.arange(start, stop)", "np.arange(stop - start)")],
     27: [(LAYOUT, "collectives.add_up(totals, self.peers)", "totals")],
     28: [("data/masking.py", '(0, "evaluation", index)', '(np.random.randint(2**31), "evaluation", index)')],
-    29: [("models/decoder_formats.py", "@ shift.double() + bias", "@ shift.double()")],
+    29: [("models/decoder_formats.py", "@ shift.double() + biases", "@ shift.double()")],
     30: [("models/lora.py", "return base, whole", "base.config = replace(base.config, tie_word_embeddings=False); return base, whole")],
     31: [(LAYOUT, "block.compile()", "block.mlp = torch.compile(block.mlp)")],
     32: [("models/looped.py", '(self, context.loop, "k")', '(self, "k")')],
@@ -72,34 +75,38 @@ FAULTS = {
 }  # fmt: skip
 
 
-def run_tests(tests, name, log):
+def run_tests(tests, words, log):
     import pytest
 
     os.chdir(tests.parent)
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)
     os.environ.update(PYTHONPATH=str(tests), COLUMNS="240")
     sys.path.insert(0, str(tests))
-    files = [str(file) for file in sorted(tests.glob("test_*.py")) if name in file.read_text()]
-    status = pytest.main(["-xq", "--tb=no", "-k", name, *files])
+    status = pytest.main(["-xq", "--tb=no", *words])
     sys.stdout.flush()
     os._exit(status)
 
 
+def outcome(tests, *words):
+    child = multiprocessing.get_context("fork").Process(target=run_tests, args=(tests, words, tests.parent / "log"))
+    child.start()
+    child.join()
+    return (tests.parent / "log").read_text()
+
+
 def caught(number, tests):
-    """The test that fails, with its error; None if none does."""
+    """A test that fails with the fault and passes without it, with its error. None if there is none."""
     originals = {file: (tests / "treadle" / file).read_text() for file, _, _ in FAULTS[number]}
     for file, sound, faulty in FAULTS[number]:
         text = (tests / "treadle" / file).read_text()
         assert sound in text, f"fault {number}: {file} no longer has {sound!r}"
         (tests / "treadle" / file).write_text(text.replace(sound, faulty, 1))
-    log = tests.parent / "log"
-    child = multiprocessing.get_context("fork").Process(target=run_tests, args=(tests, f"fault_{number:02}", log))
-    child.start()
-    child.join()
+    name = f"fault_{number:02}"
+    files = [str(file) for file in sorted(tests.glob("test_*.py")) if name in file.read_text()]
+    failure = re.search(r"^FAILED ((.*?)( - .*)?)$", outcome(tests, "-k", name, *files), re.MULTILINE)
     for file, text in originals.items():
         (tests / "treadle" / file).write_text(text)
-    failure = re.search(r"^FAILED tests/(.*)", log.read_text(), re.MULTILINE)
-    return failure and failure[1]
+    return failure[1] if failure and "1 passed" in outcome(tests, failure[2]) else None
 
 
 def main():

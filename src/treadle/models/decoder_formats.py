@@ -238,5 +238,9 @@ def _to_gpt2(config: DecoderSettings, weights: Weights) -> Weights:
 
 def _fold_head(head: Tensor, gain: Tensor, shift: Tensor, bias: Tensor) -> Tensor:
     """A head without bias, for a last norm of gain 1 and bias 1. It is exact because a normalised vector sums to 0."""
-    scaled, constant = head.double() * gain, head.double() @ shift.double() + bias
-    return (scaled - scaled.mean(1, keepdim=True) + constant[:, None] / head.shape[1]).to(head.dtype)
+
+    def fold(rows: Tensor, biases: Tensor) -> Tensor:
+        scaled, constant = rows.double() * gain, rows.double() @ shift.double() + biases
+        return (scaled - scaled.mean(1, keepdim=True) + constant[:, None] / rows.shape[1]).to(head.dtype)
+
+    return torch.cat(list(map(fold, head.split(1024), bias.split(1024))))  # in pieces, as float64 copies are large
