@@ -198,7 +198,9 @@ def test_fault_07_recomputation_and_evaluation_count_nothing_twice():
 def test_fault_08_padding_changes_no_count_bias_or_loss():
     rows, junk = batch(CASE, "padded"), batch(CASE, "step2")
     filler = replace(junk, documents=torch.full_like(junk.documents, PADDING), weights=torch.zeros_like(junk.weights))
-    wider = Batch(**{k: torch.cat([v, getattr(filler, k)], 1) for k, v in vars(rows).items() if v is not None})
+    wider = Batch(
+        **{k: torch.cat([v, getattr(filler, k)], 1) for k, v in vars(rows).items() if isinstance(v, torch.Tensor)}
+    )
     results = []
     for given_rows in (rows, wider):
         trainee = Trainee(make_job(CASE, "padded"))
