@@ -3,8 +3,10 @@
 FSDP sums gradients over the shards. `copies.py` sums them over whatever replicas there are, once a step.
 """
 
+import ctypes
 import itertools
 import math
+import platform
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -38,6 +40,8 @@ class Sharded(Layout):
         neighbours = self._along("pipeline"), self._along("replica", "expert"), self._along("replica")
         collectives.arrange(collectives.Neighbours(*neighbours))
         layout, roles, whole = self.settings.layout, specs(self.model), self.grid.never_sharded()
+        if layout.shard > 1:
+            _return_freed_memory()
         unfilled = {tensor: name for name, tensor in model_tensors(self.model).items()}
 
         def take(tensor: Tensor, rows: slice = slice(None)) -> Tensor:
@@ -110,6 +114,15 @@ class Sharded(Layout):
             for unit in (*blocks, root):
                 if isinstance(unit, FSDPModule):
                     unit.reshard()
+
+
+def _return_freed_memory() -> None:
+    """In glibc's heap, layers that are gathered and dropped leave holes that add up to more than sharding saves."""
+    if platform.libc_ver()[0] == "glibc":
+        mmap_threshold, mmap_max = -3, -4
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_max, 2**16)
+        mallopt(mmap_threshold, 2**20)
 
 
 def _become(tensor: Tensor, values: Tensor) -> None:
