@@ -2,7 +2,7 @@
 
 python examples/reader_and_writer.py --books a.txt b.txt --test-book c.txt --labelled labels.csv
 
-The table has the columns text and category. It takes about five minutes on one core.
+The table has the columns text and category. It takes about six minutes on one core.
 """
 
 import argparse
@@ -59,6 +59,7 @@ def main() -> None:
 
     base, reader, writer = map(treadle.load, (base, reader, writer))
     greedy = {"temperature": 0, "max_tokens": 30}
+    questions = [pair for pair in questions if len(reader.tokenizer.encode(pair["prompt"] + QUESTION)) + 30 <= 128]
     before = [reader.generate(pair["prompt"] + QUESTION, **greedy) for pair in questions]
     after = [writer.read(pair["prompt"]).ask(QUESTION, **greedy) for pair in questions]
     for name, answers in (("alone", before), ("beside the writer", after)):
