@@ -60,7 +60,7 @@ FAULTS = {
     21: [(STEP, "self._read(step)", f"self._read({SINCE_START})")],
     22: [(STEP, UPDATE, f"self.optimizer.update({SINCE_START}, done.grad_norm)")],
     23: [(LAYOUT, "partial(stream.rows, step)", "partial(stream.rows, step * self.ranks)")],
-    24: [("checkpoint/store.py", "collectives.on_first_rank(self._clear_leftovers)", "self.prune(keep or ())")],
+    24: [("checkpoint/store.py", "collectives.on_first_rank(self._clear_leftovers)", "self._clear_leftovers(); self.prune(keep or ())")],
     25: [(LAYOUT, "else [self.blank(read, size)]", "else [read(0, 1)]")],
     26: [("data/stream.py", "np.arange(start, stop)", "np.arange(stop - start)")],
     27: [(LAYOUT, "collectives.add_up(totals, self.peers)", "totals")],

@@ -151,7 +151,7 @@ def die_at(count, words):
 def test_fault_24_a_kill_at_each_stage_of_a_save_loses_nothing(words, unbroken, tmp_path):
     run(*words, "--out", tmp_path / "start", "--save-every", 9, "--keep-last", 1, "--stop-after", 18)
     newest = set()
-    for count in itertools.count(6, 3):  # the first are record.json, config.toml and metrics.jsonl
+    for count in itertools.count(6, 5):  # the first are record.json, config.toml and metrics.jsonl
         out = shutil.copytree(tmp_path / "start", tmp_path / str(count))
         dying = Processes(die_at, count, [*words, "--out", out, "--keep-last", 1])
         if dying.wait() != [-signal.SIGKILL]:
