@@ -16,6 +16,7 @@ from treadle.errors import SettingsError
 
 PEAK_FLOPS = {"H100 80GB HBM3": 989.5e12, "H100 SXM": 989.5e12, "H200": 989.5e12, "A100": 312e12}
 """Dense bf16 peaks by a part of the device's name. The PCIe and NVL cards are slower, so they are unknown."""
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # glibc's numbers for mallopt
 
 
 def choose(name: str | None = None) -> torch.device:
@@ -38,11 +39,17 @@ def choose(name: str | None = None) -> torch.device:
 @functools.cache
 def _keep_freed_memory() -> None:
     """glibc gives each large freed tensor back to the system, and faulting it in again costs a third of a step."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, 2**31 - 1)
+    _set_allocator({_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1})
+
+
+def return_freed_memory() -> None:
+    """For sharding: layers that are gathered and dropped leave holes in the heap that outweigh what it saves."""
+    _set_allocator({_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**20})
+
+
+def _set_allocator(options: dict[int, int]) -> None:
+    for option, value in options.items() if platform.libc_ver()[0] == "glibc" else ():
+        ctypes.CDLL(None).mallopt(option, value)
 
 
 def compute_dtype(device: torch.device, precision: str | None = None) -> torch.dtype:

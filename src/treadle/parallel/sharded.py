@@ -3,10 +3,8 @@
 FSDP sums gradients over the shards. `copies.py` sums them over whatever replicas there are, once a step.
 """
 
-import ctypes
 import itertools
 import math
-import platform
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -23,6 +21,7 @@ from treadle.models.moe import Experts
 from treadle.models.parameters import specs
 from treadle.models.placing import starting_values
 from treadle.models.weights import Weights, model_tensors
+from treadle.ops.device import return_freed_memory
 from treadle.parallel.experts import Dispatch
 from treadle.parallel.grid import AXES
 from treadle.parallel.layout import Layout, Read
@@ -41,7 +40,7 @@ class Sharded(Layout):
         collectives.arrange(collectives.Neighbours(*neighbours))
         layout, roles, whole = self.settings.layout, specs(self.model), self.grid.never_sharded()
         if layout.shard > 1:
-            _return_freed_memory()
+            return_freed_memory()
         unfilled = {tensor: name for name, tensor in model_tensors(self.model).items()}
 
         def take(tensor: Tensor, rows: slice = slice(None)) -> Tensor:
@@ -114,15 +113,6 @@ class Sharded(Layout):
             for unit in (*blocks, root):
                 if isinstance(unit, FSDPModule):
                     unit.reshard()
-
-
-def _return_freed_memory() -> None:
-    """In glibc's heap, layers that are gathered and dropped leave holes that add up to more than sharding saves."""
-    if platform.libc_ver()[0] == "glibc":
-        mmap_threshold, mmap_max = -3, -4
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_max, 2**16)
-        mallopt(mmap_threshold, 2**20)
 
 
 def _become(tensor: Tensor, values: Tensor) -> None:
