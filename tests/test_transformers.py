@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+import tokenizers
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
@@ -124,6 +125,14 @@ def test_fault_29_an_export_has_the_same_logits_ids_and_stop_token(name, learned
     assert tokenizer(TEXT).input_ids == learned.encode(TEXT)
     assert tokenizer.decode(learned.encode(TEXT)) == TEXT
     assert tokenizer.eos_token_id == again.generation_config.eos_token_id == learned.eos_id
+
+
+def test_fault_29_a_tokenizer_that_names_gpt2s_class_keeps_its_own_splitting(tmp_path):
+    backend, splitters = Tokenizer.learn([TEXT * 9], 320).backend, tokenizers.pre_tokenizers
+    backend.pre_tokenizer = splitters.Sequence([splitters.Digits(individual_digits=True), backend.pre_tokenizer])
+    ours = Tokenizer(backend, {"tokenizer_class": "GPT2Tokenizer"}, "digits")
+    ours.save(tmp_path)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path)(TEXT).input_ids == ours.encode(TEXT)
 
 
 def test_fault_29_the_dense_model_folds_into_gpt2(tmp_path):

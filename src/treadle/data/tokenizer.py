@@ -85,6 +85,8 @@ class Tokenizer:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
         config = {"tokenizer_class": "PreTrainedTokenizerFast", **self.config}
+        if config["tokenizer_class"] in ("GPT2Tokenizer", "GPT2TokenizerFast"):
+            config["tokenizer_class"] = "PreTrainedTokenizerFast"  # GPT-2's class ignores how the file splits text
         if isinstance(config.get("chat_template"), str):
             (folder / TEMPLATE_FILE).write_text(config.pop("chat_template"), encoding="utf-8")
         write_json(folder / "tokenizer_config.json", config)
