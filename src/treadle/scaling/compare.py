@@ -213,7 +213,8 @@ def _equal(value: object, typed: str) -> bool:
 def _by_interest(groups: Sequence[Group], keys: Iterable[str]) -> list[str]:
     """The settings that the user chose come before those that followed from them."""
     given = {key for group in groups for run in group.runs for key in run.record.get("given", ())}
-    return sorted(keys, key=lambda key: (key != "recipe", key not in given, key == "steps"))
+    length = {"steps"} if given & {"steps", "epochs", "tokens"} else set()  # it may follow from a budget, so comes last
+    return sorted(keys, key=lambda key: (key != "recipe", key not in given | length, key in length))
 
 
 def _split(groups: Sequence[Group], keys: Sequence[str]) -> list[list[Group]]:

@@ -96,8 +96,9 @@ def rank_memory(
     elif settings.optim.offload:  # the host is this device, so masters and sums come on top
         uses["optimizer"] += 8 * values
     passes = _passes(sizes, grid, micro, microbatches, rank, held)
-    # The passes' memory is free again for the update.
-    return uses | passes | {"update": max(0, stack * (8 + 3 * sizes.value) - sum(passes.values()))}
+    # A GPU reuses the passes' memory for the update. A CPU's heap has it in pieces too small for that.
+    reused = sum(passes.values()) * devices.is_accelerator(sizes.device)
+    return uses | passes | {"update": max(0, stack * (8 + 3 * sizes.value) - reused)}
 
 
 def _passes(
