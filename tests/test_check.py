@@ -52,6 +52,8 @@ def test_every_recipe_passes_and_nothing_is_written(name, data, tmp_path, monkey
 
 def test_the_table_shows_an_example_and_a_failure_exits_1(data, monkeypatch):
     documents_see_each_other(monkeypatch)
+    # Shared beginnings rely on isolated documents, so with them this one fault would fail further lines.
+    monkeypatch.setattr(decoder, "find_sharing", lambda batch: None)
     result = attempt("check", *tiny_runs.words("chat", data))
     assert result.status == 1
     assert [line.split()[1] for line in result.out.splitlines() if line.startswith("FAIL")] == ["packing"]
