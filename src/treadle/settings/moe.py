@@ -181,7 +181,7 @@ _LAPTOP = {
     "model": _shape(128, 4, 4, 2, 64, 128)
     | {"vocab_size": 2048, "num_experts": 16, "num_experts_per_tok": 2, "gated_norm_rank": 8, "sliding_window": 64},
     "model.pko": True,
-    **{"seq_len": 128, "batch_rows": 16, "steps": 720, "eval_every": 0, "watch.every": 0},
+    **{"seq_len": 128, "batch_rows": 16, "steps": 1000, "eval_every": 0, "watch.every": 0},
     "optim": {"beta1": 0.8, "beta2": 0.98, "eps": 1e-12},
 }
 
