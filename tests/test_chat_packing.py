@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle.data.loop_counts import LoopCounts
-from treadle.data.packing import Documents, Packed, first_fit_decreasing
+from treadle.data.packing import Extents, Packed, first_fit_decreasing
 from treadle.data.stream import Stream
 
 
@@ -34,7 +34,7 @@ def test_200_000_examples_are_each_packed_once():
 
 
 def test_no_document_predicts_the_next():
-    batch = Packed(Documents(np.arange(1, 6), np.array([0, 2]), np.array([2, 3])), 6, pad_id=9).take(np.arange(1))
+    batch = Packed(Extents(np.arange(1, 6), np.array([0, 2]), np.array([2, 3])), 6, pad_id=9).take(np.arange(1))
     assert batch.tokens.tolist() == [[3, 4, 5, 1, 2, 9]]
     assert batch.weights.tolist() == [[1, 1, 0, 1, 0, 0]]
 

@@ -1,6 +1,6 @@
 """Each fast operator against its slow twin, values and gradients, in float64."""
 
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
@@ -11,14 +11,15 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 from treadle.batch import PADDING, Batch
-from treadle.data.packing import Documents, Packed
+from treadle.data.packing import Extents, Packed
 from treadle.models.decoder import Decoder
 from treadle.models.placing import place
 from treadle.ops import layers
 from treadle.ops.attention import Mask, attend, flex
+from treadle.ops.gradients import Gradients
 from treadle.ops.loss import Head, cross_entropy, log_probabilities
 from treadle.ops.sharing import find_sharing
-from treadle.ops.twins import direct_gradients, slow_twins
+from treadle.ops.twins import slow_twins
 from treadle.optim.newton_schulz import MUONH_ROUNDS, newton_schulz
 from treadle.settings.decoder import DecoderSettings
 
@@ -35,6 +36,13 @@ def result_and_gradients(function, inputs, mode):
             result = function(*inputs)
             (result * draw(result.shape)[0].to(result)).sum().backward()
     return result, [x.grad for x in inputs]
+
+
+@contextmanager
+def direct_gradients():
+    with (gradients := Gradients()).collecting():
+        yield
+    gradients.deliver()
 
 
 def assert_twins(function, inputs, **tolerance):
@@ -147,7 +155,7 @@ def test_newton_schulz(shape):
 def test_documents_that_begin_alike_are_computed_once(endings, window):
     texts = [[7, 8, 9, *ending] for ending in endings]
     lengths = np.array([len(text) for text in texts])
-    rows = Packed(Documents(np.concatenate(texts), lengths.cumsum() - lengths, lengths), seq_len=20)
+    rows = Packed(Extents(np.concatenate(texts), lengths.cumsum() - lengths, lengths), seq_len=20)
     batch = rows.take(np.arange(len(rows)))
     beginnings = {tuple(text[: n + 1]) for text in texts for n in range(len(text))}
     assert len(find_sharing(batch).distinct) == len(beginnings)

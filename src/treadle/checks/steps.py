@@ -12,6 +12,8 @@ from treadle.checks.subject import Subject
 from treadle.ops import device as devices
 from treadle.ops.twins import slow_twins
 from treadle.parallel.layout import add
+from treadle.parallel.microbatch import can_work_side_by_side
+from treadle.parallel.workers import Workers
 from treadle.trainee import Trainee
 
 BF16 = 2e-2
@@ -30,6 +32,8 @@ def gradients(subject: Subject) -> Iterator[Line]:
     if (count := len(layout.read(subject.stream, 0).batches)) == 1:
         yield skipped("microbatches", "a step is too small to be cut")
     else:
+        if layout.micro.workers == 1 and can_work_side_by_side(layout.model, layout.settings, layout.device):
+            layout.workers = Workers(2, list(layout.trained().values()))  # as the run may, with all of its rows
         yield compared("microbatches", _trained(trainee), plain, f"{count} microbatches, and one backward pass")
     del trainee, layout
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from treadle.data.cache import cached, digest
-from treadle.data.packing import Documents
+from treadle.data.packing import Extents
 from treadle.data.records import Kind, ReadOptions, Record, Tally, read_records
 from treadle.data.sources import Source, fingerprint
 from treadle.data.targets import examples_of, tokenize
@@ -44,8 +44,8 @@ class Examples:
         return replace(self, table=self.table[chosen])
 
     @property
-    def documents(self) -> Documents:
-        return Documents(self.ids, self.table["start"], self.table["length"], self.trained)
+    def documents(self) -> Extents:
+        return Extents(self.ids, self.table["start"], self.table["length"], self.trained)
 
     @property
     def records(self) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from treadle.batch import Batch
-from treadle.data import packing
+from treadle.data.packing import Extents, Packed
 from treadle.data.stream import Rows
 from treadle.seeds import numpy_generator
 
@@ -90,7 +90,7 @@ class _Arrays:
         return self.arrays[number][start : start + span.stop - span.start]
 
 
-class DocumentRows(packing.Packed):
+class DocumentRows(Packed):
     """A row takes documents until one does not fit. A label is the target of its document's first slot."""
 
     def __init__(self, documents: Documents, seq_len: int) -> None:
@@ -101,7 +101,7 @@ class DocumentRows(packing.Packed):
             rows.append(range(first, first := int(room.searchsorted(used + seq_len, side="right"))))
             used = room[first - 1]
         starts = pieces.table[:, ARRAY] * ARRAY_SPAN + pieces.table[:, START]
-        super().__init__(packing.Documents(_Arrays(pieces.arrays), starts, pieces.lengths), seq_len, rows=rows)
+        super().__init__(Extents(_Arrays(pieces.arrays), starts, pieces.lengths), seq_len, rows=rows)
         self.labels = pieces.labels
 
     def take(self, indices: np.ndarray) -> Batch:

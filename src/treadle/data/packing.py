@@ -13,7 +13,7 @@ from treadle.data.stream import Rows
 
 
 @dataclass(frozen=True)
-class Documents:
+class Extents:
     """Document n is ids[starts[n] : starts[n] + lengths[n]]."""
 
     ids: Any
@@ -26,7 +26,7 @@ class Documents:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, chosen: Any) -> "Documents":
+    def __getitem__(self, chosen: Any) -> "Extents":
         return replace(self, starts=self.starts[chosen], lengths=self.lengths[chosen])
 
 
@@ -55,7 +55,7 @@ class Packed(Rows):
     """Each document attends to itself alone, counts its positions from 0, and predicts nothing of the next."""
 
     def __init__(
-        self, documents: Documents, seq_len: int, pad_id: int = 0, rows: Sequence[Sequence[int]] | None = None
+        self, documents: Extents, seq_len: int, pad_id: int = 0, rows: Sequence[Sequence[int]] | None = None
     ) -> None:
         """`rows` lists each row's documents. Default: first-fit decreasing."""
         self.documents, self.seq_len, self.pad_id = documents, seq_len, pad_id

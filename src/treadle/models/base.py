@@ -47,6 +47,8 @@ class Model(nn.Module):
     """The module of treadle.inference that serves `sample`, `eval` and `score`."""
     looped: bool = False
     """It honours `Batch.loops`."""
+    stateless: bool = False
+    """Its forward pass changes nothing on it, so a CPU may run several microbatches through it at once."""
     row_group: int | None = None
     """If statistics are taken over groups of whole rows, their size. A microbatch then never cuts one."""
 

@@ -115,6 +115,8 @@ class Body(nn.Module):
 
 
 class Decoder(Chain):
+    stateless = True
+
     def __init__(self, config: DecoderSettings) -> None:
         super().__init__()
         config.check()

@@ -63,7 +63,7 @@ class Block(nn.Module):
 class Encoder(Model):
     """With labels it has a class head and no window. Without, its head is the embedding."""
 
-    causal = False
+    causal, stateless = False, True
     skip: Tensor
 
     def __init__(

@@ -119,7 +119,7 @@ class Body(nn.Module):
 
 
 class Looped(Model):
-    looped = True
+    looped = stateless = True
 
     def __init__(self, config: LoopedSettings, other_keys: Mapping[str, Any] | None = None) -> None:
         """`other_keys` are those of a config.json that mean nothing here. They are written back as they came."""

@@ -176,6 +176,8 @@ class Body(nn.Module):
 
 
 class Moe(Chain):
+    stateless = True
+
     def __init__(self, config: MoeModelSettings) -> None:
         super().__init__()
         config.check()

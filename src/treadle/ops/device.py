@@ -16,7 +16,7 @@ from treadle.errors import SettingsError
 
 PEAK_FLOPS = {"H100 80GB HBM3": 989.5e12, "H100 SXM": 989.5e12, "H200": 989.5e12, "A100": 312e12}
 """Dense bf16 peaks by a part of the device's name. The PCIe and NVL cards are slower, so they are unknown."""
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # glibc's numbers for mallopt
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -2, -3, -4  # glibc's numbers for mallopt
 
 
 def choose(name: str | None = None) -> torch.device:
@@ -39,7 +39,8 @@ def choose(name: str | None = None) -> torch.device:
 @functools.cache
 def _keep_freed_memory() -> None:
     """glibc gives each large freed tensor back to the system, and faulting it in again costs a third of a step."""
-    _set_allocator({_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1})
+    # A thread other than the first has heaps of 64 MB, and drops an empty one unless the pad is as large.
+    _set_allocator({_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1, _TOP_PAD: 2**26})
 
 
 def return_freed_memory() -> None:

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.ops.layers import at_least_fp32, product_dtype
+from treadle.ops.gradients import Gradients
+from treadle.ops.layers import at_least_fp32, collector_of, product_dtype
 from treadle.ops.ranges import named
 from treadle.ops.twins import slow
 
@@ -47,7 +48,9 @@ def _grouped(x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: Tens
         ends = torch.searchsorted(keys, experts, right=True, out_int32=True)
         places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
         order = order[: int(ends[-1])] if x.is_cpu else order
-    return _Grouped.apply(x, weights, gate, up, down, *_Sorting(chosen, order, order // choices.shape[1], places, ends))
+    sorting = _Sorting(chosen, order, order // choices.shape[1], places, ends)
+    direct = [(collector_of(stack), stack) for stack in (gate, up, down)] if x.is_cpu else [(None, None)] * 3
+    return _Grouped.apply(x, weights, gate, up, down, direct, *sorting)
 
 
 class _Sorting(NamedTuple):
@@ -75,6 +78,19 @@ class _Sorting(NamedTuple):
         # Cast at each use, as a narrow copy of the experts would otherwise be kept for each microbatch in flight.
         return F.grouped_mm(a, b.to(a.dtype), offs=self.ends)
 
+    def gradient(self, outputs: Tensor, inputs: Tensor, gradients: Gradients | None, stack: Tensor) -> Tensor | None:
+        """[R, m] and [R, n] -> the stack's gradient [E, m, n], unless it can be added to its sum at once."""
+        if gradients is None:
+            return self.product(outputs.T, inputs)
+        if stack not in gradients.sums:
+            gradients.add(stack, self.product(outputs.T, inputs))
+            return None
+        ends = self.ends[:-1].tolist()
+        pairs = zip(outputs.T.tensor_split(ends, 1), inputs.tensor_split(ends), strict=True)
+        for total, (a, b) in zip(gradients.sums[stack], pairs, strict=True):
+            total.addmm_(a, b)
+        return None
+
     def by_choice(self, rows: Tensor) -> Tensor:
         """[R, m] -> [N, K, m], with zeros for NONE."""
         if rows.is_cpu:
@@ -93,8 +109,10 @@ class _Grouped(torch.autograd.Function):
     """Keeps two [R, I] tensors for the backward pass, where autograd would keep four of those and two of [R, D]."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor, *indices: Tensor) -> Any:
-        sorting = _Sorting(*indices)
+    def forward(
+        ctx: Any, x: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor, direct: list, *indices: Tensor
+    ) -> Any:
+        sorting, ctx.direct = _Sorting(*indices), direct
         with named("experts/dispatch"):
             rows = x.index_select(0, sorting.tokens)
             shares = weights.flatten()[sorting.order, None].to(x.dtype)  # [R, 1]
@@ -114,7 +132,7 @@ class _Grouped(torch.autograd.Function):
         opened = F.silu(gates)
         inner = opened * ups
         d_weights = sorting.by_choice((d_inner * inner).sum(1, keepdim=True))[..., 0]
-        d_down = sorting.product(d_results.T, inner.mul_(shares)) if trained else None
+        d_down = sorting.gradient(d_results, inner.mul_(shares), *ctx.direct[2]) if trained else None
         del d_results, inner
         d_ups = opened.mul_(d_inner.mul_(shares))
         d_gates = torch.ops.aten.silu_backward(d_inner.mul_(ups), gates)
@@ -122,8 +140,11 @@ class _Grouped(torch.autograd.Function):
         d_gate = d_up = None
         if trained:
             rows = x.index_select(0, sorting.tokens)
-            d_gate, d_up = sorting.product(d_gates.T, rows), sorting.product(d_ups.T, rows)
-        return d_x, d_weights, d_gate, d_up, d_down, *[None] * len(indices)
+            d_gate, d_up = (
+                sorting.gradient(d_gates, rows, *ctx.direct[0]),
+                sorting.gradient(d_ups, rows, *ctx.direct[1]),
+            )
+        return d_x, d_weights, d_gate, d_up, d_down, None, *[None] * len(indices)
 
 
 def exact_product(x: Tensor, weight: Tensor) -> Tensor:

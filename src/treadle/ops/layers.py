@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from treadle.ops.twins import direct, slow
+from treadle.ops.gradients import Gradients, collector
+from treadle.ops.twins import slow
 
 DIRECT_VALUES = 2**15
 """For a smaller weight, a backward pass in Python costs more than the pass that it saves."""
@@ -33,52 +34,52 @@ def by_hand(x: Tensor) -> bool:
     return not plain and x.is_cpu and x.dtype in (torch.float32, torch.float64)
 
 
-def gradient_buffer(weight: Tensor) -> Tensor | None:
-    """The weight's `.grad`, if an operator may add to it directly."""
-    if not (direct() and torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf and by_hand(weight)):
-        return None
-    if weight.grad is None:
-        weight.grad = torch.zeros_like(weight)
-    return weight.grad
+def collector_of(weight: Tensor) -> Gradients | None:
+    """Where an operator may add this weight's gradient itself."""
+    direct = by_hand(weight) and torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf
+    return collector.get() if direct else None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if weight.numel() < DIRECT_VALUES or gradient_buffer(weight) is None:
+    if weight.numel() < DIRECT_VALUES or (gradients := collector_of(weight)) is None:
         return F.linear(x, weight, bias)
-    y = _Linear.apply(x, weight)
+    y = _Linear.apply(x, weight, gradients)
     return y if bias is None else y + bias
 
 
 class _Linear(Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        ctx.buffer = weight.grad
+    def forward(ctx: Any, x: Tensor, weight: Tensor, gradients: Gradients) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.weight, ctx.gradients = weight, gradients
         return F.linear(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
-        x, weight = ctx.saved_tensors
-        ctx.buffer.addmm_(grad.reshape(-1, len(weight)).T, x.reshape(-1, x.shape[-1]))
-        return grad @ weight if ctx.needs_input_grad[0] else None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+        (x,), weight = ctx.saved_tensors, ctx.weight
+        ctx.gradients.add_product(weight, grad.reshape(-1, len(weight)).T, x.reshape(-1, x.shape[-1]))
+        return grad @ weight if ctx.needs_input_grad[0] else None, None, None
 
 
 def embed(ids: Tensor, table: Tensor) -> Tensor:
-    return F.embedding(ids, table) if gradient_buffer(table) is None else _Embed.apply(ids, table)
+    gradients = collector_of(table)
+    return F.embedding(ids, table) if gradients is None else _Embed.apply(ids, table, gradients)
 
 
 class _Embed(Function):
-    """Touches only the rows that were read, where PyTorch makes a gradient as large as the table."""
+    """Touches only the rows that were read, where PyTorch makes a gradient as large as the table each time."""
 
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, table: Tensor) -> Tensor:
-        ctx.ids, ctx.buffer = ids, table.grad
+    def forward(ctx: Any, ids: Tensor, table: Tensor, gradients: Gradients) -> Tensor:
+        ctx.ids, ctx.table, ctx.sums = ids, table, gradients.sums
         return F.embedding(ids, table)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
-        ctx.buffer.index_add_(0, ctx.ids.flatten(), grad.reshape(-1, grad.shape[-1]))
-        return None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        if ctx.table not in ctx.sums:
+            ctx.sums[ctx.table] = torch.zeros_like(ctx.table)
+        ctx.sums[ctx.table].index_add_(0, ctx.ids.flatten(), grad.reshape(-1, grad.shape[-1]))
+        return None, None, None
 
 
 def rms_norm(x: Tensor, gain: Tensor | None, eps: float) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_slow = _direct = False
+_slow = False
 
 
 def slow() -> bool:
@@ -19,21 +19,3 @@ def slow_twins() -> Iterator[None]:
         yield
     finally:
         _slow = before
-
-
-def direct() -> bool:
-    return _direct and not _slow
-
-
-@contextmanager
-def direct_gradients() -> Iterator[None]:
-    """Within this block an operator may add a weight's gradient straight into `.grad`, saving a tensor and a pass.
-
-    Hooks on the weight then do not fire, so sharding and pipelines, which rely on them, stay outside it.
-    """
-    global _direct
-    before, _direct = _direct, True
-    try:
-        yield
-    finally:
-        _direct = before

@@ -20,13 +20,14 @@ from treadle.models.placing import place
 from treadle.models.weights import Weights, model_tensors
 from treadle.objectives.base import Objective
 from treadle.ops import device as devices
-from treadle.ops import twins
+from treadle.ops.gradients import Gradients
 from treadle.ops.ranges import named
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.copies import Copies
 from treadle.parallel.grid import Grid, make_grid
 from treadle.parallel.microbatch import choose_microbatching, state_bytes
 from treadle.parallel.recompute import recomputed
+from treadle.parallel.workers import Workers
 from treadle.settings.run import Settings
 
 Read = Callable[[int, int], Batch]
@@ -82,7 +83,8 @@ class Layout:
         self.grid = make_grid(settings, model, self.ranks) if training else Grid(settings.layout, self.ranks, model)
         memory = devices.total_memory(self.device, int(os.environ.get("LOCAL_WORLD_SIZE", settings.ranks)))
         state = state_bytes(model, settings, training, self.device)
-        self.micro = choose_microbatching(model, settings, self.device, memory, state)
+        cores = torch.get_num_threads() if training else 1
+        self.micro = choose_microbatching(model, settings, self.device, memory, state, cores)
 
     def place(self, weights: Weights) -> None:
         """Give the model its memory and its starting values."""
@@ -93,6 +95,7 @@ class Layout:
         self.narrow([p for p in self.model.parameters() if not p.requires_grad])
         self.allocate(weights)
         self.copies = Copies(self.trained())
+        self.workers = Workers(self.micro.workers, list(self.trained().values())) if self.micro.workers > 1 else None
         pays = devices.compiling_pays(self.device) and self.settings.layout.schedule == "1f1b"
         for block in self.model.blocks():
             if self.micro.recompute != "none":
@@ -159,18 +162,30 @@ class Layout:
     def run(self, batches: list[Batch], scales: Mapping[str, float], optimizer: Optimizer) -> dict[str, Any]:
         """Forward and backward over this rank's microbatches. Returns its sums."""
         totals: dict[str, Any] = {}
-        whole = self.settings.layout.degree == 1
-        with twins.direct_gradients() if whole and not devices.is_accelerator(self.device) else nullcontext():
-            # Sending early needs hooks on the weights, which a gradient that is added directly would pass by.
-            early = whole and self.ranks > 1 and not twins.direct() and not self.settings.optim.offload
+
+        def forward(batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
+            with devices.autocast(self.device, self.settings.precision):
+                terms, statistics = self.task(batch.to(self.device))
+            return weigh(terms, scales, statistics)
+
+        if self.workers is not None and len(batches) > 1:
+            if (parts := self.workers.backward(batches, forward)) is not None:
+                for sums in parts:
+                    add(totals, sums)
+                return totals
+            self.workers = None
+        gradients, whole = Gradients(), self.settings.layout.degree == 1
+        direct = whole and not devices.is_accelerator(self.device) and not self.settings.optim.offload
+        # Sending early needs hooks on the weights, which a gradient that is added directly would pass by.
+        early = whole and self.ranks > 1 and not direct and not self.settings.optim.offload
+        with gradients.collecting() if direct else nullcontext():
             for number, batch in enumerate(batches, 1):
-                with devices.autocast(self.device, self.settings.precision):
-                    terms, statistics = self.task(batch.to(self.device))
-                loss, sums = weigh(terms, scales, statistics)
+                loss, sums = forward(batch)
                 with self.copies.sending_early() if early and number == len(batches) else nullcontext():
                     loss.backward()
                 optimizer.collect()
                 add(totals, sums)
+        gradients.deliver()
         return totals
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """How much goes through the model at once. It follows from shapes and total memory, never from timing."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -14,6 +15,10 @@ from treadle.settings.run import Settings
 
 CPU_ACTIVATION_BYTES = 2**27
 """A CPU gains nothing from more, unless the weights are so large that passing over them needs amortising."""
+WORKER_VALUES = 2**19
+"""Workers take turns at Python. For each of them, a layer's activations must be this large to outweigh that."""
+SPARE_GRADIENT_BYTES = 2**27
+"""Each further worker has gradients of its own. A model with more than this has operators that divide well."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,8 @@ class Microbatching:
     trim: bool = True
     """Drop trailing padding. An accelerator keeps it, as each new shape would be compiled anew."""
     recompute: str = "none"
+    workers: int = 1
+    """How many microbatches a CPU runs side by side."""
 
     def cut(self, read: Callable[[int, int], Batch], start: int, stop: int, indivisible: bool) -> Iterator[Batch]:
         """The microbatches of rows [start, stop), which `read` gives."""
@@ -48,7 +55,7 @@ def state_bytes(model: Model, settings: Settings, training: bool = True, device:
 
 
 def choose_microbatching(
-    model: Model, settings: Settings, device: torch.device, memory: int, state: int
+    model: Model, settings: Settings, device: torch.device, memory: int, state: int, cores: int = 1
 ) -> Microbatching:
     """For a rank with `memory` bytes, of which `state` are taken. Refuses a run that cannot fit.
 
@@ -69,9 +76,32 @@ def choose_microbatching(
         )
     if settings.micro_rows is not None:
         return Microbatching(settings.micro_rows, None, not accelerator, recompute)
-    budget = free if accelerator else min(free, max(CPU_ACTIVATION_BYTES, 8 * model.parameter_count()))
-    tokens = max(256, int(budget / per_token))
+
+    def tokens_for(workers: int) -> int:
+        wanted = max(CPU_ACTIVATION_BYTES, 8 * model.parameter_count() / workers)
+        return max(256, int((free if accelerator else min(free / workers, wanted)) / per_token))
+
+    def rows_for(workers: int) -> int:
+        return max(1, tokens_for(workers) // (seq_len * group)) * group
+
     # Ranks that compute together need equal numbers of microbatches, which documents would not give.
-    if tokens < seq_len and model.row_group is None and not accelerator and settings.layout.degree == 1:
-        return Microbatching(1, tokens, True, recompute)
-    return Microbatching(max(1, tokens // (seq_len * group)) * group, None, not accelerator, recompute)
+    on_its_own = not accelerator and settings.layout.degree == 1
+    if on_its_own and tokens_for(1) < seq_len and model.row_group is None:
+        return Microbatching(1, tokens_for(1), True, recompute)
+    if recompute == "none" and can_work_side_by_side(model, settings, device):
+        groups = math.ceil((settings.batch_rows or 1) / group / settings.ranks)
+        layer_values = seq_len * model.activation_size() / max(1, len(model.blocks()))
+        # The most workers that have even shares of the cores, nearly even shares of the rows, and enough to do.
+        for workers in (n for n in range(cores, 1, -1) if cores % n == 0):
+            turns = math.ceil(groups * group / workers / rows_for(workers))
+            rows = math.ceil(groups / workers / turns) * group
+            busy = groups * group >= 0.85 * workers * turns * rows and rows * layer_values >= workers * WORKER_VALUES
+            if busy and workers * (SPARE_GRADIENT_BYTES + rows * seq_len * per_token) <= free:
+                return Microbatching(rows, workers=workers)
+    return Microbatching(rows_for(1), None, not accelerator, recompute)
+
+
+def can_work_side_by_side(model: Model, settings: Settings, device: torch.device) -> bool:
+    gradients = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+    plain = settings.layout.degree == 1 and not (settings.compile or settings.optim.offload)
+    return model.stateless and plain and gradients <= SPARE_GRADIENT_BYTES and not devices.is_accelerator(device)

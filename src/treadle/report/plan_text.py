@@ -75,7 +75,8 @@ def _machine(plan: Mapping[str, Any]) -> list[tuple[str, str]]:
     hardware, peak = plan["hardware"], _bytes(plan["peak_memory_mb"] * 2**20)
     grid = " x ".join(f"{axis} {size}" for axis, size in plan["grid"].items() if size > 1)
     pipeline = f"{plan['schedule']}, idle {plan['idle_share']:.1%}; layers {brief(plan['layers_per_stage'])}"
-    micro = f"{plan['microbatches']} of {_count(plan['micro_rows'], 'row')} on a rank; recompute {plan['recompute']}"
+    micro = f"{plan['microbatches']} of {_count(plan['micro_rows'], 'row')} on a rank"
+    micro += f", {plan['workers']} at a time" * (plan["workers"] > 1) + f"; recompute {plan['recompute']}"
     disk = f"{_bytes(plan['disk_bytes'])} at most; a checkpoint is {_bytes(plan['checkpoint_bytes'])}"
     time = "add --time to measure it here"
     if "seconds" in plan:

@@ -25,12 +25,15 @@ class Hardware:
     """Bytes a rank."""
     peak_flops: float | None
     here: bool
+    cores: int = 1
+    """A rank's."""
 
 
 def this_machine(settings: Settings) -> Hardware:
     device = devices.choose(settings.device)
     name, memory = devices.describe(device), devices.total_memory(device, settings.ranks)
-    return Hardware(name, settings.ranks, device, memory, settings.peak_flops or devices.peak_flops(name), here=True)
+    peak, cores = settings.peak_flops or devices.peak_flops(name), max(1, torch.get_num_threads() // settings.ranks)
+    return Hardware(name, settings.ranks, device, memory, peak, here=True, cores=cores)
 
 
 def elsewhere(settings: Settings, description: str, gibibytes: float | None) -> Hardware:

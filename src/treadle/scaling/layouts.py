@@ -109,7 +109,7 @@ def place(job: Job, hardware: Hardware, settings: Settings, sizes: Sizes | None 
     grid, refusal = make_grid(settings, job.model), None
     try:
         state = state_bytes(job.model, settings, device=hardware.device)
-        micro = choose_microbatching(job.model, settings, hardware.device, hardware.memory, state)
+        micro = choose_microbatching(job.model, settings, hardware.device, hardware.memory, state, hardware.cores)
     except SettingsError as error:
         micro = Microbatching(settings.micro_rows or grid.group, recompute=settings.recompute or "all")
         refusal = str(error)

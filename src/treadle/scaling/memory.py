@@ -83,7 +83,7 @@ def rank_memory(
     values = sum(held[p] for p in trained)
     uses = {
         "weights": 4 * values + sizes.value * (sum(held.values()) - values),
-        "gradients": 4 * values,
+        "gradients": 4 * values * micro.workers,
         "optimizer": 4 * sum(held[p] * len(rule.slots) for p, rule in trained.items()),
         "ema": 4 * values * (settings.ema is not None),
     }
@@ -144,4 +144,4 @@ def _passes(
     working = layer * (1 if micro.recompute != "none" else 0.25) + sorting
     moments = [(activations, loss, ends + block), (activations + working, 0, 1.5 * ends + 4 * block), (0, 0, 3 * ends)]
     activations, loss, gathered = map(round, max(moments, key=sum))
-    return {"activations": activations, "loss": loss, "gathered": gathered + stages}
+    return {"activations": activations * micro.workers, "loss": loss * micro.workers, "gathered": gathered + stages}

@@ -125,6 +125,7 @@ def _placed(placement: Placement) -> dict[str, Any]:
         "layers_per_stage": list(grid.layers),
         "microbatches": count,
         "micro_rows": rows,
+        "workers": placement.micro.workers,
         "recompute": placement.micro.recompute,
         "idle_share": placement.idle_share,
         "bytes_sent_per_step": sum(placement.sent.values()),
