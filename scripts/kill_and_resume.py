@@ -32,23 +32,26 @@ def ending(run):
     return {"metrics": figures} | state | {file.name: file.read_bytes() for file in run.glob("model/*")}
 
 
+def progress(run):
+    """When its record was written, and its last step."""
+    record = run / "record.json"
+    return record.exists() and record.stat().st_mtime_ns, max((line["step"] for line in read_metrics(run)), default=0)
+
+
 def trial(name, ranks, kills, folder, draw):
     """Returns how many kills found the run alive, and what differs at its end."""
     whole, broken = (Path(tempfile.mkdtemp(dir=folder)) for _ in range(2))
     flags = ["--save-every", 2, "--eval-every", 5, "--log-every", 1]
     words = ["train", *tiny_runs.words(name, folder, STEPS), *flags]
-    unbroken = Processes(command, *words, "--out", whole, ranks=ranks)
-    unbroken.wait_for((whole / "record.json").exists)
-    started = time.monotonic()
-    unbroken.succeed()
-    seconds, landed = time.monotonic() - started, 0
-    for left in range(kills, 0, -1):
-        stamp = lambda: (broken / "record.json").exists() and (broken / "record.json").stat().st_mtime_ns  # noqa: E731
-        before, done = stamp(), max((line["step"] for line in read_metrics(broken)), default=0)
+    Processes(command, *words, "--out", whole, ranks=ranks).succeed()
+    times = [line["time"] for line in read_metrics(whole) if "loss" in line]
+    step_seconds, landed = (times[-1] - times[0]) / (STEPS - 1), 0
+    # Past a random step, or past claiming the folder for 0, at any moment of the next two steps and their save.
+    for step in sorted(draw.randrange(STEPS - 2) for _ in range(kills)):
+        before = progress(broken)[0]
         run = Processes(command, *words, "--out", broken, ranks=ranks)
-        run.wait_for(lambda: stamp() != before)  # noqa: B023
-        # From the moment that it claims its folder, over what is left of the run.
-        time.sleep(draw.uniform(0, seconds * (1.1 - done / STEPS) * min(1, 1.5 / left)))
+        run.wait_for(lambda: (now := progress(broken))[0] != before and now[1] >= step)  # noqa: B023
+        time.sleep(draw.uniform(0, 2 * step_seconds))
         run.send(signal.SIGKILL)
         statuses = run.wait()
         assert set(statuses) <= {0, -signal.SIGKILL}, run.output

@@ -370,9 +370,8 @@ def test_fault_31_saved_names_do_not_depend_on_compiling_or_recomputing(words, s
 def test_kills_at_random_moments_change_no_bit(name, ranks, tmp_path):
     trial = runpy.run_path(str(TESTS.parent / "scripts" / "kill_and_resume.py"))["trial"]
     landed, differing = trial(name, ranks, 2, tiny_runs.prepare(tmp_path), random.Random(0))
+    assert landed
     assert differing == []
-    if not landed:
-        pytest.skip("each run had ended before its kill")
 
 
 @pytest.mark.parametrize("name", tiny_runs.RUNS)
