@@ -1,7 +1,9 @@
 """Documents as one long array of ids on disk: tokenized on all cores, mapped rather than loaded, cached by content."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -18,10 +20,12 @@ from treadle.files import check_format, read_json, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "prepared.json"
-PIECE_CHARACTERS = 2**13
-BATCH_CHARACTERS = 2**21
+PIECE_CHARACTERS = 2**14
+BATCH_CHARACTERS = 2**20
 SCAN_TOKENS = 2**24
 _BETWEEN_WORDS = re.compile(r"(?<=\S)\s{1,16}(?=\S)")
+
+Pieces = list[tuple[str | list[int], bool, Record]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,9 +82,7 @@ def open_source(source: Source, tokenizer: Tokenizer | None, options: ReadOption
 def documents(records: Iterable[Record], tokenizer: Tokenizer | None) -> Iterator[tuple[list[int], bool, Record]]:
     """Runs of ids in order, each with whether it ends its document, and its record."""
     begins = True
-    for batch in _batches(_pieces(records, tokenizer)):
-        texts = [piece for piece, _, _ in batch if isinstance(piece, str)]
-        encoded = iter(tokenizer.encode_many(texts) if tokenizer else ())
+    for batch, encoded in _encoded(_batches(_pieces(records, tokenizer)), tokenizer):
         for piece, ends, record in batch:
             if isinstance(piece, str):
                 assert tokenizer is not None
@@ -147,7 +149,7 @@ def _safe_cut(text: str, after: int, tokenizer: Tokenizer) -> int | None:
     return None
 
 
-def _batches(pieces: Iterable[tuple[Any, bool, Record]]) -> Iterator[list[tuple[Any, bool, Record]]]:
+def _batches(pieces: Iterable[tuple[Any, bool, Record]]) -> Iterator[Pieces]:
     batch, size = [], 0
     for piece in pieces:
         batch.append(piece)
@@ -156,6 +158,22 @@ def _batches(pieces: Iterable[tuple[Any, bool, Record]]) -> Iterator[list[tuple[
             yield batch
             batch, size = [], 0
     yield batch
+
+
+def _encoded(batches: Iterable[Pieces], tokenizer: Tokenizer | None) -> Iterator[tuple[Pieces, Iterator[list[int]]]]:
+    """Each batch with the ids of its texts. The library works on the next one while Python reads and writes."""
+
+    def encode(batch: Pieces) -> tuple[Pieces, Iterator[list[int]]]:
+        texts = [piece for piece, _, _ in batch if isinstance(piece, str)]
+        return batch, iter(tokenizer.encode_many(texts) if tokenizer else ())
+
+    with ThreadPoolExecutor(2, "tokenize") as threads:
+        pending: deque[Future] = deque()
+        for batch in batches:
+            pending.append(threads.submit(encode, batch))
+            if len(pending) > 2:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
 
 
 def _open_store(folder: Path, key: str, files: Sequence[str] = ()) -> Tokens:
