@@ -156,8 +156,4 @@ def _is_export_of(origin: str, folder: Path) -> bool:
 
 def _find(model: str | Path, weights: Which | None, tokenizer: str | None, trust_remote_code: bool) -> Stored:
     stored = find_model(model, Opening(trust_remote_code=trust_remote_code), weights)
-    if tokenizer == "bytes":
-        return replace(
-            stored, tokenizer=Tokenizer.of_bytes({}) if stored.model.vocab_size == 256 else Tokenizer.of_bytes()
-        )
-    return stored if tokenizer is None else replace(stored, tokenizer=Tokenizer.load(tokenizer))
+    return replace(stored, tokenizer=Tokenizer.named(tokenizer, stored.model.vocab_size)) if tokenizer else stored

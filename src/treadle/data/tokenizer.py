@@ -31,6 +31,13 @@ class Tokenizer:
         backend.encode_special_tokens = True  # text that spells a special token stays text
 
     @staticmethod
+    def named(name: str, vocab_size: int | None = None) -> Tokenizer:
+        """`bytes`, a path or a Hub name. A vocabulary of exactly 256 has no room for a token that ends a text."""
+        if name == "bytes":
+            return Tokenizer.of_bytes({} if vocab_size == 256 else END_OF_TEXT)
+        return Tokenizer.load(name)
+
+    @staticmethod
     def load(name: str | Path) -> Tokenizer:
         path = locate(name, weights=False)
         file = path if path.is_file() else path / "tokenizer.json"

@@ -44,6 +44,11 @@ def choose_tokenizer(
     return tokenizer
 
 
+def learned_for_size(size: int, most_ids: int = 32768) -> str:
+    """For a text of so many bytes: a vocabulary whose rarest tokens are still seen often enough to be learned."""
+    return f"bpe:{min(32768, most_ids, max(512, 2 ** round(0.75 * (size or 1).bit_length() - 4)))}"
+
+
 def _sample(source: Source, options: ReadOptions, limit: int, holdout: float) -> Iterator[str]:
     texts, total = [], 0
     for record in read_records(source.files, options):

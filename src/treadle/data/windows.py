@@ -11,7 +11,7 @@ from treadle.data.stream import Rows
 from treadle.seeds import numpy_generator
 
 MAX_HELD_OUT = 2**22
-"""Bytes, or tokens without a tokenizer. More would only make evaluation slow."""
+"""Bytes of running text, or else tokens. More would only make evaluation slow."""
 
 
 @dataclass(frozen=True)

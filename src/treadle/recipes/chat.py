@@ -32,7 +32,7 @@ from treadle.models.lora import Adapted
 from treadle.objectives.tokens import TokenObjective
 from treadle.recipes.chat_model import can_stretch, open_start
 from treadle.recipes.mixing import evaluation_sources, has_data, make_stream, source_tags, training_sources
-from treadle.recipes.parts import make_job
+from treadle.recipes.parts import make_job, model_tokenizer
 from treadle.settings.chat import ChatSettings
 
 LOOPED_SEQ_LEN, LOOPED_EXAMPLE_LEN, LOOPED_RATE = 16384, 12288, 1e-5
@@ -51,7 +51,7 @@ def build(settings: ChatSettings) -> Job:
         settings = _with_lengths(settings, start, None)
         stand_in = RandomRows(start.model.vocab_size, settings.seq_len or 1)
         return _job(replace(settings, batch_rows=settings.batch_rows or 1), start, {"random": stand_in}, {}, None)
-    template = Template(_tokenizer(settings, start), settings.template_kwargs, settings.template)
+    template = Template(model_tokenizer(settings, start), settings.template_kwargs, settings.template)
     stop_ids = [template.end_id, template.tokenizer.eos_id, *start.usage.get("stop_ids", ())]
     sources, apart = training_sources(settings), evaluation_sources(settings)
     options = ReadOptions.of(settings, *KINDS)
@@ -115,22 +115,6 @@ def marked_tokens(model: str, records: Sequence[Record], template: str | None) -
             for ids, trained in tokenize(examples_of(record, rendering), rendering)
             for token, is_target in zip(ids.tolist(), trained.tolist(), strict=True)
         ]
-
-
-def _tokenizer(settings: ChatSettings, start: Stored) -> Tokenizer:
-    name = settings.tokenizer
-    if name is not None and name.startswith("bpe:"):
-        raise SettingsError(f"--tokenizer {name} would learn ids that the model does not know. Name the model's own.")
-    tokenizer = start.tokenizer if name is None else Tokenizer.of_bytes() if name == "bytes" else Tokenizer.load(name)
-    if tokenizer is None:
-        raise SettingsError(f"{settings.init} has no tokenizer.json. Name its tokenizer with --tokenizer.")
-    if tokenizer.size > start.model.vocab_size:
-        raise SettingsError(
-            f"The tokenizer has {tokenizer.size:,} ids, and the model's vocabulary only {start.model.vocab_size:,}. "
-            "Name the model's own, or first enlarge the model with transformers' resize_token_embeddings."
-        )
-    tokenizer.name = name or str(settings.init)
-    return tokenizer
 
 
 def _with_lengths(settings: ChatSettings, start: Stored, lengths: np.ndarray | None) -> ChatSettings:

@@ -19,7 +19,6 @@ from treadle.models.encoder import Encoder
 from treadle.objectives.classify import ClassObjective
 from treadle.recipes.encoding import (
     PLANNED_IDS,
-    check_fits,
     find_tokenizer,
     fingerprints,
     make_masker,
@@ -28,7 +27,7 @@ from treadle.recipes.encoding import (
     with_vocabulary,
 )
 from treadle.recipes.mixing import evaluation_sources, source_tags, training_sources
-from treadle.recipes.parts import make_job, open_init
+from treadle.recipes.parts import check_fits, make_job, open_init
 from treadle.settings.classifier import ClassifierSettings
 from treadle.settings.values import Amount, convert
 

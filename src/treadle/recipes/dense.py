@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from treadle.data.vocabulary import learned_for_size
 from treadle.job import Job
 from treadle.models.decoder import Decoder
 from treadle.recipes.parts import open_init
-from treadle.recipes.text import learned_for_size, load_corpus, text_job
+from treadle.recipes.text import load_corpus, text_job
 from treadle.settings.dense import GPT2_TOKENIZER, DenseSettings
 
 GPT2_VOCABULARY = 50257

@@ -16,6 +16,7 @@ from treadle.data.sources import Source
 from treadle.data.store import open_source
 from treadle.data.stream import Joined, Rows, Spread
 from treadle.data.tokenizer import Tokenizer
+from treadle.data.windows import MAX_HELD_OUT
 from treadle.errors import InputError, SettingsError
 from treadle.job import Evaluation, Job
 from treadle.models.encoder import Encoder
@@ -29,8 +30,6 @@ RATES = {"muon": {"lr": 0.003, "embed_lr": 0.006, "adam_lr": 0.003}}
 LAPTOP_RATES = {"muon": {"lr": 0.008, "embed_lr": 0.01, "adam_lr": 0.01}, "adamw": {"lr": 0.002}}
 LAPTOP_TOKENS, LAPTOP_EPOCHS = 3_000_000, 12
 """The laptop's run ends at whichever comes first."""
-MAX_HELD_OUT = 2**22
-"""Tokens. More would only make evaluation slow."""
 COUNTED_TOKENS = 2**20
 
 

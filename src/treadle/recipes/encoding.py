@@ -13,10 +13,11 @@ from treadle.data.shards import beside, map_shard, shard_files
 from treadle.data.sources import Source, fingerprint, total_bytes
 from treadle.data.stream import Endless, Rows
 from treadle.data.tokenizer import Tokenizer
+from treadle.data.vocabulary import learned_for_size
 from treadle.errors import SettingsError, notice
 from treadle.models.folder import Stored
 from treadle.recipes.mixing import Schedule, make_stream
-from treadle.recipes.text import learned_for_size
+from treadle.recipes.parts import check_fits
 from treadle.settings.encoder import MODERNBERT_ROWS, MODERNBERT_TOKENIZER, DocumentSettings, EncoderModelSettings
 from treadle.settings.load import preset
 from treadle.settings.values import changed, flag
@@ -84,14 +85,6 @@ def with_vocabulary(config: EncoderModelSettings, tokenizer: Tokenizer | None, i
             whose = f"the tokenizer's is {found[key]}" if key in found else f"the vocabulary has only {size} ids"
             raise SettingsError(f"The model's {role.upper()} id ({flag(f'model.{key}')}) is {own}, but {whose}.")
     return replace(config, vocab_size=size, **found)
-
-
-def check_fits(tokenizer: Tokenizer | None, vocab_size: int) -> None:
-    if tokenizer is not None and tokenizer.size > vocab_size:
-        raise SettingsError(
-            f"The tokenizer {tokenizer.name} has {tokenizer.size} ids, and the model's vocabulary only {vocab_size}. "
-            "Name another with --tokenizer, or raise --model.vocab-size."
-        )
 
 
 def make_masker(model: Any, tokenizer: Tokenizer | None) -> Masker:

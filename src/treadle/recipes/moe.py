@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from treadle.data.vocabulary import learned_for_size
 from treadle.errors import SettingsError, notice
 from treadle.job import Job
 from treadle.models.moe import Moe
 from treadle.recipes.parts import open_init
-from treadle.recipes.text import learned_for_size, load_corpus, text_job
+from treadle.recipes.text import load_corpus, text_job
 from treadle.scaling import heuristic
 from treadle.settings.decoder import check_divides
 from treadle.settings.moe import LLAMA3_TOKENIZER, LLAMA3_VOCABULARY, HeuristicSettings, MoeSettings
@@ -34,9 +35,7 @@ def build(settings: MoeSettings) -> Job:
     def own_tokenizer(size: int) -> str:
         if vocab_size >= LLAMA3_VOCABULARY:
             return LLAMA3_TOKENIZER
-        if vocab_size <= 384:
-            return "bytes"
-        return f"bpe:{min(vocab_size, int(learned_for_size(size).removeprefix('bpe:')))}"
+        return "bytes" if vocab_size <= 384 else learned_for_size(size, vocab_size)
 
     corpus = load_corpus(settings, start, own_tokenizer, vocab_size)
     if start is None:

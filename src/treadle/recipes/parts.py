@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from treadle.checkpoint.finding import find_model
 from treadle.data.sources import absolute
+from treadle.data.tokenizer import Tokenizer
 from treadle.errors import SettingsError
 from treadle.job import Job
 from treadle.models.base import Model
@@ -39,6 +40,27 @@ def open_init(settings: Settings) -> Stored | None:
     if start.model.task == "writer" and settings.recipe != "writer":
         raise SettingsError(f"--init {settings.init} is a writer, which only that recipe can train. Give its reader.")
     return start
+
+
+def model_tokenizer(settings: Settings, start: Stored) -> Tokenizer:
+    """For a recipe that cannot change which ids the model of --init knows."""
+    name = settings.tokenizer
+    if name is not None and name.startswith("bpe:"):
+        raise SettingsError(f"--tokenizer {name} would learn ids that the model does not know. Name the model's own.")
+    tokenizer = start.tokenizer if name is None else Tokenizer.named(name, start.model.vocab_size)
+    if tokenizer is None:
+        raise SettingsError(f"{settings.init} has no tokenizer.json. Name its tokenizer with --tokenizer.")
+    tokenizer.name = name or str(settings.init)
+    check_fits(tokenizer, start.model.vocab_size, "first enlarge the model with transformers' resize_token_embeddings")
+    return tokenizer
+
+
+def check_fits(tokenizer: Tokenizer | None, vocab_size: int, remedy: str = "raise --model.vocab-size") -> None:
+    if tokenizer is not None and tokenizer.size > vocab_size:
+        raise SettingsError(
+            f"The tokenizer {tokenizer.name} has {tokenizer.size:,} ids, and the model's vocabulary only "
+            f"{vocab_size:,}. Name another with --tokenizer, or {remedy}."
+        )
 
 
 def check_length(model: Model, seq_len: int) -> None:

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from treadle.data.vocabulary import learned_for_size
 from treadle.job import Job
 from treadle.models.decoder import Decoder
 from treadle.recipes.parts import open_init
-from treadle.recipes.text import learned_for_size, load_corpus, text_job
+from treadle.recipes.text import load_corpus, text_job
 from treadle.settings.decoder import DecoderSettings
 from treadle.settings.quick import QuickSettings
 
@@ -42,7 +43,7 @@ def build(settings: QuickSettings) -> Job:
         depth = len(start.model.blocks())
     # In a small model the head costs more than the blocks, so the vocabulary grows with depth as well as with data.
     most_ids = 1024 * depth
-    corpus = load_corpus(settings, start, lambda size: f"bpe:{min(most_ids, int(learned_for_size(size)[4:]))}")
+    corpus = load_corpus(settings, start, lambda size: learned_for_size(size, most_ids))
     seq_len = settings.seq_len or (start and start.usage.get("seq_len")) or 32 * depth
     settings = replace(settings, seq_len=seq_len, batch_rows=settings.batch_rows or 4 * depth + 8)
     model = start.model if start else Decoder(architecture(settings, corpus.vocab_size(settings, None, most_ids)))

@@ -11,7 +11,7 @@ from treadle.data.sources import Source, local_copy, total_bytes
 from treadle.data.store import Tokens, open_source, prepared_folders, record_files
 from treadle.data.stream import Joined, Rows, Spread
 from treadle.data.token_files import is_token_file, open_token_file
-from treadle.data.tokenizer import END_OF_TEXT, Tokenizer
+from treadle.data.tokenizer import Tokenizer
 from treadle.data.vocabulary import choose_tokenizer
 from treadle.data.windows import Covering, RandomRows, Span, Windows, hold_out
 from treadle.errors import InputError, SettingsError, notice
@@ -20,7 +20,7 @@ from treadle.models.base import Model
 from treadle.models.folder import Stored
 from treadle.objectives.tokens import TokenObjective
 from treadle.recipes.mixing import evaluation_sources, has_data, make_stream, source_tags, training_sources
-from treadle.recipes.parts import check_length, make_job
+from treadle.recipes.parts import check_fits, check_length, make_job
 from treadle.settings.text import TextSettings
 
 VOCABULARY_MULTIPLE = 128
@@ -68,13 +68,14 @@ def load_corpus(
     name, seconds = settings.tokenizer, 0.0
     tokenizer = start.tokenizer if start and name is None else None
     if tokenizer is None and (name := name or _default_tokenizer(sources, options, own_tokenizer, start)):
-        started = time.perf_counter()
-        specials = {} if name == "bytes" and vocab_size == 256 else END_OF_TEXT
-        texts = _texts(sources, options) if name.startswith("bpe:") else []
-        if name.startswith("bpe:") and not texts:
+        started, learns = time.perf_counter(), name.startswith("bpe:")
+        texts = _texts(sources, options) if learns else []
+        if learns and not texts:
             raise SettingsError(f"--tokenizer {name} is learned from text, and the data holds only ids. Leave it out.")
-        tokenizer = choose_tokenizer(name, texts, options, holdout=share, specials=specials)
-        seconds = time.perf_counter() - started if name.startswith("bpe:") else 0.0
+        tokenizer = (
+            choose_tokenizer(name, texts, options, holdout=share) if learns else Tokenizer.named(name, vocab_size)
+        )
+        seconds = (time.perf_counter() - started) * learns
 
     def spans(source: Source) -> list[Span]:
         return [Span.whole(_with_eos(part, settings)) for part in open_source(source, tokenizer, options)]
@@ -124,11 +125,6 @@ def _with_eos(tokens: Tokens, settings: TextSettings) -> Tokens:
     return tokens
 
 
-def learned_for_size(size: int) -> str:
-    """A vocabulary whose rarest tokens are still seen often enough to be learned."""
-    return f"bpe:{min(32768, max(512, 2 ** round(0.75 * (size or 1).bit_length() - 4)))}"
-
-
 def text_job(
     settings: TextSettings,
     corpus: Corpus,
@@ -146,11 +142,7 @@ def text_job(
     check_length(model, seq_len)
     if not model.causal:
         raise SettingsError(f"{settings.init} is an encoder. Train it with the encoder or classifier recipe.")
-    if tokenizer is not None and tokenizer.size > model.vocab_size:
-        raise SettingsError(
-            f"The tokenizer {tokenizer.name} has {tokenizer.size} ids, and the model's vocabulary only "
-            f"{model.vocab_size}. Name another with --tokenizer, or raise --model.vocab-size."
-        )
+    check_fits(tokenizer, model.vocab_size)
     _refuse_unused(settings, corpus)
     for span in corpus.spans:
         span.tokens.check_vocabulary(model.vocab_size)

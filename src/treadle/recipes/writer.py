@@ -11,7 +11,6 @@ from treadle.data.cache import digest
 from treadle.data.contexts import LAYOUTS, Groups, Plain, Sets, cost, group, random_groups, split_records, tokenize
 from treadle.data.records import ReadOptions, read_records
 from treadle.data.stream import Spread
-from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError, SettingsError, notice
 from treadle.job import Evaluation, Job
 from treadle.models.folder import Opening, Stored
@@ -19,7 +18,7 @@ from treadle.models.writer import Writer
 from treadle.models.writer_origin import Frozen, Origin
 from treadle.objectives.writer import WriterObjective
 from treadle.recipes.mixing import evaluation_sources, has_data, make_stream, source_tags, training_sources
-from treadle.recipes.parts import make_job, resolve_rates
+from treadle.recipes.parts import make_job, model_tokenizer, resolve_rates
 from treadle.settings.values import flag, flatten
 from treadle.settings.writer import WriterSettings
 
@@ -51,7 +50,7 @@ def build(settings: WriterSettings) -> Job:
     tokenizer, fingerprints, notes, end_ids, epilogue = None, {}, {}, [], None
     train = {"random": random_groups(reader.model.vocab_size, settings.seq_len, settings.max_item_tokens)}
     if has_data(settings):
-        layout = LAYOUTS[settings.item_layout](_tokenizer(settings, start))
+        layout = LAYOUTS[settings.item_layout](model_tokenizer(settings, start))
         tokenizer = layout.tokenizer
         train, val, facts, epilogue = _load(settings, layout)
         hashes = {"reader": reader.sha256, "base": (base or reader).sha256, "tokenizer": tokenizer.fingerprint}
@@ -139,21 +138,6 @@ def _resolved(settings: WriterSettings, reader: Frozen, earlier: Origin | None) 
         save_every=settings.save_every if "save_every" in settings.given else settings.eval_every,
         base=str(Path(str(settings.base)).resolve()) if local_base else settings.base,
     )
-
-
-def _tokenizer(settings: WriterSettings, start: Stored) -> Tokenizer:
-    name = settings.tokenizer
-    if name and name.startswith("bpe:"):
-        raise SettingsError(f"--tokenizer {name} would learn new ids, and the reader is frozen. Leave it out.")
-    tokenizer = start.tokenizer if name is None else Tokenizer.of_bytes() if name == "bytes" else Tokenizer.load(name)
-    if tokenizer is None:
-        raise SettingsError(f"{settings.init} has no tokenizer. Name the one that it was trained with: --tokenizer.")
-    if tokenizer.size > start.model.vocab_size:
-        raise SettingsError(
-            f"The tokenizer {tokenizer.name} has {tokenizer.size} ids, and the reader only {start.model.vocab_size}. "
-            "Name the one that it was trained with: --tokenizer."
-        )
-    return tokenizer
 
 
 def _load(settings: WriterSettings, layout: Plain) -> tuple[dict[str, Groups], dict[str, Groups], dict[str, Any], Any]:
