@@ -19,7 +19,7 @@ import tiny_runs
 from chat_support import write_decoder
 from support import logged, run
 
-DATA = {"lora": "chats.jsonl", "writer": "questions.json", "classifier": "labels.csv"}
+DATA = {"lora": "chats.jsonl", "looped": "chats.jsonl", "writer": "questions.json", "classifier": "labels.csv"}
 SMALLER = {
     "quick": "--model.depth 1 --tokenizer bytes",
     "dense": "--model.hidden-size 8 --model.num-hidden-layers 1 --model.num-attention-heads 2",
@@ -27,6 +27,7 @@ SMALLER = {
     "encoder": "--model.hidden-size 16 --model.intermediate-size 8",
     "classifier": "--model.hidden-size 16 --model.intermediate-size 8",
     "lora": "",
+    "looped": "",
     "writer": "",
 }
 

@@ -17,7 +17,9 @@ from treadle.models.placing import place
 from treadle.ops import layers
 from treadle.ops.attention import Mask, attend, flex
 from treadle.ops.gradients import Gradients
+from treadle.ops.heap import fresh
 from treadle.ops.loss import Head, cross_entropy, log_probabilities
+from treadle.ops.rejection import gated_rejection
 from treadle.ops.sharing import find_sharing
 from treadle.ops.twins import slow_twins
 from treadle.optim.newton_schulz import MUONH_ROUNDS, newton_schulz
@@ -109,6 +111,7 @@ def test_cross_entropy(cap, tokens):
         return torch.stack([0.3 * (plain + z_loss), z_loss])
 
     assert_twins(loss, draw((1, tokens, 4), (8200, 4), (8200,)))
+    assert_twins(lambda *inputs: loss(*inputs, None), draw((1, tokens, 4), (8200, 4)))
 
 
 def test_a_hopeless_target_has_its_true_loss():
@@ -124,8 +127,22 @@ def test_cross_entropy_without_targets_is_zero_with_zero_gradients():
     assert loss == 0 and not hidden.grad.any() and not weight.grad.any()
 
 
-def test_linear():
-    assert_twins(layers.linear, draw((2, 3, 200), (180, 200), (180,)))
+@pytest.mark.parametrize("sharing", [1, 3])
+def test_gated_rejection(sharing):
+    assert_twins(lambda *x: gated_rejection(*x, 0.1), draw((5, sharing, 8), (5, 1, 8), (5, sharing, 1)))
+
+
+@pytest.mark.parametrize("tokens", [3, 100])  # the larger results are not in PyTorch's own memory
+def test_linear(tokens):
+    assert_twins(layers.linear, draw((2, tokens, 200), (180, 200), (180,)))
+
+
+def test_fresh_tensors_are_aligned_as_pytorchs_are():
+    """A product's last bits may depend on it."""
+    tensors = [fresh(300, 300 + extra, like=torch.zeros(1)) for extra in range(8)]
+    assert [(t.data_ptr() % 64, t.shape, t.is_contiguous()) for t in tensors] == [
+        (0, (300, n), True) for n in range(300, 308)
+    ]
 
 
 def test_embed():

@@ -26,6 +26,7 @@ from treadle.ops.experts import run_experts
 from treadle.ops.layers import Rotation, rms_norm, rotary_frequencies, rotate, swiglu
 from treadle.ops.loss import Head
 from treadle.ops.ranges import named
+from treadle.ops.rejection import gated_rejection
 from treadle.settings.moe import MoeModelSettings
 from treadle.settings.values import changed
 
@@ -54,7 +55,7 @@ class NormGate(nn.Module):
         self.up_proj = Linear(config.gated_norm_rank, config.hidden_size, _init(config))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.up_proj(F.silu(self.down_proj(x))).sigmoid()
+        return x * self.up_proj(F.silu(self.down_proj(x))).sigmoid_()
 
 
 class Attention(nn.Module):
@@ -80,9 +81,8 @@ class Attention(nn.Module):
         mixed = attend(q, k, v, context.masks[self.window], scale=config.qk_mult / size**0.5)
         # Exclusive self-attention: a head passes on only what the token's own value does not already say.
         mixed, own = mixed.unflatten(2, (own.shape[2], -1)), own[:, :, :, None]  # [B, T, key heads, their queries, E]
-        along = (mixed * own).sum(-1, keepdim=True) / ((own * own).sum(-1, keepdim=True) + HEAD_EPS)
-        gates = 2 * self.attn_gate(x).sigmoid().view_as(along)
-        return self.o_proj((torch.addcmul(mixed, own, -along) * gates).flatten(2))
+        gates = 2 * self.attn_gate(x).sigmoid().view(*mixed.shape[:-1], 1)
+        return self.o_proj(gated_rejection(mixed, own, gates, HEAD_EPS).flatten(2))
 
     def _offset(self, k: Tensor, context: Context) -> Tensor:
         """The second half of each key becomes that of the token before."""

@@ -1,7 +1,6 @@
 """What depends on the kind of device, apart from kernels."""
 
 import ctypes
-import functools
 import gc
 import os
 import platform
@@ -13,10 +12,10 @@ import psutil
 import torch
 
 from treadle.errors import SettingsError
+from treadle.ops.heap import keep_freed_memory
 
 PEAK_FLOPS = {"H100 80GB HBM3": 989.5e12, "H100 SXM": 989.5e12, "H200": 989.5e12, "A100": 312e12}
 """Dense bf16 peaks by a part of the device's name. The PCIe and NVL cards are slower, so they are unknown."""
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -2, -3, -4  # glibc's numbers for mallopt
 
 
 def choose(name: str | None = None) -> torch.device:
@@ -32,25 +31,8 @@ def choose(name: str | None = None) -> torch.device:
         torch.cuda.set_device(index)
         return torch.device("cuda", index)
     if name == "cpu":
-        _keep_freed_memory()
+        keep_freed_memory()
     return torch.device(name)
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """glibc gives each large freed tensor back to the system, and faulting it in again costs a third of a step."""
-    # A thread other than the first has heaps of 64 MB, and drops an empty one unless the pad is as large.
-    _set_allocator({_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1, _TOP_PAD: 2**26})
-
-
-def return_freed_memory() -> None:
-    """For sharding: layers that are gathered and dropped leave holes in the heap that outweigh what it saves."""
-    _set_allocator({_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**20})
-
-
-def _set_allocator(options: dict[int, int]) -> None:
-    for option, value in options.items() if platform.libc_ver()[0] == "glibc" else ():
-        ctypes.CDLL(None).mallopt(option, value)
 
 
 def compute_dtype(device: torch.device, precision: str | None = None) -> torch.dtype:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.ops.gradients import Gradients
+from treadle.ops.heap import fresh
 from treadle.ops.layers import at_least_fp32, collector_of, product_dtype
 from treadle.ops.ranges import named
 from treadle.ops.twins import slow
@@ -71,6 +72,10 @@ class _Sorting(NamedTuple):
     ends: Tensor
     """[E] where each expert's rows end."""
 
+    def rows(self, x: Tensor) -> Tensor:
+        """[N, m] -> [R, m]"""
+        return torch.index_select(x, 0, self.tokens, out=fresh(len(self.tokens), x.shape[1], like=x))
+
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         """[R, m] by [E, m, n] -> [R, n], each row by its expert's matrix; or [m, R] by [R, n] -> [E, m, n]."""
         if not len(self.order):
@@ -82,13 +87,12 @@ class _Sorting(NamedTuple):
         """[R, m] and [R, n] -> the stack's gradient [E, m, n], unless it can be added to its sum at once."""
         if gradients is None:
             return self.product(outputs.T, inputs)
-        if stack not in gradients.sums:
-            gradients.add(stack, self.product(outputs.T, inputs))
-            return None
+        if first := stack not in gradients.sums:
+            gradients.sums[stack] = fresh(*stack.shape, like=inputs)
         ends = self.ends[:-1].tolist()
         pairs = zip(outputs.T.tensor_split(ends, 1), inputs.tensor_split(ends), strict=True)
         for total, (a, b) in zip(gradients.sums[stack], pairs, strict=True):
-            total.addmm_(a, b)
+            total.addmm_(a, b, beta=not first)
         return None
 
     def by_choice(self, rows: Tensor) -> Tensor:
@@ -114,7 +118,7 @@ class _Grouped(torch.autograd.Function):
     ) -> Any:
         sorting, ctx.direct = _Sorting(*indices), direct
         with named("experts/dispatch"):
-            rows = x.index_select(0, sorting.tokens)
+            rows = sorting.rows(x)
             shares = weights.flatten()[sorting.order, None].to(x.dtype)  # [R, 1]
         with named("experts/compute"):
             gates, ups = sorting.product(rows, gate.mT), sorting.product(rows, up.mT)
@@ -127,7 +131,7 @@ class _Grouped(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, shares, gates, ups, gate, up, down, *indices = ctx.saved_tensors
         sorting, trained = _Sorting(*indices), any(ctx.needs_input_grad[2:5])
-        d_results = grad.index_select(0, sorting.tokens)
+        d_results = sorting.rows(grad)
         d_inner = sorting.product(d_results, down)
         opened = F.silu(gates)
         inner = opened * ups
@@ -139,7 +143,7 @@ class _Grouped(torch.autograd.Function):
         d_x = sorting.by_token(sorting.product(d_gates, gate)) + sorting.by_token(sorting.product(d_ups, up))
         d_gate = d_up = None
         if trained:
-            rows = x.index_select(0, sorting.tokens)
+            rows = sorting.rows(x)
             d_gate, d_up = (
                 sorting.gradient(d_gates, rows, *ctx.direct[0]),
                 sorting.gradient(d_ups, rows, *ctx.direct[1]),

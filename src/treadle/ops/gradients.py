@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import torch
 from torch import Tensor
+
+from treadle.ops.heap import fresh
 
 
 class Gradients:
@@ -24,7 +27,7 @@ class Gradients:
         if weight in self.sums:
             self.sums[weight].addmm_(a, b)
         else:
-            self.sums[weight] = a @ b
+            self.sums[weight] = torch.mm(a, b, out=fresh(*weight.shape, like=a))
 
     def deliver(self) -> None:
         """Moves each sum into its weight's `.grad`."""

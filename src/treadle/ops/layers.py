@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from treadle.ops.gradients import Gradients, collector
+from treadle.ops.heap import fresh
 from treadle.ops.twins import slow
 
 DIRECT_VALUES = 2**15
@@ -52,13 +53,17 @@ class _Linear(Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, gradients: Gradients) -> Tensor:
         ctx.save_for_backward(x)
         ctx.weight, ctx.gradients = weight, gradients
-        return F.linear(x, weight)
+        return _product(x, weight.T)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
         (x,), weight = ctx.saved_tensors, ctx.weight
         ctx.gradients.add_product(weight, grad.reshape(-1, len(weight)).T, x.reshape(-1, x.shape[-1]))
-        return grad @ weight if ctx.needs_input_grad[0] else None, None, None
+        return _product(grad, weight) if ctx.needs_input_grad[0] else None, None, None
+
+
+def _product(x: Tensor, matrix: Tensor) -> Tensor:
+    return torch.matmul(x, matrix, out=fresh(*x.shape[:-1], matrix.shape[1], like=x))
 
 
 def embed(ids: Tensor, table: Tensor) -> Tensor:
@@ -96,7 +101,8 @@ class _RmsNorm(Function):
     def forward(ctx: Any, x: Tensor, gain: Tensor | None, eps: float) -> Tensor:
         scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
         ctx.save_for_backward(x, gain, scale)
-        return x * scale if gain is None else (x * scale).mul_(gain)
+        normed = torch.mul(x, scale, out=fresh(*x.shape, like=x))
+        return normed if gain is None else normed.mul_(gain)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
@@ -150,7 +156,7 @@ class _Rotate(Function):
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
-    turned = torch.empty(x.shape, dtype=x.dtype)
+    turned = fresh(*x.shape, like=x)
     (a, b, rest), (new_a, new_b, new_rest) = _halves(x, cos.shape[-1]), _halves(turned, cos.shape[-1])
     torch.mul(a, cos, out=new_a).addcmul_(b, sin, value=-sign)
     torch.mul(b, cos, out=new_b).addcmul_(a, sin, value=sign)

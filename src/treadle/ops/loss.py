@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.ops.layers import at_least_fp32, product_dtype
+from treadle.ops.gradients import Gradients
+from treadle.ops.heap import fresh
+from treadle.ops.layers import at_least_fp32, by_hand, collector_of, product_dtype
 from treadle.ops.twins import slow
 
 
@@ -46,7 +48,8 @@ def cross_entropy(
         z_loss = z_weight * (weights * logits.logsumexp(-1).square()).sum()
         total = (weights * F.cross_entropy(logits, targets, reduction="none")).sum() + z_loss
     else:
-        total, z_loss = _ChunkedLoss.apply(hidden, *head, targets, weights, z_weight, torch.is_grad_enabled())
+        training, gradients = torch.is_grad_enabled(), collector_of(head.weight)
+        total, z_loss = _ChunkedLoss.apply(hidden, *head, targets, weights, z_weight, training, gradients)
     return total - z_loss.detach(), z_loss.detach()
 
 
@@ -66,6 +69,12 @@ def chunks(hidden: Tensor, head: Head) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, len(hidden), size))
 
 
+def _logits(head: Head, x: Tensor) -> Tensor:
+    if not by_hand(x) or head.bias is not None or head.cap is not None:
+        return head.logits(x)
+    return torch.mm(x, head.weight.T, out=fresh(len(x), len(head.weight), like=x))
+
+
 class _ChunkedLoss(torch.autograd.Function):
     """Takes the gradient in the forward pass, while a chunk's logits exist, so they are never stored or made twice."""
 
@@ -80,6 +89,7 @@ class _ChunkedLoss(torch.autograd.Function):
         weights: Tensor,
         z_weight: float,
         training: bool,
+        gradients: Gradients | None,
     ) -> tuple[Tensor, Tensor]:
         dtype = product_dtype(weight)
         head = Head(weight.to(dtype), None if bias is None else bias.to(dtype), cap)
@@ -90,7 +100,7 @@ class _ChunkedLoss(torch.autograd.Function):
         total, z_loss = at_least_fp32(hidden.new_zeros(2)).unbind()
         for rows in chunks(hidden, head):
             x, target, omega = hidden[rows].to(dtype), targets[rows, None], weights[rows, None]
-            logits = head.logits(x)
+            logits = _logits(head, x)
             slope = None if cap is None else 1 - (logits / cap).square()
             peak, right = logits.amax(-1, keepdim=True), logits.gather(1, target)
             chances = torch.softmax(logits, -1, out=logits)
@@ -109,11 +119,17 @@ class _ChunkedLoss(torch.autograd.Function):
                 grad_weight += grad.T @ x
             if grad_bias is not None:
                 grad_bias += grad.sum(0)
+            del logits, chances, grad  # so that the next chunk's take their place
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+        ctx.weight, ctx.gradients = weight, gradients
         ctx.mark_non_differentiable(z_loss)
         return total + z_loss, z_loss
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias = ctx.saved_tensors
+        if ctx.gradients is not None:
+            ctx.gradients.add(ctx.weight, weight.mul_(scale))
+            weight = None
         # Not in place: a pipeline that splits the backward pass calls this twice.
-        return *(None if grad is None else grad * scale for grad in ctx.saved_tensors), *[None] * 5
+        return *(None if grad is None else grad * scale for grad in (hidden, weight, bias)), *[None] * 6

@@ -78,7 +78,7 @@ def choose_microbatching(
         return Microbatching(settings.micro_rows, None, not accelerator, recompute)
 
     def tokens_for(workers: int) -> int:
-        wanted = max(CPU_ACTIVATION_BYTES, 8 * model.parameter_count() / workers)
+        wanted = max(CPU_ACTIVATION_BYTES, 8 * model.parameter_count())
         return max(256, int((free if accelerator else min(free / workers, wanted)) / per_token))
 
     def rows_for(workers: int) -> int:

@@ -21,7 +21,7 @@ from treadle.models.moe import Experts
 from treadle.models.parameters import specs
 from treadle.models.placing import starting_values
 from treadle.models.weights import Weights, model_tensors
-from treadle.ops.device import return_freed_memory
+from treadle.ops.heap import return_freed_memory
 from treadle.parallel.experts import Dispatch
 from treadle.parallel.grid import AXES
 from treadle.parallel.layout import Layout, Read
