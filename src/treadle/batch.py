@@ -91,7 +91,7 @@ class Batch:
     def trimmed(self) -> Batch:
         """Without the last slots, where every row has only padding."""
         width = max(1, int(self.real.sum(1).max()))
-        return self._map(lambda values: values[:, :width])
+        return self if width == self.tokens.shape[1] else self.slots(0, width)
 
     def split_documents(self, max_tokens: int) -> list[Batch]:
         """One row as pieces of whole documents. They are of like size, and short of `max_tokens` where they can be."""

@@ -86,7 +86,7 @@ class Epochs:
 
     def __call__(self, places: np.ndarray) -> np.ndarray:
         epochs, indices = np.divmod(places, self.count)
-        for epoch in np.unique(epochs) if self.shuffle else ():
+        for epoch in sorted(set(epochs.tolist())) if self.shuffle else ():
             indices[epochs == epoch] = self._permutation(int(epoch))[indices[epochs == epoch]]
         return indices
 
@@ -152,6 +152,8 @@ class Joined(Rows):
         return int(self.starts[-1])
 
     def take(self, indices: np.ndarray) -> Batch:
+        if len(self.parts) == 1:
+            return self.parts[0].take(indices)
         owners = np.searchsorted(self.starts, indices, side="right") - 1
         if (owners == owners[0]).all():
             return self.parts[owners[0]].take(indices - self.starts[owners[0]])
