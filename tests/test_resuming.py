@@ -378,6 +378,8 @@ def test_kills_at_random_moments_change_no_bit(name, ranks, tmp_path):
 def test_fault_21_every_recipe_stops_and_goes_on_from_its_config_toml(name, tmp_path):
     words = ["train", *tiny_runs.words(name, tiny_runs.prepare(tmp_path)), "--log-every", 1]
     run(*words, "--out", tmp_path / "whole")
+    files = [path for path in (tmp_path / "whole").rglob("[!.]*") if path.is_file()]
+    assert {file.stat().st_mode for file in files} == {(tmp_path / "story.txt").stat().st_mode}, "others may read them"
     run("train", tmp_path / "whole/config.toml", "--out", tmp_path / "parts", "--stop-after", 1)
     run(*words, "--out", tmp_path / "parts")
     assert_identical(state(tmp_path / "parts", 4), state(tmp_path / "whole", 4))

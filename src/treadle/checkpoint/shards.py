@@ -15,13 +15,12 @@ from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from treadle import collectives
 from treadle.data.buckets import Folder, names_in
 from treadle.errors import InputError
-from treadle.models.weights import Weights
+from treadle.models.weights import Weights, write_file
 
 FILE_BYTES = 2**27
 """The writer holds a file's bytes twice over, so files are kept small."""
@@ -70,7 +69,7 @@ def _write_alone(folder: Path, state: Mapping[str, Tensor], numbers: Mapping[str
         offsets = {name: {"saved_offsets": [0] * tensor.ndim} for name, tensor in tensors.items()}
         file = folder / f"shard-00001-model-{number:05d}-of-{max(numbers.values()):05d}.safetensors"
         try:
-            save_file(tensors, file, {"format": "pt", "DCP_VERSION": "1.0", _OFFSETS: json.dumps(offsets)})
+            write_file(file, tensors, {"DCP_VERSION": "1.0", _OFFSETS: json.dumps(offsets)})
         except SafetensorError as error:
             raise OSError(str(error)) from error
 

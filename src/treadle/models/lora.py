@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from treadle.data.hub import locate
@@ -22,7 +21,7 @@ from treadle.models.base import Model
 from treadle.models.folder import Opening, Stored, open_model
 from treadle.models.low_rank import LowRank
 from treadle.models.parameters import Linear, Role, specs
-from treadle.models.weights import Weights, derived, in_dtype, model_tensors, read_file
+from treadle.models.weights import Weights, derived, in_dtype, model_tensors, read_file, write_file
 
 FORMAT_VERSION = 1
 CONFIG_FILE, WEIGHTS_FILE, BASE_FILE = "adapter_config.json", "adapter_model.safetensors", "adapter_base.json"
@@ -88,7 +87,7 @@ class Adapted(Model):
         for module, names in (self.adapter.modules or {}).items():
             tensors[_stored(module, "A")] = weights[_factor(names[0], "A")]().contiguous()
             tensors[_stored(module, "B")] = torch.cat([weights[_factor(name, "B")]() for name in names])
-        save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+        write_file(folder / WEIGHTS_FILE, tensors)
 
 
 def adapt(base: Stored, adapter: Adapter, targets: Sequence[str] = ()) -> Adapted:

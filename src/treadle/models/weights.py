@@ -1,6 +1,7 @@
 """Named tensors that are read only when asked for, so that no process has to hold a whole model."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -44,6 +45,15 @@ def read_file(path: Path) -> Weights:
         raise InputError(f"{path}: not a whole safetensors file ({error}). Copy or download it again.") from error
 
 
+def write_file(path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
+    """With the permissions of any new file. The library would let only the owner read it."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, {"format": "pt", **(metadata or {})})
+    with suppress(OSError):  # some file systems have no permissions
+        path.chmod(mode)
+
+
 def read_weights(folder: Path) -> Weights:
     """A model folder's tensors under their stored names; none if it has only a configuration."""
     if (folder / INDEX_FILE).exists():
@@ -65,7 +75,7 @@ def write_weights(folder: Path, weights: Weights) -> None:
     files: list[list[str]] = []
     size = 0
     for tensors in _filefuls(weights):
-        save_file(tensors, folder / f"{len(files)}.part", metadata={"format": "pt"})
+        write_file(folder / f"{len(files)}.part", tensors)
         files.append(list(tensors))
         size += sum(tensor.nbytes for tensor in tensors.values())
     names = [f"model-{n + 1:05d}-of-{len(files):05d}.safetensors" for n in range(len(files))]

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from treadle.batch import Batch
@@ -22,7 +21,7 @@ from treadle.files import write_json
 from treadle.models.base import Flops, Model, Output
 from treadle.models.cache import Cache
 from treadle.models.low_rank import LowRank
-from treadle.models.weights import Weights, model_tensors
+from treadle.models.weights import Weights, model_tensors, write_file
 from treadle.models.writer_origin import Origin
 from treadle.models.writer_state import Continuation, follow, read
 from treadle.ops.divergence import divergence
@@ -141,7 +140,7 @@ class Writer(Model):
     def write(self, folder: Path, weights: Weights) -> None:
         self.write_config(folder)
         own = {name: load().contiguous() for name, load in weights.items() if name.startswith("writer.")}
-        save_file(own, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+        write_file(folder / WEIGHTS_FILE, own)
         if self.origin.bundled:
             self.origin.reader.copy_files(folder / BUNDLED_READER)
 
