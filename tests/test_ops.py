@@ -16,6 +16,7 @@ from treadle.models.decoder import Decoder
 from treadle.models.placing import place
 from treadle.ops import layers
 from treadle.ops.attention import Mask, attend, flex
+from treadle.ops.experts import run_experts
 from treadle.ops.gradients import Gradients
 from treadle.ops.heap import fresh
 from treadle.ops.loss import Head, cross_entropy, log_probabilities
@@ -135,6 +136,13 @@ def test_gated_rejection(sharing):
 @pytest.mark.parametrize("tokens", [3, 100])  # the larger results are not in PyTorch's own memory
 def test_linear(tokens):
     assert_twins(layers.linear, draw((2, tokens, 200), (180, 200), (180,)))
+
+
+@pytest.mark.parametrize("choices", [[[0, 2], [2, 3], [-1, -1], [3, 0]], [[-1, -1]] * 4])
+def test_experts_that_nobody_chose_get_zero_gradients(choices):
+    inputs = draw((4, 64), (4, 2), (4, 256, 64), (4, 256, 64), (4, 64, 256), dtype=torch.float32)
+    inputs = [0.1 * x for x in inputs]
+    assert_twins(lambda x, *others: run_experts(x, torch.tensor(choices), *others), inputs)
 
 
 def test_fresh_tensors_are_aligned_as_pytorchs_are():

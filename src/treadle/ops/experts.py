@@ -1,6 +1,7 @@
 """Sending tokens through their experts. N tokens, D width, E experts of inner width I, K choices, R = N * K rows."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -50,8 +51,8 @@ def _grouped(x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: Tens
         places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
         order = order[: int(ends[-1])] if x.is_cpu else order
     sorting = _Sorting(chosen, order, order // choices.shape[1], places, ends)
-    direct = [(collector_of(stack), stack) for stack in (gate, up, down)] if x.is_cpu else [(None, None)] * 3
-    return _Grouped.apply(x, weights, gate, up, down, direct, *sorting)
+    gradients = collector_of(gate) if gate.requires_grad == up.requires_grad == down.requires_grad else None
+    return _Grouped.apply(x, weights, gate, up, down, gradients, *sorting)
 
 
 class _Sorting(NamedTuple):
@@ -83,7 +84,7 @@ class _Sorting(NamedTuple):
         # Cast at each use, as a narrow copy of the experts would otherwise be kept for each microbatch in flight.
         return F.grouped_mm(a, b.to(a.dtype), offs=self.ends)
 
-    def gradient(self, outputs: Tensor, inputs: Tensor, gradients: Gradients | None, stack: Tensor) -> Tensor | None:
+    def gradient(self, gradients: Gradients | None, stack: Tensor, outputs: Tensor, inputs: Tensor) -> Tensor | None:
         """[R, m] and [R, n] -> the stack's gradient [E, m, n], unless it can be added to its sum at once."""
         if gradients is None:
             return self.product(outputs.T, inputs)
@@ -113,10 +114,9 @@ class _Grouped(torch.autograd.Function):
     """Keeps two [R, I] tensors for the backward pass, where autograd would keep four of those and two of [R, D]."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor, direct: list, *indices: Tensor
-    ) -> Any:
-        sorting, ctx.direct = _Sorting(*indices), direct
+    def forward(ctx: Any, x: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor, *others: Any) -> Any:
+        ctx.gradients, *indices = others
+        sorting, ctx.stacks = _Sorting(*indices), (gate, up, down) if ctx.gradients else (None,) * 3
         with named("experts/dispatch"):
             rows = sorting.rows(x)
             shares = weights.flatten()[sorting.order, None].to(x.dtype)  # [R, 1]
@@ -131,12 +131,13 @@ class _Grouped(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, shares, gates, ups, gate, up, down, *indices = ctx.saved_tensors
         sorting, trained = _Sorting(*indices), any(ctx.needs_input_grad[2:5])
+        of_gate, of_up, of_down = (partial(sorting.gradient, ctx.gradients, stack) for stack in ctx.stacks)
         d_results = sorting.rows(grad)
         d_inner = sorting.product(d_results, down)
         opened = F.silu(gates)
         inner = opened * ups
         d_weights = sorting.by_choice((d_inner * inner).sum(1, keepdim=True))[..., 0]
-        d_down = sorting.gradient(d_results, inner.mul_(shares), *ctx.direct[2]) if trained else None
+        d_down = of_down(d_results, inner.mul_(shares)) if trained else None
         del d_results, inner
         d_ups = opened.mul_(d_inner.mul_(shares))
         d_gates = torch.ops.aten.silu_backward(d_inner.mul_(ups), gates)
@@ -144,10 +145,7 @@ class _Grouped(torch.autograd.Function):
         d_gate = d_up = None
         if trained:
             rows = sorting.rows(x)
-            d_gate, d_up = (
-                sorting.gradient(d_gates, rows, *ctx.direct[0]),
-                sorting.gradient(d_ups, rows, *ctx.direct[1]),
-            )
+            d_gate, d_up = of_gate(d_gates, rows), of_up(d_ups, rows)
         return d_x, d_weights, d_gate, d_up, d_down, None, *[None] * len(indices)
 
 

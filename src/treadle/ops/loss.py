@@ -121,7 +121,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 grad_bias += grad.sum(0)
             del logits, chances, grad  # so that the next chunk's take their place
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
-        ctx.weight, ctx.gradients = weight, gradients
+        ctx.weight, ctx.gradients = weight if gradients else None, gradients
         ctx.mark_non_differentiable(z_loss)
         return total + z_loss, z_loss
 
