@@ -44,6 +44,12 @@ def test_it_learns_to_copy(tmp_path):
     assert result["first_eval"]["loss"] > 3 and result["eval"]["loss"] < 0.2
 
 
+def test_a_presets_decay_does_not_stop_a_run_that_has_no_use_for_it(text, tmp_path):
+    words = ["--data", text, "--out", tmp_path, *SMALL, "--steps", 2, "--optim.name", "adamh", "--stop-after", 1]
+    run("train", "encoder-laptop", *words)
+    assert "after step 1" in run("train", tmp_path / "config.toml").err
+
+
 def test_fault_28_evaluation_is_repeatable_and_leaves_training_alone(text, short, tmp_path):
     first, second = (run("eval", short, "--data", text, "--json").out for _ in range(2))
     assert first == second and json.loads(first)["tokens"] > 100

@@ -13,6 +13,8 @@ from treadle.seeds import numpy_generator
 from treadle.settings.encoder import EncoderSettings
 
 EVALUATION_MASK, EVALUATION_NOISE = 0.12, 0.015
+RANDOM_SHARE = 0.25
+"""Of the tokens that fine-tuning drops, these become another token rather than MASK."""
 
 
 class Masker:
@@ -101,4 +103,5 @@ class TokenDropout(Limited):
     def rows(self, step: int, start: int, stop: int) -> Batch:
         batch = super().rows(step, start, stop)
         seeds = [(self.seed, "mask", step, row) for row in range(start, stop)]
-        return replace(batch, tokens=self.masker(batch, self.share, 0.0, seeds).tokens)
+        noise = self.share * RANDOM_SHARE
+        return replace(batch, tokens=self.masker(batch, self.share - noise, noise, seeds).tokens)

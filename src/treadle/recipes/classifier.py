@@ -29,7 +29,7 @@ from treadle.recipes.encoding import (
 from treadle.recipes.mixing import evaluation_sources, source_tags, training_sources
 from treadle.recipes.parts import check_fits, make_job, open_init
 from treadle.settings.classifier import ClassifierSettings
-from treadle.settings.values import Amount, convert
+from treadle.settings.values import Amount, changed, convert
 
 MNLI_RATES = {"lr": 3e-4, "embed_lr": 1e-4, "adam_lr": 3e-4, "head_lr": 0.02}
 ROW, LONGEST_ROW = 256, 512
@@ -83,7 +83,7 @@ def build(settings: ClassifierSettings) -> Job:
     settings, schedule, rows, last_row = order_rows(settings, parts)
     if not mnli:
         settings = unless_given(settings, {"eval_every": max(rows.steps_for(1), -(-schedule.steps // 10))})
-    model, weights = base.for_labels(labels, settings.dropout, start.weights if start else {})
+    model, weights = base.for_labels(labels, settings.dropout or 0.0, start.weights if start else {})
     masker = make_masker(model, tokenizer)
     return make_job(
         settings,
@@ -153,19 +153,19 @@ def _resolved(settings: ClassifierSettings, own: bool, pretrained: bool, example
         settings = unless_given(settings, {"optim.name": "adamw", "optim.beta1": 0.9, "optim.beta2": 0.99})
     if not (settings.steps or settings.epochs or settings.tokens):
         # Ten times the data needs about a third of the passes. A model that knows less needs more of them.
-        at_ten_thousand = 7 if own or not pretrained else 3
+        at_ten_thousand = 10 if own or not pretrained else 3
         epochs = min(30, max(1, round(at_ten_thousand * math.sqrt(10_000 / max(1, examples)))))
         settings = replace(settings, epochs=epochs) if examples else replace(settings, steps=2000)
-    dropped = 0.25 * own if settings.token_dropout is None else settings.token_dropout
-    return replace(
-        settings, seq_len=settings.seq_len or ROW, batch_rows=settings.batch_rows or 2, token_dropout=dropped
-    )
+    if settings.recipe == "classifier" and settings.optim.name == "muon":
+        settings = unless_given(settings, {"optim.weight_decay": 0.1})
+    usual = {"seq_len": ROW, "batch_rows": 2, "token_dropout": 0.2 * own, "dropout": 0.1 * own}
+    return changed(settings, {key: value for key, value in usual.items() if getattr(settings, key) is None})
 
 
 def _rates(width: int, own: bool, pretrained: bool, mnli: bool) -> dict[str, dict[str, float]]:
     """Wider models take smaller steps."""
     adam = min(3e-4, 4e-5 * (768 / width) ** 2) if pretrained else 0.1 / width
-    muon = 0.007 * (128 / width) ** 1.5
+    muon = (0.002 if pretrained else 0.007) * (128 / width) ** 1.5
     own_rates = {"lr": muon, "embed_lr": muon, "adam_lr": muon, "head_lr": 0.007}
     return {
         "adamw": {"lr": adam, "head_lr": 25 * adam if pretrained else adam},

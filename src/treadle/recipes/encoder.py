@@ -28,7 +28,7 @@ from treadle.settings.encoder import EncoderSettings
 
 RATES = {"muon": {"lr": 0.003, "embed_lr": 0.006, "adam_lr": 0.003}}
 LAPTOP_RATES = {"muon": {"lr": 0.008, "embed_lr": 0.01, "adam_lr": 0.01}, "adamw": {"lr": 0.002}}
-LAPTOP_TOKENS, LAPTOP_EPOCHS = 3_000_000, 12
+LAPTOP_TOKENS, LAPTOP_EPOCHS = 4_000_000, 24
 """The laptop's run ends at whichever comes first."""
 COUNTED_TOKENS = 2**20
 

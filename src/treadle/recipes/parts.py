@@ -13,6 +13,7 @@ from treadle.job import Job
 from treadle.models.base import Model
 from treadle.models.folder import Opening, Stored
 from treadle.optim.optimizer import Optimizer
+from treadle.settings.load import preset
 from treadle.settings.optim import RATES, OptimSettings
 from treadle.settings.run import Settings
 from treadle.settings.values import flag, flatten
@@ -105,7 +106,8 @@ def _absolute(name: str | None) -> str | None:
 def _refuse_unused(settings: Settings, evaluates: bool) -> None:
     """A setting that would be accepted and do nothing is as bad as a misspelt one."""
     optim, values = settings.optim, flatten(settings)
-    defaults = flatten(type(settings)())
+    # A run's config.toml gives every setting, its preset's too.
+    defaults = [flatten(other) for other in (type(settings)(), preset(settings.recipe))]
     unused: dict[str, str] = {}
     if optim.name in ("adamw", "adamh"):
         unused |= {f"optim.{key}": f"{optim.name} has no Muon part" for key in _MUON_KEYS}
@@ -120,5 +122,5 @@ def _refuse_unused(settings: Settings, evaluates: bool) -> None:
     if not evaluates:
         unused |= dict.fromkeys(("patience", "keep_best", "eval_rows"), "nothing is held out to evaluate on")
     for key, reason in unused.items():
-        if key in settings.given and values[key] and values[key] != defaults[key]:
+        if key in settings.given and values[key] and all(values[key] != other[key] for other in defaults):
             raise SettingsError(f"{flag(key)} would have no effect: {reason}. Leave it out.")

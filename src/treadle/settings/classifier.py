@@ -19,10 +19,10 @@ class ClassifierSettings(DocumentSettings):
     """LABEL=WEIGHT for those that do not weigh 1; or `balanced`, which makes all classes count alike."""
     label_smoothing: Share = 0.1
     """The share of each target that is spread over all classes."""
-    dropout: Share = 0.0
-    """Before the class head; in a Hugging Face encoder, wherever it has dropout."""
+    dropout: Share | None = None
+    """Before the class head. Default: 0.1. In a Hugging Face encoder it is wherever that has dropout, and 0."""
     token_dropout: Share | None = None
-    """The share of tokens hidden behind MASK in training. Default: 0.25, or 0 for a Hugging Face encoder."""
+    """The share of tokens made MASK or random in training. Default: 0.2, or 0 for a Hugging Face encoder."""
     optim: OptimSettings = field(
         default_factory=lambda: OptimSettings(name="muon", beta1=0.8, momentum_warmup=300, ns_eps=1e-7)
     )

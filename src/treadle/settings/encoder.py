@@ -145,10 +145,15 @@ _LAPTOP: dict[str, object] = {
     "model": LAPTOP_MODEL,
     "steps": None,
     "seq_len": 128,
-    "batch_rows": 8,
+    "batch_rows": 16,
     "shuffle": True,
     "eval_every": 500,
+    "eval_rows": 1000,
+    "window": Ramp(start=128, end=128, step=128),
+    # A small text is read many times. More masks and a decay keep it from being learned by heart.
+    "mask": Ramp(start=0.45, end=0.3, step=0.01),
+    "noise": Ramp(start=0.03, end=0.015, step=0.0075),
+    "optim.weight_decay": 0.2,
 }
-_LAPTOP |= {"window": Ramp(start=128, end=128, step=128), "eval_rows": 1000}
 
 PRESETS = {"encoder": EncoderSettings(), "encoder-laptop": changed(EncoderSettings(), _LAPTOP)}
