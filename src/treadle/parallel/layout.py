@@ -22,6 +22,7 @@ from treadle.objectives.base import Objective
 from treadle.ops import device as devices
 from treadle.ops.gradients import Gradients
 from treadle.ops.ranges import named
+from treadle.ops.twins import slow
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.copies import Copies
 from treadle.parallel.grid import Grid, make_grid
@@ -175,7 +176,7 @@ class Layout:
                 return totals
             self.workers = None
         gradients, whole = Gradients(), self.settings.layout.degree == 1
-        direct = whole and not devices.is_accelerator(self.device) and not self.settings.optim.offload
+        direct = whole and not (devices.is_accelerator(self.device) or self.settings.optim.offload or slow())
         # Sending early needs hooks on the weights, which a gradient that is added directly would pass by.
         early = whole and self.ranks > 1 and not direct and not self.settings.optim.offload
         with gradients.collecting() if direct else nullcontext():
