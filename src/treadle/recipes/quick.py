@@ -49,7 +49,7 @@ def build(settings: QuickSettings) -> Job:
     model = start.model if start else Decoder(architecture(settings, corpus.vocab_size(settings, None, most_ids)))
     if not (settings.steps or settings.epochs or settings.tokens):
         # The blocks' parameters grow with the cube of the depth, and the tokens that they can use grow with them.
-        tokens = 16_000 * depth**3
+        tokens = 10_000 * depth**3
         settings = replace(settings, tokens=min(tokens, MOST_EPOCHS * corpus.tokens or tokens))
     narrow = 2 / depth
     muon = {"lr": 0.025 * narrow**0.5, "embed_lr": 0.15, "head_lr": 0.03 * narrow, "adam_lr": 0.01}
