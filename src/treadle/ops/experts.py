@@ -122,6 +122,7 @@ class _Grouped(torch.autograd.Function):
             shares = weights.flatten()[sorting.order, None].to(x.dtype)  # [R, 1]
         with named("experts/compute"):
             gates, ups = sorting.product(rows, gate.mT), sorting.product(rows, up.mT)
+            del rows
             results = sorting.product(F.silu(gates).mul_(ups).mul_(shares), down.mT)
         ctx.save_for_backward(x, shares, gates, ups, gate, up, down, *indices)
         with named("experts/combine"):
@@ -141,7 +142,8 @@ class _Grouped(torch.autograd.Function):
         del d_results, inner
         d_ups = opened.mul_(d_inner.mul_(shares))
         d_gates = torch.ops.aten.silu_backward(d_inner.mul_(ups), gates)
-        d_x = sorting.by_token(sorting.product(d_gates, gate)) + sorting.by_token(sorting.product(d_ups, up))
+        del d_inner
+        d_x = sorting.by_token(sorting.product(d_gates, gate)).add_(sorting.by_token(sorting.product(d_ups, up)))
         d_gate = d_up = None
         if trained:
             rows = sorting.rows(x)

@@ -83,7 +83,7 @@ def build(settings: ClassifierSettings) -> Job:
     settings, schedule, rows, last_row = order_rows(settings, parts)
     if not mnli:
         settings = unless_given(settings, {"eval_every": max(rows.steps_for(1), -(-schedule.steps // 10))})
-    model, weights = base.for_labels(labels, settings.dropout or 0.0, start.weights if start else {})
+    model, weights = base.for_labels(labels, settings.dropout, start.weights if start else {})
     masker = make_masker(model, tokenizer)
     return make_job(
         settings,
@@ -158,7 +158,7 @@ def _resolved(settings: ClassifierSettings, own: bool, pretrained: bool, example
         settings = replace(settings, epochs=epochs) if examples else replace(settings, steps=2000)
     if settings.recipe == "classifier" and settings.optim.name == "muon":
         settings = unless_given(settings, {"optim.weight_decay": 0.1})
-    usual = {"seq_len": ROW, "batch_rows": 2, "token_dropout": 0.2 * own, "dropout": 0.1 * own}
+    usual = {"seq_len": ROW, "batch_rows": 2, "token_dropout": 0.2 * own}
     return changed(settings, {key: value for key, value in usual.items() if getattr(settings, key) is None})
 
 

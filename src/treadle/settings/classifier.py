@@ -19,8 +19,8 @@ class ClassifierSettings(DocumentSettings):
     """LABEL=WEIGHT for those that do not weigh 1; or `balanced`, which makes all classes count alike."""
     label_smoothing: Share = 0.1
     """The share of each target that is spread over all classes."""
-    dropout: Share | None = None
-    """Before the class head. Default: 0.1. In a Hugging Face encoder it is wherever that has dropout, and 0."""
+    dropout: Share = 0.0
+    """Before the class head; in a Hugging Face encoder, wherever it has dropout."""
     token_dropout: Share | None = None
     """The share of tokens made MASK or random in training. Default: 0.2, or 0 for a Hugging Face encoder."""
     optim: OptimSettings = field(
