@@ -161,7 +161,7 @@ def test_masks_follow_the_seed_the_step_and_the_row(tmp_path):
 
 def test_held_out_documents_are_not_trained_on_and_do_not_follow_the_seed(tmp_path):
     path = shard(tmp_path / "a.bin", *documents([16] * 100))
-    jobs = [job("encoder-laptop", data=path, seq_len=16, seed=seed, model=SHAPE | IDS) for seed in (0, 1)]
+    jobs = [job("encoder-laptop", data=path, seq_len=16, batch_rows=8, seed=seed, model=SHAPE | IDS) for seed in (0, 1)]
     first, second = (made.evaluations[0].sets["a"].take(np.arange(5)) for made in jobs)
     assert torch.equal(first.tokens, second.tokens)
     trained = {tuple(row) for step in range(12) for row in jobs[0].stream.rows(step, 0, 8).targets.tolist()}

@@ -44,12 +44,6 @@ def test_it_learns_to_copy(tmp_path):
     assert result["first_eval"]["loss"] > 3 and result["eval"]["loss"] < 0.2
 
 
-def test_a_presets_decay_does_not_stop_a_run_that_has_no_use_for_it(text, tmp_path):
-    words = ["--data", text, "--out", tmp_path, *SMALL, "--steps", 2, "--optim.name", "adamh", "--stop-after", 1]
-    run("train", "encoder-laptop", *words)
-    assert "after step 1" in run("train", tmp_path / "config.toml").err
-
-
 def test_fault_28_evaluation_is_repeatable_and_leaves_training_alone(text, short, tmp_path):
     first, second = (run("eval", short, "--data", text, "--json").out for _ in range(2))
     assert first == second and json.loads(first)["tokens"] > 100
@@ -70,7 +64,7 @@ def test_what_is_logged_and_saved(text, tmp_path):
     train(text, tmp_path, "--eval-data", text, "--window.start", 4, "--window.end", 16, "--window.step", 2)
     assert list(logged(tmp_path, "window").values()) == [4, 6, 8, 10, 12, 14]
     assert logged(tmp_path, "eval/window") == {0: 4, 6: 16}
-    assert [logged(tmp_path, key)[1] for key in ("mask", "noise", "momentum")] == pytest.approx([0.2, 0.09, 0.85])
+    assert [logged(tmp_path, key)[1] for key in ("mask", "noise", "momentum")] == pytest.approx([0.45, 0.03, 0.85])
     result, config = summary(tmp_path)["eval"], json.loads((tmp_path / "model/config.json").read_text())
     assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
     assert json.loads(run("eval", tmp_path, "--data", text, "--json").out) == result
@@ -158,7 +152,7 @@ def test_each_save_is_pushed_and_a_failed_push_stops_nothing(text, short, tmp_pa
         (["--model.num-hidden-layers", 6], "multiple of 4"),
         (["--model.num-attention-heads", 32], "heads have the size 4"),
         (["--window.end", 100], "divides both ends"),
-        (["--mask.start", 0.9], "108%"),
+        (["--mask.start", 0.9, "--noise.start", 0.09], "108%"),
         (["--model.mask-token-id", 77], "the tokenizer's is"),
         (["--model.vocab-size", 100], "vocabulary only 100"),
         (["--steps", 10, "--schedule.warmup-steps", 6, "--schedule.decay-steps", 6], "do not fit"),

@@ -316,7 +316,7 @@ def test_unsuitable_models_and_settings_are_refused(home, trained, tmp_path):
         (("--init", tmp_path / "next"), "mixtures of experts"),
         (("--init", tmp_path / "gemma"), "cannot take a writer"),
         (("--max-item-tokens", 257), "context of 256"),
-        (("--tokenizer", "bpe:300"), "frozen"),
+        (("--tokenizer", "bpe:300"), "ids that the model does not know"),
         (("--eval-data", write_jsonl(tmp_path / "e.jsonl", [records()[0] | {"split": None}])), "also trained on"),
         *(((f"--layout.{axis}", 2, "--ranks", 2), f"--layout.{axis}") for axis in ("shard", "expert", "pipeline")),
     ]:
