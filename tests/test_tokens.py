@@ -87,6 +87,12 @@ def test_paragraphs_without_spaces_are_cut_too(learned):
     assert store._safe_cut(("日本語の文。" * 20 + "\n\n") * 9, 200, learned) is not None
 
 
+def test_preparing_text_learns_a_tokenizer_if_none_is_named(tmp_path):
+    run("data", "prepare", text_file(tmp_path / "a.txt", story()), "--out", tmp_path / "prepared")
+    tokenizer = Tokenizer.load(tmp_path / "prepared")
+    assert tokenizer.size > 257 and tokenizer.decode(stored(tmp_path / "prepared", tokenizer).ids.tolist()) == story()
+
+
 def test_fault_19_ids_above_65535_survive(tmp_path):
     ids = [65_535, 65_536, 150_000, 1]
     data = write_jsonl(tmp_path / "ids.jsonl", [{"input_ids": ids}])

@@ -172,7 +172,7 @@ def _spelled(ids: list[int], tokenizer: Any) -> list[str]:
 
 
 def _learned(size: int) -> str:
-    from treadle.recipes.text import learned_for_size
+    from treadle.data.vocabulary import learned_for_size
 
     return learned_for_size(size)
 

@@ -16,7 +16,9 @@ def divergence(teacher_hidden: Tensor, teacher_head: Head, hidden: Tensor, head:
     def of(weight: Tensor, teacher: Tensor, student: Tensor) -> Tensor:
         with torch.no_grad():
             wanted = teacher_head.logits(teacher).log_softmax(-1)
-        return (weight * (wanted.exp() * (wanted - head.logits(student).log_softmax(-1))).sum(-1)).sum()
+        got, chances = head.logits(student).log_softmax(-1), wanted.exp()
+        # The differences add up to 0 but for the softmaxes' rounding, which they cancel.
+        return (weight * (chances * (wanted - got) + (got.detach().exp() - chances)).sum(-1)).sum()
 
     flat = at_targets(weights, teacher_hidden, hidden)
     if slow() or len(flat[0]) <= CHUNK:

@@ -41,4 +41,5 @@ def fresh(*shape: int, like: Tensor) -> Tensor:
         return like.new_empty(shape)
     memory = np.empty(count * like.itemsize + 2 * ALIGNMENT, np.uint8)
     flat = torch.frombuffer(memory, dtype=like.dtype, count=count, offset=-memory.ctypes.data % ALIGNMENT)
-    return like.new_empty(0).set_(flat.untyped_storage(), 0, shape)  # not a view, which autograd would treat apart
+    # Not a view, which autograd would treat apart.
+    return like.new_empty(0).set_(flat.untyped_storage(), 0, shape, flat.view(shape).stride())
