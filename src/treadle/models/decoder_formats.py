@@ -27,12 +27,12 @@ class Unsupported(InputError):
     """A configuration asks for something that the native decoder does not do."""
 
 
-INERT = re.compile(
+# Keys that do not change what a causal model computes.
+_INERT = re.compile(
     r"model_type|architectures|(torch_)?dtype|transformers.*|use_cache|\w+_token_id|_\w+|summary_\w+|n_ctx|id2label"
     r"|label2id|task_specific_params|pretraining_tp|is_llama_config|reorder_and_upcast_attn|gradient_checkpointing"
     r"|unsloth_\w+|format_version|return_dict|output_(attentions|hidden_states|past)|chunk_size_feed_forward"
 )
-"""Keys of a config.json that do not change what a causal model computes."""
 _BUFFER = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 _EMBEDDING = "model.embed_tokens.weight"
 _GPT2_FIELDS = {
@@ -89,7 +89,7 @@ _GPT2_NAMES = {
 def read_config(stored: Mapping[str, Any]) -> DecoderSettings:
     """Every key is honoured, known to be inert, or grounds for `Unsupported`."""
     family = stored["model_type"]
-    left = _FAMILY_DEFAULTS.get(family, {}) | {key: value for key, value in stored.items() if not INERT.fullmatch(key)}
+    left = _FAMILY_DEFAULTS.get(family, {}) | {key: value for key, value in stored.items() if not _INERT.fullmatch(key)}
     if family == OWN_TYPE:
         return changed(DecoderSettings(), left)
     fields = _GPT2_FIELDS if family == "gpt2" else _LLAMA_FIELDS

@@ -16,7 +16,6 @@ from treadle.errors import InputError, SettingsError
 from treadle.files import write_json
 from treadle.models.base import Chain, Flops, Output, attention_flops
 from treadle.models.cache import Cache
-from treadle.models.decoder_formats import INERT
 from treadle.models.folder import FORMAT_VERSION, Opening
 from treadle.models.moe_router import Router, squared_logsumexp
 from treadle.models.parameters import Embedding, Init, Linear, RMSNorm, Role, Spec, constant, declare
@@ -32,7 +31,10 @@ from treadle.settings.values import changed
 
 MODEL_TYPE = "grug_moe"
 HEAD_EPS = 1e-6
-_INERT = re.compile(rf"{INERT.pattern}|\w+_version|max_position_embeddings")
+_INERT = re.compile(
+    r"model_type|architectures|\w+_version|(torch_)?dtype|use_cache|\w+_token_id|_\w+|max_position_embeddings"
+)
+"""Keys of a config.json that do not change what this model computes."""
 
 
 class Context(NamedTuple):
