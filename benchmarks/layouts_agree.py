@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from treadle.report.metrics import read_metrics
+from treadle.run.metrics import read_metrics
 
 LAYOUTS = [
     "--ranks 2 --layout.shard 2",

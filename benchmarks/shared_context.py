@@ -14,10 +14,10 @@ from unittest.mock import patch
 
 from common import show, write_config
 
-from treadle import recipes
 from treadle.models.base import Output
-from treadle.settings.load import load
-from treadle.trainee import Trainee
+from treadle.recipes import registry
+from treadle.recipes.presets import load
+from treadle.step import Trainee
 
 LLAMA = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
 LLAMA |= {"num_attention_heads": 4, "vocab_size": 4096}
@@ -40,7 +40,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         init = arguments.init or str(write_config(Path(scratch) / "reader", LLAMA))
         shape = {"seq_len": arguments.seq_len, "batch_rows": 1, "steps": arguments.steps + 1, "recompute": "none"}
-        trainee = Trainee(recipes.build(load("writer", {"init": init, "data": arguments.data, **shape})))
+        trainee = Trainee(registry.build(load("writer", {"init": init, "data": arguments.data, **shape})))
     model, shared, whole = trainee.job.model, [], []
     trainee.step(arguments.steps)  # warming up
     for step in range(arguments.steps):

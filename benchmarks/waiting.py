@@ -13,7 +13,7 @@ from pathlib import Path
 
 from common import library_text, python, show, train
 
-from treadle.report.metrics import read_metrics
+from treadle.run.metrics import read_metrics
 
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -48,9 +48,9 @@ def start(folder: Path) -> None:
 
 
 def tokenize(folder: Path) -> None:
-    from treadle.data.records import ReadOptions
-    from treadle.data.store import write_store
-    from treadle.data.tokenizer import Tokenizer
+    from treadle.data.read.records import ReadOptions
+    from treadle.data.tokens.store import write_store
+    from treadle.data.tokens.tokenizer import Tokenizer
 
     text = library_text(2**23)
     (folder / "text.txt").write_text(text, encoding="utf-8")

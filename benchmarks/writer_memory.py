@@ -18,12 +18,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from treadle import recipes
-from treadle.data.contexts import Field, Passage, as_batch, cost
-from treadle.models.writer_state import follow, read
+from treadle.models.writer.state import follow, read
 from treadle.ops.divergence import divergence
 from treadle.ops.loss import cross_entropy
-from treadle.settings.load import load
+from treadle.recipes import registry
+from treadle.recipes.presets import load
+from treadle.recipes.writer.data import Field, Passage, as_batch, cost
 
 GIB = 2**30
 QWEN = {"model_type": "qwen3_5_text", "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24}
@@ -69,7 +69,7 @@ def passes(model: Any, passages: list[Passage]) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         reader, base = (str(write_config(Path(scratch) / name, QWEN)) for name in ("reader", "base"))
-        model: Any = recipes.build(load("writer", {"init": reader, "base": base, "kl_base": 0.5})).model
+        model: Any = registry.build(load("writer", {"init": reader, "base": base, "kl_base": 0.5})).model
     model.to("meta", torch.bfloat16)
     counts, weights = model.parameter_counts(), sum(p.nbytes for p in model.parameters()) / GIB
     show(**counts, device_weights=weights, host=16 * (counts["writer_mlp"] + counts["writer_lora"]) / GIB)

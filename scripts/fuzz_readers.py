@@ -18,9 +18,9 @@ import numpy as np
 import pyarrow
 import tyro
 
-from treadle.data.kinds import NAMES, NEEDS
-from treadle.data.records import ReadOptions, read_records
-from treadle.data.token_files import is_token_file, open_token_file, write_bin, write_hdf5
+from treadle.data.read.kinds import NAMES, NEEDS
+from treadle.data.read.records import ReadOptions, read_records
+from treadle.data.tokens.token_files import is_token_file, open_token_file, write_bin, write_hdf5
 from treadle.errors import InputError
 
 INPUTS = Path(__file__).resolve().parents[1] / "tests" / "inputs"

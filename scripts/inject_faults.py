@@ -15,8 +15,8 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-LAYOUT, STEP, STORE = "parallel/layout.py", "trainee.py", "data/store.py"
-TARGETS, TEMPLATES, VALUES = "data/targets.py", "data/templates.py", "settings/values.py"
+LAYOUT, STEP, STORE = "parallel/layout.py", "step.py", "data/tokens/store.py"
+TARGETS, TEMPLATES, VALUES = "data/chat/targets.py", "data/chat/templates.py", "settings/values.py"
 WEIGH, UPDATE = "weigh(terms, scales, statistics)", "self.optimizer.update(step, done.grad_norm)"
 COUNTS = "self.objective.counts(batch)"
 SINCE_START = 'next(vars(self).setdefault("steps", iter(range(10**9))))'
@@ -28,14 +28,14 @@ FAULTS = {
     2: [(LAYOUT, WEIGH, f"weigh({{n: terms[n] / c * c for n, c in {COUNTS}.items()}}, scales, statistics)")],
     3: [(STEP, "if done.finite and ", "if ")],
     4: [(STEP, UPDATE, f'{UPDATE}; [w.copy_(w.bfloat16()) for w in self.optimizer.masters.values() if self.job.settings.precision == "bf16"]')],
-    5: [("models/decoder.py", "Head(self.model.embed_tokens.weight)", "Head(self.model.embed_tokens.weight.detach() if torch.distributed.is_initialized() else self.model.embed_tokens.weight)")],
+    5: [("models/decoder/model.py", "Head(self.model.embed_tokens.weight)", "Head(self.model.embed_tokens.weight.detach() if torch.distributed.is_initialized() else self.model.embed_tokens.weight)")],
     6: [("collectives.py", "cut[group].append(name)", "tensor.ndim > 2 or cut[group].append(name)")],
     7: [
-        ("models/moe_router.py", ZERO_COUNTS, f'vars(self).setdefault("seen", {ZERO_COUNTS})'),
-        ("models/moe_router.py", "        tokens, shares = ", '        del self.seen\n        tokens, shares = '),
+        ("models/moe/router.py", ZERO_COUNTS, f'vars(self).setdefault("seen", {ZERO_COUNTS})'),
+        ("models/moe/router.py", "        tokens, shares = ", '        del self.seen\n        tokens, shares = '),
     ],
-    8: [("models/moe_router.py", "choices.where(real[..., None], NONE)", "choices")],
-    9: [("models/decoder.py", "Mask(batch.documents,", "Mask(0 * batch.documents,")],
+    8: [("models/moe/router.py", "choices.where(real[..., None], NONE)", "choices")],
+    9: [("models/decoder/model.py", "Mask(batch.documents,", "Mask(0 * batch.documents,")],
     10: [(TARGETS, "trained[:1] = False", "trained = np.roll(trained, 1)")],
     11: [(TARGETS, "if not through.rstrip().startswith(before):", "if False:")],
     12: [(TARGETS, "trained[:1] = False", "trained[:1] = False; trained &= ids != template.end_id")],
@@ -44,11 +44,11 @@ FAULTS = {
         (TEMPLATES, "backend.post_processor = ", "_ = "),
         (TEMPLATES, "add_special_tokens=False", "add_special_tokens=True"),
     ],
-    15: [("data/conversations.py", "if dropped.any():", 'if dropped.any() and key != "too_long":')],
-    16: [("data/conversations.py", '(self.table["length"] <= limit) & ', "")],
+    15: [("data/chat/conversations.py", "if dropped.any():", 'if dropped.any() and key != "too_long":')],
+    16: [("data/chat/conversations.py", '(self.table["length"] <= limit) & ', "")],
     17: [(TEMPLATES, "self._quoted(given)", "given")],
     18: [
-        ("data/kinds.py", '"arguments": arguments}', '"arguments": function.get("arguments")}'),
+        ("data/read/kinds.py", '"arguments": arguments}', '"arguments": function.get("arguments")}'),
         (TARGETS, 'call["function"]["arguments"]["mark"] = ', "# "),
     ],
     19: [
@@ -60,15 +60,15 @@ FAULTS = {
     21: [(STEP, "self._read(step)", f"self._read({SINCE_START})")],
     22: [(STEP, UPDATE, f"self.optimizer.update({SINCE_START}, done.grad_norm)")],
     23: [(LAYOUT, "partial(stream.rows, step)", "partial(stream.rows, step * self.ranks)")],
-    24: [("checkpoint/store.py", "collectives.on_first_rank(self._clear_leftovers)", "self._clear_leftovers(); self.prune(keep or ())")],
+    24: [("run/checkpoints.py", "collectives.on_first_rank(self._clear_leftovers)", "self._clear_leftovers(); self.prune(keep or ())")],
     25: [(LAYOUT, "else [self.blank(read, size)]", "else [read(0, 1)]")],
     26: [("data/stream.py", "np.arange(start, stop)", "np.arange(stop - start)")],
     27: [(LAYOUT, "collectives.add_up(totals, self.peers)", "totals")],
-    28: [("data/masking.py", '(0, "evaluation", index)', '(np.random.randint(2**31), "evaluation", index)')],
-    29: [("models/decoder_formats.py", "@ shift.double() + biases", "@ shift.double()")],
+    28: [("recipes/encoder/masking.py", '(0, "evaluation", index)', '(np.random.randint(2**31), "evaluation", index)')],
+    29: [("models/decoder/formats.py", "@ shift.double() + biases", "@ shift.double()")],
     30: [("models/lora.py", "return base, whole", "base.config = replace(base.config, tie_word_embeddings=False); return base, whole")],
     31: [(LAYOUT, "block.compile()", "block.mlp = torch.compile(block.mlp)")],
-    32: [("models/looped.py", '(self, context.loop, "k")', '(self, "k")')],
+    32: [("models/looped/model.py", '(self, context.loop, "k")', '(self, "k")')],
     33: [("ops/device.py", '"NVL" not in name), None)', '"NVL" not in name), 312e12)')],
     34: [(VALUES, "    if kind is str and ", "    if isinstance(value, str):\n        return value\n    if kind is str and ")],
     35: [(VALUES, "        if name not in hints:", "        if name not in hints:\n            continue\n        if False:")],

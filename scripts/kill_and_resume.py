@@ -19,8 +19,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import tiny_runs
 from forking import Processes, command
 
-from treadle.checkpoint.shards import read_shards
-from treadle.report.metrics import read_metrics
+from treadle.run.checkpoint_tensors import read_shards
+from treadle.run.metrics import read_metrics
 
 STEPS, KILLS_A_RUN = 12, 3
 

@@ -7,7 +7,7 @@ import itertools
 import json
 from pathlib import Path
 
-from treadle.settings.load import FAMILIES, presets
+from treadle.recipes.presets import FAMILIES, presets
 from treadle.settings.run import Settings
 from treadle.settings.values import flag, flatten
 

@@ -9,10 +9,10 @@ import torch
 from support import write_jsonl
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from treadle.data.records import Record
-from treadle.data.tokenizer import Tokenizer
-from treadle.models.decoder import Decoder
-from treadle.models.decoder_formats import read_config
+from treadle.data.read.records import Record
+from treadle.data.tokens.tokenizer import Tokenizer
+from treadle.models.decoder.formats import read_config
+from treadle.models.decoder.model import Decoder
 from treadle.models.folder import Stored, write_model
 from treadle.models.placing import place
 from treadle.models.weights import held, model_tensors

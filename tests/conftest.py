@@ -36,8 +36,8 @@ def shared():
 @pytest.fixture(scope="session")
 def hub():
     """A function from a Hub name to its downloaded folder."""
-    from treadle.data.hub import locate
     from treadle.errors import InputError
+    from treadle.storage.hub import locate
 
     def download(name):
         try:

@@ -12,11 +12,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.fsdp2_mem_tracker import FSDPMemTracker
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from treadle.analysis.hardware import Hardware
+from treadle.analysis.layouts import place
 from treadle.models.parameters import specs
 from treadle.ops import attention, loss
 from treadle.parallel import sharded
-from treadle.scaling.hardware import Hardware
-from treadle.scaling.layouts import place
 
 LLAMA = {"gated_mlp": True, "activation": "silu", "norm": "rms", "positions": "rotary", "vocab_size": 32000}
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from treadle.data.documents import DocumentRows, Documents
-from treadle.models.encoder import Encoder
+from treadle.models.encoder.config import EncoderModelSettings
+from treadle.models.encoder.model import Encoder
 from treadle.models.placing import place
-from treadle.settings.encoder import EncoderModelSettings
 
 SHAPE = {"num_hidden_layers": 4, "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
 FLAGS = [word for key, value in SHAPE.items() for word in (f"--model.{key.replace('_', '-')}", value)]

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from treadle import recipes
 from treadle.batch import Batch
 from treadle.models.weights import held
-from treadle.settings.load import load
+from treadle.recipes import registry
+from treadle.recipes.presets import load
 
 CASES = sorted(folder for folder in (Path(__file__).parent / "golden" / "moe").iterdir() if folder.is_dir())
 FORWARD, GRADIENTS, ONE_STEP, THREE_STEPS = 1e-4, 5e-5, 5e-5, 2e-4
@@ -53,7 +53,7 @@ def make_job(case, variant=None, **changes):
             **{"steps": optim["total_steps"], "batch_rows": data["rows"], "seq_len": data["seq_len"], "device": "cpu"},
         },
     )
-    job = recipes.build(load(settings, changes))
+    job = registry.build(load(settings, changes))
     batches = [batch(case, name) for name in ([chosen["batch"]] if variant else ["step1", "step2", "step3"])]
     job.stream.rows = lambda step, start, stop: batches[step % len(batches)][start:stop]
     return replace(job, weights=held(tensors(case, "weights")))

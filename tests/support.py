@@ -12,10 +12,11 @@ from pathlib import Path
 
 import torch
 
-from treadle import cli, recipes
-from treadle.checkpoint.finding import find_model
-from treadle.report.metrics import read_metrics
-from treadle.settings.load import load
+from treadle import cli
+from treadle.recipes import registry
+from treadle.recipes.presets import load
+from treadle.run.finding import find_model
+from treadle.run.metrics import read_metrics
 
 TESTS = Path(__file__).parent
 
@@ -80,7 +81,7 @@ def on_ranks(ranks, function, *arguments, timeout=600):
 
 
 def job(recipe, **changes):
-    return recipes.build(load(recipe, changes))
+    return registry.build(load(recipe, changes))
 
 
 def summary(run_folder):

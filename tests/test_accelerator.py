@@ -11,7 +11,7 @@ from treadle.models.parameters import specs
 from treadle.ops import attention
 from treadle.ops.twins import slow_twins
 from treadle.parallel.layout import Task
-from treadle.trainee import Trainee
+from treadle.step import Trainee
 
 META = torch.device("meta")
 

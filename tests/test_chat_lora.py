@@ -8,7 +8,7 @@ from chat_support import GPT2, LLAMA, their_logprobs, tokenizer, write_decoder, 
 from support import TESTS, assert_identical, refused, run, weights
 
 import treadle
-from treadle.checkpoint.shards import read_shards
+from treadle.run.checkpoint_tensors import read_shards
 
 IDS = list(range(5, 45))
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.data.loop_counts import LoopCounts
 from treadle.data.packing import Extents, Packed, first_fit_decreasing
 from treadle.data.stream import Stream
+from treadle.recipes.chat.loop_counts import LoopCounts
 
 
 def test_the_worked_example():

@@ -25,13 +25,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import TESTS, job, refused, run, write_jsonl
 
-from treadle.data import conversations
+from treadle.data.chat import conversations
+from treadle.data.chat.targets import examples_of, tokenize
+from treadle.data.chat.templates import Template
 from treadle.data.packing import Packed
-from treadle.data.records import ReadOptions, read_records
-from treadle.data.sources import find_sources
-from treadle.data.targets import examples_of, tokenize
-from treadle.data.templates import Template
-from treadle.data.tokenizer import Tokenizer
+from treadle.data.read.records import ReadOptions, read_records
+from treadle.data.read.sources import find_sources
+from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
 
 INPUTS, OPTIONS = TESTS / "inputs", ReadOptions(("chat", "pairs"))

@@ -9,7 +9,7 @@ from support import job, refused, relative_error, run, summary, weights
 
 import treadle
 from treadle.errors import InputError
-from treadle.trainee import Trainee
+from treadle.step import Trainee
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
 ATTENTION = SMALL | {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 48}

@@ -15,10 +15,11 @@ from treadle import loop
 from treadle.checks import outputs, runs, steps
 from treadle.checks.subject import Subject
 from treadle.cli.parsing import parse_recipe
-from treadle.data.tokenizer import Tokenizer
+from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.data.windows import Windows
-from treadle.models import decoder, decoder_formats
 from treadle.models.cache import Cache
+from treadle.models.decoder import formats as decoder_formats
+from treadle.models.decoder import model as decoder
 from treadle.objectives.tokens import TokenObjective
 from treadle.ops import loss
 from treadle.optim import rules

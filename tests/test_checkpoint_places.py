@@ -9,10 +9,10 @@ import pytest
 import torch
 from support import assert_identical, attempt, logged, refused, run, story, weights
 
-from treadle.checkpoint import store
-from treadle.checkpoint.shards import read_shards
-from treadle.checkpoint.store import Checkpoints
-from treadle.data.buckets import Url, locate_folder
+from treadle.run import checkpoints as store
+from treadle.run.checkpoint_tensors import read_shards
+from treadle.run.checkpoints import Checkpoints
+from treadle.storage.remote import Url, locate_folder
 
 
 @pytest.fixture(scope="module")

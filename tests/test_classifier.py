@@ -9,7 +9,7 @@ from encoder_support import FLAGS, SHAPE, documents, packed, tickets, tiny, writ
 from support import TESTS, assert_identical, job, refused, run, summary, weights, write_jsonl
 
 import treadle
-from treadle.objectives.classify import ClassObjective
+from treadle.recipes.encoder.classifier.objective import ClassObjective
 
 CASES = [case for case in json.loads((TESTS / "inputs/cases.json").read_text()) if case["kind"] == "labelled"]
 

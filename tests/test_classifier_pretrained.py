@@ -11,8 +11,8 @@ from support import assert_identical, job, logged, refused, run, weights, write_
 from tokenizers import processors
 
 import treadle
-from treadle.data.framing import SPECIALS
-from treadle.data.tokenizer import Tokenizer
+from treadle.data.tokens.tokenizer import Tokenizer
+from treadle.recipes.encoder.special_tokens import SPECIALS
 
 pytestmark = pytest.mark.slow
 

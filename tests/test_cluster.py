@@ -13,11 +13,11 @@ import pytest
 from forking import Processes, command
 from support import TESTS, attempt, logged, relative_error, run, story, summary, weights
 
-from treadle.checkpoint.store import Checkpoints
-from treadle.data.buckets import Url
 from treadle.errors import InputError
 from treadle.parallel import failure, launch
-from treadle.trainee import Trainee
+from treadle.run.checkpoints import Checkpoints
+from treadle.step import Trainee
+from treadle.storage.remote import Url
 
 pytestmark = pytest.mark.slow
 

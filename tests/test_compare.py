@@ -8,7 +8,7 @@ import pytest
 import tomli_w
 from support import attempt, refused, run, write_jsonl
 
-from treadle.scaling import laws
+from treadle.analysis import laws
 
 BUDGETS = (3.82e17, 2.81e18, 1.16e19, 3.46e19)
 LOSSES = (3.5422, 3.2273, 3.0195, 2.8857)

@@ -12,12 +12,12 @@ from support import assert_identical, job, logged, refused, relative_error, run,
 
 from treadle import collectives
 from treadle.batch import Batch
-from treadle.data.store import Tokens
 from treadle.data.stream import BatchSizes, ByEpoch, Epochs, Rows, Stream
+from treadle.data.tokens.store import Tokens
 from treadle.data.windows import Covering, Span, Windows, hold_out
 from treadle.errors import InputError
 from treadle.models.parameters import specs
-from treadle.trainee import Trainee
+from treadle.step import Trainee
 
 EOS = 255
 

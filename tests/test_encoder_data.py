@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import job, refused, run, story, write_jsonl
 
-from treadle.data import shards
 from treadle.data.documents import DocumentRows
-from treadle.data.labelled import stratified
-from treadle.data.masking import Masker
-from treadle.data.token_files import write_bin
-from treadle.data.tokenizer import Tokenizer
+from treadle.data.tokens.token_files import write_bin
+from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
+from treadle.recipes.encoder import bin_files as shards
+from treadle.recipes.encoder.labelled import stratified
+from treadle.recipes.encoder.masking import Masker
 
 TINY = {"model": SHAPE | IDS, "holdout": 0}
 MARK = 65535

@@ -13,7 +13,7 @@ from treadle.ops.attention import Mask, attend, flex
 from treadle.ops.layers import Rotation
 from treadle.optim.newton_schulz import MUON_ROUNDS, newton_schulz
 from treadle.optim.rules import AdamW, Muon
-from treadle.trainee import Trainee
+from treadle.step import Trainee
 
 TINY = {"model": SHAPE | IDS, "seq_len": 32, "batch_rows": 2}
 

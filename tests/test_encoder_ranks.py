@@ -9,7 +9,7 @@ import treadle
 from treadle.models.placing import place
 from treadle.models.weights import held
 from treadle.parallel.microbatch import Microbatching
-from treadle.trainee import Trainee
+from treadle.step import Trainee
 
 RECIPES = {"encoder-laptop": {}, "classifier": {"class_weights": ["login=3"]}}
 SIZES = {"model": SHAPE, "seq_len": 32, "batch_rows": 7, "steps": 4}

@@ -10,8 +10,8 @@ from encoder_support import CLS, FLAGS, IDS, SEP, SHAPE, documents
 from support import assert_identical, job, logged, refused, run, story, summary, weights, write_ids, write_jsonl
 
 import treadle
-from treadle.data.token_files import write_bin
-from treadle.trainee import Trainee
+from treadle.data.tokens.token_files import write_bin
+from treadle.step import Trainee
 
 SMALL = [*FLAGS, "--seq-len", 32, "--batch-rows", 4]
 

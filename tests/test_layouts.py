@@ -16,8 +16,6 @@ from support import assert_identical, job
 
 from treadle import collectives
 from treadle.batch import Batch
-from treadle.checkpoint.shards import load_shards, read_shards
-from treadle.checkpoint.store import Checkpoints
 from treadle.data.stream import Rows
 from treadle.job import Evaluation
 from treadle.models.parameters import specs
@@ -25,9 +23,11 @@ from treadle.models.placing import starting_values
 from treadle.ops.twins import slow_twins
 from treadle.optim import rules
 from treadle.optim.optimizer import HIDDEN
-from treadle.parallel import copies
-from treadle.parallel.copies import Copies
-from treadle.trainee import Trainee
+from treadle.parallel import all_reduce as copies
+from treadle.parallel.all_reduce import Copies
+from treadle.run.checkpoint_tensors import load_shards, read_shards
+from treadle.run.checkpoints import Checkpoints
+from treadle.step import Trainee
 
 pytestmark = pytest.mark.slow
 

@@ -11,12 +11,12 @@ from support import TESTS, assert_identical, job, logged, refused, run, weights,
 
 import treadle
 from treadle.batch import Batch
-from treadle.checkpoint.finding import find_model
 from treadle.models.cache import Cache
-from treadle.models.looped import Looped
+from treadle.models.looped.config import LoopedSettings
+from treadle.models.looped.model import Looped
 from treadle.models.parameters import specs
-from treadle.settings.looped import LoopedSettings
-from treadle.trainee import Trainee
+from treadle.run.finding import find_model
+from treadle.step import Trainee
 
 CASE = TESTS / "golden" / "looped" / "tiny"
 SHORT = ("--seq-len", 16, "--batch-rows", 2, "--steps", 3, "--optim.lr", 0.01)

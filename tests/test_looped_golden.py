@@ -12,7 +12,7 @@ from support import TESTS, assert_identical, job, on_ranks, relative_error, weig
 
 from treadle.ops.loss import log_probabilities
 from treadle.ops.twins import slow_twins
-from treadle.trainee import Trainee
+from treadle.step import Trainee
 
 CASES = sorted(folder for folder in (TESTS / "golden" / "looped").iterdir() if folder.is_dir())
 pytestmark = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

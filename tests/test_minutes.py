@@ -7,11 +7,12 @@ import pytest
 from forking import Processes
 from support import assert_identical, run, story, summary, weights
 
-from treadle import api, recipes
+from treadle import api
+from treadle.analysis import minutes
 from treadle.parallel import launch
-from treadle.scaling import minutes
-from treadle.settings.load import load
-from treadle.trainee import Trainee
+from treadle.recipes import registry
+from treadle.recipes.presets import load
+from treadle.step import Trainee
 
 TINY = ("dense-tiny", "--batch-rows", 2, "--eval-rows", 4)
 
@@ -84,7 +85,7 @@ def test_depth_grows_with_the_time_and_minds_the_data(monkeypatch, clock, tmp_pa
             return minutes.Pace(shaped, 600 * size / 5e10, 0, 0, size, tokens)
 
         monkeypatch.setattr(minutes, "measure_pace", pace)
-        chosen = minutes.choose_length(load("quick", {"minutes": time, **given}), tmp_path, recipes.build)
+        chosen = minutes.choose_length(load("quick", {"minutes": time, **given}), tmp_path, registry.build)
         return chosen.model.depth, round(chosen.steps * 1000 / tokens)
 
     assert [choose(time, 10**9)[0] for time in (0.2, 2, 20, 600)] == [2, 3, 4, 8]

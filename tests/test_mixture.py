@@ -15,7 +15,7 @@ from treadle.batch import Batch
 from treadle.data.mixture import BlockShuffle, Mixture, first_steps, rows_per_block
 from treadle.data.stream import BatchSizes, Rows
 from treadle.errors import SettingsError
-from treadle.settings.load import load
+from treadle.recipes.presets import load
 from treadle.settings.mixture import MixtureSettings
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "web-mixture.toml"

@@ -8,7 +8,7 @@ import torch
 from support import assert_identical, job, logged, refused, run, story, summary, weights, write_ids
 
 import treadle
-from treadle.report.metrics import read_metrics
+from treadle.run.metrics import read_metrics
 
 SHAPE = {
     "hidden_size": 16,

@@ -20,7 +20,7 @@ from support import on_ranks, relative_error
 
 from treadle.errors import SettingsError
 from treadle.ops.twins import slow_twins
-from treadle.trainee import Trainee
+from treadle.step import Trainee
 
 pytestmark = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 

@@ -7,17 +7,17 @@ import torch
 from moe_case import CASES, make_job
 from support import job
 
-from treadle.models.moe import body_flops
+from treadle.models.moe.model import body_flops
 from treadle.models.parameters import Role
 from treadle.objectives.tags import as_metrics, summarize_sets
 from treadle.objectives.tokens import TokenObjective
 from treadle.ops.device import peak_flops
 from treadle.optim.newton_schulz import MUONH_ROUNDS, newton_schulz
 from treadle.optim.rules import AdamH, AdamW, MuonH, sphere_step
-from treadle.scaling.heuristic import derive_shape
-from treadle.settings.load import load, to_toml
+from treadle.recipes.presets import load, to_toml
+from treadle.recipes.pretrain.heuristic import derive_shape
 from treadle.settings.values import flatten
-from treadle.trainee import Trainee
+from treadle.step import Trainee
 
 SMALLEST = {"budget": 3.82e17, "seq_len": 4096}
 

@@ -13,15 +13,15 @@ from treadle.batch import PADDING, Batch
 from treadle.data.stream import Spread
 from treadle.data.windows import RandomRows
 from treadle.models.cache import Cache
-from treadle.models.moe import Moe
-from treadle.models.moe_router import Router
+from treadle.models.moe.config import MoeModelSettings
+from treadle.models.moe.model import Moe
+from treadle.models.moe.router import Router
 from treadle.models.parameters import Role, constant, specs
 from treadle.models.placing import place
 from treadle.ops.experts import _has_grouped_product, run_experts
 from treadle.ops.layers import rotate
 from treadle.ops.twins import slow_twins
-from treadle.settings.moe import MoeModelSettings
-from treadle.trainee import Trainee
+from treadle.step import Trainee
 
 CPU = torch.device("cpu")
 CASE = next(case for case in CASES if case.name == "tiny")

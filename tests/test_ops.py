@@ -12,19 +12,19 @@ from torch.testing import assert_close
 
 from treadle.batch import PADDING, Batch
 from treadle.data.packing import Extents, Packed
-from treadle.models.decoder import Decoder
+from treadle.models.decoder.config import DecoderSettings
+from treadle.models.decoder.model import Decoder
 from treadle.models.placing import place
 from treadle.ops import layers
 from treadle.ops.attention import Mask, attend, flex
+from treadle.ops.cpu.gradients import Gradients
+from treadle.ops.cpu.heap import fresh
 from treadle.ops.experts import run_experts
-from treadle.ops.gradients import Gradients
-from treadle.ops.heap import fresh
 from treadle.ops.loss import Head, cross_entropy, log_probabilities
+from treadle.ops.prefix import find_sharing
 from treadle.ops.rejection import gated_rejection
-from treadle.ops.sharing import find_sharing
 from treadle.ops.twins import slow_twins
 from treadle.optim.newton_schulz import MUONH_ROUNDS, newton_schulz
-from treadle.settings.decoder import DecoderSettings
 
 
 def draw(*shapes, dtype=torch.float64):

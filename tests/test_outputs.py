@@ -16,7 +16,7 @@ import pytest
 from forking import Processes, command
 from support import attempt, logged, run, story, summary
 
-from treadle.report.metrics import read_metrics
+from treadle.run.metrics import read_metrics
 
 
 @pytest.fixture

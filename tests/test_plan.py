@@ -7,9 +7,9 @@ from forking import Processes
 from safetensors.torch import load_file
 from support import job, logged, refused, run, story, summary
 
-from treadle.scaling.hardware import this_machine
-from treadle.scaling.layouts import place
-from treadle.trainee import Trainee
+from treadle.analysis.hardware import this_machine
+from treadle.analysis.layouts import place
+from treadle.step import Trainee
 
 SNOWBALL = "moe-snowball --devices 64xH100 --layout.pipeline 8 --layout.expert 8 --layout.schedule dualpipe-v"
 TINY = ("dense-tiny", "--steps", 6, "--batch-rows", 4)

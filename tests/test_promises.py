@@ -15,7 +15,7 @@ from support import TESTS, job, logged, run
 
 import treadle
 from treadle import cli
-from treadle.settings.load import FAMILIES, presets
+from treadle.recipes.presets import FAMILIES, presets
 from treadle.settings.values import flag, flatten
 
 ROOT = TESTS.parent

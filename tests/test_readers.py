@@ -11,8 +11,8 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from treadle.data import formats
-from treadle.data.records import ReadOptions, Tally, detect_kind, is_fasta, read_records
+from treadle.data.read import formats
+from treadle.data.read.records import ReadOptions, Tally, detect_kind, is_fasta, read_records
 from treadle.errors import InputError
 
 INPUTS = Path(__file__).parent / "inputs"

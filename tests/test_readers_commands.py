@@ -8,8 +8,8 @@ import pyarrow
 import pytest
 from support import assert_identical, refused, run, weights
 
-from treadle.data.token_files import open_token_file
-from treadle.data.tokenizer import Tokenizer
+from treadle.data.tokens.token_files import open_token_file
+from treadle.data.tokens.tokenizer import Tokenizer
 
 INPUTS = Path(__file__).parent / "inputs"
 TEXTS = ["Tides rise. " * 30, "A quoted <|endoftext|> is text. " * 10, "Été. " * 40]

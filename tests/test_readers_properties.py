@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from treadle.data import json_files
-from treadle.data.records import ReadOptions, read_records
+from treadle.data.read import json_files
+from treadle.data.read.records import ReadOptions, read_records
 from treadle.errors import InputError
 
 TEXTS = st.text("ab ,;\t|\"'\n\\{}[]:é雨🙂\u2028\x85", min_size=1, max_size=12).filter(str.strip)
@@ -114,7 +114,7 @@ def test_a_small_file_that_expands_without_end_is_refused_in_little_memory(name,
 )
 def test_a_record_is_limited_in_every_format(name, start, filler, tmp_path, monkeypatch):
     for module in ("decoding", "formats", "json_files", "tables", "records"):
-        monkeypatch.setattr(f"treadle.data.{module}.MAX_RECORD", 100_000)
+        monkeypatch.setattr(f"treadle.data.read.{module}.MAX_RECORD", 100_000)
     (tmp_path / name).write_text(start + filler * (300_000 // len(filler)))
     with pytest.raises(InputError, match="longer than the limit"):
         read(tmp_path / name)

@@ -12,7 +12,7 @@ import pytest
 from support import attempt, refused, run, story, write_ids
 
 from treadle.cli.parsing import parse_recipe
-from treadle.settings.load import load
+from treadle.recipes.presets import load
 
 TOML = """# Zoë's run
 recipe = "dense-tiny"

@@ -6,8 +6,8 @@ import pytest
 from support import refused, run, story, write_jsonl
 from test_compare import LOSSES, write_run, write_scales
 
-from treadle.report import page_charts
-from treadle.report.runs import find_runs
+from treadle.analysis import page_charts
+from treadle.analysis.runs import find_runs
 
 MARKUP = "<script>alert(1)<!-- $a_$"
 

@@ -23,10 +23,10 @@ from forking import Processes, command, join
 from support import TESTS, assert_identical, attempt, job, logged, refused, run, summary, weights
 
 from treadle import collectives
-from treadle.checkpoint.shards import read_shards
 from treadle.objectives.tokens import TokenObjective
-from treadle.report.metrics import read_metrics
-from treadle.trainee import Trainee
+from treadle.run.checkpoint_tensors import read_shards
+from treadle.run.metrics import read_metrics
+from treadle.step import Trainee
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,10 @@ import fsspec
 import numpy as np
 import pytest
 
-from treadle.data import sources
-from treadle.data.records import ReadOptions, read_records
-from treadle.data.sources import Source, absolute, find_sources, fingerprint, local_copy, total_bytes
-from treadle.data.token_files import is_token_file, open_token_file, write_bin, write_hdf5
+from treadle.data.read import sources
+from treadle.data.read.records import ReadOptions, read_records
+from treadle.data.read.sources import Source, absolute, find_sources, fingerprint, local_copy, total_bytes
+from treadle.data.tokens.token_files import is_token_file, open_token_file, write_bin, write_hdf5
 from treadle.errors import InputError
 
 h5py = pytest.importorskip("h5py")

@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from support import job, refused, run, story, write_jsonl
 
 import treadle
-from treadle.data import store
-from treadle.data.records import ReadOptions
-from treadle.data.sources import find_sources
-from treadle.data.tokenizer import Tokenizer
+from treadle.data.read.records import ReadOptions
+from treadle.data.read.sources import find_sources
+from treadle.data.tokens import store
+from treadle.data.tokens.tokenizer import Tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,7 @@ def test_each_document_is_closed_and_empty_ones_are_skipped(tmp_path):
 @pytest.mark.parametrize("kind", ["byte level", "metaspace", "prefix space"])
 def test_cutting_a_long_text_into_pieces_changes_no_id(kind, learned, tmp_path, monkeypatch):
     monkeypatch.setattr(store, "PIECE_CHARACTERS", 64)
-    monkeypatch.setattr("treadle.data.store.BATCH_CHARACTERS", 1000)
+    monkeypatch.setattr("treadle.data.tokens.store.BATCH_CHARACTERS", 1000)
     words = ["The", " wool", " ", "  ", "\n", "\n\n", "\t", "'s", ".", "é", "語", "12"]
     text = "A" + "".join(random.Random(0).choices(words, k=3000)) + "."
     backend = tokenizers.Tokenizer.from_str(learned.backend.to_str())

@@ -15,9 +15,9 @@ from support import job, refused, relative_error, run, story, write_jsonl
 
 import treadle
 from treadle.batch import Batch
-from treadle.data.tokenizer import Tokenizer
-from treadle.models import decoder_formats
-from treadle.models.decoder import Decoder
+from treadle.data.tokens.tokenizer import Tokenizer
+from treadle.models.decoder import formats as decoder_formats
+from treadle.models.decoder.model import Decoder
 from treadle.models.folder import Stored, write_model
 from treadle.models.placing import place
 from treadle.models.weights import held

@@ -10,7 +10,7 @@ from support import job
 from torch.testing import assert_close
 
 from treadle.parallel import microbatch
-from treadle.trainee import Trainee
+from treadle.step import Trainee
 
 
 @pytest.fixture

@@ -10,13 +10,14 @@ from support import assert_identical, job, relative_error, weights
 from torch.testing import assert_close
 from writer_support import defined_logits, saved, tiny, write_records
 
-from treadle.data.contexts import Field, Passage, as_batch
-from treadle.models import writer, writer_state
 from treadle.models.parameters import Role, Spec
+from treadle.models.writer import model as writer
+from treadle.models.writer import state as writer_state
 from treadle.ops import divergence
 from treadle.ops.loss import Head
 from treadle.ops.twins import slow_twins
-from treadle.trainee import Trainee
+from treadle.recipes.writer.data import Field, Passage, as_batch
+from treadle.step import Trainee
 
 FAMILIES = {
     "llama": ("llama", {}),

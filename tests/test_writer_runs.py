@@ -24,11 +24,11 @@ from torch.testing import assert_close
 from writer_support import defined_logits, records, saved, tiny, write_records
 
 import treadle
-from treadle.data.contexts import Chat, Field, Passage, Plain, group, split_records
-from treadle.data.records import ReadOptions, read_records
-from treadle.data.tokenizer import Tokenizer
-from treadle.inference import writer as inference
-from treadle.trainee import Trainee
+from treadle.data.read.records import ReadOptions, read_records
+from treadle.data.tokens.tokenizer import Tokenizer
+from treadle.recipes.writer import inference
+from treadle.recipes.writer.data import Chat, Field, Passage, Plain, group, split_records
+from treadle.step import Trainee
 
 FAST = ("--seq-len", 64, "--batch-rows", 2, "--writer-rank", 4, "--optim.lr", 1e-3, "--device", "cpu")
 both = pytest.mark.parametrize("family", ["llama", "qwen3_5"])

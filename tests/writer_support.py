@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from support import write_jsonl
 
-from treadle.data.tokenizer import Tokenizer
+from treadle.data.tokens.tokenizer import Tokenizer
 
 SHAPE = {"vocab_size": 260, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
 SHAPE |= {"num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 256, "initializer_range": 0.1}

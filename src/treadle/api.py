@@ -10,26 +10,29 @@ from typing import Any
 
 import torch
 
-from treadle import collectives, loop, recipes
-from treadle.checkpoint.finding import Which, find_model
-from treadle.data.cache import digest
-from treadle.data.hub import push
-from treadle.data.tokenizer import Tokenizer
+from treadle import collectives, loop
+from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, SettingsError
-from treadle.files import read_json, write_json
 from treadle.inference.base import LoadedModel
 from treadle.job import Job
 from treadle.models.folder import USAGE_FILE, Opening, Stored, write_model
 from treadle.models.weights import in_dtype
 from treadle.parallel import launch
 from treadle.parallel.layout import make_layout
+from treadle.recipes import registry
 from treadle.recipes.mixing import has_data
-from treadle.report.mirrors import check_mirrors
-from treadle.report.run_folder import RunFolder
-from treadle.settings.load import load as load_settings
-from treadle.settings.load import override
+from treadle.recipes.presets import load as load_settings
+from treadle.recipes.presets import override
+from treadle.run.finding import Which, find_model
+from treadle.run.folder import RunFolder
+from treadle.run.loggers import check_mirrors
 from treadle.settings.run import Settings
+from treadle.storage.cache import digest
+from treadle.storage.files import read_json, write_json
+from treadle.storage.hub import push
 
+_LOADERS = {"decoder": "inference.decoder", "classifier": "recipes.encoder.classifier.inference"}
+_LOADERS |= {task: f"recipes.{task}.inference" for task in ("encoder", "writer")}
 _EXPORTED = (".json", ".safetensors", ".jinja", "")
 
 
@@ -57,7 +60,7 @@ def build(recipe: str | Path | Settings, **changes: Any) -> Job:
     settings = _with_data(load_settings(recipe, changes))
     if settings.minutes is not None:
         raise SettingsError("--minutes times a recipe as it stands. Give a job its length in steps, epochs or tokens.")
-    return recipes.build(settings)
+    return registry.build(settings)
 
 
 def _with_data(settings: Settings) -> Settings:
@@ -68,11 +71,11 @@ def _with_data(settings: Settings) -> Settings:
 
 def _train_in(out: Path, recipe: object, settings: Settings) -> dict[str, Any]:
     if settings.minutes is not None:
-        from treadle.scaling.minutes import choose_length
+        from treadle.analysis.minutes import choose_length
 
-        settings = choose_length(settings, out, recipes.build)
+        settings = choose_length(settings, out, registry.build)
     # Ranks join after reading the data, so that none waits in a collective while another fills the cache.
-    job = recipe if isinstance(recipe, Job) else recipes.build(settings)
+    job = recipe if isinstance(recipe, Job) else registry.build(settings)
     if launch.needs_launcher(settings):
         # Whatever can be refused is refused here: once, and before any process starts.
         make_layout(job.settings, job.model, job.objective)
@@ -100,7 +103,7 @@ def check(recipe: str | Path | Settings | Callable[[], Job], **changes: Any) -> 
         settings = _with_data(load_settings(recipe, changes))
         if settings.minutes is not None:  # no twin depends on the length
             settings = override(settings, {"steps": 100})
-        return checks.run(functools.partial(recipes.build, settings))
+        return checks.run(functools.partial(registry.build, settings))
     if changes:
         raise SettingsError("A job takes its settings from job.settings.")
     return checks.run(recipe, launchable=False)
@@ -116,7 +119,7 @@ def load(
 ) -> LoadedModel:
     """Open a run folder, a checkpoint, a model folder or a Hub model, to generate, score or evaluate with it."""
     stored = _find(model, weights, tokenizer, trust_remote_code)
-    return importlib.import_module(f"treadle.inference.{stored.model.task}").Loaded(stored, device)
+    return importlib.import_module(f"treadle.{_LOADERS[stored.model.task]}").Loaded(stored, device)
 
 
 def export(

@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.batch import Batch
 from treadle.data.stream import Rows, Stream
-from treadle.data.tokenizer import Tokenizer
+from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.models.base import Model
 from treadle.models.weights import Weights
 from treadle.objectives.base import Objective

@@ -7,19 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from treadle import collectives
-from treadle.checkpoint.finding import checkpoint_weights
-from treadle.checkpoint.store import Checkpoints
-from treadle.data.hub import push
 from treadle.errors import RunFailed, TreadleError, notice
 from treadle.job import Job
 from treadle.models.folder import Stored, describe_model, write_model
-from treadle.ops.ranges import named
+from treadle.ops.profiling import named
 from treadle.parallel.signals import Requests
-from treadle.report.monitor import Monitor
-from treadle.report.profiler import Profiler
-from treadle.report.progress import Progress, main_result
-from treadle.report.run_folder import RunFolder
-from treadle.trainee import Trainee
+from treadle.run.checkpoints import Checkpoints
+from treadle.run.finding import checkpoint_weights
+from treadle.run.folder import RunFolder
+from treadle.run.monitor import Monitor
+from treadle.run.profiler import Profiler
+from treadle.run.progress import Progress, main_result
+from treadle.step import Trainee
+from treadle.storage.hub import push
 
 
 def train(job: Job, out: Path) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from treadle.checks import outputs, runs, steps
 from treadle.checks.lines import Line
 from treadle.checks.subject import Subject
 from treadle.errors import SettingsError, notice
-from treadle.files import read_json, write_json
 from treadle.job import Job
 from treadle.parallel import launch
+from treadle.storage.files import read_json, write_json
 
 _RESULTS = "TREADLE_CHECK_RESULTS"
 

@@ -12,12 +12,12 @@ from torch import Tensor
 from treadle.batch import Batch
 from treadle.checks.lines import Line, measured, skipped, worst_slot
 from treadle.checks.subject import Subject, longest_document, quiet
-from treadle.data.tokenizer import Tokenizer
-from treadle.files import read_json
+from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.job import Job
 from treadle.models.base import Model
 from treadle.models.folder import BY_FILE, Opening, open_model, write_model
 from treadle.models.placing import place
+from treadle.storage.files import read_json
 
 LONGEST = 512
 AUTO_CLASSES = {

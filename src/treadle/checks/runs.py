@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from treadle import collectives, loop
-from treadle.checkpoint.shards import read_shards
-from treadle.checkpoint.store import Checkpoints
 from treadle.checks import exports
 from treadle.checks.lines import ROUNDING, UPDATES, Line, compared, distance, measured, skipped
 from treadle.checks.subject import Subject, quiet
@@ -16,7 +14,9 @@ from treadle.errors import RunFailed
 from treadle.job import Job
 from treadle.ops import device as devices
 from treadle.parallel import launch
-from treadle.report.metrics import read_metrics
+from treadle.run.checkpoint_tensors import read_shards
+from treadle.run.checkpoints import Checkpoints
+from treadle.run.metrics import read_metrics
 
 
 def alone(subject: Subject, scratch: Path) -> Iterator[Line]:

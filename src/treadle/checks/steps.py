@@ -10,11 +10,11 @@ from torch import Tensor
 from treadle.checks.lines import UPDATES, Line, compared, distance, measured, skipped
 from treadle.checks.subject import Subject
 from treadle.ops import device as devices
+from treadle.ops.cpu.workers import Workers
 from treadle.ops.twins import slow_twins
 from treadle.parallel.layout import add
 from treadle.parallel.microbatch import can_work_side_by_side
-from treadle.parallel.workers import Workers
-from treadle.trainee import Trainee
+from treadle.step import Trainee
 
 BF16 = 2e-2
 

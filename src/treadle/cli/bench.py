@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.cli.parsing import parse_recipe
 from treadle.errors import SettingsError
-from treadle.settings.load import override
+from treadle.recipes.presets import override
 from treadle.settings.values import Count
 
 STEPS = 4
@@ -35,12 +35,13 @@ def main(words: list[str]) -> None:
         settings = override(settings, {"precision": "bf16"})
     if settings.minutes is not None:
         settings = override(settings, {"steps": steps})
-    from treadle import collectives, recipes
+    from treadle import collectives
+    from treadle.analysis.bench import bench, narrow_parameters
     from treadle.parallel import launch
     from treadle.parallel.layout import make_layout
-    from treadle.scaling.bench import bench, narrow_parameters
+    from treadle.recipes import registry
 
-    job = recipes.build(settings)
+    job = registry.build(settings)
     if job.steps < steps:
         raise SettingsError(f"This run has only {job.steps} steps. Say how many to time with --steps.")
     if options.bf16_parameters:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from treadle.cli.parsing import LoadArguments, parse, values_of
 from treadle.errors import notice
-from treadle.settings.chat import Variables
+from treadle.recipes.chat.settings import Variables
 from treadle.settings.sampling import Sampling
 from treadle.settings.values import Count
 

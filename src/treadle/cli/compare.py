@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import tyro
 
+from treadle.analysis.compare import Method, compare
+from treadle.analysis.compare_text import comparison_text
+from treadle.analysis.runs import find_runs, is_run
 from treadle.cli.parsing import parse
 from treadle.errors import notice
-from treadle.report.comparison import comparison_text
-from treadle.report.runs import find_runs, is_run
-from treadle.scaling.compare import Method, compare
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,8 +15,8 @@ from typing import Any, Literal
 import tyro
 
 from treadle.cli.parsing import ReadArguments, parse
-from treadle.data.records import Kind, ReadOptions, Record, read_records
-from treadle.data.sources import find_sources
+from treadle.data.read.records import Kind, ReadOptions, Record, read_records
+from treadle.data.read.sources import find_sources
 from treadle.errors import SettingsError, notice, suggestion
 from treadle.settings.values import Size
 
@@ -144,7 +144,7 @@ def _highlighted(record: Record, tokens: list[tuple[str, bool]]) -> str:
 
 def _marked_tokens(records: list[Record], model: str, template: str | None) -> Iterator[list[tuple[str, bool]]]:
     if all(record.kind in ("chat", "pairs") for record in records):
-        from treadle.recipes.chat import marked_tokens
+        from treadle.recipes.chat.build import marked_tokens
 
         yield from marked_tokens(model, records, template)
         return
@@ -152,9 +152,9 @@ def _marked_tokens(records: list[Record], model: str, template: str | None) -> I
         raise SettingsError(
             "--init shows either dialogues, or documents without a template. For other data, use treadle check RECIPE."
         )
-    from treadle.checkpoint.finding import find_model
-    from treadle.data.store import documents
+    from treadle.data.tokens.store import documents
     from treadle.models.folder import Opening
+    from treadle.run.finding import find_model
 
     tokenizer = find_model(model, Opening()).tokenizer
     for record in records:
@@ -172,7 +172,7 @@ def _spelled(ids: list[int], tokenizer: Any) -> list[str]:
 
 
 def _learned(size: int) -> str:
-    from treadle.data.vocabulary import learned_for_size
+    from treadle.data.tokens.choose import learned_for_size
 
     return learned_for_size(size)
 
@@ -181,13 +181,13 @@ def prepare(arguments: Prepare) -> None:
     out, files, options = Path(arguments.out), _files(arguments), ReadOptions.of(arguments)
     naming = {key: value for key, value in (("name", arguments.name), ("split", arguments.split)) if value}
     if arguments.format == "bin":
-        from treadle.recipes.sharding import prepare_shards
+        from treadle.recipes.encoder.prepare import prepare_shards
 
         count, pattern = prepare_shards(files, out, arguments.tokenizer, options, arguments.max_tokens, **naming)
     elif naming:
         raise SettingsError(f"--{next(iter(naming))} would have no effect without --format bin. Leave it out.")
     else:
-        from treadle.data.preparing import prepare_tokens
+        from treadle.data.tokens.prepare import prepare_tokens
 
         count, pattern = (
             prepare_tokens(files, out, arguments.tokenizer, options, arguments.max_tokens, _learned),

@@ -21,7 +21,7 @@ class Arguments(ReadArguments, LoadArguments):
 
 def main(words: list[str]) -> None:
     arguments = parse(Arguments, "eval", words)
-    from treadle.report.console import confusions, in_words
+    from treadle.run.console import confusions, in_words
 
     options = values_of(arguments, ReadArguments) | ({"seq_len": arguments.seq_len} if arguments.seq_len else {})
     del options["data"]

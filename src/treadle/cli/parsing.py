@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 import tyro
 
 from treadle.errors import SettingsError, suggestion
-from treadle.settings.load import load, override, presets
+from treadle.recipes.presets import load, override, presets
 from treadle.settings.run import Settings
 from treadle.settings.values import changed, flag, flatten
 
@@ -89,7 +89,7 @@ def parse_recipe(command: str, words: Sequence[str], options: type[T] = _Nothing
             ("settings", Annotated[type(defaults), tyro.conf.arg(name="")], dataclasses.field(default=defaults)),
             ("options", Annotated[options, tyro.conf.arg(name="")], dataclasses.field(default_factory=options)),
         ],
-        namespace={"__doc__": sys.modules[f"treadle.settings.{defaults.recipe.partition('-')[0]}"].__doc__},
+        namespace={"__doc__": sys.modules[type(defaults).__module__].__doc__},
     )
     parsed: Any = tyro.cli(
         both, args=words[1:], prog=f"treadle {command} {words[0]}", config=(tyro.conf.AvoidSubcommands,)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from treadle.cli.parsing import parse_recipe
 from treadle.errors import InputError, SettingsError
-from treadle.settings.load import override
+from treadle.recipes.presets import override
 from treadle.settings.run import Settings
 from treadle.settings.values import Amount, Share
 
@@ -36,11 +36,11 @@ class Options:
 def main(words: list[str]) -> None:
     settings, options = parse_recipe("plan", words, Options)
     _check(settings, options)
-    from treadle import recipes
-    from treadle.report.mirrors import check_mirrors
-    from treadle.report.plan_text import plan_text
-    from treadle.scaling import hardware, minutes
-    from treadle.scaling.plan import plan
+    from treadle.analysis import hardware, minutes
+    from treadle.analysis.plan import plan
+    from treadle.analysis.plan_text import plan_text
+    from treadle.recipes import registry
+    from treadle.run.loggers import check_mirrors
 
     if options.devices:
         machines = hardware.elsewhere(settings, options.devices, options.device_memory)
@@ -48,14 +48,14 @@ def main(words: list[str]) -> None:
         machines = hardware.this_machine(settings)
         check_mirrors(settings)
     if settings.minutes is not None:
-        settings = minutes.choose_length(settings, Path(settings.out or f"runs/{settings.recipe}"), recipes.build)
+        settings = minutes.choose_length(settings, Path(settings.out or f"runs/{settings.recipe}"), registry.build)
     job, warnings = _build(settings)
     found = plan(job, machines, options.mfu)
     if settings.epochs is not None and found["data"] is None:
         warnings.append("This run's length is in epochs, so without data its steps, tokens and time mean nothing.")
     found["warnings"] += warnings
     if options.time and found["fits"]:
-        pace = minutes.measure_pace(override(settings, {"steps": job.steps}), recipes.build, seconds=3)
+        pace = minutes.measure_pace(override(settings, {"steps": job.steps}), registry.build, seconds=3)
         found["seconds"] = pace.seconds(job.steps)
     if found["layouts"]:
         found["command"] = _command(words, found["layouts"][0]["flags"], machines.ranks, hardware.GPUS_A_MACHINE)
@@ -77,17 +77,17 @@ def _build(settings: Settings) -> tuple["Job", list[str]]:
     """Only what the user named is downloaded. If the data needs the preset's tokenizer, it stays unread."""
     from huggingface_hub import constants
 
-    from treadle import recipes
-    from treadle.scaling.minutes import without_data
+    from treadle.analysis.minutes import without_data
+    from treadle.recipes import registry
 
     offline = constants.HF_HUB_OFFLINE
     constants.HF_HUB_OFFLINE = offline or not (settings.init or settings.tokenizer)
     try:
-        return recipes.build(settings), []
+        return registry.build(settings), []
     except InputError as error:
         if settings.init or settings.tokenizer or "LocalEntryNotFound" not in type(error.__cause__).__name__:
             raise
-        job = recipes.build(without_data(settings))
+        job = registry.build(without_data(settings))
         return job, [
             "The data was not read: the recipe's tokenizer is not here. To fetch it, name it with --tokenizer."
         ]

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import tyro
 
+from treadle.analysis.compare import Method, compare
+from treadle.analysis.runs import find_runs
 from treadle.cli.parsing import parse
 from treadle.errors import InputError
-from treadle.files import write_text
-from treadle.report.runs import find_runs
-from treadle.scaling.compare import Method, compare
+from treadle.storage.files import write_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ def main(words: list[str]) -> None:
     runs = find_runs(arguments.runs, arguments.baseline_folders)
     judged = [run for run in runs if run.status == "done" or arguments.baseline]
     comparison = compare(judged, arguments) if judged else None
-    from treadle.report.page import render
+    from treadle.analysis.page import render
 
     write_text(out, render(runs, comparison))
     print(out)

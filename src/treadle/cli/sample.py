@@ -5,8 +5,8 @@ from pathlib import Path
 
 from treadle.cli.parsing import LoadArguments, parse, values_of
 from treadle.errors import SettingsError
-from treadle.files import read_text
 from treadle.settings.sampling import Sampling
+from treadle.storage.files import read_text
 
 
 @dataclass(frozen=True, kw_only=True)

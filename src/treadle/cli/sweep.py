@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import tyro
 
+from treadle.analysis.sweep import grid
 from treadle.cli.parsing import parse_recipe
 from treadle.errors import InputError, RunFailed, SettingsError, TreadleError, notice
-from treadle.scaling.sweep import grid
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,12 +19,13 @@ class Options:
 def main(words: list[str]) -> None:
     base, options = parse_recipe("sweep", words, Options)
     points = grid(base, options.vary)
-    from treadle import api, recipes
+    from treadle import api
+    from treadle.analysis.compare import Method, compare
+    from treadle.analysis.compare_text import comparison_text
+    from treadle.analysis.runs import find_runs
     from treadle.ops import device as devices
     from treadle.parallel.launch import is_worker
-    from treadle.report.comparison import comparison_text
-    from treadle.report.runs import find_runs
-    from treadle.scaling.compare import Method, compare
+    from treadle.recipes import registry
 
     if is_worker():  # after a failure, its ranks could not agree on how to go on
         raise SettingsError("A sweep starts each run's ranks itself. Run it without torchrun, and give --ranks.")
@@ -33,7 +34,7 @@ def main(words: list[str]) -> None:
         notice(f"Run {number} of {len(points)}: {point.name}")
         try:
             devices.forget_peak_memory(devices.choose(point.settings.device))
-            status = api.train(point.sized(recipes.build))["status"]
+            status = api.train(point.sized(registry.build))["status"]
         except Exception as error:
             notice(str(error) if isinstance(error, TreadleError) else traceback.format_exc())
             failures[point.name] = (isinstance(error, InputError), str(error).partition("\n")[0])

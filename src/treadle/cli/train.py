@@ -11,7 +11,7 @@ def main(words: list[str]) -> None:
     settings, _ = parse_recipe("train", words)
     from treadle import api
     from treadle.parallel.launch import is_worker
-    from treadle.report.console import confusions, in_words
+    from treadle.run.console import confusions, in_words
 
     if settings.ranks > 1:
         os.environ.setdefault("TREADLE_COMMAND", json.dumps(sys.argv))  # the ranks record what the user typed

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from treadle.batch import PADDING, Batch
-from treadle.data.store import Tokens
 from treadle.data.stream import Rows
+from treadle.data.tokens.store import Tokens
 from treadle.seeds import numpy_generator
 
 MAX_HELD_OUT = 2**22

@@ -9,14 +9,14 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from treadle.data.conversations import KINDS, account, open_conversations
+from treadle.data.chat.conversations import KINDS, account, open_conversations
+from treadle.data.chat.targets import messages_of
+from treadle.data.chat.templates import Message, Template
 from treadle.data.packing import Packed
-from treadle.data.records import ReadOptions, Record
-from treadle.data.sources import Source
+from treadle.data.read.records import ReadOptions, Record
+from treadle.data.read.sources import Source
 from treadle.data.stream import Rows
-from treadle.data.targets import messages_of
-from treadle.data.templates import Message, Template
-from treadle.data.tokenizer import Tokenizer
+from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, notice
 from treadle.settings.run import Settings
 

@@ -9,18 +9,18 @@ import torch
 from tokenizers.decoders import DecodeStream
 
 from treadle.batch import Batch
-from treadle.data.records import Kind, ReadOptions, Record, read_records
-from treadle.data.sources import Source, find_sources
-from treadle.data.store import open_source, record_files
+from treadle.data.read.records import Kind, ReadOptions, Record, read_records
+from treadle.data.read.sources import Source, find_sources
 from treadle.data.stream import Rows
+from treadle.data.tokens.store import open_source, record_files
 from treadle.data.windows import Span
 from treadle.errors import InputError
 from treadle.generate import generate
 from treadle.inference.base import LoadedModel
 from treadle.objectives.tokens import TokenObjective
 from treadle.ops.loss import log_probabilities
-from treadle.recipes.parts import check_length
-from treadle.recipes.text import covering
+from treadle.recipes.common import check_length
+from treadle.recipes.pretrain.corpus import covering
 from treadle.settings.run import Settings
 from treadle.settings.sampling import Sampling
 from treadle.settings.values import changed

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from treadle.data.tokenizer import Tokenizer
+from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, SettingsError, notice
-from treadle.files import check_format, read_json, replacing, write_json
-from treadle.models import decoder_formats
 from treadle.models.base import Model
-from treadle.models.decoder import Decoder
-from treadle.models.pt_import import read_pt
+from treadle.models.decoder import formats as decoder_formats
+from treadle.models.decoder.model import Decoder
+from treadle.models.decoder.pt_import import read_pt
 from treadle.models.weights import Weights, check_names, model_tensors, read_weights
 from treadle.settings.values import changed, checked, flag
+from treadle.storage.files import check_format, read_json, replacing, write_json
 
 C = TypeVar("C")
 
@@ -22,9 +22,9 @@ FORMAT_VERSION = 1
 USAGE_FILE = "treadle.json"
 
 # Each of these modules of treadle.models has open_folder(folder, config, opening) -> (model, weights).
-BY_MODEL_TYPE = {"grug_moe": "moe", "dory": "looped", "kbert": "encoder"}
-BY_FILE = {"adapter_config.json": "lora", "writer.json": "writer_formats"}
-OTHERWISE = "wrapper"
+BY_MODEL_TYPE = {"grug_moe": "moe.model", "dory": "looped.model", "kbert": "encoder.model"}
+BY_FILE = {"adapter_config.json": "lora", "writer.json": "writer.formats"}
+OTHERWISE = "hf.causal"
 
 
 @dataclass(frozen=True)

@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from treadle.data.hub import locate
 from treadle.errors import InputError, SettingsError, suggestion
-from treadle.files import check_format, read_json, write_json
 from treadle.models.base import Model
 from treadle.models.folder import Opening, Stored, open_model
 from treadle.models.low_rank import LowRank
 from treadle.models.parameters import Linear, Role, specs
 from treadle.models.weights import Weights, derived, in_dtype, model_tensors, read_file, write_file
+from treadle.storage.files import check_format, read_json, write_json
+from treadle.storage.hub import locate
 
 FORMAT_VERSION = 1
 CONFIG_FILE, WEIGHTS_FILE, BASE_FILE = "adapter_config.json", "adapter_model.safetensors", "adapter_base.json"

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from treadle.errors import InputError
-from treadle.files import read_json, write_json
+from treadle.storage.files import read_json, write_json
 
 Weights = dict[str, Callable[[], Tensor]]
 

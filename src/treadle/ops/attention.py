@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.batch import PADDING
-from treadle.ops.blocked_attention import blocked_attention
+from treadle.ops.cpu.blocked_attention import blocked_attention
 from treadle.ops.layers import by_hand
 from treadle.ops.twins import slow
 

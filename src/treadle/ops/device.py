@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from treadle.errors import SettingsError
-from treadle.ops.heap import keep_freed_memory
+from treadle.ops.cpu.heap import keep_freed_memory
 
 PEAK_FLOPS = {"H100 80GB HBM3": 989.5e12, "H100 SXM": 989.5e12, "H200": 989.5e12, "A100": 312e12}
 """Dense bf16 peaks by a part of the device's name. The PCIe and NVL cards are slower, so they are unknown."""

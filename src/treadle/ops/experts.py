@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.ops.gradients import Gradients
-from treadle.ops.heap import fresh
+from treadle.ops.cpu.gradients import Gradients
+from treadle.ops.cpu.heap import fresh
 from treadle.ops.layers import at_least_fp32, collector_of, product_dtype
-from treadle.ops.ranges import named
+from treadle.ops.profiling import named
 from treadle.ops.twins import slow
 
 NONE = -1

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from treadle.ops.gradients import Gradients, collector
-from treadle.ops.heap import fresh
+from treadle.ops.cpu.gradients import Gradients, collector
+from treadle.ops.cpu.heap import fresh
 from treadle.ops.twins import slow
 
 DIRECT_VALUES = 2**15

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.ops.gradients import Gradients
-from treadle.ops.heap import fresh
+from treadle.ops.cpu.gradients import Gradients
+from treadle.ops.cpu.heap import fresh
 from treadle.ops.layers import at_least_fp32, by_hand, collector_of, product_dtype
 from treadle.ops.twins import slow
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from treadle.ops.heap import fresh
+from treadle.ops.cpu.heap import fresh
 from treadle.ops.layers import by_hand
 
 

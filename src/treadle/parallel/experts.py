@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.ops.experts import NONE
-from treadle.ops.ranges import named
+from treadle.ops.profiling import named
 from treadle.parallel.recompute import kept
 
 Move = Callable[[Tensor], Tensor]

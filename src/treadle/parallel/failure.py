@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from treadle.errors import RunFailed, TreadleError
-from treadle.files import read_json, write_json
+from treadle.storage.files import read_json, write_json
 
 REPORTS = "TREADLE_FAILURES"
 """Names the folder in which the launcher of --ranks looks for errors."""

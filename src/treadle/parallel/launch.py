@@ -20,11 +20,11 @@ import torch.distributed as dist
 
 from treadle import collectives
 from treadle.errors import RunFailed, SettingsError, TreadleError, notice
-from treadle.files import write_json
 from treadle.ops import device as devices
 from treadle.parallel.failure import REPORTS, first_failure
 from treadle.settings.run import Settings
 from treadle.settings.values import flatten
+from treadle.storage.files import write_json
 
 _LAUNCHER = "TREADLE_LAUNCHER"
 _HEARD = "TREADLE_HEARD"

@@ -20,15 +20,15 @@ from treadle.models.placing import place
 from treadle.models.weights import Weights, model_tensors
 from treadle.objectives.base import Objective
 from treadle.ops import device as devices
-from treadle.ops.gradients import Gradients
-from treadle.ops.ranges import named
+from treadle.ops.cpu.gradients import Gradients
+from treadle.ops.cpu.workers import Workers
+from treadle.ops.profiling import named
 from treadle.ops.twins import slow
 from treadle.optim.optimizer import Optimizer
-from treadle.parallel.copies import Copies
+from treadle.parallel.all_reduce import Copies
 from treadle.parallel.grid import Grid, make_grid
 from treadle.parallel.microbatch import choose_microbatching, state_bytes
 from treadle.parallel.recompute import recomputed
-from treadle.parallel.workers import Workers
 from treadle.settings.run import Settings
 
 Read = Callable[[int, int], Batch]

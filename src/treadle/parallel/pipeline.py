@@ -14,7 +14,7 @@ from torch.distributed import pipelining
 from treadle.batch import PADDING, Batch
 from treadle.models.base import Chain, Output, run_blocks
 from treadle.ops import device as devices
-from treadle.ops.ranges import named
+from treadle.ops.profiling import named
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.layout import Read, add, as_sums, weigh
 from treadle.parallel.sharded import Sharded

@@ -17,11 +17,11 @@ from torch.distributed.tensor import DTensor, Shard
 from treadle import collectives
 from treadle.batch import Batch
 from treadle.data.stream import Rows
-from treadle.models.moe import Experts
+from treadle.models.moe.model import Experts
 from treadle.models.parameters import specs
 from treadle.models.placing import starting_values
 from treadle.models.weights import Weights, model_tensors
-from treadle.ops.heap import return_freed_memory
+from treadle.ops.cpu.heap import return_freed_memory
 from treadle.parallel.experts import Dispatch
 from treadle.parallel.grid import AXES
 from treadle.parallel.layout import Layout, Read

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from treadle.data.mixture import Mixture
-from treadle.data.sources import Source, find_sources, split_name
+from treadle.data.read.sources import Source, find_sources, split_name
 from treadle.data.stream import BatchSizes, ByEpoch, Endless, Epochs, Joined, Rows, Stream
 from treadle.errors import SettingsError, notice, suggestion
 from treadle.settings.mixture import stage_start

@@ -1,0 +1,1 @@
+"""Plans, benchmarks, sweeps and comparisons of runs, and their pages."""

@@ -1,0 +1,205 @@
+"""Chat templates: messages to text as transformers renders them, and that text to ids."""
+
+import functools
+import json
+import re
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2.ext
+import jinja2.sandbox
+import numpy as np
+import tokenizers
+
+from treadle.data.tokens.tokenizer import Tokenizer
+from treadle.errors import InputError, notice
+from treadle.storage.files import read_text
+
+Message = dict[str, Any]
+
+DEFAULT_TEMPLATE = r"""
+{%- set opening = '<|im_start|>' if eos_token == '<|im_end|>' else '### ' %}
+{%- if tools %}
+    {{- opening + 'tools\n' }}
+    {%- for tool in tools %}{{ tool | tojson + ('' if loop.last else '\n') }}{% endfor %}
+    {{- eos_token + '\n' }}
+{%- endif %}
+{%- for message in messages %}
+    {{- opening + message.role + '\n' }}
+    {%- if message.reasoning_content %}{{ '<think>\n' + message.reasoning_content + '\n</think>\n' }}{% endif %}
+    {{- message.content or '' }}
+    {%- for call in message.tool_calls or [] %}
+        {%- set shown = {'name': call.function.name, 'arguments': call.function.arguments} %}
+        {{- ('\n' if message.content or not loop.first else '') + '<tool_call>' + shown | tojson + '</tool_call>' }}
+    {%- endfor %}
+    {{- eos_token + '\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ opening + 'assistant\n' }}{% endif %}
+""".strip()
+
+# Stand-ins for a special token: as the template wrote it, and as a message quoted it. Digits pass through every filter
+# and normaliser unchanged, and these cannot be in the data. They never show in a result.
+_CONTROL, _QUOTED = (str(10**23 + secrets.randbelow(10**23)) for _ in range(2))
+_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
+
+
+def with_template(tokenizer: Tokenizer, file: str | None = None) -> Tokenizer:
+    """The tokenizer with the template in `file`, else its own, else the default. It is saved with the tokenizer."""
+    if file is None and tokenizer.config.get("chat_template"):
+        return tokenizer
+    if file not in (None, "default"):
+        source = read_text(Path(str(file)).expanduser())
+    elif tokenizer.eos_id is None:
+        raise InputError(
+            f"The tokenizer {tokenizer.name} has no end-of-text token, so nothing could end a reply. "
+            "Start from a model whose tokenizer has one."
+        )
+    else:
+        source = "{{- bos_token }}\n" * (tokenizer.start_ids == [tokenizer.special_id("bos")]) + DEFAULT_TEMPLATE
+    if file is None:
+        notice(
+            "The model has no chat template, so it gets treadle's default: a line that names the role, the text, "
+            f"then {tokenizer.special('eos')}."
+        )
+    config = tokenizer.config | {"chat_template": source}
+    return Tokenizer(tokenizer.backend, config, tokenizer.name)
+
+
+class Template:
+    """A tokenizer's chat template. Only what the template itself writes can become a special token."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, variables: Mapping[str, Any] | None = None, file: str | None = None
+    ) -> None:
+        """`file` and the default are as for `with_template`."""
+        self.tokenizer = tokenizer = with_template(tokenizer, file)
+        self.name = f"The chat template {file}" if file else f"The chat template of {tokenizer.name}"
+        stored = tokenizer.config["chat_template"]
+        named = {entry["name"]: entry["template"] for entry in stored} if isinstance(stored, list) else stored
+        self.sources: dict[str, str] = {"default": named} if isinstance(named, str) else named
+        if taken := {"messages", "add_generation_prompt"} & set(variables or ()):
+            raise InputError(f"--template-kwargs cannot set {taken.pop()}, which comes from the data. Leave it out.")
+        roles = {f"{role}_token": token for role in _ROLES if (token := tokenizer.special(role))}
+        self.variables = {"tools": None, "documents": None, **roles, **(variables or {})}
+        environment = _environment()
+        try:
+            self._compiled = {name: environment.from_string(source) for name, source in self.sources.items()}
+        except jinja2.TemplateSyntaxError as error:
+            raise InputError(f"{self.name}, line {error.lineno}: {error.message} Mend it.") from error
+        self._added = tokenizer.backend.get_added_tokens_decoder()
+        self._specials = {token.content: index for index, token in self._added.items() if token.special}
+        for token in roles.values():
+            if (index := tokenizer.backend.token_to_id(token)) is not None:
+                self._specials[token] = index
+        spelled = "|".join(map(re.escape, sorted(self._specials, key=len, reverse=True))) or "(?!)"
+        self._special, self._either = re.compile(spelled), re.compile(rf"{_QUOTED}(\d{{8}})|{spelled}")
+
+    def render(self, messages: Sequence[Message], tools: Any = None, *, prompt: bool = False, place: str = "") -> str:
+        """Text for `encode`, with stand-ins for its special tokens. `prompt` adds what opens the assistant's turn."""
+        given = {"messages": [_with_reasoning(message) for message in messages]} | ({"tools": tools} if tools else {})
+        name = "tool_use" if tools and "tool_use" in self._compiled else "default"
+        try:
+            text = self._compiled[name].render(self.variables | self._quoted(given), add_generation_prompt=prompt)
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise InputError(
+                f"{place + ': ' if place else ''}{self.name} cannot render this conversation: {error}. "
+                "Change the conversation, or give another template with --template FILE."
+            ) from error
+        spell: Any = self.tokenizer.backend.id_to_token
+        return self._either.sub(lambda m: spell(int(m[1])) if m[1] else f"{_CONTROL}{self._specials[m[0]]:08}", text)
+
+    def encode(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each rendered text, its ids [N] and the characters that each covers [N, 2]. Nothing is added."""
+        backend, real_ids = self._encoder
+        for encoding in backend.encode_batch(texts, add_special_tokens=False):
+            yield real_ids[encoding.ids], np.array(encoding.offsets, np.int64).reshape(-1, 2)
+
+    def ids(
+        self, messages: Sequence[Message], tools: Any = None, *, prompt: bool = False, place: str = ""
+    ) -> list[int]:
+        return next(self.encode([self.render(messages, tools, prompt=prompt, place=place)]))[0].tolist()
+
+    @functools.cached_property
+    def end_id(self) -> int:
+        """The token that ends a reply."""
+        text = self.render([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Goodbye"}])
+        ids, spans = next(self.encode([text.rstrip()]))
+        after = ids[spans[:, 0] >= text.rfind("Goodbye") + len("Goodbye")].tolist() if "Goodbye" in text else []
+        markers = [i for i in after if i in self._specials.values()] + [i for i in after[-1:] if i in self._added]
+        markers = [i for i in markers if i != self.tokenizer.special_id("unk") or i == self.tokenizer.eos_id]
+        if not markers:
+            raise InputError(
+                f"{self.name} does not write a reply and then a special token of this vocabulary, so the model could "
+                "not learn to stop. Give a template that ends each reply with {{ eos_token }}, or --template default."
+            )
+        return markers[0]
+
+    def _quoted(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._special.sub(lambda found: f"{_QUOTED}{self._specials[found[0]]:08}", value)
+        if isinstance(value, dict):
+            return {self._quoted(key): self._quoted(item) for key, item in value.items()}
+        return [self._quoted(item) for item in value] if isinstance(value, list) else value
+
+    @functools.cached_property
+    def _encoder(self) -> tuple[tokenizers.Tokenizer, np.ndarray]:
+        """A copy of the tokenizer that knows special tokens only by their stand-ins, and the true id of each id."""
+        stored = self.tokenizer.backend.to_str()
+        if isinstance(self.tokenizer.backend.model, tokenizers.models.Unigram):  # it finds any piece that is spelled
+            described = json.loads(stored)
+            pieces = described["model"]["vocab"]
+            pieces[:] = [[piece, -1e6 if piece in self._specials else score] for piece, score in pieces]
+            stored = json.dumps(described)
+        backend = tokenizers.Tokenizer.from_str(stored)
+        backend.post_processor = tokenizers.processors.Sequence([])  # some trim the spaces from a token's span
+        stand_ins, originals = {}, []
+        for text, index in self._specials.items():
+            token = self._added.get(index, tokenizers.AddedToken(text, normalized=False))
+            manner = {key: getattr(token, key) for key in ("lstrip", "rstrip", "single_word", "normalized")}
+            stand_ins[index] = tokenizers.AddedToken(f"{_CONTROL}{index:08}", **manner)
+            originals.append(tokenizers.AddedToken(text, special=True, **manner))
+        backend.add_special_tokens(originals)
+        backend.add_tokens(list(stand_ins.values()))
+        backend.encode_special_tokens = True
+        places: list[Any] = [backend.token_to_id(token.content) for token in stand_ins.values()]
+        real_ids = np.arange(max([self.tokenizer.size, *places]) + 1, dtype=np.uint32)
+        real_ids[places] = list(stand_ins)
+        return backend, real_ids
+
+
+def _with_reasoning(message: Message) -> Message:
+    """Templates differ in what they call it."""
+    reasoning = message.get("reasoning_content")
+    return message if reasoning is None else {"thinking": reasoning, **message}
+
+
+class _Generation(jinja2.ext.Extension):
+    """{% generation %} marks replies for other trainers. It changes no text, and targets are found without it."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
+        line = next(parser.stream).lineno
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _environment() -> jinja2.Environment:
+    """A template may come from anywhere, so it runs in the sandbox."""
+
+    def refuse(message: str) -> None:
+        raise jinja2.TemplateError(message)
+
+    def to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+    extensions = [_Generation, jinja2.ext.loopcontrols]
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=extensions
+    )
+    environment.filters["tojson"] = to_json  # Jinja's own escapes HTML
+    # One moment for all renderings, or midnight could fall between a prompt and its reply.
+    environment.globals |= {"raise_exception": refuse, "strftime_now": datetime.now().strftime}
+    return environment

@@ -1,0 +1,176 @@
+"""Flat files of token ids that other trainers also read and write: HDF5, and .bin with or without a header."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.data.read.sources import local_copy, open_binary
+from treadle.errors import InputError, import_extra
+from treadle.storage.files import check_format, replacing
+
+FORMAT_VERSION = 1
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+HEADER_BYTES = 1024
+BIN_MAGIC = 20240520
+BIN_LAYOUTS = {BIN_MAGIC: (1, "<u2"), 20240801: (7, "<u4")}
+"""From the header's first word to its second, the version, and the type of a token."""
+MAX_CHUNK_BYTES = 256 << 20
+"""HDF5 reads a chunk whole, however few of its tokens are wanted."""
+
+
+@dataclass
+class TokenFile:
+    path: str
+    tokens: Any
+    """Has a length, and slices to a numpy array. Never in memory whole."""
+    tokenizer: str | None = None
+    eos_id: int | None = None
+
+
+def is_token_file(path: str) -> bool:
+    if str(path).lower().endswith((".bin", ".h5", ".hdf5")):
+        return True
+    with open_binary(str(path)) as file:
+        magic = file.read(8)
+    return magic == HDF5_MAGIC or int.from_bytes(magic[:4], "little") in BIN_LAYOUTS
+
+
+def open_token_file(path: str) -> TokenFile:
+    path = str(path)
+    local = local_copy(path)
+    with open_binary(str(local)) as file:
+        start = file.read(HEADER_BYTES)
+    if not start:
+        raise InputError(f"{path}: the file is empty. Prepare it again.")
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the data. Fetch the data with: git lfs pull")
+    if start.startswith(HDF5_MAGIC) or path.lower().endswith((".h5", ".hdf5")):
+        return _open_hdf5(path, local)
+    return TokenFile(path, _map_bin(path, local, start))
+
+
+def _map_bin(path: str, local: Path, start: bytes) -> np.ndarray:
+    size = local.stat().st_size
+    magic, version, count = map(int, np.frombuffer(start.ljust(12, b"\0")[:12], "<i4"))
+    # Real tokens never run to 500 zeros, so that is a header whatever its first word.
+    if magic in BIN_LAYOUTS or (len(start) == HEADER_BYTES and not any(start[12:])):
+        if magic not in BIN_LAYOUTS:
+            raise InputError(f"{path}: the header's magic number is {magic}, not {BIN_MAGIC}. Prepare it again.")
+        expected, dtype = BIN_LAYOUTS[magic]
+        if version != expected:
+            raise InputError(f"{path}: the header's version is {version}, not {expected}. Prepare it again.")
+        if count <= 0 or size != HEADER_BYTES + count * np.dtype(dtype).itemsize:
+            raise InputError(
+                f"{path}: the header claims {count:,} tokens, but the file's size is {size:,} bytes. "
+                "It is empty, cut off or damaged: copy or prepare it again."
+            )
+        return np.memmap(local, dtype, "r", HEADER_BYTES)
+    if start.startswith((b"PK\x03\x04", b"\x93NUMPY", b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd")):
+        raise InputError(f"{path} is an archive, an array or a model, not bare uint16 ids. Write them with tofile().")
+    if size % 2:
+        raise InputError(f"{path}: its size, {size:,} bytes, is odd, so it is cut off or not uint16. Prepare it again.")
+    words = np.frombuffer(start, "<u2")
+    if len(words) >= 64 and words[1::2].max() < 4 < words[::2].max():
+        raise InputError(f"{path}: the ids seem wider than 16 bits, and no header says so. Save them as HDF5.")
+    return np.memmap(local, "<u2", "r")
+
+
+class _Hdf5Tokens:
+    """The dataset `tokens`. A handle does not survive a fork, so each process opens its own."""
+
+    def __init__(self, path: str, local: Path, length: int) -> None:
+        self.path, self.local, self.length = path, local, length
+        self._opened: tuple[int, Any] = (0, None)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        try:
+            if self._opened[0] != os.getpid():
+                self._opened = os.getpid(), _h5py().File(self.local, "r")["tokens"]
+            return self._opened[1][index]
+        except (OSError, RuntimeError) as error:
+            raise _damaged(self.path, error) from error
+
+
+def _h5py() -> Any:
+    return import_extra("h5py", "hdf5", "An HDF5 file")
+
+
+def _damaged(path: str, error: Exception) -> InputError:
+    return InputError(f"{path}: not a whole HDF5 file ({error}). Copy or prepare it again.")
+
+
+def _open_hdf5(path: str, local: Path) -> TokenFile:
+    h5py = _h5py()
+    try:
+        with h5py.File(local, "r") as file:
+            if not isinstance(file.get("tokens", getlink=True), h5py.HardLink) or not hasattr(file["tokens"], "shape"):
+                raise InputError(f"{path}: has no dataset named 'tokens', only {list(file)[:20]}. Rename the ids.")
+            dataset = file["tokens"]
+            _check_dataset(path, dataset, local.stat().st_size)
+            notes = {**file.attrs, **dataset.attrs}
+            check_format({"format_version": int(notes.get("format_version", 1))}, FORMAT_VERSION, path)
+            name, eos_id = notes.get("tokenizer"), notes.get("eos_id")
+            name = name.decode() if isinstance(name, bytes) else name
+            tokens: Any = _Hdf5Tokens(path, local, len(dataset))
+            if dataset.chunks is None and (offset := dataset.id.get_offset()):  # one run of bytes: mapping is faster
+                tokens = np.memmap(local, dataset.dtype, "r", offset, dataset.shape)
+            return TokenFile(path, tokens, None if name is None else str(name), None if eos_id is None else int(eos_id))
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
+        raise _damaged(path, error) from error
+
+
+def _check_dataset(path: str, dataset: Any, file_size: int) -> None:
+    if dataset.ndim != 1 or dataset.dtype.kind not in "iu" or not dataset.size:
+        raise InputError(
+            f"{path}: 'tokens' is {dataset.dtype} of shape {dataset.shape}. "
+            "It must be one-dimensional (rank 1), of an integer type, and not empty."
+        )
+    if dataset.external or dataset.is_virtual:
+        raise InputError(f"{path}: 'tokens' points into other files. Store the ids in this one.")
+    if dataset.chunks is None:
+        whole = dataset.nbytes <= min(dataset.id.get_storage_size(), file_size)
+    else:
+        if dataset.chunks[0] * dataset.dtype.itemsize > MAX_CHUNK_BYTES:
+            raise InputError(f"{path}: its chunks pass the limit of {MAX_CHUNK_BYTES >> 20} MB. Use smaller ones.")
+        whole = dataset.id.get_num_chunks() * dataset.chunks[0] >= len(dataset)
+    if not whole:  # HDF5 would read what was never written as zeros
+        raise InputError(f"{path}: claims {len(dataset):,} tokens, but not all were written. Prepare it again.")
+
+
+def write_hdf5(path: Path, chunks: Iterable[np.ndarray], tokenizer: str | None, eos_id: int | None) -> int:
+    """Returns the number of tokens."""
+    with replacing(path) as scratch, _h5py().File(scratch, "w") as file:
+        dataset = file.create_dataset("tokens", (0,), "<i4", maxshape=(None,), chunks=(1 << 14,))
+        for chunk in filter(len, chunks):
+            dataset.resize((len(dataset) + len(chunk),))
+            dataset[-len(chunk) :] = chunk
+        notes = {"format_version": FORMAT_VERSION, "tokenizer": tokenizer, "eos_id": eos_id}
+        for holder in (file, dataset):
+            holder.attrs.update({key: value for key, value in notes.items() if value is not None})
+        return len(dataset)
+
+
+def written_here(path: Path) -> bool:
+    """True if `write_hdf5` made the file, and nothing was added since."""
+    try:
+        with _h5py().File(path, "r") as file:
+            return list(file) == ["tokens"] and "format_version" in file.attrs
+    except OSError:
+        return False
+
+
+def write_bin(path: Path, tokens: np.ndarray) -> None:
+    if len(tokens) >= 1 << 31 or (len(tokens) and not 0 <= tokens.min() <= tokens.max() < 1 << 16):
+        raise InputError(f"{path}: a shard holds fewer than 2**31 ids, each from 0 to 65,535. Use HDF5 for others.")
+    header = np.zeros(HEADER_BYTES // 4, "<i4")
+    header[:3] = BIN_MAGIC, BIN_LAYOUTS[BIN_MAGIC][0], len(tokens)
+    with replacing(path) as scratch, scratch.open("wb") as file:
+        file.write(header.tobytes())
+        file.write(np.ascontiguousarray(tokens, "<u2").data)

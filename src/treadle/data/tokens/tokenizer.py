@@ -1,0 +1,170 @@
+"""Text to ids and back. Bytes, learned and Hub tokenizers are one class, and all save as transformers reads them."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+
+from treadle.errors import InputError, notice
+from treadle.storage.files import read_json, read_text, write_json
+from treadle.storage.hub import locate
+
+END_OF_TEXT = {"eos_token": "<|endoftext|>"}
+TEMPLATE_FILE = "chat_template.jinja"
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, config: Mapping[str, Any], name: str) -> None:
+        """`config` is as in tokenizer_config.json: special tokens by role, and the chat template."""
+        self.backend, self.config, self.name = backend, dict(config), name
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True  # text that spells a special token stays text
+
+    @staticmethod
+    def named(name: str, vocab_size: int | None = None) -> Tokenizer:
+        """`bytes`, a path or a Hub name. A vocabulary of exactly 256 has no room for a token that ends a text."""
+        if name == "bytes":
+            return Tokenizer.of_bytes({} if vocab_size == 256 else END_OF_TEXT)
+        return Tokenizer.load(name)
+
+    @staticmethod
+    def load(name: str | Path) -> Tokenizer:
+        path = locate(name, weights=False)
+        file = path if path.is_file() else path / "tokenizer.json"
+        if not file.exists():
+            raise InputError(
+                f"{name} has no tokenizer.json. Name another with --tokenizer, or convert this one: "
+                "AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)."
+            )
+        text = read_text(file)
+        try:
+            backend = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"{file}: not a tokenizer ({error}). Copy or download it again.") from error
+        config: dict[str, Any] = {}
+        for extra in (file.with_name("special_tokens_map.json"), file.with_name("tokenizer_config.json")):
+            config |= read_json(extra) if extra.exists() else {}
+        if file.with_name(TEMPLATE_FILE).exists():
+            config["chat_template"] = read_text(file.with_name(TEMPLATE_FILE))
+        if "eos_token" not in config and backend.token_to_id(END_OF_TEXT["eos_token"]) is not None:
+            config |= END_OF_TEXT  # GPT-2 leaves it to its Python class
+        return Tokenizer(backend, config, str(name))
+
+    @staticmethod
+    def of_bytes(specials: Mapping[str, str] = END_OF_TEXT) -> Tokenizer:
+        """A byte's id is its value. The special tokens follow."""
+        printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+        others = [byte for byte in range(256) if byte not in printable]
+        symbols = {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
+        backend = _byte_level(models.BPE(symbols, []), split_words=False)
+        backend.add_special_tokens(list(dict.fromkeys(specials.values())))
+        return Tokenizer(backend, specials, "bytes")
+
+    @staticmethod
+    def learn(
+        texts: Iterable[str], size: int, specials: Mapping[str, str] = END_OF_TEXT, lowercase: bool = False
+    ) -> Tokenizer:
+        """Byte-level BPE with at most `size` ids."""
+        backend = _byte_level(models.BPE(), split_words=True)
+        if lowercase:
+            backend.normalizer = tokenizers.normalizers.Lowercase()
+        trainer = trainers.BpeTrainer(
+            vocab_size=size,
+            min_frequency=2,
+            special_tokens=list(dict.fromkeys(specials.values())),
+            initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+            show_progress=False,
+        )
+        backend.train_from_iterator(texts, trainer)
+        return Tokenizer(backend, specials, f"bpe:{size}")
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
+        config = {"tokenizer_class": "PreTrainedTokenizerFast", **self.config}
+        if config["tokenizer_class"] in ("GPT2Tokenizer", "GPT2TokenizerFast"):
+            config["tokenizer_class"] = "PreTrainedTokenizerFast"  # GPT-2's class ignores how the file splits text
+        if isinstance(config.get("chat_template"), str):
+            (folder / TEMPLATE_FILE).write_text(config.pop("chat_template"), encoding="utf-8")
+        write_json(folder / "tokenizer_config.json", config)
+        family = read_json(folder / "config.json").get("model_type") if (folder / "config.json").exists() else None
+        if family == "qwen2" and not config["tokenizer_class"].startswith("Qwen2"):
+            notice(
+                "Warning: beside a Qwen2 model, AutoTokenizer splits text by Qwen's rules, and so gives other ids than "
+                "this tokenizer. Open it with PreTrainedTokenizerFast.from_pretrained."
+            )
+
+    @functools.cached_property
+    def size(self) -> int:
+        """One more than the largest id, added tokens included."""
+        return max(self.backend.get_vocab().values()) + 1
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(f"{self.backend.to_str()} {self.eos_id}".encode()).hexdigest()
+
+    def special(self, role: str) -> str | None:
+        """The text of the token with a role such as "eos" or "mask"."""
+        token = self.config.get(f"{role}_token")
+        return token.get("content") if isinstance(token, dict) else token
+
+    def special_id(self, role: str) -> int | None:
+        token = self.special(role)
+        return None if token is None else self.backend.token_to_id(token)
+
+    @property
+    def eos_id(self) -> int | None:
+        return self.special_id("eos")
+
+    @functools.cached_property
+    def start_ids(self) -> list[int]:
+        """What the tokenizer puts before a text, such as Llama's BOS. Documents and prompts both begin with it."""
+        marked = self.backend.encode("a")
+        return marked.ids[: marked.special_tokens_mask.index(0)] if 0 in marked.special_tokens_mask else []
+
+    def encode(self, text: str) -> list[int]:
+        """With no special token added."""
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def encode_many(self, texts: Sequence[str]) -> list[list[int]]:
+        """The same on all cores."""
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int], specials: bool = False) -> str:
+        return self.backend.decode(list(ids), skip_special_tokens=not specials)
+
+    @functools.cached_property
+    def byte_lengths(self) -> np.ndarray:
+        """How many bytes of text each id stands for. Decoding single tokens would miscount parts of characters."""
+        decoder = json.dumps(json.loads(self.backend.to_str())["decoder"])
+
+        def length(token: str) -> int:
+            if "ByteLevel" in decoder:
+                return len(token)
+            if "WordPiece" in decoder:
+                return len(token.encode()) + (-2 if token.startswith("##") else 1)
+            return 1 if re.fullmatch(r"<0x[0-9A-F]{2}>", token) else len(token.replace("▁", " ").encode())
+
+        lengths = np.zeros(self.size, dtype=np.int64)
+        for token, index in self.backend.get_vocab().items():
+            lengths[index] = length(token)
+        for index, added in self.backend.get_added_tokens_decoder().items():
+            lengths[index] = 0 if added.special else len(added.content.encode())
+        return lengths
+
+
+def _byte_level(model: models.Model, split_words: bool) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split_words)
+    backend.decoder = decoders.ByteLevel()
+    return backend

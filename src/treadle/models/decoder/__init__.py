@@ -1,0 +1,1 @@
+"""The dense decoder: GPT-2, Llama, Mistral, Qwen2 and Qwen3."""

@@ -1,0 +1,55 @@
+"""The shape of the bidirectional encoder."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from treadle.errors import SettingsError
+from treadle.models.decoder.config import check_divides
+from treadle.settings.values import Amount, Count, Size
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderModelSettings:
+    """The architecture. With --init it is that model's."""
+
+    vocab_size: Size | None = None
+    """Rows of the embedding. Default: the tokenizer's size, rounded up to a multiple of 256."""
+    num_hidden_layers: Size = 20
+    """Blocks; a multiple of 4."""
+    hidden_size: Size = 768
+    """Width of the residual stream."""
+    num_attention_heads: Size = 6
+    """Their size must be a multiple of 4, and at least 8."""
+    intermediate_size: Size = 2048
+    """Inner width of the MLP."""
+    logit_cap: Amount | None = 15.0
+    """The logits of masked tokens stay within plus and minus this."""
+    cls_token_id: Count | None = None
+    """Begins a document. This and the next three are the tokenizer's; give them for ids that have none."""
+    sep_token_id: Count | None = None
+    """Ends a text."""
+    pad_token_id: Count | None = None
+    """Is never masked."""
+    mask_token_id: Count | None = None
+    """Hides a token. Without a tokenizer the default is the last id of the vocabulary."""
+
+    ADJUSTABLE: ClassVar[tuple[str, ...]] = ("logit_cap",)
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    def check(self) -> None:
+        check_divides("model.num_attention_heads", self.num_attention_heads, "model.hidden_size", self.hidden_size)
+        if self.num_hidden_layers % 4:
+            raise SettingsError(
+                f"model.num_hidden_layers is {self.num_hidden_layers}. The last quarter of the layers reuses the "
+                "first quarter's values, so give a multiple of 4."
+            )
+        if self.head_size % 4 or self.head_size < 8:
+            raise SettingsError(
+                f"The heads have the size {self.head_size}, and rotary positions need a multiple of 4 from 8 on. "
+                "Change --model.hidden-size or --model.num-attention-heads."
+            )
+        if self.logit_cap == 0:
+            raise SettingsError("model.logit_cap is 0, which makes every logit 0. For no cap give None.")

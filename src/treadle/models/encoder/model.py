@@ -1,0 +1,149 @@
+"""The bidirectional encoder, after KBERT. B rows, T slots, D width, H heads, E head size."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from treadle.batch import Batch
+from treadle.errors import InputError, SettingsError
+from treadle.models.base import Flops, Model, Output
+from treadle.models.cache import Cache
+from treadle.models.encoder.config import EncoderModelSettings
+from treadle.models.folder import FORMAT_VERSION, Opening
+from treadle.models.parameters import Embedding, Init, Linear, Role, Spec, constant, declare, uniform
+from treadle.models.weights import Weights, read_weights
+from treadle.ops.attention import Mask, attend
+from treadle.ops.layers import Rotation, rms_norm, rotate
+from treadle.ops.loss import Head
+from treadle.ops.profiling import named
+from treadle.recipes.encoder.settings import MODERNBERT_ROWS
+from treadle.settings.values import Size, changed, convert, field_types
+from treadle.storage.files import write_json
+
+MODEL_TYPE = "kbert"
+ROTARY_BASE = 1024
+
+
+def norm(x: Tensor) -> Tensor:
+    return rms_norm(x, None, 2**-23)
+
+
+class Block(nn.Module):
+    residual_mix: Tensor
+    """The weights of the stream and of the embedding."""
+    value_mix: Tensor
+    """The weights of this layer's values and of an earlier one's."""
+
+    def __init__(self, config: EncoderModelSettings) -> None:
+        super().__init__()
+        width, inner, self.head_size = config.hidden_size, config.intermediate_size, config.head_size
+        self.q_proj, self.k_proj, self.v_proj = (Linear(width, width, _fan_in(width)) for _ in range(3))
+        self.o_proj = Linear(width, width, constant(0))
+        self.up_proj, self.down_proj = Linear(width, inner, _fan_in(width)), Linear(inner, width, constant(0))
+        declare(self, "residual_mix", (2,), Spec(Role.VECTOR, lambda mix, _: mix.copy_(torch.tensor([1, 0]))))
+        declare(self, "value_mix", (2,), Spec(Role.VECTOR, constant(0.5)))
+
+    def forward(
+        self, x: Tensor, embedded: Tensor, earlier: Tensor | None, mask: Mask, rotation: Rotation
+    ) -> tuple[Tensor, Tensor]:
+        """x, embedded [B, T, D], earlier values [B, T, H, E] -> the next x, and this layer's values."""
+        x = self.residual_mix[0] * x + self.residual_mix[1] * embedded
+        with named("attention"):
+            normed, heads = norm(x), (-1, self.head_size)
+            q, k, v = (project(normed).unflatten(-1, heads) for project in (self.q_proj, self.k_proj, self.v_proj))
+            v = self.value_mix.sum() * v if earlier is None else self.value_mix[0] * v + self.value_mix[1] * earlier
+            x = x + self.o_proj(attend(rotate(norm(q), rotation), rotate(norm(k), rotation), v, mask).flatten(2))
+        return x + self.down_proj(F.relu(self.up_proj(norm(x))).square()), v
+
+
+class Encoder(Model):
+    """With labels it has a class head and no window. Without, its head is the embedding."""
+
+    causal, stateless = False, True
+    skip: Tensor
+
+    def __init__(
+        self, config: EncoderModelSettings, window: int | None = None, labels: Sequence[str] = (), dropout: float = 0.0
+    ) -> None:
+        super().__init__()
+        config.check()
+        self.config, self.vocab_size = config, config.vocab_size or MODERNBERT_ROWS
+        self.window, self.labels, self.dropout = None if labels else window, tuple(labels), dropout
+        self.task = "classifier" if labels else "encoder"
+        width = config.hidden_size
+        self.embed_tokens = Embedding(self.vocab_size, width, _fan_in(width))
+        self.layers = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
+        declare(self, "skip", (config.num_hidden_layers // 2,), Spec(Role.VECTOR, constant(1)))
+        if labels:
+            self.classifier = Linear(width, len(labels), _fan_in(width), Role.HEAD)
+
+    def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
+        mask = Mask(batch.documents, causal=False, window=batch.window or self.window)
+        rotation = Rotation(batch.positions, self._frequencies(batch.tokens.device))
+        x = embedded = norm(self.embed_tokens(batch.tokens))
+        quarter = len(self.layers) // 4
+        outputs: list[Tensor] = []
+        values: list[Tensor] = []
+        for layer, block in enumerate(self.layers):
+            if layer >= 2 * quarter:
+                x = x + self.skip[layer - 2 * quarter] * outputs.pop()
+            x, v = block(x, embedded, values.pop(0) if layer >= 3 * quarter else None, mask, rotation)
+            if layer < 2 * quarter:
+                outputs.append(x)
+            if layer < quarter:
+                values.append(v)
+        return Output(F.dropout(norm(x), self.dropout, self.training))
+
+    def head(self) -> Head:
+        if self.labels:
+            return Head(self.classifier.weight)
+        return Head(self.embed_tokens.weight, cap=self.config.logit_cap)
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return list(self.layers)
+
+    def for_labels(self, labels: Sequence[str], dropout: float, weights: Weights) -> tuple[Model, Weights]:
+        """The same encoder as a classifier. A class head is kept only if it has these very labels."""
+        kept = {name: read for name, read in weights.items() if name != "classifier.weight"}
+        return Encoder(self.config, None, labels, dropout), weights if tuple(labels) == self.labels else kept
+
+    def flops(self, seq_len: int, loops: int | None = None) -> Flops:
+        c = self.config
+        per_layer = 4 * c.hidden_size + 2 * c.intermediate_size
+        matrices = 2 * c.hidden_size * (c.num_hidden_layers * per_layer + (0 if self.labels else self.vocab_size))
+        per_key = c.num_hidden_layers * c.num_attention_heads * (4 * c.head_size + 3)
+        reach = min(self.window or seq_len, seq_len)
+        attended = 2 * reach - 1 - reach * (reach - 1) / seq_len
+        return Flops(matrices + per_key * seq_len, matrices + per_key * attended)
+
+    def write_config(self, folder: Path) -> None:
+        more = {"window": self.window, "labels": self.labels, "format_version": FORMAT_VERSION}
+        write_json(folder / "config.json", {"model_type": MODEL_TYPE, **asdict(self.config), **more})
+
+    def _frequencies(self, device: torch.device) -> Tensor:
+        """Half of the pairs stand still. The others turn against the direction of `rotate`."""
+        turning = self.config.head_size // 4
+        return F.pad(-(ROTARY_BASE ** -torch.linspace(0, 1, turning, device=device)), (0, turning))
+
+
+def open_folder(folder: Path, config: Mapping[str, Any], opening: Opening) -> tuple[Model, Weights]:
+    try:
+        shape = changed(
+            EncoderModelSettings(), {k: config[k] for k in field_types(EncoderModelSettings) if k in config}
+        )
+        shape.check()
+        window = convert(config.get("window"), Size | None, "window")
+        labels = convert(config.get("labels") or (), tuple[str, ...], "labels")
+    except SettingsError as error:
+        raise InputError(f"{folder / 'config.json'}: {error}") from error
+    weights = read_weights(folder)
+    return Encoder(opening.adjust(shape, bool(weights)), window, labels), weights
+
+
+def _fan_in(inputs: int) -> Init:
+    return uniform((0.75 / inputs) ** 0.5)

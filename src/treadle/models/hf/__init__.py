@@ -1,0 +1,1 @@
+"""Models that transformers implements, behind treadle's interface."""

@@ -1,0 +1,236 @@
+"""The looped model: a normalised transformer whose middle layers run several times with the same weights.
+
+B rows, T slots, D width. Parameter names are those that transformers gives Dory in memory.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from treadle.batch import Batch
+from treadle.errors import InputError, notice
+from treadle.models.base import Flops, Model, Output, attention_flops
+from treadle.models.cache import Cache
+from treadle.models.folder import Opening
+from treadle.models.looped import formats as looped_formats
+from treadle.models.looped.config import LoopedSettings
+from treadle.models.parameters import Embedding, Init, Linear, Role, Spec, constant, declare, set_spec, specs
+from treadle.models.weights import Weights, read_weights, write_weights
+from treadle.ops.attention import Mask, attend
+from treadle.ops.layers import Rotation, at_least_fp32, rms_norm, rotary_frequencies, rotate, swiglu
+from treadle.ops.loss import Head
+from treadle.ops.profiling import named
+from treadle.storage.files import write_json
+
+ROWS, COLUMNS = 1, 0
+"""The axis along which each of them runs."""
+UNIT_TOLERANCE = 0.02
+"""Ten times what storing a unit vector in bf16 costs."""
+
+
+class Context(NamedTuple):
+    views: dict[int | None, tuple[Mask, Rotation]]
+    """By window."""
+    cache: Cache | None
+    loop: int = 0
+    """Each pass through a layer has keys and values of its own."""
+
+
+def unit(x: Tensor) -> Tensor:
+    """x / sqrt(sum(x^2) + 1e-6) over the last axis."""
+    return rms_norm(x, None, 1e-6 / x.shape[-1]) * x.shape[-1] ** -0.5
+
+
+class Attention(nn.Module):
+    sqk: Tensor
+    s_gate: Tensor
+
+    def __init__(self, config: LoopedSettings, layer: int) -> None:
+        super().__init__()
+        self.config, self.window = config, config.window(layer)
+        width, size = config.hidden_size, config.head_dim
+        queries, keys = config.num_attention_heads * size, config.num_key_value_heads * size
+        self.q_proj, self.k_proj, self.v_proj = _linear(width, queries), _linear(width, keys), _linear(width, keys)
+        self.gate_proj, self.o_proj = _linear(width, queries), _linear(queries, width, COLUMNS)
+        _gains(self, ("sqk", "s_gate"), queries, config.initializer_range)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        size, sigma, (mask, rotation) = self.config.head_dim, self.config.initializer_range, context.views[self.window]
+        q, k, v = (project(x).unflatten(-1, (-1, size)) for project in (self.q_proj, self.k_proj, self.v_proj))
+        q = rotate(unit(q), rotation) * (self.sqk.view(-1, size) * (size**0.5 / sigma)).square()
+        k = rotate(unit(k), rotation)
+        if context.cache is not None:
+            k, v = (
+                context.cache.extend((self, context.loop, "k"), k),
+                context.cache.extend((self, context.loop, "v"), v),
+            )
+        gates = self.gate_proj(x) * (self.s_gate * (x.shape[-1] ** 0.25 / sigma)).square()
+        return self.o_proj(unit(attend(q, k, v, mask).flatten(2) * gates.sigmoid()))
+
+
+class MLP(nn.Module):
+    suv_gate: Tensor
+    suv_up: Tensor
+
+    def __init__(self, config: LoopedSettings) -> None:
+        super().__init__()
+        width, inner = config.hidden_size, config.intermediate_size
+        self.gate_proj, self.up_proj = _linear(width, inner), _linear(width, inner)
+        self.down_proj = _linear(inner, width, COLUMNS)
+        _gains(self, ("suv_gate", "suv_up"), inner, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        root = x.shape[-1] ** 0.5
+        gate, up = self.gate_proj(x) * (self.suv_gate * root), self.up_proj(x) * (self.suv_up * root)
+        return self.down_proj(unit(swiglu(gate, up)))
+
+
+class Block(nn.Module):
+    lambda_1: Tensor
+    lambda_2: Tensor
+
+    def __init__(self, config: LoopedSettings, layer: int) -> None:
+        super().__init__()
+        self.self_attn, self.mlp = Attention(config, layer), MLP(config)
+        self.rate = config.ngpt_alpha_init / config.initializer_range
+        _gains(self, ("lambda_1", "lambda_2"), config.hidden_size, config.initializer_range)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        x = unit(x)
+        with named("attention"):
+            x = unit(self._towards(x, self.self_attn(x, context), self.lambda_1))
+        return self._towards(x, self.mlp(x), self.lambda_2)
+
+    def _towards(self, x: Tensor, proposal: Tensor, rates: Tensor) -> Tensor:
+        return torch.addcmul(x, (rates * self.rate).abs(), unit(at_least_fp32(proposal)) - x)
+
+
+class Body(nn.Module):
+    def __init__(self, config: LoopedSettings) -> None:
+        super().__init__()
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, _on_sphere(ROWS))
+        set_spec(self.embed_tokens, "weight", Spec(Role.EMBEDDING, _on_sphere(ROWS), ROWS))
+        self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.layers))
+
+
+class Looped(Model):
+    looped = stateless = True
+
+    def __init__(self, config: LoopedSettings, other_keys: Mapping[str, Any] | None = None) -> None:
+        """`other_keys` are those of a config.json that mean nothing here. They are written back as they came."""
+        super().__init__()
+        config.check()
+        self.config, self.vocab_size, self.context_length = config, config.vocab_size, config.context_length
+        self.other_keys = dict(other_keys or {})
+        self.model = Body(config)
+        self.lm_head = _linear(config.hidden_size, config.vocab_size, role=Role.HEAD)
+        _gains(self.lm_head, ("logit_scale",), config.vocab_size, config.initializer_range)
+
+    def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
+        config, views = self.config, {}
+        for window in {config.window(layer) for layer in range(config.layers)}:
+            theta = config.sliding_rope_theta if window else config.full_rope_theta
+            frequencies = rotary_frequencies(config.head_dim // 2, theta, batch.tokens.device)
+            views[window] = Mask(batch.documents, window=window), Rotation(batch.positions, frequencies)
+
+        def through(layers: range, x: Tensor, loop: int = 0) -> Tensor:
+            for layer in layers:
+                x = self.model.layers[layer](x, Context(views, cache, loop))
+            return x
+
+        first, recurrent, last = self._sections()
+        x = through(first, at_least_fp32(self.model.embed_tokens(batch.tokens)))
+        entry = unit(x)
+        for loop in range(batch.loops or config.n_recurrent_loops):
+            x = through(recurrent, unit(x) + entry, loop)
+        return Output(unit(through(last, x)))
+
+    def head(self) -> Head:
+        scales = cast(Tensor, self.lm_head.logit_scale) / self.config.initializer_range
+        return Head(self.lm_head.weight * scales[:, None])
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return list(self.model.layers)
+
+    def adopt(self, weights: Weights) -> None:
+        """Settle the axis along which each trained matrix stays at unit length."""
+        turned = []
+        for name, spec in specs(self).items():
+            axis = spec.unit_axis if self.config.projection != "off" else None
+            if axis is not None and self.config.projection == "auto" and self.get_parameter(name).requires_grad:
+                axis = _measured_axis(name, weights[name]().float(), axis) if name in weights else axis
+                turned += [name] * (axis != spec.unit_axis)
+            owner, _, own_name = name.rpartition(".")
+            set_spec(self.get_submodule(owner), own_name, replace(spec, unit_axis=axis))
+        if turned:
+            kinds = ", ".join(sorted({name.split(".")[-2] for name in turned}))
+            notice(f"{len(turned)} matrices ({kinds}) have unit length along the other axis than nGPT's, and keep it.")
+
+    def flops(self, seq_len: int, loops: int | None = None) -> Flops:
+        c, visited = self.config, self._visited(loops)
+        inner = c.head_dim * (3 * c.num_attention_heads + 2 * c.num_key_value_heads) + 3 * c.intermediate_size
+        matrices = 2 * c.hidden_size * (c.vocab_size + len(visited) * inner)
+        nominal, attended = attention_flops(seq_len, c.num_attention_heads, c.head_dim, [*map(c.window, visited)])
+        return Flops(matrices + nominal, matrices + attended)
+
+    def activation_size(self) -> int:
+        c = self.config
+        heads = c.head_dim * (10 * c.num_attention_heads + 3 * c.num_key_value_heads)
+        return max(1, len(self._visited())) * (8 * c.hidden_size + heads + 7 * c.intermediate_size)
+
+    def write_config(self, folder: Path) -> None:
+        axes = {name: spec.unit_axis for name, spec in specs(self).items() if spec.unit_axis is not None}
+        training = {"projection": self.config.projection, "projection_axes": axes}
+        write_json(folder / "config.json", looped_formats.write_config(self.config, self.other_keys) | training)
+
+    def write(self, folder: Path, weights: Weights) -> None:
+        dtype = str(weights["lm_head.logit_scale"]().dtype).removeprefix("torch.")
+        write_json(folder / "config.json", looped_formats.write_config(self.config, self.other_keys) | {"dtype": dtype})
+        write_weights(folder, {looped_formats.released_name(name): read for name, read in weights.items()})
+
+    def _sections(self) -> tuple[range, range, range]:
+        start, stop = self.config.n_input_layers, self.config.layers - self.config.n_output_layers
+        return range(start), range(start, stop), range(stop, self.config.layers)
+
+    def _visited(self, loops: int | None = None) -> list[int]:
+        first, recurrent, last = self._sections()
+        return [*first, *list(recurrent) * (loops or self.config.n_recurrent_loops), *last]
+
+
+def open_folder(folder: Path, config: Mapping[str, Any], opening: Opening) -> tuple[Looped, Weights]:
+    settings, other_keys = looped_formats.read_config(config, folder / "config.json")
+    weights = looped_formats.own_names(read_weights(folder), folder)
+    return Looped(opening.adjust(settings, bool(weights)), other_keys), weights
+
+
+def _measured_axis(name: str, matrix: Tensor, usual: int) -> int:
+    lengths = {axis: matrix.norm(dim=axis) for axis in (usual, 1 - usual)}
+    lengths = {axis: found[found != 0] for axis, found in lengths.items()}  # unused tokens may have rows of zeros
+    for axis, found in lengths.items():
+        if ((found - 1).abs() <= UNIT_TOLERANCE).all():
+            return axis
+    rows, columns = (f"{lengths[axis].min():.3g} to {lengths[axis].max():.3g}" for axis in (ROWS, COLUMNS))
+    raise InputError(
+        f"{name} has unit length along neither axis: its rows measure {rows} and its columns {columns}. "
+        "Set projection (--model.projection, or in config.json) to off to train it as it is, or ngpt to normalise it."
+    )
+
+
+def _on_sphere(axis: int) -> Init:
+    return lambda tensor, generator: tensor.copy_(F.normalize(tensor.normal_(generator=generator), dim=axis))
+
+
+def _linear(inputs: int, outputs: int, axis: int = ROWS, role: Role = Role.MATRIX) -> Linear:
+    linear = Linear(inputs, outputs, _on_sphere(axis), role)
+    set_spec(linear, "weight", Spec(role, _on_sphere(axis), axis))
+    return linear
+
+
+def _gains(module: nn.Module, names: Sequence[str], size: int, value: float) -> None:
+    for name in names:
+        declare(module, name, (size,), Spec(Role.VECTOR, constant(value)))

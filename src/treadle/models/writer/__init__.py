@@ -1,0 +1,1 @@
+"""A frozen reader with a trained writer."""

@@ -1,0 +1,88 @@
+"""The models that a writer is built on, and what it records of them."""
+
+import functools
+import hashlib
+import inspect
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from treadle.errors import InputError
+from treadle.models.decoder.model import Decoder
+from treadle.models.folder import Stored
+from treadle.models.weights import model_tensors
+
+TRANSFORMERS_TYPES = ("qwen3_5_text", "llama")
+"""The architectures whose layers in transformers are known to run from a shared state."""
+_BEYOND_SHAPES = ("model_type", "num_attention_heads", "activation", "hidden_act", "rope_theta", "rope_parameters")
+
+
+class Frozen:
+    """A reader or a base. It stays in its own folder, and a writer knows it by name and hash."""
+
+    def __init__(self, name: str, stored: Stored) -> None:
+        self.name, self.stored = name, stored
+        self.model, self.weights = stored.model.merged(stored.weights)
+        self.config = next((m.config for m in self.model.modules() if hasattr(m, "config")), None)
+        if any("experts" in path for path, _ in self.model.named_parameters()):
+            raise InputError(
+                f"The MLPs of {name} are mixtures of experts, and a writer copies dense ones. Give another."
+            )
+        family = getattr(self.config, "model_type", type(self.model).__name__)
+        if type(self.model) is not Decoder and family not in TRANSFORMERS_TYPES:
+            raise InputError(f"{name} ({family}) cannot take a writer. Give a model of the Llama family, or Qwen3.5.")
+        if family in TRANSFORMERS_TYPES and "cache" not in inspect.signature(self.model.blocks()[0].forward).parameters:
+            raise InputError(f"A writer for {name} needs transformers 5.27 or later. Run: pip install -U transformers")
+
+    @functools.cached_property
+    def sha256(self) -> str:
+        """Of the tensors, however they are spread over files."""
+        found = hashlib.sha256()
+        for name, load in sorted(self.stored.weights.items()):
+            tensor = load().contiguous()
+            found.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+            found.update(tensor.flatten().view(torch.uint8).numpy().data)
+        return found.hexdigest()
+
+    def check_base(self, base: "Frozen") -> None:
+        ours, theirs = self._architecture(), base._architecture()
+        problems = [f"{k} is {theirs.get(k)}, not {ours.get(k)}" for k in ours | theirs if ours.get(k) != theirs.get(k)]
+        first, second = self.stored.tokenizer, base.stored.tokenizer
+        if first and second and first.backend.get_vocab() != second.backend.get_vocab():
+            problems.append("its tokenizer has another vocabulary")
+        if problems:
+            raise InputError(
+                f"--base {base.name} does not match the reader {self.name}: {problems[0]}. "
+                "Give the model that the reader was tuned from, or leave --base out."
+            )
+
+    def copy_files(self, folder: Path) -> None:
+        source = self.stored.path
+        if source is None or not source.is_dir():
+            raise InputError(f"The reader {self.name} is not a folder, so it cannot be bundled. Leave out --bundle.")
+        folder.mkdir()
+        for file in filter(Path.is_file, source.iterdir()):
+            shutil.copyfile(file, folder / file.name)
+
+    def _architecture(self) -> dict[str, Any]:
+        shapes = {f"the shape of {name}": list(t.shape) for name, t in model_tensors(self.model).items()}
+        return {key: getattr(self.config, key, None) for key in _BEYOND_SHAPES} | shapes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """All of a writer but its weights."""
+
+    reader: Frozen
+    rank: int
+    alpha: float
+    layout: str = "plain"
+    base: Frozen | None = None
+    """None if it is the reader, and once training is over."""
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    """For writer.json: the base's name and hash, and the settings."""
+    bundled: bool = False

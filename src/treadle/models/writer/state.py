@@ -1,0 +1,137 @@
+"""Running a causal model on from a state that it never changes, so that many rows can share one read of a context.
+
+C contexts, L their slots, B rows, T their slots, D width.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.batch import Batch
+from treadle.models.base import Model, Output
+from treadle.models.cache import Cache
+from treadle.models.decoder.model import Decoder
+from treadle.ops.attention import Mask
+from treadle.ops.loss import Head
+
+
+class State(NamedTuple):
+    """What a model remembers of the tokens so far."""
+
+    layers: Sequence[Mapping[str, Tensor]]
+    """Each [C, ...]: keys and values, or a linear layer's recurrent matrix and the last inputs of its convolution."""
+    real: Tensor
+    """[C, L] True at a token. Padding comes first: after the tokens it would corrupt a linear layer's state."""
+
+
+def read(model: Model, contexts: Batch) -> tuple[Tensor, State]:
+    """Hidden states [C, L, D], padded on the left, and the state after them."""
+    width = contexts.tokens.shape[1]
+    slots = (torch.arange(width, device=contexts.tokens.device) + contexts.real.sum(1, keepdim=True)) % width
+    tokens, positions, real = (x.gather(1, slots) for x in (contexts.tokens, contexts.positions, contexts.real))
+    moved = replace(contexts, tokens=tokens, positions=positions, documents=real.long())  # padding is document 0
+    views = [_View({}, None, keeps=True) for _ in model.blocks()]
+    with torch.no_grad():
+        hidden = _run(model, moved, views, real)
+    return hidden, State([view.after for view in views], real)
+
+
+def follow(model: Model, batch: Batch, state: State) -> Tensor:
+    """Hidden states [B, T, D] of rows that each continue the context that `prefix_rows` names."""
+    views = [_View(layer, batch.prefix_rows, keeps=False) for layer in state.layers]
+    return _run(model, batch, views, _then_tokens(state.real[batch.prefix_rows], batch))
+
+
+class Continuation(Model):
+    """A model as it is after one context, to generate with. Its later states go into the caller's cache."""
+
+    def __init__(self, model: Model, state: State) -> None:
+        super().__init__()
+        self.model, self.start, self.vocab_size = model, state, model.vocab_size
+
+    def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
+        held = {} if cache is None else cache.state
+        state = held.get(self, self.start)
+        views, real = [_View(layer, None, keeps=True) for layer in state.layers], _then_tokens(state.real, batch)
+        hidden = _run(self.model, replace(batch, positions=batch.positions + self.start.real.shape[1]), views, real)
+        held[self] = State([view.after for view in views], real)
+        return Output(hidden)
+
+    def head(self) -> Head:
+        return self.model.head()
+
+
+def _then_tokens(real: Tensor, batch: Batch) -> Tensor:
+    return F.pad(real, (0, batch.tokens.shape[1]), value=True)  # causality hides a row's own padding
+
+
+class _View:
+    """One layer's cache. It writes nothing that it reads, so a layer that is recomputed sees what it saw before."""
+
+    def __init__(self, before: Mapping[str, Tensor], rows: Tensor | None, keeps: bool) -> None:
+        self.before, self.rows, self.keeps = before, rows, keeps
+        self.after: dict[str, Tensor] = {}
+
+    def _get(self, name: str) -> Tensor | None:
+        # Spread over the rows only now, inside the layer, so that recomputation does not have to store the copies.
+        stored = self.before.get(name)
+        return stored if stored is None or self.rows is None else stored[self.rows]
+
+    def _joined(self, name: str, new: Tensor, axis: int) -> Tensor:
+        earlier = self._get(name)
+        joined = new if earlier is None else torch.cat([earlier, new], axis)
+        if self.keeps:
+            self.after[name] = joined
+        return joined
+
+    def extend(self, key: tuple[object, str], new: Tensor) -> Tensor:
+        """All that the native decoder asks of a cache. The methods below are what transformers' layers ask."""
+        return self._joined(key[1], new, 1)
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return self._joined("k", keys, 2), self._joined("v", values, 2)
+
+    def get_conv_state(self, *_: Any, **__: Any) -> None:
+        """None, or a step of one token would update it in place."""
+
+    def update_conv_state(self, inputs: Tensor, *_: Any, conv_kernel_size: int, **__: Any) -> Tensor:
+        joined = self._joined("convolution", inputs, 2)
+        if self.keeps:
+            self.after["convolution"] = joined[..., -conv_kernel_size:].clone()
+        return joined
+
+    def get_recurrent_state(self, *_: Any, **__: Any) -> Tensor | None:
+        return self._get("recurrent")
+
+    def get_recurrent_states_to_keep(self, *_: Any) -> int:
+        return 0
+
+    def update_recurrent_state(self, matrix: Tensor, *_: Any, **__: Any) -> None:
+        if self.keeps:
+            self.after["recurrent"] = matrix
+
+
+def _run(model: Model, batch: Batch, views: Sequence[Any], real: Tensor) -> Tensor:
+    """`real` [B, L + T] covers the state's slots and the batch's."""
+    length = batch.tokens.shape[1]
+    earlier = real[:, :-length] if real.shape[1] > length else None
+    if isinstance(model, Decoder):
+        context, x = model.context(batch, None), model.enter(batch)
+        if earlier is not None:
+            masks = {window: Mask(batch.documents, window=window, earlier=earlier) for window in context.masks}
+            context = context._replace(masks=masks)
+        for block, view in zip(model.blocks(), views, strict=True):
+            x = block(x, context._replace(cache=view))
+        return model.leave(x)
+    body: Any = next(module for module in model.modules() if hasattr(module, "rotary_emb"))
+    x = body.embed_tokens(batch.tokens)
+    angles = body.rotary_emb(x, batch.positions)
+    seen = Mask(batch.documents, earlier=earlier).dense(real.shape[1])
+    for layer, view in zip(model.blocks(), views, strict=True):
+        mask = real[:, -length:] if hasattr(layer, "linear_attn") else seen
+        x = layer(x, position_embeddings=angles, attention_mask=mask, cache=view)
+    return body.norm(x)

@@ -1,0 +1,1 @@
+"""`chat`: supervised fine-tuning."""

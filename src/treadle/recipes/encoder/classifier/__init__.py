@@ -1,0 +1,1 @@
+"""`classifier`: fine-tuning an encoder on labels."""

@@ -1,0 +1,49 @@
+"""`classifier`: an encoder fine-tuned to label texts or pairs of texts."""
+
+from dataclasses import dataclass, field
+
+from treadle.models.encoder.config import EncoderModelSettings
+from treadle.recipes.encoder.settings import LAPTOP_MODEL, DocumentSettings
+from treadle.settings.optim import OptimSettings, ScheduleSettings
+from treadle.settings.values import Hidden, Share, Size, changed
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifierSettings(DocumentSettings):
+    """Rows, batch, rates and the length of the run follow the data and the model, unless they are given."""
+
+    recipe: Hidden[str] = "classifier"
+    model: EncoderModelSettings = LAPTOP_MODEL
+    num_labels: Size | None = None
+    """Default: as many as the training data has."""
+    class_weights: tuple[str, ...] = ()
+    """LABEL=WEIGHT for those that do not weigh 1; or `balanced`, which makes all classes count alike."""
+    label_smoothing: Share = 0.1
+    """The share of each target that is spread over all classes."""
+    dropout: Share = 0.0
+    """Before the class head; in a Hugging Face encoder, wherever it has dropout."""
+    token_dropout: Share | None = None
+    """The share of tokens made MASK or random in training. Default: 0.2, or 0 for a Hugging Face encoder."""
+    optim: OptimSettings = field(
+        default_factory=lambda: OptimSettings(name="muon", beta1=0.8, momentum_warmup=300, ns_eps=1e-7)
+    )
+    schedule: ScheduleSettings = field(
+        default_factory=lambda: ScheduleSettings(warmup_fraction=0.05, decay="linear", floor=0.0)
+    )
+
+
+_MNLI = {
+    "model": EncoderModelSettings(),
+    "num_labels": 3,
+    "label_smoothing": 0.0,
+    "dropout": 0.5,
+    "token_dropout": 0.0,
+    "steps": 2000,
+    "seq_len": 1024,
+    "batch_rows": 4,
+    "eval_every": 100,
+    "optim.clip": None,
+    "schedule": {"warmup_steps": 100, "decay_fraction": 0.6},
+}
+
+PRESETS = {"classifier": ClassifierSettings(), "classifier-mnli": changed(ClassifierSettings(), _MNLI)}

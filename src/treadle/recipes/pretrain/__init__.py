@@ -1,0 +1,1 @@
+"""Next-token pretraining: `demo`, `quick`, `dense` and `moe`."""

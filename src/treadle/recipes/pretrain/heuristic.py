@@ -1,0 +1,93 @@
+"""From a compute budget and a width to the rest of a mixture-of-experts run, by Marin's fitted rules.
+
+Each value is worked out only if it was not chosen, and from those before it, chosen or not.
+"""
+
+import math
+from typing import Any
+
+from treadle.errors import SettingsError
+from treadle.models.moe.config import MoeModelSettings
+from treadle.models.moe.model import body_flops
+from treadle.recipes.pretrain.moe_settings import MoeSettings
+
+HEAD_SIZE = 128
+FITTED_WIDTHS = range(512, 1281)
+FITTED_SEQ_LEN = 4096
+
+
+def derive_shape(settings: MoeSettings) -> dict[str, int]:
+    """The model's settings that follow from its width, by dotted key."""
+    model, rules, width = settings.model, settings.heuristic, settings.model.hidden_size
+    size = model.head_dim or HEAD_SIZE
+    if "model.num_attention_heads" in settings.given:
+        heads = model.num_attention_heads
+    elif width % size:
+        nearest = sorted({max(size, width - width % size), width - width % size + size})
+        raise SettingsError(
+            f"With --budget, model.hidden_size must be a multiple of the head size {size}, and it is {width}. "
+            f"Choose {' or '.join(map(str, nearest))}, or set --model.num-attention-heads."
+        )
+    else:
+        heads = width // size
+    shape = {
+        "model.head_dim": size,
+        "model.num_attention_heads": heads,
+        "model.num_key_value_heads": max((n for n in range(1, heads // 4 + 1) if heads % n == 0), default=1),
+        "model.num_hidden_layers": max(
+            1, round(width / max(1, rules.depth_base + rules.depth_slope * math.log2(width)))
+        ),
+        "model.moe_intermediate_size": 128 * math.ceil(width / 256),
+        "model.shared_expert_intermediate_size": width,
+    }
+    return {key: value for key, value in shape.items() if key not in settings.given}
+
+
+def budget_tokens(budget: float, model: MoeModelSettings, seq_len: int) -> float:
+    return budget / (3 * body_flops(model, seq_len).nominal)
+
+
+def derive_run(settings: MoeSettings) -> dict[str, Any]:
+    """Batch, length and optimizer for the settings' model, by dotted key. What a preset pins counts as chosen."""
+    rules, optim, seq_len = settings.heuristic, settings.optim, settings.seq_len
+    assert settings.budget is not None and seq_len is not None
+    tokens = settings.tokens or budget_tokens(settings.budget, settings.model, seq_len)
+    if tokens < 1:
+        raise SettingsError(f"--budget {settings.budget:g} buys less than one token. Give FLOPs, such as 3.82e17.")
+    least_rows = max(1, tokens / (rules.target_steps * seq_len))
+    rows = settings.batch_rows or max(rules.min_rows, 2 ** math.ceil(math.log2(least_rows)))
+    step_tokens = rows * seq_len
+    fitted = rules.lr_scale * tokens**rules.lr_tokens_power * settings.model.hidden_size**rules.lr_width_power
+    adam_lr = min(rules.max_lr, fitted * math.sqrt(step_tokens)) if optim.adam_lr is None else optim.adam_lr
+    beta2 = rules.beta2_base ** (step_tokens / rules.beta2_tokens)
+    run = {
+        "optim.adam_lr": adam_lr,
+        "optim.lr": min(rules.max_lr, rules.lr_ratio * adam_lr),
+        "optim.beta1": rules.beta1,
+        "optim.beta2": min(max(beta2, rules.beta2_range[0]), rules.beta2_range[1]),
+        "optim.eps": rules.eps_scale * math.sqrt(tokens / step_tokens),
+    }
+    if optim.lr is not None and optim.adam_lr is None and adam_lr:  # as in every recipe, it scales with the main rate
+        run["optim.adam_lr"] *= optim.lr / run["optim.lr"]
+    if optim.name not in ("muonh", "adamh"):  # the rates were fitted for steps on a sphere
+        del run["optim.lr"], run["optim.adam_lr"]
+    if settings.batch_rows is None:
+        run["batch_rows"] = rows
+    if settings.steps is None and settings.epochs is None:
+        run |= {"tokens": tokens} if settings.batch_schedule else {"steps": max(1, round(tokens / step_tokens))}
+    return {key: value for key, value in run.items() if key not in settings.given or _is_unset(settings, key)}
+
+
+def _is_unset(settings: MoeSettings, key: str) -> bool:
+    return getattr(settings.optim if "." in key else settings, key.rpartition(".")[2]) is None
+
+
+def outside_fit(settings: MoeSettings) -> str | None:
+    """A sentence, if the rules are being stretched."""
+    width = settings.model.hidden_size
+    if width in FITTED_WIDTHS and settings.seq_len == FITTED_SEQ_LEN:
+        return None
+    return (
+        f"The heuristic was fitted on widths {FITTED_WIDTHS[0]} to {FITTED_WIDTHS[-1]} with rows of {FITTED_SEQ_LEN}. "
+        f"This run, of width {width} with rows of {settings.seq_len}, lies outside that."
+    )

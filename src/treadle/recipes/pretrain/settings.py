@@ -1,0 +1,78 @@
+"""The settings and presets of `quick`, `demo` and `dense`, and what every pretraining recipe shares."""
+
+from dataclasses import dataclass, field
+
+from treadle.models.decoder.config import DecoderSettings
+from treadle.settings.optim import OptimSettings, ScheduleSettings
+from treadle.settings.run import Settings
+from treadle.settings.values import Count, Hidden, Share, Size, changed
+
+GPT2_TOKENIZER = "openai-community/gpt2"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextSettings(Settings):
+    isolate_documents: bool = False
+    """Confine attention to each document and restart its positions."""
+    eos_id: Count | None = None
+    """The id that ends a document in a flat token file. Default: the file's, else the tokenizer's."""
+    eval_train: bool = False
+    """Also evaluate fixed rows of the training data, as eval/train."""
+    sample_tokens: Count = 0
+    """End the run by printing a sample of this length."""
+
+    FREE_ON_RESUME = Settings.FREE_ON_RESUME | {"eval_train", "sample_tokens"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuickModelSettings:
+    depth: Size = 2
+    """Blocks. The one dial: width, batch, rates and the length of the run follow it."""
+    dropout: Share = 0.0
+    """On what each block adds. It helps a run of many epochs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuickSettings(TextSettings):
+    recipe: Hidden[str] = "quick"
+    model: QuickModelSettings = field(default_factory=QuickModelSettings)
+    eval_every: Count = 500
+    optim: OptimSettings = field(default_factory=lambda: OptimSettings(name="muon", beta1=0.6, momentum=0.9, clip=None))
+    schedule: ScheduleSettings = field(
+        default_factory=lambda: ScheduleSettings(warmup_fraction=0.02, decay="linear", decay_fraction=0.6, floor=0.02)
+    )
+
+
+QUICK_PRESETS = {"quick": QuickSettings()}
+
+
+DEMO_PRESETS = {"demo": QuickSettings(recipe="demo", model=QuickModelSettings(depth=3), sample_tokens=120)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseSettings(TextSettings):
+    recipe: Hidden[str] = "dense"
+    model: DecoderSettings = field(default_factory=lambda: DecoderSettings(vocab_size=50304))
+    seed: Count = 1337
+    steps: Size | None = 50_000
+    seq_len: Size | None = 1024
+    batch_rows: Size | None = 192
+    eval_rows: Size | None = 800
+    eval_train: bool = True
+    optim: OptimSettings = field(default_factory=lambda: OptimSettings(weight_decay=0.1))
+    schedule: ScheduleSettings = field(
+        default_factory=lambda: ScheduleSettings(warmup_steps=2000, warmup_fraction=0.04)
+    )
+
+
+def _size(vocab: int, length: int, width: int, heads: int, layers: int) -> DenseSettings:
+    shape = {"vocab_size": vocab, "hidden_size": width, "num_attention_heads": heads, "num_hidden_layers": layers}
+    return changed(DenseSettings(), {"seq_len": length, "model": shape})
+
+
+DENSE_PRESETS = {
+    "dense": DenseSettings(),
+    "dense-small": _size(50304, 512, 512, 8, 8),
+    "dense-smoke": _size(50304, 256, 128, 4, 2),
+    "dense-tiny": _size(256, 32, 32, 4, 2),
+}

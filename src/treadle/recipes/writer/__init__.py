@@ -1,0 +1,1 @@
+"""`writer`: adapters that teach a frozen model to write."""

@@ -1,0 +1,39 @@
+"""metrics.jsonl: a JSON object a line, each flushed."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from treadle.storage.files import write_text
+
+FILE = "metrics.jsonl"
+
+
+def read_metrics(run: Path) -> list[dict[str, Any]]:
+    """A line that a kill cut short is left out."""
+    text = (run / FILE).read_text(encoding="utf-8", errors="replace") if (run / FILE).exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+class MetricsFile:
+    def __init__(self, run: Path, resumed_after: int | None) -> None:
+        """Lines past the checkpoint are dropped, as those steps will run again."""
+        kept = [line for line in read_metrics(run) if resumed_after is not None and line["step"] <= resumed_after]
+        write_text(run / FILE, "".join(map(_line, kept)))
+        self._file = (run / FILE).open("a", encoding="utf-8")
+
+    def write(self, metrics: Mapping[str, Any]) -> None:
+        self._file.write(_line(metrics))
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _line(metrics: Mapping[str, Any]) -> str:
+    # JSON has no NaN.
+    return (
+        json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}) + "\n"
+    )

@@ -1,1 +1,0 @@
-"""Budgets, plans, fits and gates."""
