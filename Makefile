@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 TORCH := torch==2.13.0
-QUICK := ops dense tokens moe_parts encoder_model chat_targets workers
+QUICK := ops data/tokens data/chat models/moe/test_model.py models/encoder recipes/pretrain/test_dense.py
 
 .PHONY: demo setup test test-quick lint gpu-check
 
@@ -14,7 +14,7 @@ test: setup
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-quick: setup
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(QUICK:%=tests/test_%.py)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(QUICK:%=tests/%)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -102,7 +102,7 @@ def caught(number, tests):
         assert sound in text, f"fault {number}: {file} no longer has {sound!r}"
         (tests / "treadle" / file).write_text(text.replace(sound, faulty, 1))
     name = f"fault_{number:02}"
-    files = [str(file) for file in sorted(tests.glob("test_*.py")) if name in file.read_text()]
+    files = [str(file) for file in sorted(tests.rglob("test_*.py")) if name in file.read_text()]
     failure = re.search(r"^FAILED ((.*?)( - .*)?)$", outcome(tests, "-k", name, *files), re.MULTILINE)
     for file, text in originals.items():
         (tests / "treadle" / file).write_text(text)

@@ -16,11 +16,11 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-import tiny_runs
-from forking import Processes, command
-
 from treadle.run.checkpoint_tensors import read_shards
 from treadle.run.metrics import read_metrics
+
+from support import tiny_runs
+from support.forking import Processes, command
 
 STEPS, KILLS_A_RUN = 12, 3
 

@@ -1,4 +1,4 @@
-"""Write a tiny sample of each stored format, with the figures that it gives, for tests/test_promises.py to open.
+"""Write a tiny sample of each stored format, with the figures that it gives, for the tests to open.
 
 python scripts/store_samples.py tests/stored/VERSION
 
@@ -15,9 +15,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-import tiny_runs
-from chat_support import write_decoder
-from support import logged, run
+from support import logged, run, tiny_runs
+from support.chat import write_decoder
 
 DATA = {"lora": "chats.jsonl", "looped": "chats.jsonl", "writer": "questions.json", "classifier": "labels.csv"}
 SMALLER = {

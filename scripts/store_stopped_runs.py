@@ -15,10 +15,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-import tiny_runs
-from chat_support import write_decoder
-from relocating import PLACEHOLDER, relocate
-from support import logged, run, summary
+from support import logged, run, summary, tiny_runs
+from support.chat import write_decoder
+from support.relocating import PLACEHOLDER, relocate
 
 STEPS = 6
 DATA = ("story.txt", "lines.jsonl", "chats.jsonl", "labels.csv", "questions.json")

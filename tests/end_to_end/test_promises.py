@@ -1,0 +1,113 @@
+"""What users may rely on: the public names and flags, the stored formats, and the tests that the guarantees name.
+
+`python tests/end_to_end/test_promises.py` adds new names and flags to docs/public.txt.
+"""
+
+import inspect
+import json
+import re
+import runpy
+import shutil
+import textwrap
+
+import pytest
+
+import treadle
+from treadle import cli
+from treadle.recipes.presets import FAMILIES, presets
+from treadle.settings.values import flag, flatten
+
+from support import TESTS, job, logged, run
+
+ROOT = TESTS.parent
+PUBLIC = ROOT / "docs" / "public.txt"
+HEADING = "What a later release keeps: each line names something, and lists what it has or takes.\n"
+SAMPLES = sorted((TESTS / "stored").glob("*/"))
+
+
+def surface():
+    common = set(map(flag, flatten(treadle.Settings()))) - {"--recipe"}
+    found = {"treadle": set(treadle.__all__), "commands": set(cli.COMMANDS), "recipes": set(presets())}
+    for name in treadle.__all__:
+        value = getattr(treadle, name)
+        if inspect.isfunction(value):
+            found[f"treadle.{name}"] = set(inspect.signature(value).parameters)
+        elif not name.endswith("Settings") and not issubclass(value, Exception):
+            members = {*vars(value), *vars(value).get("__annotations__", ())}
+            found[f"treadle.{name}"] = {member for member in members if not member.startswith("_")}
+    found["every recipe"] = common
+    for name in FAMILIES:
+        settings = next(iter(presets(name).values()))
+        found[f"recipe {name}"] = set(map(flag, flatten(settings))) - common - {"--recipe"}
+    for command in [*sorted(cli.COMMANDS.keys() - {"data", "train"}), "data show", "data prepare"]:
+        text = run(*command.split(), "--help").out
+        takes_recipe = "RECIPE" in text.partition("\n")[0]
+        text = run(command, "quick", "--help").out if takes_recipe else text
+        flags = set(re.findall(r"^\W (--\w[\w.-]+)", text, re.MULTILINE))
+        found[f"treadle {command}"] = flags - (common | found["recipe quick"] if takes_recipe else set())
+    return {key: names for key, names in found.items() if names}
+
+
+def listed():
+    entries = (line.split(":") for line in PUBLIC.read_text().replace("\n    ", " ").splitlines()[2:])
+    return {key: set(names.split()) for key, names in entries}
+
+
+def test_no_public_name_or_flag_disappears_and_none_is_unlisted():
+    now, promised = ({(key, name) for key in found for name in found[key]} for found in (surface(), listed()))
+    assert promised - now == set()
+    assert now - promised == set(), "Run: python tests/end_to_end/test_promises.py"
+    assert {("treadle sample", "--prompt"), ("treadle check", "--json"), ("every recipe", "--optim.lr")} <= promised
+
+
+@pytest.fixture(params=SAMPLES, ids=lambda folder: folder.name)
+def expected(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "sample"))
+    return json.loads((request.param / "expected.json").read_text())
+
+
+def test_stored_models_give_the_losses_that_they_gave(expected):
+    for name, case in expected["models"].items():
+        assert treadle.load(f"models/{name}").evaluate(case["data"])["loss"] == pytest.approx(case["loss"], rel=1e-5)
+
+
+def test_a_stored_run_goes_on_as_it_did(expected):
+    assert treadle.load("run", weights="ema").evaluate("lines.jsonl")["loss"] > 0
+    assert "after step 2" in run("train", "run/config.toml").err
+    assert {str(step): loss for step, loss in logged("run").items()} == pytest.approx(expected["run"], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["prepared", "prepared.h5"])
+def test_stored_tokens_are_those_of_their_text(name, expected):
+    pytest.importorskip("h5py")
+    stored, fresh = (job("quick", data=data, tokenizer="bytes", seq_len=16) for data in (name, "lines.jsonl"))
+    assert stored.stream.rows(0, 0, 4).tokens.tolist() == fresh.stream.rows(0, 0, 4).tokens.tolist()
+
+
+def test_every_guarantee_names_tests_that_exist():
+    assert SAMPLES
+    page = (ROOT / "docs" / "guarantees.md").read_text()
+    rows = dict(re.findall(r"^\| (\d+) \|.*\| (`[\w/]*test_.*) \|$", page, re.MULTILINE))
+    assert list(map(int, rows)) == list(range(1, 36))
+    for number, files in rows.items():
+        for file in re.findall(r"`([\w/]*test_\w+\.py)`", files):
+            assert re.search(rf"def test_\w*fault_{int(number):02}", (TESTS / file).read_text()), (number, file)
+    for file, name in re.findall(r"`([\w/]*test_\w+\.py)(?:::(\w+))?`", page):
+        assert f"def {name}" in (TESTS / file).read_text()
+
+
+def test_every_fault_can_still_be_put_in():
+    faults = runpy.run_path(str(ROOT / "scripts" / "inject_faults.py"))["FAULTS"]
+    assert list(faults) == list(range(1, 36))
+    for number, edits in faults.items():
+        for file, sound, _ in edits:
+            assert sound in (ROOT / "src" / "treadle" / file).read_text(), f"Mend fault {number} in inject_faults.py"
+
+
+if __name__ == "__main__":
+    before = listed() if PUBLIC.exists() else {}
+    lines = (
+        f"{key}: {' '.join(sorted(names | before.get(key, set())))}" for key, names in (before | surface()).items()
+    )
+    wrapped = (textwrap.fill(line, 120, subsequent_indent="    ", break_on_hyphens=False) for line in lines)
+    PUBLIC.write_text("\n".join([HEADING, *wrapped, ""]))

@@ -1,0 +1,138 @@
+"""The two promises: programs written for a release still run, and runs that it stopped still finish as they would have.
+
+Nothing under tests/release is ever edited. It is what users have.
+"""
+
+import csv
+import json
+import runpy
+import shutil
+import sys
+import tomllib
+
+import pytest
+
+from support import TESTS, guide_data, logged, run, story, summary, write_ids
+from support.relocating import PLACEHOLDER, relocate
+
+RELEASE = TESTS / "release" / "0.1"
+STOPPED = json.loads((RELEASE / "stopped" / "expected.json").read_text())
+
+
+@pytest.fixture
+def stopped(tmp_path, monkeypatch):
+    folder = shutil.copytree(RELEASE / "stopped", tmp_path / "stopped")
+    relocate(folder, PLACEHOLDER, str(folder))
+    monkeypatch.chdir(folder)
+    return folder
+
+
+def assert_finished_as_the_release_does(name):
+    expected = STOPPED[name]
+    assert list(logged(name).values()) == pytest.approx(expected["losses"], rel=1e-5)
+    assert summary(name)["status"] == "done"
+    assert summary(name)["eval"]["loss"] == pytest.approx(expected["eval_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_run_finishes_under_its_own_command(stopped, name):
+    assert "after step 3" in run("train", *STOPPED[name]["command"].split()).err
+    assert_finished_as_the_release_does(name)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_run_finishes_from_its_config_file(stopped, name):
+    assert "after step 3" in run("train", f"{name}/config.toml").err
+    assert_finished_as_the_release_does(name)
+
+
+def run_program(path, *arguments):
+    """The program's global names."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "argv", [str(path), *arguments])
+        return runpy.run_path(str(RELEASE / path), run_name="__main__")
+
+
+@pytest.mark.slow
+def test_the_python_guide_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(guide_data.write(tmp_path))
+    names = run_program("guides/python.py")
+    assert names["summary"]["steps"] == 30
+    assert "Did you mean 'steps'?" in capsys.readouterr().out
+    assert (tmp_path / "story-model" / "model.safetensors").exists()
+    assert logged("runs/quiet", "size")[10] > 0
+    for name in ("two-tokens", "counting"):
+        assert summary(f"runs/{name}")["status"] == "done"
+
+
+def finish_in_runs(*names):
+    """The guides open runs/RECIPE."""
+    for name in names:
+        run("train", f"{name}/config.toml")
+        shutil.copytree(name, f"runs/{name}")
+
+
+def test_the_writer_guide_runs(stopped):
+    finish_in_runs("writer")
+    reading = run_program("guides/writer.py")["reading"]
+    assert reading.hidden.shape[-1] == 16
+    assert all(logprob < 0 for logprob in reading.logprobs("Who?", " Ada"))
+
+
+def test_the_chat_guide_runs(stopped, capsys):
+    finish_in_runs("chat")
+    talk = run_program("guides/chat.py")["talk"]
+    assert [message["role"] for message in talk.messages] == ["user", "assistant"]
+    assert capsys.readouterr().out == talk.messages[1]["content"] + "\n"
+
+
+def test_the_encoder_guide_runs(stopped):
+    finish_in_runs("encoder", "classifier")
+    names = run_program("guides/encoder.py")
+    assert names["vectors"].shape == (2, 16)
+    assert len(names["labels"]) == 2
+    assert {found["label"] for found in names["labels"]} <= set(guide_data.COMPLAINTS)
+
+
+@pytest.mark.parametrize("name", ["own_block", "own_objective"])
+def test_an_example_of_ones_own_part_runs(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "story.txt").write_text(story(100), encoding="utf-8")
+    run_program(f"examples/{name}.py", "data=story.txt", "out=run", "steps=8", "seq_len=16", "log_every=1")
+    losses = logged("run")
+    assert losses[8] < losses[1]
+
+
+@pytest.mark.slow
+def test_the_reader_and_writer_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(guide_data.write(tmp_path))
+    with open("labels.csv", encoding="utf-8", newline="") as file:
+        rows = list(csv.reader(file))[1:]
+    with open("categories.csv", "w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("text", "category"), *rows])
+    (tmp_path / "test.txt").write_text(story(40, seed=1), encoding="utf-8")
+
+    flags = "--books story.txt --test-book test.txt --labelled categories.csv --scale 0.02"
+    run_program("examples/reader_and_writer.py", *flags.split())
+    printed = capsys.readouterr().out
+    assert "Answers that changed: 0" in printed
+    assert "Writing loss of the writer" in printed
+
+
+def plan(name):
+    return json.loads(run("plan", RELEASE / "examples" / name, "--json").out)
+
+
+def test_the_dense_config_file_plans_the_same_run():
+    found = plan("moe-laptop-dense.toml")
+    assert (found["steps"], found["parameters"]) == (1000, 1_146_240)
+
+
+def test_the_mixture_config_file_plans_the_same_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sources = tomllib.loads((RELEASE / "examples" / "web-mixture.toml").read_text())["mixture"]["sources"]
+    for seed, folder in enumerate(sources.values()):
+        (tmp_path / folder).mkdir(parents=True)
+        write_ids(tmp_path / folder / "ids.jsonl", [4200] * 4, seed=seed)
+    found = plan("web-mixture.toml")
+    assert (found["steps"], found["parameters"]) == (3494, 746_605_568)
