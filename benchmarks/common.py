@@ -24,11 +24,11 @@ def python(*words: object) -> Finished:
     with subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE, text=True) as child:
         assert child.stdout is not None
         output = child.stdout.read()
-        _, status, usage = os.wait4(child.pid, 0)
+        _, status, inference_defaults = os.wait4(child.pid, 0)
         child.returncode = os.waitstatus_to_exitcode(status)
     if child.returncode:
         raise SystemExit(f"failed: python {' '.join(map(str, words))}")
-    return Finished(output, time.perf_counter() - started, usage.ru_maxrss / 1024)
+    return Finished(output, time.perf_counter() - started, inference_defaults.ru_maxrss / 1024)
 
 
 def train(folder: Path, *words: object) -> dict[str, Any]:

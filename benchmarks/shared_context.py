@@ -16,17 +16,17 @@ from common import show, write_config
 
 from treadle.models.base import Output
 from treadle.recipes import registry
-from treadle.recipes.presets import load
-from treadle.step import Trainee
+from treadle.recipes.loading import load_settings
+from treadle.step import Trainer
 
 LLAMA = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
 LLAMA |= {"num_attention_heads": 4, "vocab_size": 4096}
 
 
-def timed(trainee: Trainee, step: int) -> tuple[float, float]:
+def timed(trainer: Trainer, step: int) -> tuple[float, float]:
     """Wall and CPU seconds."""
     wall, cpu = time.perf_counter(), time.process_time()
-    trainee.step(step)
+    trainer.step(step)
     return time.perf_counter() - wall, time.process_time() - cpu
 
 
@@ -40,13 +40,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         init = arguments.init or str(write_config(Path(scratch) / "reader", LLAMA))
         shape = {"seq_len": arguments.seq_len, "batch_rows": 1, "steps": arguments.steps + 1, "recompute": "none"}
-        trainee = Trainee(registry.build(load("writer", {"init": init, "data": arguments.data, **shape})))
-    model, shared, whole = trainee.job.model, [], []
-    trainee.step(arguments.steps)  # warming up
+        trainer = Trainer(registry.build(load_settings("writer", {"init": init, "data": arguments.data, **shape})))
+    model, shared, whole = trainer.job.model, [], []
+    trainer.step(arguments.steps)  # warming up
     for step in range(arguments.steps):
-        shared.append(timed(trainee, step))
+        shared.append(timed(trainer, step))
         with patch.object(model, "forward", lambda batch: Output(model.whole(batch))):
-            whole.append(timed(trainee, step))
+            whole.append(timed(trainer, step))
     (wall, cpu), (whole_wall, whole_cpu) = (map(sum, zip(*times, strict=True)) for times in (shared, whole))
     each = [round(theirs[1] / ours[1], 2) for ours, theirs in zip(shared, whole, strict=True)]
     show(speed=whole_wall / wall, speed_by_cpu_time=whole_cpu / cpu, each_step=each, cpu_seconds=cpu / arguments.steps)

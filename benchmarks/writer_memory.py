@@ -22,7 +22,7 @@ from treadle.models.writer.state import follow, read
 from treadle.ops.divergence import divergence
 from treadle.ops.loss import cross_entropy
 from treadle.recipes import registry
-from treadle.recipes.presets import load
+from treadle.recipes.loading import load_settings
 from treadle.recipes.writer.data import Field, Passage, as_batch, cost
 
 GIB = 2**30
@@ -69,7 +69,7 @@ def passes(model: Any, passages: list[Passage]) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         reader, base = (str(write_config(Path(scratch) / name, QWEN)) for name in ("reader", "base"))
-        model: Any = registry.build(load("writer", {"init": reader, "base": base, "kl_base": 0.5})).model
+        model: Any = registry.build(load_settings("writer", {"init": reader, "base": base, "kl_base": 0.5})).model
     model.to("meta", torch.bfloat16)
     counts, weights = model.parameter_counts(), sum(p.nbytes for p in model.parameters()) / GIB
     show(**counts, device_weights=weights, host=16 * (counts["writer_mlp"] + counts["writer_lora"]) / GIB)

@@ -7,7 +7,7 @@ import itertools
 import json
 from pathlib import Path
 
-from treadle.recipes.presets import FAMILIES, presets
+from treadle.recipes.registry import RECIPES
 from treadle.settings.run import Settings
 from treadle.settings.values import flag, flatten
 
@@ -58,9 +58,11 @@ def table(settings: Settings, keys: list[str], defaults: bool) -> str:
 def page() -> str:
     common = flatten(Settings())
     parts = [OPENING, "## Every recipe\n", table(Settings(), [key for key in common if key != "recipe"], False)]
-    for family in (family for family in FAMILIES if family != "demo"):
-        settings = presets(family)[family]
-        parts += [f"## {family}\n", f"Presets: {', '.join(f'`{name}`' for name in presets(family))}.\n"]
+    for recipe in RECIPES.values():
+        if recipe.name == "demo":  # it has the settings of quick
+            continue
+        settings = recipe.presets[recipe.name]
+        parts += [f"## {recipe.name}\n", f"Presets: {', '.join(f'`{name}`' for name in recipe.presets)}.\n"]
         parts.append(table(settings, [key for key in flatten(settings) if key not in common], True))
     return "\n".join(parts)
 

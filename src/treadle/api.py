@@ -1,7 +1,6 @@
 """What the commands do, as functions."""
 
 import functools
-import importlib
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,25 +13,23 @@ from treadle import collectives, loop
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, SettingsError
 from treadle.inference.base import LoadedModel
+from treadle.inference.decoder import LoadedDecoder
 from treadle.job import Job
-from treadle.models.folder import USAGE_FILE, Opening, Stored, write_model
+from treadle.models.folder import DEFAULTS_FILE, LoadOptions, ModelFiles, write_model
 from treadle.models.weights import in_dtype
 from treadle.parallel import launch
 from treadle.parallel.layout import make_layout
 from treadle.recipes import registry
-from treadle.recipes.mixing import has_data
-from treadle.recipes.presets import load as load_settings
-from treadle.recipes.presets import override
+from treadle.recipes.loading import load_settings
 from treadle.run.finding import Which, find_model
 from treadle.run.folder import RunFolder
-from treadle.run.loggers import check_mirrors
+from treadle.run.loggers import check_loggers
+from treadle.settings.override import override
 from treadle.settings.run import Settings
 from treadle.storage.cache import digest
 from treadle.storage.files import read_json, write_json
 from treadle.storage.hub import push
 
-_LOADERS = {"decoder": "inference.decoder", "classifier": "recipes.encoder.classifier.inference"}
-_LOADERS |= {task: f"recipes.{task}.inference" for task in ("encoder", "writer")}
 _EXPORTED = (".json", ".safetensors", ".jinja", "")
 
 
@@ -45,12 +42,12 @@ def train(recipe: str | Path | Settings | Job, **changes: Any) -> dict[str, Any]
     if isinstance(recipe, Job):
         if changes or (launch.needs_launcher(recipe.settings)):
             raise SettingsError("A job takes its settings from job.settings, and its ranks from torchrun.")
-        settings = recipe.settings
+        settings: Settings = recipe.settings
     else:
         settings = _with_data(load_settings(recipe, changes))
-    check_mirrors(settings)
+    check_loggers(settings)
     if settings.save:
-        return _train_in(Path(settings.out or f"runs/{settings.recipe or 'run'}"), recipe, settings)
+        return _train_in(settings.run_folder, recipe, settings)
     with tempfile.TemporaryDirectory() as scratch:
         return _train_in(Path(scratch), recipe, override(settings, {"out": scratch, "save": True, "checkpoints": None}))
 
@@ -64,7 +61,7 @@ def build(recipe: str | Path | Settings, **changes: Any) -> Job:
 
 
 def _with_data(settings: Settings) -> Settings:
-    if not has_data(settings) and settings.recipe != "demo":
+    if registry.recipe_of(settings).needs_data and not settings.has_data:
         raise SettingsError(f"{settings.recipe} needs data to train on. Give files or folders with --data.")
     return settings
 
@@ -119,7 +116,10 @@ def load(
 ) -> LoadedModel:
     """Open a run folder, a checkpoint, a model folder or a Hub model, to generate, score or evaluate with it."""
     stored = _find(model, weights, tokenizer, trust_remote_code)
-    return importlib.import_module(f"treadle.{_LOADERS[stored.model.task]}").Loaded(stored, device)
+    recipe = registry.RECIPES.get(stored.model.task)
+    if recipe is not None and recipe.load is not None:
+        return recipe.load(stored, device)
+    return LoadedDecoder(stored, device)
 
 
 def export(
@@ -146,7 +146,15 @@ def export(
     if dtype:  # buffers, such as a router's bias, stay exact
         parameters = {name: tensors[name] for name, _ in architecture.named_parameters() if name in tensors}
         tensors = tensors | in_dtype(parameters, getattr(torch, dtype))
-    write_model(out, replace(stored, model=architecture, weights=tensors, usage={**stored.usage, "export_of": origin}))
+    write_model(
+        out,
+        replace(
+            stored,
+            model=architecture,
+            weights=tensors,
+            inference_defaults={**stored.inference_defaults, "export_of": origin},
+        ),
+    )
     if push_to:
         push(out, push_to)
 
@@ -154,9 +162,11 @@ def export(
 def _is_export_of(origin: str, folder: Path) -> bool:
     """And nothing has been added to it since, such as a model card or a repository."""
     added = any(path.name.startswith(".") or path.suffix not in _EXPORTED for path in folder.rglob("*"))
-    return not added and (folder / USAGE_FILE).exists() and read_json(folder / USAGE_FILE).get("export_of") == origin
+    return (
+        not added and (folder / DEFAULTS_FILE).exists() and read_json(folder / DEFAULTS_FILE).get("export_of") == origin
+    )
 
 
-def _find(model: str | Path, weights: Which | None, tokenizer: str | None, trust_remote_code: bool) -> Stored:
-    stored = find_model(model, Opening(trust_remote_code=trust_remote_code), weights)
+def _find(model: str | Path, weights: Which | None, tokenizer: str | None, trust_remote_code: bool) -> ModelFiles:
+    stored = find_model(model, LoadOptions(trust_remote_code=trust_remote_code), weights)
     return replace(stored, tokenizer=Tokenizer.named(tokenizer, stored.model.vocab_size)) if tokenizer else stored

@@ -22,7 +22,7 @@ Group: TypeAlias = "dist.ProcessGroup | None"
 
 
 @dataclass(frozen=True)
-class Neighbours:
+class ProcessGroups:
     """What a tensor does not say about itself. None where this rank is alone."""
 
     stages: Group = None
@@ -33,10 +33,10 @@ class Neighbours:
     """Ranks that hold the same experts."""
 
 
-_neighbours = Neighbours()
+_neighbours = ProcessGroups()
 
 
-def arrange(neighbours: Neighbours) -> None:
+def set_groups(neighbours: ProcessGroups) -> None:
     """Called by the layout that places a model."""
     global _neighbours
     _neighbours = neighbours

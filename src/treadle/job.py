@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.batch import Batch
 from treadle.data.stream import Rows, Stream
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.models.base import Model
-from treadle.models.weights import Weights
+from treadle.models.weights import LazyStateDict
 from treadle.objectives.base import Objective
 from treadle.optim.optimizer import Optimizer
-from treadle.settings.run import Settings
+from treadle.settings.run import ResolvedSettings
+
+if TYPE_CHECKING:
+    from treadle.inference.base import LoadedModel
 
 
 @dataclass(frozen=True)
@@ -28,8 +31,7 @@ class Evaluation:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    settings: Settings
-    """Resolved: `steps`, `seq_len` and `batch_rows` are set."""
+    settings: ResolvedSettings
     model: Model
     """Usually on the meta device."""
     objective: Objective
@@ -39,10 +41,10 @@ class Job:
     """The first is the run's result."""
     evaluate_first: bool = False
     """Also evaluate before the first step and after each epoch, as a fine-tuning run does."""
-    weights: Weights = field(default_factory=dict)
+    weights: LazyStateDict = field(default_factory=dict)
     """Starting values. A parameter that has none here, and no memory yet, is drawn from the seed."""
     tokenizer: Tokenizer | None = None
-    usage: Mapping[str, Any] = field(default_factory=dict)
+    inference_defaults: Mapping[str, Any] = field(default_factory=dict)
     """Saved with the model, so that `eval`, `score` and `sample` feed it as training did."""
     fingerprints: Mapping[str, str] = field(default_factory=dict)
     """Hashes of the data and the tokenizer. A run resumes only if they are the same."""
@@ -50,8 +52,8 @@ class Job:
     """Figures about the data, for record.json and `plan`."""
     setup_seconds: float = 0.0
     """Time spent learning a tokenizer, which counts as training."""
-    epilogue: Callable[[Any], dict[str, Any]] | None = None
-    """Given the finished model as a `LoadedModel`, returns more for summary.json, such as a sample."""
+    epilogue: Callable[["LoadedModel"], dict[str, Any]] | None = None
+    """Given the finished model, returns more for summary.json, such as a sample."""
 
     @property
     def steps(self) -> int:
@@ -59,5 +61,4 @@ class Job:
 
     @property
     def seq_len(self) -> int:
-        assert self.settings.seq_len is not None
         return self.settings.seq_len

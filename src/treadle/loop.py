@@ -9,16 +9,16 @@ from typing import Any
 from treadle import collectives
 from treadle.errors import RunFailed, TreadleError, notice
 from treadle.job import Job
-from treadle.models.folder import Stored, describe_model, write_model
-from treadle.ops.profiling import named
-from treadle.parallel.signals import Requests
+from treadle.models.folder import ModelFiles, describe_model, write_model
+from treadle.ops.profiling import profile_range
+from treadle.parallel.signals import SignalFlags
 from treadle.run.checkpoints import Checkpoints
 from treadle.run.finding import checkpoint_weights
 from treadle.run.folder import RunFolder
 from treadle.run.monitor import Monitor
 from treadle.run.profiler import Profiler
 from treadle.run.progress import Progress, main_result
-from treadle.step import Trainee
+from treadle.step import Trainer
 from treadle.storage.hub import push
 
 
@@ -29,27 +29,27 @@ def train(job: Job, out: Path) -> dict[str, Any]:
     if (summary := collectives.on_first_rank(folder.finished)) is not None:
         notice(f"{out} has already finished.")
         return summary
-    trainee = Trainee(job)  # before the folder is touched, as it can still refuse
-    with folder.claimed(), Requests() as requests:
-        return Run(job, trainee, folder).go(requests)
+    trainer = Trainer(job)  # before the folder is touched, as it can still refuse
+    with folder.claimed(), SignalFlags() as requests:
+        return Run(job, trainer, folder).go(requests)
 
 
 class Run:
-    def __init__(self, job: Job, trainee: Trainee, folder: RunFolder) -> None:
-        self.job, self.settings, self.trainee, self.folder = job, job.settings, trainee, folder
+    def __init__(self, job: Job, trainer: Trainer, folder: RunFolder) -> None:
+        self.job, self.settings, self.trainer, self.folder = job, job.settings, trainer, folder
         self.checkpoints = Checkpoints(folder.checkpoints, background=job.settings.async_save)
         self.progress = Progress(train_seconds=job.setup_seconds)
         self.saved_step: int | None = None
         self.saved_at = time.monotonic()
-        if (stored := self.checkpoints.restore(trainee.state())) is not None:
+        if (stored := self.checkpoints.restore(trainer.state())) is not None:
             self.progress = Progress(**stored)
             self.saved_step = self.progress.step
-            trainee.optimizer.updates = self.progress.updates
-            trainee.optimizer.publish()
+            trainer.optimizer.updates = self.progress.updates
+            trainer.optimizer.publish()
             notice(f"Resuming after step {self.progress.step}.")
-        self.monitor = Monitor(job, trainee.layout.device, folder.path, self.progress, resumed=stored is not None)
+        self.monitor = Monitor(job, trainer.layout.device, folder.path, self.progress, resumed=stored is not None)
 
-    def go(self, requests: Requests) -> dict[str, Any]:
+    def go(self, requests: SignalFlags) -> dict[str, Any]:
         job, settings, progress = self.job, self.settings, self.progress
         interrupted = False
         with self.monitor, Profiler(settings.profile, self.folder.path, job.steps) as profiler:
@@ -58,7 +58,7 @@ class Run:
             while not (self.finished() or interrupted or progress.step >= (settings.stop_after or job.steps)):
                 profiler.before(progress.step)
                 self.step()
-                with named("hooks"):
+                with profile_range("hooks"):
                     if self.evaluation_due():
                         self.evaluate()
                     overdue = 0 < settings.save_minutes * 60 < time.monotonic() - self.saved_at
@@ -70,7 +70,7 @@ class Run:
         if self.finished() or not interrupted:  # whoever sent a signal is waiting, and the checkpoint is enough
             self.export()
         status = "done" if self.finished() else "interrupted" if interrupted else "stopped"
-        return self.folder.write_summary(status, progress, self.trainee.layout.device)
+        return self.folder.write_summary(status, progress, self.trainer.layout.device)
 
     def finished(self) -> bool:
         patience = self.settings.patience
@@ -78,18 +78,18 @@ class Run:
 
     def step(self) -> None:
         progress = self.progress
-        done = self.trainee.step(progress.step)
+        done = self.trainer.step(progress.step)
         progress.bad_steps_in_a_row = 0 if done.finite else progress.bad_steps_in_a_row + 1
         if progress.bad_steps_in_a_row > self.settings.skip_bad_steps:
             self.checkpoints.wait()
-            self.folder.write_summary("failed", progress, self.trainee.layout.device)
+            self.folder.write_summary("failed", progress, self.trainer.layout.device)
             kept = "There is no checkpoint" if self.saved_step is None else f"Step {self.saved_step} is kept"
             raise RunFailed(
                 f"Step {progress.step + 1} is not finite (loss {done.loss}, gradient norm {done.grad_norm}), so it "
                 f"changed nothing. {kept}. Lower --optim.lr, or let such steps pass with --skip-bad-steps N."
             )
         progress.step += 1
-        progress.updates = self.trainee.optimizer.updates
+        progress.updates = self.trainer.optimizer.updates
         self.monitor.step(done)
 
     def evaluation_due(self) -> bool:
@@ -98,7 +98,7 @@ class Run:
         return step == self.job.steps or _is_multiple(step, every) or after_epoch
 
     def evaluate(self) -> None:
-        results = self.trainee.evaluate(self.progress.step)
+        results = self.trainer.evaluate(self.progress.step)
         if not results:
             return
         self.monitor.evaluation(results)
@@ -118,21 +118,21 @@ class Run:
         step = self.progress.step
         if step == self.saved_step:
             return
-        self.trainee.optimizer.clear_gradients()  # their memory is of more use to the writer
+        self.trainer.optimizer.clear_gradients()  # their memory is of more use to the writer
         self.checkpoints.wait()
         steps = [*collectives.on_first_rank(self.checkpoints.steps), step]
         keep = [*steps[-self.settings.keep_last :], *filter(self.kept_for_good, steps)]
         describe = partial(describe_model, stored=self.stored(step))
-        self.checkpoints.save(step, self.trainee.state(), asdict(self.progress), describe, keep)
+        self.checkpoints.save(step, self.trainer.state(), asdict(self.progress), describe, keep)
         self.saved_step, self.saved_at = step, time.monotonic()
         if self.settings.push_to:
             self.export()
             collectives.on_first_rank(self.push)
 
-    def stored(self, step: int) -> Stored:
+    def stored(self, step: int) -> ModelFiles:
         job, results = self.job, {"first_loss": self.progress.first_results, "best_loss": self.progress.best_results}
         losses = {name: main_result(found).get("loss") for name, found in results.items() if found}
-        return Stored(job.model, job.weights, job.tokenizer, {**job.usage, "step": step, **losses})
+        return ModelFiles(job.model, job.weights, job.tokenizer, {**job.inference_defaults, "step": step, **losses})
 
     def export(self) -> None:
         """model/ is made from a checkpoint, a tensor at a time, so it is the same under every layout."""

@@ -15,18 +15,18 @@ from treadle.job import Evaluation, Job
 from treadle.models.parameters import specs
 from treadle.objectives.tags import summarize_sets
 from treadle.ops import device as devices
-from treadle.ops.profiling import named
+from treadle.ops.profiling import profile_range
 from treadle.optim.ema import Ema
-from treadle.parallel.layout import Sums, Work, make_layout
+from treadle.parallel.layout import LocalStep, StepTotals, make_layout
 from treadle.run.watch import Watch
 from treadle.seeds import derive
 
 
 @dataclass(frozen=True)
-class Step:
+class StepResult:
     """What one step did, over all ranks."""
 
-    sums: Sums
+    sums: StepTotals
     grad_norm: float
     seconds: float = 0.0
     data_seconds: float = 0.0
@@ -43,8 +43,8 @@ class Step:
         return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
 
 
-class Trainee:
-    """It takes over the job's model and optimizer, so a job serves one trainee."""
+class Trainer:
+    """It takes over the job's model and optimizer, so a job serves one trainer."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.optimizer, settings = job, job.optimizer, job.settings
@@ -58,34 +58,34 @@ class Trainee:
             self.layout.narrow(list(trained.values()))
         self.ema = None if settings.ema is None else Ema(self.optimizer, settings.ema)
         self._reader = ThreadPoolExecutor(1) if devices.is_accelerator(self.layout.device) else None
-        self._ahead: dict[int, Future[Work]] = {}
+        self._ahead: dict[int, Future[LocalStep]] = {}
 
-    def backward(self, step: int) -> Step:
+    def backward(self, step: int) -> StepResult:
         """The first half of a step (from 0): it leaves the gradients with the optimizer, and changes nothing else."""
         started = time.perf_counter()
-        with named("data"):
+        with profile_range("data"):
             work = self._read(step)
         data_seconds = time.perf_counter() - started
         # Dropout is all that draws from the global generator. Seeding it here leaves no state to save.
         devices.seed(self.layout.device, derive(self.job.settings.seed, "dropout", step, self.layout.rank))
         self.optimizer.clear_gradients()
         sums = self.layout.gradients(work, self.optimizer)
-        return Step(sums, self.optimizer.gradient_norm(), data_seconds=data_seconds)
+        return StepResult(sums, self.optimizer.gradient_norm(), data_seconds=data_seconds)
 
-    def step(self, step: int) -> Step:
+    def step(self, step: int) -> StepResult:
         """A step that is not finite, or has no target, changes nothing."""
         started = time.perf_counter()
         done, figures, watched = self.backward(step), {}, {}
         if done.finite and any(done.sums.counts.values()):
             watch = Watch(self.job.settings.watch, step, self.optimizer)
-            with named("optimizer"), torch.no_grad():
+            with profile_range("optimizer"), torch.no_grad():
                 self.optimizer.update(step, done.grad_norm)
                 figures = self.job.model.after_step(done.sums.statistics)
                 if self.ema is not None:
                     self.ema.update()
             watched = watch.finish()
         devices.synchronize(self.layout.device)
-        return Step(done.sums, done.grad_norm, time.perf_counter() - started, done.data_seconds, figures, watched)
+        return StepResult(done.sums, done.grad_norm, time.perf_counter() - started, done.data_seconds, figures, watched)
 
     def evaluate(self, steps_done: int) -> dict[str, dict[str, Any]]:
         """Each evaluation's result by its name. The first is the run's."""
@@ -104,7 +104,7 @@ class Trainee:
         groups["ema"] = {} if self.ema is None else self.ema.weights
         return {f"{group}/{name}": tensor for group, tensors in groups.items() for name, tensor in tensors.items()}
 
-    def _read(self, step: int) -> Work:
+    def _read(self, step: int) -> LocalStep:
         """An accelerator's next step is read while it computes. On a CPU that would only take a core from it."""
         ready = self._ahead.pop(step, None)
         work = self.layout.read(self.job.stream, step) if ready is None else ready.result()

@@ -9,8 +9,8 @@ from treadle import api
 from treadle.analysis import minutes
 from treadle.parallel import launch
 from treadle.recipes import registry
-from treadle.recipes.presets import load
-from treadle.step import Trainee
+from treadle.recipes.loading import load_settings
+from treadle.step import Trainer
 
 from support import assert_identical, run, story, summary, weights
 from support.forking import Processes
@@ -38,7 +38,7 @@ def data(tmp_path):
 
 
 def charge(monkeypatch, clock, a_row, compiling=0.0):
-    step, evaluate = Trainee.step, Trainee.evaluate
+    step, evaluate = Trainer.step, Trainer.evaluate
 
     def timed_step(self, number):
         clock.now += a_row * self.job.stream.size(number) + compiling * (self.optimizer.updates == 0)
@@ -48,8 +48,8 @@ def charge(monkeypatch, clock, a_row, compiling=0.0):
         clock.now += a_row / 3 * sum(len(rows) for one in self.job.evaluations for rows in one.sets.values())
         return evaluate(self, done)
 
-    monkeypatch.setattr(Trainee, "step", timed_step)
-    monkeypatch.setattr(Trainee, "evaluate", timed_evaluation)
+    monkeypatch.setattr(Trainer, "step", timed_step)
+    monkeypatch.setattr(Trainer, "evaluate", timed_evaluation)
 
 
 @pytest.mark.parametrize(
@@ -82,11 +82,11 @@ def test_depth_grows_with_the_time_and_minds_the_data(monkeypatch, clock, tmp_pa
     def choose(time, tokens, **given):
         def pace(settings, *_):
             size = 15_000 * settings.model.depth**3
-            shaped = load(settings, {"seq_len": 100, "batch_rows": 10})
+            shaped = load_settings(settings, {"seq_len": 100, "batch_rows": 10})
             return minutes.Pace(shaped, 600 * size / 5e10, 0, 0, size, tokens)
 
         monkeypatch.setattr(minutes, "measure_pace", pace)
-        chosen = minutes.choose_length(load("quick", {"minutes": time, **given}), tmp_path, registry.build)
+        chosen = minutes.choose_length(load_settings("quick", {"minutes": time, **given}), tmp_path, registry.build)
         return chosen.model.depth, round(chosen.steps * 1000 / tokens)
 
     assert [choose(time, 10**9)[0] for time in (0.2, 2, 20, 600)] == [2, 3, 4, 8]

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from treadle.analysis.hardware import this_machine
 from treadle.analysis.layouts import place
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 from support import job, logged, refused, run, story, summary
 from support.forking import Processes
@@ -70,10 +70,10 @@ def test_a_plan_says_what_train_then_does(tmp_path, data):
 def test_the_bytes_of_weights_and_state_are_exact(recipe, optimizer):
     built = job(recipe, steps=2, batch_rows=1, ema=0.9, optim={"name": optimizer})
     memory = place(built, this_machine(built.settings), built.settings).memory
-    trainee = Trainee(built)
-    trainee.backward(0)
+    trainer = Trainer(built)
+    trainer.backward(0)
     groups = {"weights": list(built.model.parameters()), "gradients": built.optimizer.gradients().values()}
-    groups |= {"optimizer": built.optimizer.state().values(), "ema": trainee.ema.weights.values()}
+    groups |= {"optimizer": built.optimizer.state().values(), "ema": trainer.ema.weights.values()}
     assert {use: memory[use] for use in groups} == {use: sum(t.nbytes for t in ts) for use, ts in groups.items()}
 
 
@@ -84,7 +84,7 @@ def test_the_bytes_of_weights_and_state_are_exact(recipe, optimizer):
 def test_activations_are_about_what_autograd_keeps(recipe, changes):
     built = job(recipe, steps=2, batch_rows=2, **changes)
     memory = place(built, this_machine(built.settings), built.settings).memory
-    Trainee(built)
+    Trainer(built)
     kept = {}
 
     def note(tensor):

@@ -10,7 +10,7 @@ import torch
 import treadle
 from treadle import loop
 from treadle.checks import outputs, runs, steps
-from treadle.checks.subject import Subject
+from treadle.checks.subject import CheckedJob
 from treadle.cli.parsing import parse_recipe
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.data.windows import Windows
@@ -177,7 +177,7 @@ def test_a_line_fails_with_its_fault_put_in(name, line, fault, data, tmp_path, m
     pytest.importorskip("transformers")
     flags = ["--precision", "bf16"] * (line == "precision") + ["--optim.lr", "0.01"]
     settings = parse_recipe("check", [*tiny_runs.words(name, data), *flags])[0]
-    subject = Subject(lambda: treadle.build(settings))
+    subject = CheckedJob(lambda: treadle.build(settings))
     if line == "precision":
         assert next(found for found in steps.gradients(subject) if found.name == line).status == "pass"
     fault(monkeypatch)
@@ -185,7 +185,7 @@ def test_a_line_fails_with_its_fault_put_in(name, line, fault, data, tmp_path, m
 
 
 def test_a_large_model_on_a_cpu_gets_shorter_rows():
-    subject = Subject(lambda: treadle.recipes.build(treadle.DenseSettings()))
+    subject = CheckedJob(lambda: treadle.recipes.build(treadle.DenseSettings()))
     assert (subject.rows, subject.width, subject.batches()[0].tokens.shape) == (2, 128, (2, 128))
 
 
@@ -200,7 +200,7 @@ def only_the_layout(words, result, fault=None):
 
 
 def gradients_stay_on_their_rank(monkeypatch):
-    monkeypatch.setattr(layout.Copies, "add_up", lambda *_: None)
+    monkeypatch.setattr(layout.GradientAllReduce, "add_up", lambda *_: None)
 
 
 def muon_sees_only_its_shard(monkeypatch):

@@ -12,7 +12,7 @@ from treadle.batch import Batch
 from treadle.data.mixture import BlockShuffle, Mixture, first_steps, rows_per_block
 from treadle.data.stream import BatchSizes, Rows
 from treadle.errors import SettingsError
-from treadle.recipes.presets import load
+from treadle.recipes.loading import load_settings
 from treadle.settings.mixture import MixtureSettings
 
 from support import TESTS, assert_identical, guide_data, job, logged, refused, run, weights, write_jsonl
@@ -47,7 +47,7 @@ def drawn(stream, steps=None):
 
 
 def test_the_web_mixture_has_its_published_counts():
-    mix = load(EXAMPLE).mixture
+    mix = load_settings(EXAMPLE).mixture
     assert rows_per_block(list(mix.weights.values()), mix.block_rows) == [170, 506, 153, 629, 286, 130, 117, 47, 10]
 
 

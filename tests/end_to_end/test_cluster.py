@@ -14,7 +14,7 @@ import pytest
 from treadle.errors import InputError
 from treadle.parallel import failure, launch
 from treadle.run.checkpoints import Checkpoints
-from treadle.step import Trainee
+from treadle.step import Trainer
 from treadle.storage.remote import Url
 
 from support import TESTS, attempt, logged, relative_error, run, story, summary, weights
@@ -26,16 +26,16 @@ pytestmark = pytest.mark.slow
 ACCIDENTS = """
 import os, signal
 if os.environ.get("RANK") == "1":
-    from treadle.trainee import Trainee
+    from treadle.step import Trainer
 
-    def step(self, number, real=Trainee.step):
+    def step(self, number, real=Trainer.step):
         if os.path.exists(plan := os.path.join(os.path.dirname(__file__), f"at-{number}")):
             accident = open(plan).read()
             os.remove(plan)
             exec(accident)
         return real(self, number)
 
-    Trainee.step = step
+    Trainer.step = step
 """
 
 
@@ -50,7 +50,7 @@ def with_accidents(folder, accidents):
     (folder / "sitecustomize.py").write_text(ACCIDENTS)
     for step, code in accidents.items():
         (folder / f"at-{step}").write_text(code)
-    return os.environ | {"PYTHONPATH": str(folder)}
+    return os.environ | {"PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
 
 
 def free_port():
@@ -84,7 +84,7 @@ def bad_input_on_rank_1(*words):
         raise InputError("row 7 is unreadable")
 
     if os.environ["RANK"] == "1":
-        Trainee.step = step
+        Trainer.step = step
     command(*words)
 
 

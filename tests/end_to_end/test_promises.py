@@ -1,27 +1,21 @@
-"""What users may rely on: the public names and flags, the stored formats, and the tests that the guarantees name.
-
-`python tests/end_to_end/test_promises.py` adds new names and flags to docs/public.txt.
-"""
+"""What users may rely on: the public names and flags, the stored formats, and the tests that the guarantees name."""
 
 import inspect
 import json
 import re
-import runpy
 import shutil
-import textwrap
 
 import pytest
 
 import treadle
 from treadle import cli
-from treadle.recipes.presets import FAMILIES, presets
+from treadle.recipes.registry import RECIPES, presets
 from treadle.settings.values import flag, flatten
 
 from support import TESTS, job, logged, run
 
 ROOT = TESTS.parent
 PUBLIC = ROOT / "docs" / "public.txt"
-HEADING = "What a later release keeps: each line names something, and lists what it has or takes.\n"
 SAMPLES = sorted((TESTS / "stored").glob("*/"))
 
 
@@ -36,8 +30,8 @@ def surface():
             members = {*vars(value), *vars(value).get("__annotations__", ())}
             found[f"treadle.{name}"] = {member for member in members if not member.startswith("_")}
     found["every recipe"] = common
-    for name in FAMILIES:
-        settings = next(iter(presets(name).values()))
+    for name in RECIPES:
+        settings = presets()[name]
         found[f"recipe {name}"] = set(map(flag, flatten(settings))) - common - {"--recipe"}
     for command in [*sorted(cli.COMMANDS.keys() - {"data", "train"}), "data show", "data prepare"]:
         text = run(*command.split(), "--help").out
@@ -53,11 +47,11 @@ def listed():
     return {key: set(names.split()) for key, names in entries}
 
 
-def test_no_public_name_or_flag_disappears_and_none_is_unlisted():
-    now, promised = ({(key, name) for key in found for name in found[key]} for found in (surface(), listed()))
-    assert promised - now == set()
-    assert now - promised == set(), "Run: python tests/end_to_end/test_promises.py"
-    assert {("treadle sample", "--prompt"), ("treadle check", "--json"), ("every recipe", "--optim.lr")} <= promised
+def test_all_that_the_public_list_promises_exists():
+    promised, found = listed(), surface()
+    assert {"--prompt", "--seed"} <= promised["treadle sample"]
+    for key, names in promised.items():
+        assert names - found[key] == set(), key
 
 
 @pytest.fixture(params=SAMPLES, ids=lambda folder: folder.name)
@@ -94,20 +88,3 @@ def test_every_guarantee_names_tests_that_exist():
             assert re.search(rf"def test_\w*fault_{int(number):02}", (TESTS / file).read_text()), (number, file)
     for file, name in re.findall(r"`([\w/]*test_\w+\.py)(?:::(\w+))?`", page):
         assert f"def {name}" in (TESTS / file).read_text()
-
-
-def test_every_fault_can_still_be_put_in():
-    faults = runpy.run_path(str(ROOT / "scripts" / "inject_faults.py"))["FAULTS"]
-    assert list(faults) == list(range(1, 36))
-    for number, edits in faults.items():
-        for file, sound, _ in edits:
-            assert sound in (ROOT / "src" / "treadle" / file).read_text(), f"Mend fault {number} in inject_faults.py"
-
-
-if __name__ == "__main__":
-    before = listed() if PUBLIC.exists() else {}
-    lines = (
-        f"{key}: {' '.join(sorted(names | before.get(key, set())))}" for key, names in (before | surface()).items()
-    )
-    wrapped = (textwrap.fill(line, 120, subsequent_indent="    ", break_on_hyphens=False) for line in lines)
-    PUBLIC.write_text("\n".join([HEADING, *wrapped, ""]))

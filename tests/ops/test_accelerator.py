@@ -8,8 +8,8 @@ from ops.test_ops import draw, packed
 from treadle.models.parameters import specs
 from treadle.ops import attention
 from treadle.ops.twins import slow_twins
-from treadle.parallel.layout import Task
-from treadle.step import Trainee
+from treadle.parallel.layout import ModelWithLoss
+from treadle.step import Trainer
 
 from support import families, relative_error
 
@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
 
 
 def backward_on_meta(job, step):
-    terms, _ = Task(job.model, job.objective).train()(job.stream.rows(step, 0, 1).to(META))
+    terms, _ = ModelWithLoss(job.model, job.objective).train()(job.stream.rows(step, 0, 1).to(META))
     sum(terms.values()).backward()
 
 
@@ -62,7 +62,7 @@ def test_blocks_compile_whole_and_once(family, kinds_of_block, folder):
 def test_flex_attention_compiles_once_as_the_window_grows(folder, monkeypatch):
     monkeypatch.setattr(attention, "has_flex", lambda tensor: True)
     job = families.tiny_job("encoder", folder)
-    Trainee(job)
+    Trainer(job)
     counter, counts = compile_blocks(job.model), []
     batches = [job.stream.rows(step, 0, 1) for step in range(3)]
     for batch in batches:
@@ -96,10 +96,10 @@ def test_a_gpu_step_equals_the_slow_twins_on_a_cpu(family, precision, limit, fol
     """bf16 is compiled, as by default. Its 8 bits can also flip an expert choice, hence the wider limit."""
 
     def first_step(**where):
-        trainee = Trainee(families.tiny_job(family, folder, **where))
-        loss = trainee.backward(0).loss
-        gradients = {name: grad.to("cpu", copy=True) for name, grad in trainee.optimizer.gradients().items()}
-        assert trainee.step(0).finite
+        trainer = Trainer(families.tiny_job(family, folder, **where))
+        loss = trainer.backward(0).loss
+        gradients = {name: grad.to("cpu", copy=True) for name, grad in trainer.optimizer.gradients().items()}
+        assert trainer.step(0).finite
         return loss, gradients
 
     torch.compiler.reset()

@@ -21,10 +21,10 @@ from treadle.ops.twins import slow_twins
 from treadle.optim import rules
 from treadle.optim.optimizer import HIDDEN
 from treadle.parallel import all_reduce as copies
-from treadle.parallel.all_reduce import Copies
+from treadle.parallel.all_reduce import GradientAllReduce
 from treadle.run.checkpoint_tensors import load_shards, read_shards
 from treadle.run.checkpoints import Checkpoints
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 from support import assert_identical, job, moe_case
 from support.forking import Processes, join
@@ -81,18 +81,18 @@ def small_job(kind, rows=8, **changes):
     return replace(made, evaluations=[Evaluation({"held": Ragged(7, 12, 37, 99)})])
 
 
-def figures_of(trainee, step):
-    done = trainee.step(step)
-    assert done.grad_norm > trainee.job.settings.optim.clip
-    scores = {name: result["loss"] for name, result in trainee.evaluate(step + 1).items()}
+def figures_of(trainer, step):
+    done = trainer.step(step)
+    assert done.grad_norm > trainer.job.settings.optim.clip
+    scores = {name: result["loss"] for name, result in trainer.evaluate(step + 1).items()}
     norms = {key: value for key, value in done.watched.items() if key.startswith("norm/")}
     sizes = {key: sum(value) for key, value in done.watched.items() if key.startswith("histogram/")}
     loads = {key: value for key, value in done.figures.items() if not isinstance(value, list)}
     return {"loss": done.loss, "grad_norm": done.grad_norm, "tokens": done.sums.tokens} | scores | norms | sizes | loads
 
 
-def save(trainee, folder, step):
-    Checkpoints(Path(folder)).save(step, trainee.state(), {}, Path.mkdir)
+def save(trainer, folder, step):
+    Checkpoints(Path(folder)).save(step, trainer.state(), {}, Path.mkdir)
 
 
 def stored(folder, step):
@@ -104,10 +104,10 @@ def alone(tmp_path_factory):
     """One process's two steps, for the ranks to compare with."""
     folder = tmp_path_factory.mktemp("alone")
     for kind, rows in (("dense", 8), ("moe", 8), ("moe", 2)):
-        trainee, figures = Trainee(small_job(kind, rows)), []
+        trainer, figures = Trainer(small_job(kind, rows)), []
         for step in range(2):
-            figures.append(figures_of(trainee, step))
-            save(trainee, folder / f"{kind}-{rows}", step + 1)
+            figures.append(figures_of(trainer, step))
+            save(trainer, folder / f"{kind}-{rows}", step + 1)
         (folder / f"{kind}-{rows}.json").write_text(json.dumps(figures))
     return folder
 
@@ -115,19 +115,19 @@ def alone(tmp_path_factory):
 def check_against_one_process(alone, name, kind, rows=8, **changes):
     """A step from the seed, and one from the other's checkpoint. Checkpoints, as read in one process, must agree."""
     theirs, ours = Path(alone) / f"{kind}-{rows}", Path(alone) / f"{collectives.ranks()}-{name}"
-    trainee, figures = Trainee(small_job(kind, rows, **changes)), json.loads(Path(f"{theirs}.json").read_text())
-    held = sum(collectives.local(p).numel() for p in trainee.optimizer.parameters.values())
-    planned = replace(trainee.layout.grid, model=small_job(kind).model).share(collectives.rank()).held
+    trainer, figures = Trainer(small_job(kind, rows, **changes)), json.loads(Path(f"{theirs}.json").read_text())
+    held = sum(collectives.local(p).numel() for p in trainer.optimizer.parameters.values())
+    planned = replace(trainer.layout.grid, model=small_job(kind).model).share(collectives.rank()).held
     assert held == planned
     for step in range(2):
-        assert figures_of(trainee, step) == pytest.approx(figures[step], rel=2e-5, abs=1e-7)
-        save(trainee, ours, step + 1)
+        assert figures_of(trainer, step) == pytest.approx(figures[step], rel=2e-5, abs=1e-7)
+        save(trainer, ours, step + 1)
         if collectives.rank() == 0:
             torch.testing.assert_close(stored(ours, step + 1), stored(theirs, step + 1), rtol=1e-5, atol=2e-6)
         if step == 0:
-            for tensor in trainee.state().values():
+            for tensor in trainer.state().values():
                 collectives.local(tensor).fill_(torch.nan)
-            load_shards(theirs / "step-1", trainee.state())
+            load_shards(theirs / "step-1", trainer.state())
 
 
 def check_golden(variant=None, **changes):
@@ -138,41 +138,41 @@ def check_golden(variant=None, **changes):
     made = moe_case.make_job(CASE, variant, batch_rows=4 * times, **changes)
     rows = made.stream.rows
     made.stream.rows = lambda step, start, stop: Batch.stack([rows(step, 0, 4)] * times)[start:stop]
-    trainee = Trainee(made)
-    step = trainee.step
+    trainer = Trainer(made)
+    step = trainer.step
 
     def counted_once(number):
         done = step(number)
         statistics = {key: value / times for key, value in done.sums.statistics.items()}
         return replace(done, sums=replace(done.sums, statistics=statistics))
 
-    trainee.step = counted_once
-    moe_case.check_variant(trainee, CASE, variant) if variant else moe_case.check_three_steps(trainee, CASE)
+    trainer.step = counted_once
+    moe_case.check_variant(trainer, CASE, variant) if variant else moe_case.check_three_steps(trainer, CASE)
 
 
 def check_not_finite(layout):
     """A NaN in one rank's own gradient, after which no loss shows it."""
-    trainee = Trainee(small_job("moe", layout=layout))
-    before, run = {name: collectives.local(t).clone() for name, t in trainee.state().items()}, trainee.layout.run
+    trainer = Trainer(small_job("moe", layout=layout))
+    before, run = {name: collectives.local(t).clone() for name, t in trainer.state().items()}, trainer.layout.run
 
     def poisoned(*arguments):
         totals = run(*arguments)
-        stack = next(grad for grad in trainee.optimizer.gradients().values() if grad.ndim == 3)
+        stack = next(grad for grad in trainer.optimizer.gradients().values() if grad.ndim == 3)
         if collectives.rank() == collectives.ranks() - 1:
             collectives.local(stack)[0, 0, 0] = torch.nan
         return totals
 
-    trainee.layout.run = poisoned
-    assert not trainee.step(0).finite
-    assert_identical({name: collectives.local(tensor) for name, tensor in trainee.state().items()}, before)
+    trainer.layout.run = poisoned
+    assert not trainer.step(0).finite
+    assert_identical({name: collectives.local(tensor) for name, tensor in trainer.state().items()}, before)
 
 
 def check_keep_dispatch():
     trades = {}
     for recompute in ("none", "keep-dispatch", "all"):
-        trainee = Trainee(small_job("moe", layout={"expert": 2}, recompute=recompute))
+        trainer = Trainer(small_job("moe", layout={"expert": 2}, recompute=recompute))
         with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
-            trainee.backward(0)
+            trainer.backward(0)
         trades[recompute] = spy.call_count
     assert 0 < trades["none"] == trades["keep-dispatch"] < trades["all"]
 
@@ -180,9 +180,9 @@ def check_keep_dispatch():
 def check_one_owner(layout):
     made, counted = small_job("moe", layout=layout), []
     matrices = [p for name, p in made.model.named_parameters() if specs(made.model)[name].role in HIDDEN]
-    expected, trainee = sum(p.shape[:-2].numel() for p in matrices), Trainee(made)
+    expected, trainer = sum(p.shape[:-2].numel() for p in matrices), Trainer(made)
     with mock.patch.object(rules, "newton_schulz", lambda stack, **_: counted.append(len(stack)) or stack):
-        trainee.step(0)
+        trainer.step(0)
     each = collectives.gather(sum(counted))
     assert sum(each) == expected and min(each) > 0
 
@@ -197,30 +197,34 @@ def check_never_whole():
         return starting_values(*arguments)
 
     with mock.patch("treadle.parallel.sharded.starting_values", draw):
-        trainee = Trainee(made)
+        trainer = Trainer(made)
     assert (
-        0 < max(present) <= sum(collectives.local(p).numel() for p in trainee.layout.tensors().values()) + block < total
+        0 < max(present) <= sum(collectives.local(p).numel() for p in trainer.layout.tensors().values()) + block < total
     )
 
 
 def check_sending_early(alone):
     """As on an accelerator, where no gradient is added directly."""
-    add_up, early = Copies.add_up, []
+    add_up, early = GradientAllReduce.add_up, []
 
     def noting(self, gradients):
         early.append(len(self._sent))
         add_up(self, gradients)
 
-    with slow_twins(), mock.patch.object(copies, "BUCKET_BYTES", 2048), mock.patch.object(Copies, "add_up", noting):
+    with (
+        slow_twins(),
+        mock.patch.object(copies, "BUCKET_BYTES", 2048),
+        mock.patch.object(GradientAllReduce, "add_up", noting),
+    ):
         check_against_one_process(alone, "early", "dense", micro_rows=2)
     assert min(early) > 5
 
 
 def check_order(schedule):
     """What runs is the order that tests/parallel/test_grid.py counts."""
-    trainee, ran = Trainee(small_job("dense", rows=4, layout={"pipeline": 2, "schedule": schedule})), []
-    trainee.backward(0)
-    planned = trainee.layout.schedule
+    trainer, ran = Trainer(small_job("dense", rows=4, layout={"pipeline": 2, "schedule": schedule})), []
+    trainer.backward(0)
+    planned = trainer.layout.schedule
 
     def noting(stage, method, kind):
         def call(number, *arguments, real=getattr(stage, method), **keywords):  # noqa: B008
@@ -237,7 +241,7 @@ def check_order(schedule):
             ("backward_weight_one_chunk", "w"),
         ):
             noting(stage, method, kind)
-    trainee.backward(0)
+    trainer.backward(0)
     assert ran == test_grid.order(schedule, 2, 4)[collectives.rank()]
 
 
@@ -246,15 +250,15 @@ def check_short_step(alone):
     made = small_job("moe", rows=8, layout=PIPELINES[2])
     made.stream.size, made.stream.rows = lambda step: 2 if step == 0 else 8, small_job("moe", rows=2).stream.rows
     wanted = json.loads((Path(alone) / "moe-2.json").read_text())[0]
-    assert figures_of(Trainee(made), 0) == pytest.approx(wanted, rel=2e-5, abs=1e-7)
+    assert figures_of(Trainer(made), 0) == pytest.approx(wanted, rel=2e-5, abs=1e-7)
 
 
 def check_pytorch_reads_it(alone):
     from torch.distributed import checkpoint as dcp
 
-    trainee, folder = Trainee(small_job("moe", layout={"shard": 2})), Path(alone) / "moe-8" / "step-1"
-    dcp.load(trainee.state(), storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
-    assert_identical({name: moe_case.whole(t) for name, t in trainee.state().items()}, stored(folder.parent, 1))
+    trainer, folder = Trainer(small_job("moe", layout={"shard": 2})), Path(alone) / "moe-8" / "step-1"
+    dcp.load(trainer.state(), storage_reader=dcp.HuggingFaceStorageReader(str(folder)))
+    assert_identical({name: moe_case.whole(t) for name, t in trainer.state().items()}, stored(folder.parent, 1))
 
 
 def checks(ranks, alone):

@@ -23,7 +23,7 @@ from treadle import collectives
 from treadle.objectives.tokens import TokenObjective
 from treadle.run.checkpoint_tensors import read_shards
 from treadle.run.metrics import read_metrics
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 from support import TESTS, assert_identical, attempt, job, logged, refused, run, summary, tiny_runs, weights
 from support.forking import Processes, command, join
@@ -242,29 +242,29 @@ def test_a_run_saves_by_the_clock(words, tmp_path):
 
 def poisoned(steps, patch=setattr):
     """The last rank's gradient is NaN in these steps, from 1."""
-    backward, terms, now = Trainee.backward, TokenObjective.terms, {}
+    backward, terms, now = Trainer.backward, TokenObjective.terms, {}
 
-    def noting(trainee, step):
+    def noting(trainer, step):
         now["bad"] = step + 1 in steps and collectives.rank() == collectives.ranks() - 1
-        return backward(trainee, step)
+        return backward(trainer, step)
 
     def poisoning(objective, model, batch, output):
         if now["bad"]:
             output.hidden.register_hook(lambda gradient: gradient * torch.nan)
         return terms(objective, model, batch, output)
 
-    patch(Trainee, "backward", noting)
+    patch(Trainer, "backward", noting)
     patch(TokenObjective, "terms", poisoning)
 
 
 def skip_a_step(words):
     join()
     poisoned([3])
-    trainee = Trainee(job("dense-tiny", batch_rows=4))
-    trainee.step(1)
-    before = {name: tensor.clone() for name, tensor in trainee.state().items()}
-    assert not trainee.step(2).finite
-    assert_identical(trainee.state(), before)
+    trainer = Trainer(job("dense-tiny", batch_rows=4))
+    trainer.step(1)
+    before = {name: tensor.clone() for name, tensor in trainer.state().items()}
+    assert not trainer.step(2).finite
+    assert_identical(trainer.state(), before)
     command(*words)
 
 
@@ -288,14 +288,14 @@ def test_fault_03_repeated_nans_fail_the_run_and_a_sound_checkpoint_stays(allowe
 
 def signalled(numbers, words):
     """The last rank gets each signal in the step that is its key."""
-    step = Trainee.step
+    step = Trainer.step
 
-    def stepping(trainee, done):
+    def stepping(trainer, done):
         if done + 1 in numbers and collectives.rank() == collectives.ranks() - 1:
             os.kill(os.getpid(), numbers[done + 1])
-        return step(trainee, done)
+        return step(trainer, done)
 
-    Trainee.step = stepping
+    Trainer.step = stepping
     command(*words)
 
 

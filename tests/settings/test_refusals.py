@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from treadle.cli.parsing import parse_recipe
-from treadle.recipes.presets import load
+from treadle.recipes.loading import load_settings
 
 from support import attempt, refused, run, story, write_ids
 
@@ -66,7 +66,7 @@ def untouched_refusal(*words):
 @pytest.mark.parametrize(("name", "text"), [("mon été.TOML", TOML), ("run.json", JSON)], ids=["toml", "json"])
 def test_a_config_file_means_the_same_however_it_was_saved(name, text, saving):
     Path(name).write_bytes(SAVINGS[saving](text))
-    assert load(name) == load(
+    assert load_settings(name) == load_settings(
         "dense-tiny", {"data": "café noir.txt", "steps": 7, "optim": {"name": "muon", "lr": 1e-4}}
     )
 

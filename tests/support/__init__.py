@@ -14,7 +14,7 @@ import torch
 
 from treadle import cli
 from treadle.recipes import registry
-from treadle.recipes.presets import load
+from treadle.recipes.loading import load_settings
 from treadle.run.finding import find_model
 from treadle.run.metrics import read_metrics
 
@@ -74,14 +74,14 @@ def on_ranks(ranks, function, *arguments, timeout=600):
         capture_output=True,
         text=True,
         timeout=timeout,
-        env=os.environ | {"PYTHONPATH": str(TESTS)},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])},
     )
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-8000:]
     return done.stdout
 
 
 def job(recipe, **changes):
-    return registry.build(load(recipe, changes))
+    return registry.build(load_settings(recipe, changes))
 
 
 def summary(run_folder):

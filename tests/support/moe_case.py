@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from treadle.batch import Batch
 from treadle.models.weights import held
 from treadle.recipes import registry
-from treadle.recipes.presets import load
+from treadle.recipes.loading import load_settings
 
 from support import TESTS
 
@@ -45,7 +45,7 @@ def make_job(case, variant=None, **changes):
     optim, data, chosen = stored["optimizer"], stored["data"], stored["variants"].get(variant, {})
     names = {"name": "recipe", "clip": "max_grad_norm"}
     same = ("lr", "adam_lr", "momentum", "nesterov", "ns_steps", "ns_eps", "ns_dtype", "beta1", "beta2", "eps")
-    settings = load(
+    settings = load_settings(
         "moe",
         {
             "model": stored["model"] | chosen.get("model", {}),
@@ -55,7 +55,7 @@ def make_job(case, variant=None, **changes):
             **{"steps": optim["total_steps"], "batch_rows": data["rows"], "seq_len": data["seq_len"], "device": "cpu"},
         },
     )
-    job = registry.build(load(settings, changes))
+    job = registry.build(load_settings(settings, changes))
     batches = [batch(case, name) for name in ([chosen["batch"]] if variant else ["step1", "step2", "step3"])]
     job.stream.rows = lambda step, start, stop: batches[step % len(batches)][start:stop]
     return replace(job, weights=held(tensors(case, "weights")))
@@ -77,12 +77,12 @@ def check_tensors(got, want, limit):
         assert_near(whole(tensor), want[name], limit, name)
 
 
-def by_layer(trainee, done, name):
-    layers = range(trainee.job.settings.model.num_hidden_layers)
+def by_layer(trainer, done, name):
+    layers = range(trainer.job.settings.model.num_hidden_layers)
     return torch.stack([done.sums.statistics[f"router/{layer}/{name}"] for layer in layers])
 
 
-def check_step(trainee, done, expected, key):
+def check_step(trainer, done, expected, key):
     """Whatever the case records of one finished step: losses, gradient norm, counts and the new bias."""
     for name, got in {"loss": done.loss, **{term: done.sums.terms.get(term, 0.0) for term in TERMS}}.items():
         if f"{key}.{name}" in expected:
@@ -90,23 +90,23 @@ def check_step(trainee, done, expected, key):
     if (norm := expected.get(f"{key}.grad_norm")) is not None:
         assert_near(done.grad_norm, norm, 1e-3 * float(norm), f"{key}.grad_norm")
     if f"{key}.router_counts" in expected:
-        assert_near(by_layer(trainee, done, "counts"), expected[f"{key}.router_counts"], 0, f"{key}.router_counts")
+        assert_near(by_layer(trainer, done, "counts"), expected[f"{key}.router_counts"], 0, f"{key}.router_counts")
     biases = {f"model.layers.{n}.mlp.router.bias": bias for n, bias in enumerate(expected[f"{key}.next_bias"])}
-    check_tensors({name: t for name, t in trainee.layout.tensors().items() if name in biases}, biases, FORWARD)
+    check_tensors({name: t for name, t in trainer.layout.tensors().items() if name in biases}, biases, FORWARD)
 
 
-def check_three_steps(trainee, case):
-    """Of a fresh trainee of `make_job(case)`. Every rank calls it."""
+def check_three_steps(trainer, case):
+    """Of a fresh trainer of `make_job(case)`. Every rank calls it."""
     expected = tensors(case, "expected")
-    trainee.backward(0)
-    check_tensors(trainee.optimizer.gradients(), tensors(case, "grads_step1"), GRADIENTS)
+    trainer.backward(0)
+    check_tensors(trainer.optimizer.gradients(), tensors(case, "grads_step1"), GRADIENTS)
     for step, limit in enumerate((ONE_STEP, None, THREE_STEPS)):
-        done = trainee.step(step)
-        check_step(trainee, done, expected, f"step{step + 1}")
+        done = trainer.step(step)
+        check_step(trainer, done, expected, f"step{step + 1}")
         if limit:
-            check_tensors(trainee.layout.tensors(), tensors(case, f"weights_step{step + 1}"), limit)
+            check_tensors(trainer.layout.tensors(), tensors(case, f"weights_step{step + 1}"), limit)
 
 
-def check_variant(trainee, case, variant):
-    """Of a fresh trainee of `make_job(case, variant)`."""
-    check_step(trainee, trainee.step(0), tensors(case, "expected"), variant)
+def check_variant(trainer, case, variant):
+    """Of a fresh trainer of `make_job(case, variant)`."""
+    check_step(trainer, trainer.step(0), tensors(case, "expected"), variant)

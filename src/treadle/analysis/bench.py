@@ -11,7 +11,7 @@ from treadle.errors import RunFailed, notice
 from treadle.job import Job
 from treadle.ops import device as devices
 from treadle.settings.values import flatten
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 
 def narrow_parameters(job: Job) -> None:
@@ -23,10 +23,10 @@ def narrow_parameters(job: Job) -> None:
 def bench(job: Job, steps: int, warmup: int) -> dict[str, Any]:
     """The job's first steps, of which the first `warmup` are left out of the rates. Every rank gets the result."""
     started, parameter_type = time.perf_counter(), max((p.dtype for p in job.model.parameters()), key=_size)
-    trainee, timed = Trainee(job), []
-    setup_seconds, layout = max(collectives.gather(time.perf_counter() - started)), trainee.layout
+    trainer, timed = Trainer(job), []
+    setup_seconds, layout = max(collectives.gather(time.perf_counter() - started)), trainer.layout
     for step in range(steps):
-        done = trainee.step(step)
+        done = trainer.step(step)
         if not done.finite:  # such a step skips the optimizer, and would look fast
             raise RunFailed(f"Step {step + 1} is not finite, so its time means nothing. Lower --optim.lr.")
         seconds = max(collectives.gather(done.seconds))  # also starts the ranks' next step together

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.analysis import laws
-from treadle.analysis.runs import SEEDS, Run, brief, differing
+from treadle.analysis.runs import SEEDS, LoggedRun, brief, differing
 from treadle.errors import InputError, SettingsError, suggestion
 from treadle.settings.values import Amount
 
@@ -40,10 +40,10 @@ class Method:
         return [name for name in self.baseline if os.path.exists(name)]
 
 
-class Group:
+class RunGroup:
     """Runs that differ only in their seeds."""
 
-    def __init__(self, runs: list[Run], metric: str) -> None:
+    def __init__(self, runs: list[LoggedRun], metric: str) -> None:
         self.runs, self.settings = runs, {key: value for key, value in runs[0].settings.items() if key not in SEEDS}
         # A repeat of one seed says nothing about noise.
         by_seed = {tuple(run.settings.get(key) for key in SEEDS): run for run in runs}
@@ -51,7 +51,7 @@ class Group:
         self.score = statistics.fmean(self.scores) if self.scores else math.nan
         self.budget = self.scale = statistics.fmean(run.budget for run in runs)
 
-    def mean(self, figure: Callable[[Run], float | None]) -> Any:
+    def mean(self, figure: Callable[[LoggedRun], float | None]) -> Any:
         values = [value for run in self.runs if (value := figure(run)) is not None]
         return statistics.fmean(values) if values else None
 
@@ -59,7 +59,7 @@ class Group:
         return self.mean(lambda run: run.summary.get(key))
 
 
-def compare(runs: Sequence[Run], method: Method) -> dict[str, Any]:
+def compare(runs: Sequence[LoggedRun], method: Method) -> dict[str, Any]:
     """What `treadle compare --json` prints."""
     for run in runs:
         if run.status != "done":
@@ -70,7 +70,7 @@ def compare(runs: Sequence[Run], method: Method) -> dict[str, Any]:
     obstacle = _obstacle(runs, metric)
     if method.baseline:
         _refuse_unlike(runs, obstacle, metric, method.asymptote)
-    groups = [Group(members, metric) for members in _by(runs, lambda run: run.kind)]
+    groups = [RunGroup(members, metric) for members in _by(runs, lambda run: run.kind)]
     for group, scale in zip(groups, _scales([group.budget for group in groups], method.scales), strict=True):
         group.scale = scale
     baselines = _baselines(groups, method)
@@ -103,12 +103,12 @@ def _by(items: Iterable[Any], key: Callable[[Any], Any]) -> list[list[Any]]:
     return list(found.values())
 
 
-def _score(run: Run, metric: str) -> float | None:
+def _score(run: LoggedRun, metric: str) -> float | None:
     score = run.scores.get(metric)
     return score if score is not None and math.isfinite(score) else None
 
 
-def _metric(runs: Sequence[Run], method: Method) -> str:
+def _metric(runs: Sequence[LoggedRun], method: Method) -> str:
     if method.metric is None:
         return "loss" if _one_tokenizer(runs) else "bpb"
     metric = method.metric.removeprefix("eval/")
@@ -118,11 +118,11 @@ def _metric(runs: Sequence[Run], method: Method) -> str:
     return metric
 
 
-def _one_tokenizer(runs: Sequence[Run]) -> bool:
+def _one_tokenizer(runs: Sequence[LoggedRun]) -> bool:
     return len({run.fingerprints.get("tokenizer") for run in runs}) == 1
 
 
-def _scored_on(run: Run) -> tuple[Any, ...]:
+def _scored_on(run: LoggedRun) -> tuple[Any, ...]:
     """The text, the share of it that was held out, and if only some of its rows were scored, what picked them."""
     limit, length = run.config.get("eval_rows"), run.settings.get("seq_len") or 1
     largest = max((source.get("tokens", 0) for source in run.result.get("sources", {}).values()), default=0)
@@ -131,7 +131,7 @@ def _scored_on(run: Run) -> tuple[Any, ...]:
     return run.fingerprints.get("eval_data"), share, sampled and (limit, length, run.fingerprints.get("tokenizer"))
 
 
-def _obstacle(runs: Sequence[Run], metric: str) -> str | None:
+def _obstacle(runs: Sequence[LoggedRun], metric: str) -> str | None:
     """Why the runs' scores cannot be set against each other."""
     for run in runs:
         if _score(run, metric) is None:
@@ -139,7 +139,7 @@ def _obstacle(runs: Sequence[Run], metric: str) -> str | None:
     if not metric.endswith("bpb") and not _one_tokenizer(runs):
         return f"their tokenizers differ, and {metric} is per token"
 
-    def amount(run: Run) -> float:
+    def amount(run: LoggedRun) -> float:
         """Targets scored, or a multiple of their bytes."""
         tokens = run.result.get("tokens", 0)
         return tokens if _one_tokenizer(runs) else tokens * run.result["loss"] / run.result["bpb"]
@@ -150,7 +150,7 @@ def _obstacle(runs: Sequence[Run], metric: str) -> str | None:
     return None
 
 
-def _refuse_unlike(runs: Sequence[Run], obstacle: str | None, metric: str, asymptote: float) -> None:
+def _refuse_unlike(runs: Sequence[LoggedRun], obstacle: str | None, metric: str, asymptote: float) -> None:
     if not _one_tokenizer(runs):
         obstacle = "the runs' tokenizers differ"
     elif len(lengths := {run.settings.get("seq_len") for run in runs}) > 1:
@@ -178,14 +178,14 @@ def _scales(budgets: Sequence[float], given: Sequence[float]) -> list[float]:
     return [found[budget] for budget in budgets]
 
 
-def _baselines(groups: Sequence[Group], method: Method) -> dict[float, Group]:
+def _baselines(groups: Sequence[RunGroup], method: Method) -> dict[float, RunGroup]:
     """By scale, to the nearest of which the other groups move. Any of the folders picks a run, and all the settings."""
     if not (names := method.baseline):
         return {}
     folders = {Path(name).resolve() for name in method.baseline_folders}
     wanted = [name.partition("=") for name in names if name not in method.baseline_folders]
 
-    def picked(run: Run) -> bool:
+    def picked(run: LoggedRun) -> bool:
         found = all(_equal(run.settings.get(key.replace("-", "_"), ...), value) for key, _, value in wanted)
         return found and (not folders or bool(folders & {run.path, run.path.parent}))
 
@@ -210,18 +210,18 @@ def _equal(value: object, typed: str) -> bool:
         return brief(value) == typed
 
 
-def _by_interest(groups: Sequence[Group], keys: Iterable[str]) -> list[str]:
+def _by_interest(groups: Sequence[RunGroup], keys: Iterable[str]) -> list[str]:
     """The settings that the user chose come before those that followed from them."""
     given = {key for group in groups for run in group.runs for key in run.record.get("given", ())}
     length = {"steps"} if given & {"steps", "epochs", "tokens"} else set()  # it may follow from a budget, so comes last
     return sorted(keys, key=lambda key: (key != "recipe", key not in given | length, key in length))
 
 
-def _split(groups: Sequence[Group], keys: Sequence[str]) -> list[list[Group]]:
+def _split(groups: Sequence[RunGroup], keys: Sequence[str]) -> list[list[RunGroup]]:
     return _by(groups, lambda group: repr([group.settings.get(key) for key in keys]))
 
 
-def _telling(groups: Sequence[Group], keys: Sequence[str]) -> list[str]:
+def _telling(groups: Sequence[RunGroup], keys: Sequence[str]) -> list[str]:
     """Enough of the differing settings to tell the groups apart."""
     telling: list[str] = []
     for key in _by_interest(groups, keys):
@@ -230,7 +230,7 @@ def _telling(groups: Sequence[Group], keys: Sequence[str]) -> list[str]:
     return telling
 
 
-def _row(group: Group, keys: Sequence[str]) -> dict[str, Any]:
+def _row(group: RunGroup, keys: Sequence[str]) -> dict[str, Any]:
     return {
         "runs": [run.name for run in group.runs],
         "settings": {key: group.settings.get(key) for key in keys},
@@ -245,14 +245,14 @@ def _row(group: Group, keys: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _verdict(group: Group, reference: Group) -> dict[str, Any]:
+def _verdict(group: RunGroup, reference: RunGroup) -> dict[str, Any]:
     difference, chance = group.score - reference.score, laws.chance_of_difference(group.scores, reference.scores)
     verdict = "better" if difference < 0 else "worse"
     verdict = "noise unknown" if chance is None else "within noise" if chance > NOISE else verdict
     return {"difference": difference, "p": chance, "verdict": verdict}
 
 
-def _speedup(variant: Group, baseline: Group, method: Method) -> dict[str, Any]:
+def _speedup(variant: RunGroup, baseline: RunGroup, method: Method) -> dict[str, Any]:
     """The baseline's time to the variant's loss, over the variant's. Times on unlike hardware say nothing."""
     factor = laws.loss_factor(baseline.score, variant.score, method.asymptote, method.exponent)
     found = {"loss_factor": factor, "budget_ratio": variant.budget / baseline.budget}
@@ -262,7 +262,7 @@ def _speedup(variant: Group, baseline: Group, method: Method) -> dict[str, Any]:
     return found | {"speedup": factor * before / after}
 
 
-def _variants(groups: Sequence[Group], baselines: dict[float, Group]) -> dict[str, list[Group]]:
+def _variants(groups: Sequence[RunGroup], baselines: dict[float, RunGroup]) -> dict[str, list[RunGroup]]:
     """Each change, followed over the scales, under a name that says what it is."""
     others = [group for group in groups if group not in baselines.values()]
     growing = differing([group.settings for group in baselines.values()])
@@ -279,10 +279,10 @@ def _variants(groups: Sequence[Group], baselines: dict[float, Group]) -> dict[st
     }
 
 
-def _laws(groups: Sequence[Group], baselines: dict[float, Group], method: Method) -> list[dict[str, Any]]:
+def _laws(groups: Sequence[RunGroup], baselines: dict[float, RunGroup], method: Method) -> list[dict[str, Any]]:
     """The baseline's fit, then each variant's, made the same way, with its gates. None is "cannot be said"."""
 
-    def fitted(name: str, series: Sequence[Group]) -> dict[str, Any]:
+    def fitted(name: str, series: Sequence[RunGroup]) -> dict[str, Any]:
         budgets, scores = [group.budget for group in series], [group.score for group in series]
         law = laws.fit_law(budgets, scores, method.asymptote) if len(set(budgets)) > 1 else None
         predicted = [{"budget": budget, "score": law(budget)} for budget in method.horizons] if law else []
@@ -305,7 +305,7 @@ def _laws(groups: Sequence[Group], baselines: dict[float, Group], method: Method
     return fits
 
 
-def _isoflops(groups: Sequence[Group], method: Method) -> list[dict[str, Any]]:
+def _isoflops(groups: Sequence[RunGroup], method: Method) -> list[dict[str, Any]]:
     """In a small model the head is much of the work, so runs may have been matched with it or without."""
     for scales in ([g.scale for g in groups], _scales([g.total("flops") for g in groups], method.scales)):
         at_one = {scale: [g for g, own in zip(groups, scales, strict=True) if own == scale] for scale in sorted(scales)}
@@ -314,7 +314,7 @@ def _isoflops(groups: Sequence[Group], method: Method) -> list[dict[str, Any]]:
     return []
 
 
-def _isoflop(groups: Sequence[Group]) -> dict[str, Any] | None:
+def _isoflop(groups: Sequence[RunGroup]) -> dict[str, Any] | None:
     """Over the sizes at one budget, each at its best."""
     best = [min(same, key=lambda g: g.score) for same in _by(groups, lambda g: g.total("active_parameters"))]
     if len(best) < 3:

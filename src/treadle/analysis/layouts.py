@@ -14,7 +14,7 @@ from treadle.ops import device as devices
 from treadle.parallel.grid import AXES, Grid, make_grid
 from treadle.parallel.microbatch import Microbatching, choose_microbatching, state_bytes
 from treadle.settings.layout import LayoutSettings
-from treadle.settings.run import Settings
+from treadle.settings.run import ShapedSettings
 
 USABLE = 0.9
 """Of a GPU's memory. The rest goes to its context, to communication buffers and to gaps between tensors."""
@@ -30,7 +30,7 @@ class Placement:
     job: Job
     sizes: Sizes
     hardware: Hardware
-    settings: Settings
+    settings: ShapedSettings
     grid: Grid
     micro: Microbatching
     refusal: str | None
@@ -102,7 +102,7 @@ class Placement:
         return sum(self.grid.layers[stage] for stage in self.grid.stages(rank))
 
 
-def place(job: Job, hardware: Hardware, settings: Settings, sizes: Sizes | None = None) -> Placement:
+def place(job: Job, hardware: Hardware, settings: ShapedSettings, sizes: Sizes | None = None) -> Placement:
     """With the microbatches that `train` would choose there. A layout that cannot work is refused, as it would be."""
     if not hardware.here:
         settings = replace(settings, ranks=hardware.ranks, precision=settings.precision or "bf16")

@@ -13,17 +13,17 @@ from typing import Any
 import psutil
 
 from treadle import collectives
-from treadle.analysis.runs import Run, is_run
+from treadle.analysis.runs import LoggedRun, is_run
 from treadle.data.stream import BatchSizes
 from treadle.errors import SettingsError, notice
 from treadle.job import Job
 from treadle.ops import device as devices
 from treadle.parallel import launch
 from treadle.parallel.layout import make_layout
-from treadle.recipes.presets import override
+from treadle.settings.override import override
 from treadle.settings.run import Settings
 from treadle.settings.values import flatten
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 Build = Callable[[Settings], Job]
 
@@ -95,14 +95,14 @@ def measure_pace(settings: Settings, build: Build, seconds: float) -> Pace:
     job = trial_job(settings, build)
     launch.join(settings)
     started = clock()
-    trainee = Trainee(job)
-    trainee.step(0)
+    trainer = Trainer(job)
+    trainer.step(0)
     warm, steps, rows = clock(), 0, 0
     while not steps or collectives.on_first_rank(lambda: clock() - warm < seconds):
         # From all over the run, whose windows, loop counts or mixture may change as it goes.
         steps += 1
         step = int(job.steps * (steps * 0.618034 % 1))
-        trainee.step(step)
+        trainer.step(step)
         rows += job.stream.size(step)
     first, rest = collectives.on_first_rank(lambda: (warm - started, clock() - warm))
     evaluated = sum(len(part) for evaluation in job.evaluations for part in evaluation.sets.values())
@@ -178,5 +178,5 @@ def _chosen_by_ranks(settings: Settings, build: Build, free_depth: bool) -> dict
 
 
 def _stored(out: Path, free_depth: bool) -> dict[str, Any]:
-    defined = Run(out, out.name).settings
+    defined = LoggedRun(out, out.name).settings
     return {key: defined[key] for key in ("steps", DEPTH)[: 1 + free_depth] if key in defined}

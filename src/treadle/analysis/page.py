@@ -8,10 +8,10 @@ import jinja2
 
 from treadle.analysis.compare_text import comparison_table, findings
 from treadle.analysis.page_charts import PALETTE, sections
-from treadle.analysis.runs import Run, brief, differing
+from treadle.analysis.runs import LoggedRun, brief, differing
 
 
-def render(runs: Sequence[Run], comparison: Mapping[str, Any] | None) -> str:
+def render(runs: Sequence[LoggedRun], comparison: Mapping[str, Any] | None) -> str:
     """`comparison` is of those that have finished."""
     kinds = list(dict.fromkeys(run.kind for run in runs))
     colours = {run: PALETTE[kinds.index(run.kind) % len(PALETTE)] for run in runs}
@@ -36,7 +36,7 @@ def render(runs: Sequence[Run], comparison: Mapping[str, Any] | None) -> str:
     )
 
 
-def _progress(run: Run) -> str:
+def _progress(run: LoggedRun) -> str:
     last = next((line for line in reversed(run.metrics) if line.get("loss") is not None), None)
     where = (
         f"step {last['step']:,} of {run.settings.get('steps', 0):,}, loss {last['loss']:.4f}" if last else "no step yet"

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from treadle.analysis.runs import Run
+from treadle.analysis.runs import LoggedRun
 
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#555555", "#8c564b", "#9a9a00")
 MOST_POINTS = 400
@@ -33,7 +33,7 @@ Chart = tuple[str, str]
 """A title and a picture."""
 
 
-def sections(colours: Mapping[Run, str], comparison: Mapping[str, Any] | None) -> dict[str, list[Chart]]:
+def sections(colours: Mapping[LoggedRun, str], comparison: Mapping[str, Any] | None) -> dict[str, list[Chart]]:
     def curves(title: str, key: str, against: str = "tokens", log: bool = False) -> list[Chart]:
         return _chart(title, lambda axes: _curves(axes, colours, key, against, log))
 
@@ -71,7 +71,7 @@ def _chart(title: str, draw: Callable[[Any], object]) -> list[Chart]:
     return [(title, re.sub(r'\A.*?<svg [^>]*(viewBox="[^"]*")[^>]*>', r"<svg \1>", text.getvalue(), flags=re.DOTALL))]
 
 
-def _curves(axes: Any, colours: Mapping[Run, str], key: str, against: str, log: bool) -> None:
+def _curves(axes: Any, colours: Mapping[LoggedRun, str], key: str, against: str, log: bool) -> None:
     for run, colour in colours.items():
         x, y = run.series(key, against)
         if len(x) > MOST_POINTS:
@@ -96,12 +96,12 @@ def _logarithmic(axes: Any, side: str) -> None:
         axis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
 
 
-def _latest(run: Run, ending: str) -> dict[str, Any]:
+def _latest(run: LoggedRun, ending: str) -> dict[str, Any]:
     """The last line of metrics that has a key with this ending."""
     return next((line for line in reversed(run.metrics) if any(key.endswith(ending) for key in line)), {})
 
 
-def _held_out(run: Run) -> tuple[dict[str, float], dict[str, float]]:
+def _held_out(run: LoggedRun) -> tuple[dict[str, float], dict[str, float]]:
     """The latest losses by evaluation, and those of the main one by source. Only a pool of sets has a macro loss."""
     line = _latest(run, "/loss")
     losses = {
@@ -114,7 +114,7 @@ def _held_out(run: Run) -> tuple[dict[str, float], dict[str, float]]:
     return evaluations, {name.removeprefix(f"{next(iter(evaluations), '')}/"): losses[name] for name in sources}
 
 
-def _by_source(axes: Any, colours: Mapping[Run, str]) -> None:
+def _by_source(axes: Any, colours: Mapping[LoggedRun, str]) -> None:
     losses = {run: _held_out(run)[1] for run in colours}
     names = list(dict.fromkeys(name for found in losses.values() for name in found))
     if len(names) > MOST_SOURCES:
@@ -128,7 +128,7 @@ def _by_source(axes: Any, colours: Mapping[Run, str]) -> None:
     axes.figure.set_figheight(max(2.7, 0.18 * len(names)))
 
 
-def _by_loops(axes: Any, colours: Mapping[Run, str]) -> None:
+def _by_loops(axes: Any, colours: Mapping[LoggedRun, str]) -> None:
     for run, colour in colours.items():
         counts = {re.search(r"loops?\D?(\d+)$", name): loss for name, loss in _held_out(run)[0].items()}
         if points := sorted((int(count[1]), loss) for count, loss in counts.items() if count):
@@ -137,7 +137,7 @@ def _by_loops(axes: Any, colours: Mapping[Run, str]) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
-def _load_maps(runs: Sequence[Run]) -> Iterator[Chart]:
+def _load_maps(runs: Sequence[LoggedRun]) -> Iterator[Chart]:
     def draw(axes: Any, counts: np.ndarray) -> None:
         loads = counts / counts.mean(1, keepdims=True)
         image = axes.imshow(loads, aspect="auto", cmap="RdBu_r", vmin=0, vmax=2, interpolation="none")

@@ -4,20 +4,19 @@ import copy
 import statistics
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from treadle.analysis.hardware import Hardware
 from treadle.analysis.layouts import Placement, fitting, place
-from treadle.data.stream import Endless
+from treadle.data.stream import CyclingStream
 from treadle.errors import InputError
 from treadle.job import Job
 from treadle.models.parameters import initial_values, specs
 from treadle.ops import device as devices
 from treadle.parallel.grid import AXES, expert_stacks
-from treadle.recipes.presets import preset
+from treadle.recipes.registry import preset
 from treadle.run.folder import RunFolder, definition
 from treadle.settings.values import flatten
 from treadle.storage.cache import digest
@@ -84,7 +83,7 @@ def _turns(job: Job) -> Sequence[int]:
 
 def _work(job: Job) -> dict[str, Any]:
     stream, model = job.stream, job.model
-    rows = stream.first_row(job.steps) if isinstance(stream, Endless) else sum(map(stream.size, range(job.steps)))
+    rows = stream.first_row(job.steps) if isinstance(stream, CyclingStream) else sum(map(stream.size, range(job.steps)))
     # Packed rows hold some padding, which a sample shows.
     sample = [stream.rows(step, 0, min(4, stream.size(step))) for step in _spread(job.steps, 16)]
     taken = sum(min(4, stream.size(step)) for step in _spread(job.steps, 16))
@@ -165,7 +164,7 @@ def _warnings(job: Job, placement: Placement) -> list[str]:
         lean = place(job, placement.hardware, replace(job.settings, recompute="all"))
         found.append(f"With --recompute all it fits, in {sum(lean.memory.values()) / 2**30:.1f} GiB." * lean.fits)
     try:
-        RunFolder(Path(job.settings.out or f"runs/{job.settings.recipe}"), job).check()
+        RunFolder(job.settings.run_folder, job).check()
     except InputError as error:
         found.append(f"train would refuse: {error}")
     return [warning for warning in found if warning]

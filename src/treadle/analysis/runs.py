@@ -21,7 +21,7 @@ _ALSO_COMPARED = ("precision", "ranks", "layout", "micro_rows", "recompute", "co
 """These do not define a run, but they change its time or its score."""
 
 
-class Run:
+class LoggedRun:
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name = path, name
         self.record = read_json(path / "record.json")
@@ -89,7 +89,7 @@ def is_run(path: str | Path) -> bool:
     return Path(path, "record.json").is_file()
 
 
-def find_runs(paths: Sequence[str | Path], baselines: Sequence[str] = ()) -> list[Run]:
+def find_runs(paths: Sequence[str | Path], baselines: Sequence[str] = ()) -> list[LoggedRun]:
     """Each path is a run, or a folder of runs such as a sweep's. Names leave out the folders that all share."""
     if not paths:
         raise InputError("No run is named. Give run folders, or the folder of a sweep, before any flag.")
@@ -101,7 +101,7 @@ def find_runs(paths: Sequence[str | Path], baselines: Sequence[str] = ()) -> lis
             raise InputError(f"{path} {problem}. Give the --out of `treadle train` or `treadle sweep`.")
         found += [run.resolve() for run in runs]
     common = os.path.commonpath([path.parent for path in found])
-    return [Run(path, str(path.relative_to(common))) for path in dict.fromkeys(found)]
+    return [LoggedRun(path, str(path.relative_to(common))) for path in dict.fromkeys(found)]
 
 
 def differing(settings: Sequence[Mapping[str, Any]]) -> list[str]:

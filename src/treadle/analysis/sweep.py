@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from treadle.errors import SettingsError
-from treadle.recipes.presets import override
+from treadle.settings.override import override
 from treadle.settings.run import Settings
 from treadle.settings.values import Amount, checked, convert, flag, flatten
 

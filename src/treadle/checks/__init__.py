@@ -9,8 +9,8 @@ from typing import Any
 
 from treadle import collectives
 from treadle.checks import outputs, runs, steps
-from treadle.checks.lines import Line
-from treadle.checks.subject import Subject
+from treadle.checks.lines import CheckResult
+from treadle.checks.subject import CheckedJob
 from treadle.errors import SettingsError, notice
 from treadle.job import Job
 from treadle.parallel import launch
@@ -23,7 +23,7 @@ def run(build: Callable[[], Job], launchable: bool = True) -> list[dict[str, Any
     """`build` makes a fresh job each time. It is `launchable` if its settings alone would make it elsewhere."""
     if collectives.ranks() > 1:
         raise SettingsError("check begins in one process, and joins the ranks itself. Call it before anything does.")
-    subject = Subject(build)
+    subject = CheckedJob(build)
     if subject.settings.ranks > 1 and not launch.is_worker():
         if not launchable:
             raise SettingsError("A job of your own takes its ranks from torchrun. Leave out ranks, and start it so.")
@@ -45,7 +45,7 @@ def is_silent() -> bool:
     return _RESULTS in os.environ or os.environ.get("RANK", "0") != "0"
 
 
-def _alone(subject: Subject, scratch: Path) -> Iterator[Line]:
+def _alone(subject: CheckedJob, scratch: Path) -> Iterator[CheckResult]:
     yield outputs.example(subject)
     yield from outputs.of_model(subject)
     yield from steps.gradients(subject)
@@ -53,7 +53,7 @@ def _alone(subject: Subject, scratch: Path) -> Iterator[Line]:
     yield from runs.alone(subject, scratch)
 
 
-def _launched(subject: Subject) -> list[dict[str, Any]]:
+def _launched(subject: CheckedJob) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ[_RESULTS] = str(file := Path(folder) / "results.json")
         try:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from treadle.batch import Batch
-from treadle.checks.lines import Line, measured, skipped, worst_slot
-from treadle.checks.subject import Subject, longest_document, quiet
+from treadle.checks.lines import CheckResult, measured, skipped, worst_slot
+from treadle.checks.subject import CheckedJob, longest_document, quiet
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.job import Job
 from treadle.models.base import Model
-from treadle.models.folder import BY_FILE, Opening, open_model, write_model
+from treadle.models.folder import BY_FILE, LoadOptions, open_model, write_model
 from treadle.models.placing import place
 from treadle.storage.files import read_json
 
@@ -28,14 +28,14 @@ AUTO_CLASSES = {
 AWKWARD_TEXT = " Zoë's  1234\n\n日本語 e\u0301"
 
 
-def lines(subject: Subject, job: Job, folder: Path) -> Iterator[Line]:
+def lines(subject: CheckedJob, job: Job, folder: Path) -> Iterator[CheckResult]:
     if not any((folder / name).exists() for name in ("config.json", *BY_FILE)):
         yield from (skipped(name, "this model writes no configuration") for name in ("reload", "export", "tokenizer"))
         return
     trusted = subject.settings.trust_remote_code
     document = replace(longest_document(subject.batches()[0], LONGEST), loops=None, window=None)
     with quiet():
-        live, stored = _logits(job.model, document), open_model(folder, Opening(trust_remote_code=trusted))
+        live, stored = _logits(job.model, document), open_model(folder, LoadOptions(trust_remote_code=trusted))
         merged, weights = stored.model.merged(stored.weights)
         if merged is not stored.model:
             write_model(folder := folder.with_name("merged"), replace(stored, model=merged, weights=weights))
@@ -84,7 +84,7 @@ def _inputs(model: Model, document: Batch) -> dict[str, Tensor]:
     return inputs
 
 
-def _tokenizer(ours: Tokenizer | None, transformers: Any, folder: Path, document: Batch) -> Line:
+def _tokenizer(ours: Tokenizer | None, transformers: Any, folder: Path, document: Batch) -> CheckResult:
     if ours is None:
         return skipped("tokenizer", "the data is ids")
     with quiet():

@@ -15,7 +15,7 @@ UPDATES = 1e-2
 
 
 @dataclass(frozen=True)
-class Line:
+class CheckResult:
     name: str
     difference: float | None
     limit: float | None
@@ -23,25 +23,25 @@ class Line:
     detail: str
 
 
-def measured(name: str, difference: float, what: str, limit: float = ROUNDING) -> Line:
+def measured(name: str, difference: float, what: str, limit: float = ROUNDING) -> CheckResult:
     if not math.isfinite(difference):
-        return Line(name, None, limit, "fail", f"{what}: not finite")
-    return Line(name, difference, limit, "pass" if difference <= limit else "fail", what)
+        return CheckResult(name, None, limit, "fail", f"{what}: not finite")
+    return CheckResult(name, difference, limit, "pass" if difference <= limit else "fail", what)
 
 
-def skipped(name: str, reason: str) -> Line:
-    return Line(name, None, None, "skip", reason)
+def skipped(name: str, reason: str) -> CheckResult:
+    return CheckResult(name, None, None, "skip", reason)
 
 
 def compared(
     name: str, got: Mapping[str, Tensor], want: Mapping[str, Tensor], what: str, limit: float = ROUNDING
-) -> Line:
+) -> CheckResult:
     """The largest relative distance of any tensor, which a failing line names.
 
     A tensor counts as at least a hundredth of those of its KIND/..., as some gradients are zero but for rounding.
     """
     if odd := got.keys() ^ want.keys():
-        return Line(name, None, limit, "fail", f"{what}: only one has {min(odd)}")
+        return CheckResult(name, None, limit, "fail", f"{what}: only one has {min(odd)}")
     sizes, kinds = {key: _norm(tensor) for key, tensor in want.items()}, dict[str, float]()
     for key, size in sizes.items():
         kind = key.partition("/")[0]

@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 
 from treadle.batch import Batch
-from treadle.checks.lines import Line, measured, skipped, worst_slot
-from treadle.checks.subject import Subject, documents, longest_document
+from treadle.checks.lines import CheckResult, measured, skipped, worst_slot
+from treadle.checks.subject import CheckedJob, documents, longest_document
 from treadle.generate import generate
 from treadle.models.base import Model
 from treadle.models.cache import Cache
@@ -18,12 +18,12 @@ from treadle.settings.sampling import Sampling
 SHOWN_TOKENS, MOST_DOCUMENTS, CUTS, NEW_TOKENS = 160, 32, 3, 16
 
 
-def example(subject: Subject) -> Line:
+def example(subject: CheckedJob) -> CheckResult:
     """The difference is the share of targets that are not the next token, where they should be."""
     job, batch = subject.original, subject.batches()[0]
     trained = batch.weights > 0
     if not trained.any():
-        return Line("example", None, 0.0, "fail", "no token of these rows is trained")
+        return CheckResult("example", None, 0.0, "fail", "no token of these rows is trained")
     shown = max((alone for _, _, alone in documents(batch)), key=lambda alone: int(alone.weights.count_nonzero()))
     wrong = (trained & ~batch.real).sum()
     if job.model.causal and isinstance(job.objective, TokenObjective):
@@ -32,7 +32,7 @@ def example(subject: Subject) -> Line:
     return measured("example", float(wrong / trained.sum()), f"targets in [[ ]]: {_marked(subject, shown)!r}", 0.0)
 
 
-def _marked(subject: Subject, document: Batch) -> str:
+def _marked(subject: CheckedJob, document: Batch) -> str:
     job, tokenizer = subject.original, subject.original.tokenizer
     start = max(0, int(document.weights[0].nonzero()[0]) - SHOWN_TOKENS // 2)
     piece = document.slots(start, start + SHOWN_TOKENS)
@@ -52,7 +52,7 @@ def _marked(subject: Subject, document: Batch) -> str:
     return "".join(f"[[{part}]]" if on else part for part, on in parts)
 
 
-def of_model(subject: Subject) -> Iterator[Line]:
+def of_model(subject: CheckedJob) -> Iterator[CheckResult]:
     model, batch = subject.model(), subject.batches()[0]
     yield packing(model, batch)
     yield causality(model, batch)
@@ -60,7 +60,7 @@ def of_model(subject: Subject) -> Iterator[Line]:
 
 
 @torch.no_grad()
-def packing(model: Model, batch: Batch) -> Line:
+def packing(model: Model, batch: Batch) -> CheckResult:
     pieces = list(documents(batch))
     if len(pieces) == 1 and batch.real.all():
         return skipped("packing", "there is one row, and it is one document")
@@ -74,7 +74,7 @@ def packing(model: Model, batch: Batch) -> Line:
 
 
 @torch.no_grad()
-def causality(model: Model, batch: Batch) -> Line:
+def causality(model: Model, batch: Batch) -> CheckResult:
     if not model.causal:
         return skipped("causality", "this model reads in both directions")
     hidden, lengths = model(batch).hidden, batch.real.sum(1, keepdim=True)
@@ -90,7 +90,7 @@ def causality(model: Model, batch: Batch) -> Line:
 
 
 @torch.no_grad()
-def cache(model: Model, batch: Batch) -> Line:
+def cache(model: Model, batch: Batch) -> CheckResult:
     if not model.causal:
         return skipped("cache", "this model does not generate")
     document = longest_document(batch, batch.tokens.shape[1])

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from treadle import collectives, loop
 from treadle.checks import exports
-from treadle.checks.lines import ROUNDING, UPDATES, Line, compared, distance, measured, skipped
-from treadle.checks.subject import Subject, quiet
+from treadle.checks.lines import ROUNDING, UPDATES, CheckResult, compared, distance, measured, skipped
+from treadle.checks.subject import CheckedJob, quiet
 from treadle.errors import RunFailed
 from treadle.job import Job
 from treadle.ops import device as devices
@@ -19,11 +19,11 @@ from treadle.run.checkpoints import Checkpoints
 from treadle.run.metrics import read_metrics
 
 
-def alone(subject: Subject, scratch: Path) -> Iterator[Line]:
+def alone(subject: CheckedJob, scratch: Path) -> Iterator[CheckResult]:
     try:
         job = _train(subject.job(dropout=True), scratch / "unbroken")
     except RunFailed as error:
-        yield Line("resume", None, 0.0, "fail", str(error))
+        yield CheckResult("resume", None, 0.0, "fail", str(error))
         return
     yield from exports.lines(subject, job, scratch / "unbroken" / "model")
     del job
@@ -37,7 +37,7 @@ def alone(subject: Subject, scratch: Path) -> Iterator[Line]:
     yield compared("resume", got, want, "weights and optimizer state after a stop, and without", limit)
 
 
-def layout(subject: Subject, scratch: Path, first: bool) -> list[Line]:
+def layout(subject: CheckedJob, scratch: Path, first: bool) -> list[CheckResult]:
     """On all ranks, of which the first compares."""
     if subject.ranks == 1:
         return [skipped(name, "the run has one process") for name in ("layout", "layout update")]
@@ -48,7 +48,7 @@ def layout(subject: Subject, scratch: Path, first: bool) -> list[Line]:
     scratch, what = collectives.on_first_rank(lambda: scratch), f"on {collectives.ranks()} ranks, and in one process"
     _train(job, scratch / "all")
 
-    def compare() -> list[Line]:
+    def compare() -> list[CheckResult]:
         (got, moved), (want, wanted) = (_outcome(subject, scratch / name) for name in ("all", "one"))
         update = measured("layout update", distance(moved, wanted), f"the change of the weights {what}", UPDATES)
         return [compared("layout", got, want, f"losses and gradients {what}"), update]
@@ -58,7 +58,7 @@ def layout(subject: Subject, scratch: Path, first: bool) -> list[Line]:
     return lines
 
 
-def _outcome(subject: Subject, run: Path) -> tuple[dict[str, Tensor], Tensor]:
+def _outcome(subject: CheckedJob, run: Path) -> tuple[dict[str, Tensor], Tensor]:
     """After one step the optimizer's state is the gradient, which a checkpoint so gives whole under any layout."""
     state, metrics = _state(run, 1), read_metrics(run)
     found = {f"loss {line['step']}": torch.tensor(line["loss"]) for line in metrics}

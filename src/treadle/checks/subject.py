@@ -19,7 +19,7 @@ from treadle.job import Job
 from treadle.models.base import Model
 from treadle.models.parameters import specs
 from treadle.models.placing import place, starting_values
-from treadle.models.weights import Weights, model_tensors
+from treadle.models.weights import LazyStateDict, model_tensors
 from treadle.ops import device as devices
 from treadle.parallel.grid import make_grid
 from treadle.seeds import torch_generator
@@ -46,7 +46,7 @@ class FewRows(Stream):
         return self.stream.rows(step, start, stop).slots(0, self.width)
 
 
-class Subject:
+class CheckedJob:
     def __init__(self, build: Callable[[], Job]) -> None:
         self._build, self.original = build, build()
         self.settings, model = self.original.settings, self.original.model
@@ -57,7 +57,7 @@ class Subject:
         self.stream = FewRows(self.original.stream, self.rows, self.width)
         self._tensors, self._specs = model_tensors(model), specs(model)
         given = {name for name, t in self._tensors.items() if t.requires_grad or not t.is_meta}
-        self.weights: Weights = self.original.weights | {n: functools.partial(self._starting, n) for n in given}
+        self.weights: LazyStateDict = self.original.weights | {n: functools.partial(self._starting, n) for n in given}
 
     def job(self, *, alone: bool = True, dropout: bool = False, **changes: Any) -> Job:
         """In float32, at the peak rate from the first step, and without evaluation."""

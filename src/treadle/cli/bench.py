@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.cli.parsing import parse_recipe
 from treadle.errors import SettingsError
-from treadle.recipes.presets import override
+from treadle.settings.override import override
 from treadle.settings.values import Count
 
 STEPS = 4

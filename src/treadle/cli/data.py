@@ -153,10 +153,10 @@ def _marked_tokens(records: list[Record], model: str, template: str | None) -> I
             "--init shows either dialogues, or documents without a template. For other data, use treadle check RECIPE."
         )
     from treadle.data.tokens.store import documents
-    from treadle.models.folder import Opening
+    from treadle.models.folder import LoadOptions
     from treadle.run.finding import find_model
 
-    tokenizer = find_model(model, Opening()).tokenizer
+    tokenizer = find_model(model, LoadOptions()).tokenizer
     for record in records:
         ids = [n for run, _, _ in documents([dataclasses.replace(record, continues=False)], tokenizer) for n in run]
         texts = _spelled(ids, tokenizer) if tokenizer else [f"{n} " for n in ids]

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 import tyro
 
 from treadle.errors import SettingsError, suggestion
-from treadle.recipes.presets import load, override, presets
+from treadle.recipes.loading import load_settings
+from treadle.recipes.registry import presets
+from treadle.settings.override import override
 from treadle.settings.run import Settings
 from treadle.settings.values import changed, flag, flatten
 
@@ -80,7 +82,7 @@ def parse_recipe(command: str, words: Sequence[str], options: type[T] = _Nothing
             raise SettingsError(f"name a recipe first.\n{usage}")
         print(usage)
         sys.exit(0)
-    defaults = load(words[0])
+    defaults = load_settings(words[0])
     keys = {flag(key): key for key in flatten(defaults) if key != "recipe"}
     named = [_setting_named(word, keys, options) for word in words[1:] if word.startswith("--")]
     both = dataclasses.make_dataclass(

@@ -4,14 +4,13 @@ import json
 import re
 import shlex
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle.cli.parsing import parse_recipe
 from treadle.errors import InputError, SettingsError
-from treadle.recipes.presets import override
+from treadle.settings.override import override
 from treadle.settings.run import Settings
-from treadle.settings.values import Amount, Share
+from treadle.settings.values import Amount, Proportion
 
 if TYPE_CHECKING:
     from treadle.job import Job
@@ -23,7 +22,7 @@ class Options:
     """Plan for GPUs that are not here, such as 64xH100. Without --layout.*, the layouts that fit are ranked."""
     device_memory: Amount | None = None
     """GiB on each of --devices, for one that treadle does not know."""
-    mfu: Share = 0.3
+    mfu: Proportion = 0.3
     """The share of the devices' peak rate on which the hours are reckoned."""
     time: bool = False
     """Time a few steps here, and say how long the run will take. This allocates the model."""
@@ -40,15 +39,15 @@ def main(words: list[str]) -> None:
     from treadle.analysis.plan import plan
     from treadle.analysis.plan_text import plan_text
     from treadle.recipes import registry
-    from treadle.run.loggers import check_mirrors
+    from treadle.run.loggers import check_loggers
 
     if options.devices:
         machines = hardware.elsewhere(settings, options.devices, options.device_memory)
     else:
         machines = hardware.this_machine(settings)
-        check_mirrors(settings)
+        check_loggers(settings)
     if settings.minutes is not None:
-        settings = minutes.choose_length(settings, Path(settings.out or f"runs/{settings.recipe}"), registry.build)
+        settings = minutes.choose_length(settings, settings.run_folder, registry.build)
     job, warnings = _build(settings)
     found = plan(job, machines, options.mfu)
     if settings.epochs is not None and found["data"] is None:

@@ -18,7 +18,7 @@ def main(words: list[str]) -> None:
     summary = api.train(settings)
     if (is_worker() and (os.environ["RANK"] != "0" or "TREADLE_LAUNCHER" in os.environ)) or "steps" not in summary:
         return
-    place = f" in {settings.out or f'runs/{settings.recipe}'}" if settings.save else ""
+    place = f" in {settings.run_folder}" if settings.save else ""
     print(f"{summary['status'].capitalize()}: {summary['steps']:,} steps, {summary['train_seconds']:.1f} s{place}.")
     if summary["eval"] and summary["status"] == "done":
         before = f" (at the start: {in_words(summary['first_eval'])})" if summary["first_eval"] else ""

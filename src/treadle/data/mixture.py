@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.data.stream import BatchSizes, Endless, Joined, Rows
+from treadle.data.stream import BatchSizes, ConcatRows, CyclingStream, Rows
 from treadle.errors import SettingsError
 from treadle.seeds import derive, numpy_generator
 from treadle.settings.mixture import MixtureSettings, stage_start
@@ -79,7 +79,7 @@ class BlockShuffle:
         return self._runs[runs] * self.run_rows + offsets
 
 
-class Mixture(Endless):
+class Mixture(CyclingStream):
     """The rows come in blocks, and every block of a stage holds the same number from each of C components."""
 
     def __init__(
@@ -93,7 +93,7 @@ class Mixture(Endless):
         shuffle: bool = True,
     ) -> None:
         self.names = mix.trained
-        super().__init__(Joined([parts[name] for name in self.names]), sizes, self._indices)
+        super().__init__(ConcatRows([parts[name] for name in self.names]), sizes, self._indices)
         self.indivisible = any(parts[name].indivisible for name in self.names)
         self.block_rows, self.seq_len, self.seed, self.shuffle = mix.block_rows, seq_len, seed, shuffle
 

@@ -91,7 +91,7 @@ class Epochs:
         return indices
 
 
-class Endless(Stream):
+class CyclingStream(Stream):
     """Each step takes the next rows of an order, across the ends of epochs too."""
 
     def __init__(self, data: Rows, sizes: BatchSizes, order: Order) -> None:
@@ -117,7 +117,7 @@ class Endless(Stream):
         return max(1, self.sizes.steps_for(epochs * len(self.data)))
 
 
-class ByEpoch(Endless):
+class ByEpoch(CyclingStream):
     """The same, but an epoch's last step takes only what is left."""
 
     def __init__(self, data: Rows, sizes: BatchSizes, order: Order) -> None:
@@ -141,7 +141,7 @@ class ByEpoch(Endless):
         return max(1, before + math.floor(round(epochs % 1 * (after - before), 6)))
 
 
-class Joined(Rows):
+class ConcatRows(Rows):
     """Several data sets, one after another."""
 
     def __init__(self, parts: Sequence[Rows]) -> None:
@@ -161,7 +161,7 @@ class Joined(Rows):
         return Batch.stack(batches)[np.argsort(np.argsort(owners, kind="stable"))]
 
 
-class Spread(Rows):
+class SubsampledRows(Rows):
     """At most `limit` rows, evenly spaced: a sample that depends on the data alone."""
 
     def __init__(self, data: Rows, limit: int | None) -> None:

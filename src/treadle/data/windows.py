@@ -67,7 +67,7 @@ class Windows(Rows):
         )
 
 
-class Covering(Windows):
+class EvalWindows(Windows):
     """For evaluation: every target once, the tail too. An isolated document is cut only if it is longer than a row."""
 
     def __init__(self, span: Span, seq_len: int, *, isolate: bool = False) -> None:

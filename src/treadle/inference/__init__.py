@@ -1,1 +1,1 @@
-"""Using a trained model: a module for each `Model.task`, whose class `Loaded` serves `sample`, `eval` and `score`."""
+"""Opening a model for use: to generate, chat, score or evaluate."""

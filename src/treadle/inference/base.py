@@ -7,23 +7,27 @@ from typing import Any
 
 from treadle.data.stream import Rows
 from treadle.errors import InputError, SettingsError
-from treadle.models.folder import Stored
+from treadle.models.folder import ModelFiles
 from treadle.models.placing import place
 from treadle.objectives.base import Objective
 from treadle.objectives.tags import summarize_sets
 from treadle.ops import device as devices
 from treadle.parallel.layout import Layout
-from treadle.settings.run import Settings
+from treadle.settings.run import Settings, ShapedSettings, shaped
 from treadle.settings.values import changed
 
 
 class LoadedModel:
     """A model with its tokenizer, ready to use. `options` are those of the commands: columns, encoding and so on."""
 
-    def __init__(self, stored: Stored, device: str | None = None) -> None:
+    def __init__(self, stored: ModelFiles, device: str | None = None) -> None:
         if not stored.weights and any(p.is_meta for p in stored.model.parameters()):
             raise InputError(f"{stored.path} has a configuration but no weights. Train it first, with --init.")
-        self.model, self.tokenizer, self.usage = stored.model, stored.tokenizer, dict(stored.usage)
+        self.model, self.tokenizer, self.inference_defaults = (
+            stored.model,
+            stored.tokenizer,
+            dict(stored.inference_defaults),
+        )
         self.device = devices.choose(device)
         place(self.model, stored.weights, self.device)
         self.model.eval()
@@ -44,8 +48,9 @@ class LoadedModel:
         """A result for each record."""
         raise InputError(f"A {self.model.task} does not score records. Use `treadle eval`.")
 
-    def _settings(self, data: Sequence[str | Path], options: Mapping[str, Any], seq_len: int) -> Settings:
-        return changed(Settings(seq_len=seq_len), {"data": data, "device": self.device.type, **options})
+    def _settings(self, data: Sequence[str | Path], options: Mapping[str, Any], seq_len: int) -> ShapedSettings:
+        defaults = Settings(seq_len=seq_len, batch_rows=1)
+        return shaped(changed(defaults, {"data": data, "device": self.device.type, **options}))
 
     def _check_loops(self, loops: int | None) -> None:
         if loops is not None and not self.model.looped:
@@ -54,7 +59,7 @@ class LoadedModel:
             raise SettingsError(f"--loops is {loops}. It must be 1 or more.")
 
     def _measure(
-        self, objective: Objective, sets: Mapping[str, Rows], settings: Settings, loops: int | None = None
+        self, objective: Objective, sets: Mapping[str, Rows], settings: ShapedSettings, loops: int | None = None
     ) -> dict[str, Any]:
         """As a run evaluates, so the figures are those of its summary."""
         self._check_loops(loops)

@@ -21,13 +21,13 @@ from treadle.errors import InputError, notice
 from treadle.settings.run import Settings
 
 if TYPE_CHECKING:
-    from treadle.inference.decoder import Loaded
+    from treadle.inference.decoder import LoadedDecoder
 
 
 class Conversation:
     """The messages so far, which each reply sees and joins."""
 
-    def __init__(self, loaded: Loaded, system: str | None = None, **variables: Any) -> None:
+    def __init__(self, loaded: LoadedDecoder, system: str | None = None, **variables: Any) -> None:
         """`variables` are for the template, beside those that it was trained with."""
         if loaded.model.task != "decoder":
             raise InputError(f"Only a decoder can chat, not this {loaded.model.task}. Use `treadle sample` or `score`.")
@@ -58,12 +58,12 @@ class Conversation:
             notice("The conversation has outgrown the model's context, so its oldest exchange is forgotten.")
 
 
-def conversation_rows(loaded: Loaded, source: Source, settings: Settings) -> Rows:
+def conversation_rows(loaded: LoadedDecoder, source: Source, settings: Settings) -> Rows:
     """At the model's own length, all that it can take, unless its run had to leave out long examples too."""
     examples = open_conversations(source, _template(loaded), ReadOptions.of(settings, *KINDS))
     seq_len = limit = settings.seq_len or 1
-    if seq_len == loaded.usage.get("seq_len"):
-        limit = loaded.usage.get("max_example_len", sys.maxsize)
+    if seq_len == loaded.inference_defaults.get("seq_len"):
+        limit = loaded.inference_defaults.get("max_example_len", sys.maxsize)
     limit = min(limit, loaded.model.context_length or limit)
     kept, (counts, dropped) = examples.usable(limit).documents, account([examples], limit)
     advice = " A longer --seq-len keeps more, up to the model's context." * bool(counts["too_long"])
@@ -74,11 +74,11 @@ def conversation_rows(loaded: Loaded, source: Source, settings: Settings) -> Row
     return Packed(kept, max(seq_len, int(kept.lengths.max())))
 
 
-def conversation_ids(loaded: Loaded, record: Record) -> list[int]:
+def conversation_ids(loaded: LoadedDecoder, record: Record) -> list[int]:
     return _template(loaded).ids(messages_of(record), record.fields.get("tools"), place=record.place)
 
 
-def _template(loaded: Loaded) -> Template:
+def _template(loaded: LoadedDecoder) -> Template:
     return _cached_template(_tokenizer(loaded), json.dumps(_variables(loaded)))
 
 
@@ -87,11 +87,11 @@ def _cached_template(tokenizer: Tokenizer, variables: str) -> Template:
     return Template(tokenizer, json.loads(variables))
 
 
-def _variables(loaded: Loaded) -> dict[str, Any]:
-    return loaded.usage.get("template_kwargs", {})
+def _variables(loaded: LoadedDecoder) -> dict[str, Any]:
+    return loaded.inference_defaults.get("template_kwargs", {})
 
 
-def _tokenizer(loaded: Loaded) -> Tokenizer:
+def _tokenizer(loaded: LoadedDecoder) -> Tokenizer:
     if loaded.tokenizer is None:
         raise InputError("Conversations are text, and the model has no tokenizer. Name one with --tokenizer.")
     return loaded.tokenizer

@@ -20,7 +20,7 @@ from treadle.inference.base import LoadedModel
 from treadle.objectives.tokens import TokenObjective
 from treadle.ops.loss import log_probabilities
 from treadle.recipes.common import check_length
-from treadle.recipes.pretrain.corpus import covering
+from treadle.recipes.pretrain.corpus import eval_windows
 from treadle.settings.run import Settings
 from treadle.settings.sampling import Sampling
 from treadle.settings.values import changed
@@ -29,7 +29,7 @@ LONGEST_DEFAULT_ROW = 2048
 KINDS: tuple[Kind, ...] = ("text", "ids", "chat", "pairs")
 
 
-class Loaded(LoadedModel):
+class LoadedDecoder(LoadedModel):
     def stream(self, prompt: str, **sampling: Any) -> Iterator[str]:
         """Without a tokenizer, the prompt and the result are ids with spaces between them."""
         if self.tokenizer is None:
@@ -52,7 +52,7 @@ class Loaded(LoadedModel):
 
     def stop_ids(self) -> list[int]:
         eos = self.tokenizer.eos_id if self.tokenizer else None
-        return self.usage.get("stop_ids") or ([] if eos is None else [eos])
+        return self.inference_defaults.get("stop_ids") or ([] if eos is None else [eos])
 
     def as_text(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """A character that spans several tokens comes once it is whole."""
@@ -69,7 +69,7 @@ class Loaded(LoadedModel):
         yield self.tokenizer.decode(held)
 
     def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
-        seq_len = self.usage.get("seq_len") or min(self.model.context_length or 10**9, LONGEST_DEFAULT_ROW)
+        seq_len = self.inference_defaults.get("seq_len") or min(self.model.context_length or 10**9, LONGEST_DEFAULT_ROW)
         settings = self._settings(data, options, seq_len)
         check_length(self.model, settings.seq_len or 1)
         sets = {source.name: self._rows(source, settings) for source in find_sources(settings.data)}
@@ -104,9 +104,9 @@ class Loaded(LoadedModel):
         parts = open_source(source, self.tokenizer, options)
         for part in parts:
             part.check_vocabulary(self.model.vocab_size)
-        eos_id = self.usage.get("eos_id")
+        eos_id = self.inference_defaults.get("eos_id")
         spans = [Span.whole(part if eos_id is None else replace(part, eos_id=eos_id)) for part in parts]
-        return covering(spans, settings.seq_len or 1, self.usage.get("isolate_documents", True))
+        return eval_windows(spans, settings.seq_len or 1, self.inference_defaults.get("isolate_documents", True))
 
     def _ids(self, record: Record) -> list[int]:
         if record.kind == "ids":

@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import SettingsError, notice
-from treadle.models.folder import Opening, Stored
+from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.lora import Adapted, Adapter, adapt
 from treadle.recipes.chat.settings import ChatSettings
 from treadle.run.finding import find_model
 from treadle.settings.values import flag, flatten
 
 
-def open_start(settings: ChatSettings, context_length: int | None = None) -> Stored:
+def open_start(settings: ChatSettings, context_length: int | None = None) -> ModelFiles:
     """`context_length` is a longer one, for a model that `can_stretch`."""
     name, trusted = str(settings.init), settings.trust_remote_code
-    start = find_model(name, Opening(trust_remote_code=trusted))
+    start = find_model(name, LoadOptions(trust_remote_code=trusted))
     _refuse_misfits(settings, start)
     wanted: dict[str, Any] = {"embed_dropout": 0, "attention_dropout": 0, "residual_dropout": 0, "freeze_bias": True}
     wanted |= {"projection": settings.model.projection} if "model.projection" in settings.given else {}
@@ -23,7 +23,7 @@ def open_start(settings: ChatSettings, context_length: int | None = None) -> Sto
     wanted |= {"context_length": context_length} if context_length else {}
     config = getattr(start.model, "config", None)
     if changes := {key: value for key, value in wanted.items() if getattr(config, key, value) != value}:
-        start = find_model(name, Opening(changes, trusted))
+        start = find_model(name, LoadOptions(changes, trusted))
     if isinstance(start.model, Adapted):
         return _from_adapter(settings, start, start.model.adapter)
     if settings.adapter.rank is not None:
@@ -32,13 +32,13 @@ def open_start(settings: ChatSettings, context_length: int | None = None) -> Sto
     return start
 
 
-def can_stretch(start: Stored) -> bool:
+def can_stretch(start: ModelFiles) -> bool:
     """True for a rotary model that treadle pretrained, whose context is only the length of its rows then."""
     rotary = getattr(getattr(start.model, "config", None), "positions", None) == "rotary"
-    return rotary and start.usage.get("seq_len") == start.model.context_length
+    return rotary and start.inference_defaults.get("seq_len") == start.model.context_length
 
 
-def _from_adapter(settings: ChatSettings, start: Stored, adapter: Adapter) -> Stored:
+def _from_adapter(settings: ChatSettings, start: ModelFiles, adapter: Adapter) -> ModelFiles:
     if settings.adapter.rank is None:
         model, weights = start.model.merged(start.weights)
         return replace(start, model=model, weights=weights)
@@ -51,7 +51,7 @@ def _from_adapter(settings: ChatSettings, start: Stored, adapter: Adapter) -> St
     return start
 
 
-def _refuse_misfits(settings: ChatSettings, start: Stored) -> None:
+def _refuse_misfits(settings: ChatSettings, start: ModelFiles) -> None:
     if not start.model.causal or start.model.task != "decoder":
         raise SettingsError(f"--init {settings.init} is of the kind {start.model.task!r}. chat needs a causal decoder.")
     values, defaults = flatten(settings), flatten(ChatSettings())

@@ -13,7 +13,7 @@ from treadle.batch import Batch
 from treadle.errors import SettingsError
 from treadle.models.cache import Cache
 from treadle.models.parameters import Role, specs
-from treadle.models.weights import Weights, write_weights
+from treadle.models.weights import LazyStateDict, write_weights
 from treadle.ops.loss import Head
 
 
@@ -62,7 +62,7 @@ class Model(nn.Module):
         """The units of sharding, recomputation and compiling."""
         return ()
 
-    def adopt(self, weights: Weights) -> None:
+    def adopt(self, weights: LazyStateDict) -> None:
         """See a run's starting weights before it trains. A model may refuse them, or learn its specs from them."""
 
     def after_step(self, statistics: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class Model(nn.Module):
         """Frozen tensors that belong to another model's folder, and so are left out of checkpoints."""
         return set()
 
-    def merged(self, weights: Weights) -> tuple[Model, Weights]:
+    def merged(self, weights: LazyStateDict) -> tuple[Model, LazyStateDict]:
         """For export: the model with its adapters folded in, where they can be."""
         return self, weights
 
@@ -101,13 +101,13 @@ class Model(nn.Module):
     def write_config(self, folder: Path) -> None:
         """Write what `models.folder.open_model` needs to build this architecture again, with these parameter names."""
 
-    def write(self, folder: Path, weights: Weights) -> None:
+    def write(self, folder: Path, weights: LazyStateDict) -> None:
         """Write the architecture and the given weights, which are under this model's names, for others to load."""
         self.write_config(folder)
         write_weights(folder, weights)
 
 
-class Chain(Model):
+class PipelineModel(Model):
     """A model that is an entrance, blocks run once each in order, and an exit: one that a pipeline can cut."""
 
     def context(self, batch: Batch, cache: Cache | None) -> Any:

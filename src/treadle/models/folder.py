@@ -12,14 +12,14 @@ from treadle.models.base import Model
 from treadle.models.decoder import formats as decoder_formats
 from treadle.models.decoder.model import Decoder
 from treadle.models.decoder.pt_import import read_pt
-from treadle.models.weights import Weights, check_names, model_tensors, read_weights
+from treadle.models.weights import LazyStateDict, check_names, model_tensors, read_weights
 from treadle.settings.values import changed, checked, flag
 from treadle.storage.files import check_format, read_json, replacing, write_json
 
 C = TypeVar("C")
 
 FORMAT_VERSION = 1
-USAGE_FILE = "treadle.json"
+DEFAULTS_FILE = "treadle.json"
 
 # Each of these modules of treadle.models has open_folder(folder, config, opening) -> (model, weights).
 BY_MODEL_TYPE = {"grug_moe": "moe.model", "dory": "looped.model", "kbert": "encoder.model"}
@@ -28,7 +28,7 @@ OTHERWISE = "hf.causal"
 
 
 @dataclass(frozen=True)
-class Opening:
+class LoadOptions:
     changes: Mapping[str, Any] = field(default_factory=dict)
     """The user's --model.* settings."""
     trust_remote_code: bool = False
@@ -53,26 +53,28 @@ class Opening:
 
 
 @dataclass(frozen=True)
-class Stored:
+class ModelFiles:
     model: Model
     """Usually on the meta device."""
-    weights: Weights
+    weights: LazyStateDict
     """Under the model's own names. Empty for a folder with only a configuration."""
     tokenizer: Tokenizer | None = None
-    usage: Mapping[str, Any] = field(default_factory=dict)
+    inference_defaults: Mapping[str, Any] = field(default_factory=dict)
     path: Path | None = None
 
 
-def open_model(path: Path, opening: Opening | None = None) -> Stored:
-    opening = opening or Opening()
+def open_model(path: Path, opening: LoadOptions | None = None) -> ModelFiles:
+    opening = opening or LoadOptions()
     if path.is_file():
         config, weights = read_pt(path)
-        stored = Stored(Decoder(opening.adjust(config, True)), weights, path=path)
+        stored = ModelFiles(Decoder(opening.adjust(config, True)), weights, path=path)
     else:
-        usage = read_json(path / USAGE_FILE) if (path / USAGE_FILE).exists() else {}
-        check_format(usage, FORMAT_VERSION, path)
+        inference_defaults = read_json(path / DEFAULTS_FILE) if (path / DEFAULTS_FILE).exists() else {}
+        check_format(inference_defaults, FORMAT_VERSION, path)
         tokenizer = Tokenizer.load(path) if (path / "tokenizer.json").exists() else None
-        stored = Stored(*_open_architecture(path, opening), tokenizer, _generation_usage(path) | usage, path)
+        stored = ModelFiles(
+            *_open_architecture(path, opening), tokenizer, _generation_defaults(path) | inference_defaults, path
+        )
     if opening.task_heads:
         known = model_tensors(stored.model)
         stored = replace(stored, weights={name: read for name, read in stored.weights.items() if name in known})
@@ -81,7 +83,7 @@ def open_model(path: Path, opening: Opening | None = None) -> Stored:
     return stored
 
 
-def _open_architecture(folder: Path, opening: Opening) -> tuple[Model, Weights]:
+def _open_architecture(folder: Path, opening: LoadOptions) -> tuple[Model, LazyStateDict]:
     file = next((folder / name for name in (*BY_FILE, "config.json") if (folder / name).exists()), None)
     if file is None:
         raise InputError(f"{folder} has no config.json. Give a run folder, a checkpoint, a model folder or a Hub name.")
@@ -104,20 +106,20 @@ def _open_architecture(folder: Path, opening: Opening) -> tuple[Model, Weights]:
     return importlib.import_module(f"treadle.models.{module}").open_folder(folder, config, opening)
 
 
-def _generation_usage(folder: Path) -> dict[str, Any]:
+def _generation_defaults(folder: Path) -> dict[str, Any]:
     file = folder / "generation_config.json"
     stops = read_json(file).get("eos_token_id") if file.exists() else None
     return {} if stops is None else {"stop_ids": stops if isinstance(stops, list) else [stops]}
 
 
-def describe_model(folder: Path, stored: Stored) -> None:
+def describe_model(folder: Path, stored: ModelFiles) -> None:
     """All but the weights, under the model's own parameter names: what a checkpoint needs to stand alone."""
     folder.mkdir()
     stored.model.write_config(folder)
     _write_extras(folder, stored)
 
 
-def write_model(folder: Path, stored: Stored) -> None:
+def write_model(folder: Path, stored: ModelFiles) -> None:
     """Whole or not at all."""
     with replacing(folder) as scratch:
         scratch.mkdir()
@@ -125,8 +127,8 @@ def write_model(folder: Path, stored: Stored) -> None:
         _write_extras(scratch, stored)
 
 
-def _write_extras(folder: Path, stored: Stored) -> None:
-    write_json(folder / USAGE_FILE, {**stored.usage, "format_version": FORMAT_VERSION})
+def _write_extras(folder: Path, stored: ModelFiles) -> None:
+    write_json(folder / DEFAULTS_FILE, {**stored.inference_defaults, "format_version": FORMAT_VERSION})
     tokenizer = stored.tokenizer
     if tokenizer is not None:
         tokenizer.save(folder)
@@ -135,5 +137,5 @@ def _write_extras(folder: Path, stored: Stored) -> None:
         ids: dict[str, Any] = {f"{r}_token_id": tokenizer and tokenizer.special_id(r) for r in ("bos", "eos", "pad")}
         write_json(folder / "config.json", ids | read_json(folder / "config.json"))
         if not (folder / "generation_config.json").exists():
-            ids["eos_token_id"] = stored.usage.get("stop_ids") or ids["eos_token_id"]
+            ids["eos_token_id"] = stored.inference_defaults.get("stop_ids") or ids["eos_token_id"]
             write_json(folder / "generation_config.json", {key: ids[key] for key in ids if ids[key] is not None})

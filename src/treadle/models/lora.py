@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from treadle.errors import InputError, SettingsError, suggestion
 from treadle.models.base import Model
-from treadle.models.folder import Opening, Stored, open_model
+from treadle.models.folder import LoadOptions, ModelFiles, open_model
 from treadle.models.low_rank import LowRank
 from treadle.models.parameters import Linear, Role, specs
-from treadle.models.weights import Weights, derived, in_dtype, model_tensors, read_file, write_file
+from treadle.models.weights import LazyStateDict, derived, in_dtype, model_tensors, read_file, write_file
 from treadle.storage.files import check_format, read_json, write_json
 from treadle.storage.hub import locate
 
@@ -59,7 +59,7 @@ class Adapted(Model):
     def borrowed(self) -> set[str]:
         return {name for name in model_tensors(self) if ".low_rank." not in name}
 
-    def merged(self, weights: Weights) -> tuple[Model, Weights]:
+    def merged(self, weights: LazyStateDict) -> tuple[Model, LazyStateDict]:
         base, scale = copy.deepcopy(self.adapter.base), self.adapter.alpha / self.adapter.rank
         assert base is not None
         # All in fp32: a narrower base would round the change away.
@@ -81,7 +81,7 @@ class Adapted(Model):
         about = {"fingerprint": adapter.base_fingerprint, "changes": adapter.base_changes}
         write_json(folder / BASE_FILE, {"format_version": FORMAT_VERSION, **about})
 
-    def write(self, folder: Path, weights: Weights) -> None:
+    def write(self, folder: Path, weights: LazyStateDict) -> None:
         self.write_config(folder)
         tensors = {}
         for module, names in (self.adapter.modules or {}).items():
@@ -90,7 +90,7 @@ class Adapted(Model):
         write_file(folder / WEIGHTS_FILE, tensors)
 
 
-def adapt(base: Stored, adapter: Adapter, targets: Sequence[str] = ()) -> Adapted:
+def adapt(base: ModelFiles, adapter: Adapter, targets: Sequence[str] = ()) -> Adapted:
     """Freezes `base.model` and gives it the adapter, in place. `targets` are the ends of the matrices' names."""
     model = base.model
     if base.path is None or not (base.path / "config.json").exists() or not base.weights:
@@ -116,7 +116,7 @@ def adapt(base: Stored, adapter: Adapter, targets: Sequence[str] = ()) -> Adapte
     return model
 
 
-def open_folder(folder: Path, config: Mapping[str, Any], opening: Opening) -> tuple[Model, Weights]:
+def open_folder(folder: Path, config: Mapping[str, Any], opening: LoadOptions) -> tuple[Model, LazyStateDict]:
     """treadle's adapters, and PEFT's where they are plain LoRA."""
     about = read_json(folder / BASE_FILE) if (folder / BASE_FILE).exists() else {}
     check_format(about, FORMAT_VERSION, folder / BASE_FILE)
@@ -129,7 +129,7 @@ def open_folder(folder: Path, config: Mapping[str, Any], opening: Opening) -> tu
         )
     changes = {**about.get("changes", {}), **opening.changes}
     try:
-        base = open_model(locate(name, weights=True), Opening(changes, opening.trust_remote_code))
+        base = open_model(locate(name, weights=True), LoadOptions(changes, opening.trust_remote_code))
     except SettingsError:
         raise
     except InputError as error:
@@ -146,7 +146,7 @@ def open_folder(folder: Path, config: Mapping[str, Any], opening: Opening) -> tu
     return model, base.weights | ({} if opening.weights_follow else _from_peft(model, stored, folder))
 
 
-def _from_peft(model: Adapted, stored: Weights, folder: Path) -> Weights:
+def _from_peft(model: Adapted, stored: LazyStateDict, folder: Path) -> LazyStateDict:
     modules, weights = model.adapter.modules or {}, {}
     if odd := stored.keys() ^ {_stored(module, factor) for module in modules for factor in "AB"}:
         raise InputError(f"{folder / WEIGHTS_FILE}: {min(odd)} is missing or unknown. Merge it with PEFT instead.")

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from treadle.errors import InputError
 from treadle.models.parameters import Spec, initial_values, specs
-from treadle.models.weights import Weights, model_tensors
+from treadle.models.weights import LazyStateDict, model_tensors
 
 
 def starting_values(
-    name: str, shape: Sequence[int], spec: Spec | None, weights: Weights, seed: int, rows: slice = slice(None)
+    name: str, shape: Sequence[int], spec: Spec | None, weights: LazyStateDict, seed: int, rows: slice = slice(None)
 ) -> Tensor:
     """Some rows of one tensor, on the CPU: stored values, else fresh ones. A buffer has no spec and starts at zero."""
     if name in weights:
@@ -30,7 +30,7 @@ def starting_values(
     return values[rows] if shape else values
 
 
-def place(model: nn.Module, weights: Weights, device: torch.device, seed: int = 0) -> None:
+def place(model: nn.Module, weights: LazyStateDict, device: torch.device, seed: int = 0) -> None:
     """A tensor at a time. One that already has values keeps them, unless `weights` has others."""
     roles = specs(model)
     for name, tensor in model_tensors(model).items():

@@ -13,14 +13,14 @@ from torch import Tensor, nn
 from treadle.errors import InputError
 from treadle.storage.files import read_json, write_json
 
-Weights = dict[str, Callable[[], Tensor]]
+LazyStateDict = dict[str, Callable[[], Tensor]]
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 FILE_BYTES = 2**30
 
 
-def held(tensors: Mapping[str, Tensor]) -> Weights:
+def held(tensors: Mapping[str, Tensor]) -> LazyStateDict:
     return {name: tensor.detach for name, tensor in tensors.items()}
 
 
@@ -28,11 +28,11 @@ def derived(change: Callable[..., Tensor], *sources: Callable[[], Tensor]) -> Ca
     return lambda: change(*(source() for source in sources))
 
 
-def in_dtype(weights: Weights, dtype: torch.dtype) -> Weights:
+def in_dtype(weights: LazyStateDict, dtype: torch.dtype) -> LazyStateDict:
     return {name: derived(lambda tensor: tensor.to(dtype), read) for name, read in weights.items()}
 
 
-def read_file(path: Path) -> Weights:
+def read_file(path: Path) -> LazyStateDict:
     def read(name: str) -> Tensor:
         # Opened each time: pages of a file that stays mapped count as this process's memory.
         with safe_open(path, "pt") as file:
@@ -54,7 +54,7 @@ def write_file(path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, st
         path.chmod(mode)
 
 
-def read_weights(folder: Path) -> Weights:
+def read_weights(folder: Path) -> LazyStateDict:
     """A model folder's tensors under their stored names; none if it has only a configuration."""
     if (folder / INDEX_FILE).exists():
         files = sorted(set(read_json(folder / INDEX_FILE).get("weight_map", {}).values()))
@@ -70,7 +70,7 @@ def read_weights(folder: Path) -> Weights:
     return {}
 
 
-def write_weights(folder: Path, weights: Weights) -> None:
+def write_weights(folder: Path, weights: LazyStateDict) -> None:
     """As transformers lays them out. At most one file's tensors are in memory."""
     files: list[list[str]] = []
     size = 0
@@ -86,7 +86,7 @@ def write_weights(folder: Path, weights: Weights) -> None:
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": places})
 
 
-def _filefuls(weights: Weights) -> Iterator[dict[str, Tensor]]:
+def _filefuls(weights: LazyStateDict) -> Iterator[dict[str, Tensor]]:
     tensors: dict[str, Tensor] = {}
     size = 0
     for name, read in weights.items():
@@ -107,7 +107,7 @@ def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(first_names.values())
 
 
-def check_names(model: nn.Module, weights: Weights, place: object) -> None:
+def check_names(model: nn.Module, weights: LazyStateDict, place: object) -> None:
     """A lenient loader would carry on with random values."""
     wanted = model_tensors(model).keys()
     for problem, names in (("lacks", wanted - weights.keys()), ("has the unknown", weights.keys() - wanted)):

@@ -11,7 +11,7 @@ from torch import Tensor
 from treadle.ops.cpu.gradients import Gradients
 from treadle.ops.cpu.heap import fresh
 from treadle.ops.layers import at_least_fp32, collector_of, product_dtype
-from treadle.ops.profiling import named
+from treadle.ops.profiling import profile_range
 from treadle.ops.twins import slow
 
 NONE = -1
@@ -44,7 +44,7 @@ def _one_by_one(x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: T
 
 
 def _grouped(x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    with named("experts/dispatch"):
+    with profile_range("experts/dispatch"):
         chosen, experts = choices != NONE, torch.arange(len(gate), device=x.device)
         keys, order = choices.where(chosen, len(gate)).flatten().sort(stable=True)
         ends = torch.searchsorted(keys, experts, right=True, out_int32=True)
@@ -117,15 +117,15 @@ class _Grouped(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor, *others: Any) -> Any:
         ctx.gradients, *indices = others
         sorting, ctx.stacks = _Sorting(*indices), (gate, up, down) if ctx.gradients else (None,) * 3
-        with named("experts/dispatch"):
+        with profile_range("experts/dispatch"):
             rows = sorting.rows(x)
             shares = weights.flatten()[sorting.order, None].to(x.dtype)  # [R, 1]
-        with named("experts/compute"):
+        with profile_range("experts/compute"):
             gates, ups = sorting.product(rows, gate.mT), sorting.product(rows, up.mT)
             del rows
             results = sorting.product(F.silu(gates).mul_(ups).mul_(shares), down.mT)
         ctx.save_for_backward(x, shares, gates, ups, gate, up, down, *indices)
-        with named("experts/combine"):
+        with profile_range("experts/combine"):
             return sorting.by_token(results)
 
     @staticmethod

@@ -18,7 +18,7 @@ LEAST_SAVING = 0.05
 """Of the slots. Below it, the copying around attention costs as much."""
 
 
-class Sharing(NamedTuple):
+class SharedPrefix(NamedTuple):
     distinct: Tensor
     """[U] the flat slots that are computed."""
     sources: Tensor
@@ -33,7 +33,7 @@ class Sharing(NamedTuple):
         return x.squeeze(0).index_select(0, self.sources.flatten()).unflatten(0, self.sources.shape)
 
 
-def find_sharing(batch: Batch) -> Sharing | None:
+def find_sharing(batch: Batch) -> SharedPrefix | None:
     """None where it would not pay, or on an accelerator, which wants shapes that do not depend on the data."""
     if slow() or not batch.tokens.is_cpu:
         return None
@@ -55,4 +55,4 @@ def find_sharing(batch: Batch) -> Sharing | None:
     distinct, sources = np.unique(equals, return_inverse=True)
     if len(distinct) > (1 - LEAST_SAVING) * len(ids):
         return None
-    return Sharing(torch.from_numpy(distinct), torch.from_numpy(sources).view(batch.tokens.shape))
+    return SharedPrefix(torch.from_numpy(distinct), torch.from_numpy(sources).view(batch.tokens.shape))

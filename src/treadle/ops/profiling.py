@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 
-def named(name: str) -> AbstractContextManager:
+def profile_range(name: str) -> AbstractContextManager:
     if torch.compiler.is_compiling() or not torch.autograd._profiler_enabled():
         return nullcontext()
     return torch.profiler.record_function(name)

@@ -17,7 +17,7 @@ HIDDEN = (Role.MATRIX, Role.EXPERT)
 
 
 @dataclass
-class Group:
+class ParameterGroup:
     rule: Rule
     lr: float
     names: list[str] = field(default_factory=list)
@@ -52,10 +52,10 @@ class Optimizer:
         """Take charge of the trainable parameters that this rank holds."""
         self.parameters = dict(parameters)
         self.unit_axes = {name: axis for name in parameters if (axis := specs[name].unit_axis) is not None}
-        self.groups: dict[Role, Group] = {}
+        self.groups: dict[Role, ParameterGroup] = {}
         for name in parameters:
             role = specs[name].role
-            self.groups.setdefault(role, Group(self.rule(role), self.peak_rate(role))).names.append(name)
+            self.groups.setdefault(role, ParameterGroup(self.rule(role), self.peak_rate(role))).names.append(name)
         offload = self.settings.offload
         self.masters = {name: _host_copy(p) if offload else p.detach() for name, p in parameters.items()}
         """What the rules update: the parameters themselves, or their fp32 copies on the host."""

@@ -20,7 +20,7 @@ class Bucket(NamedTuple):
     names: list[str]
 
 
-class Copies:
+class GradientAllReduce:
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         """Every rank calls this with the trained parameters that it holds."""
         self.parameters, self.buckets = parameters, list(_buckets(parameters))

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.ops.experts import NONE
-from treadle.ops.profiling import named
+from treadle.ops.profiling import profile_range
 from treadle.parallel.recompute import kept
 
 Move = Callable[[Tensor], Tensor]
@@ -41,7 +41,7 @@ class Dispatch:
     def _all_to_all(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """A token goes once to each rank that has any of its experts."""
         size = self.group.size()
-        with named("experts/dispatch"):
+        with profile_range("experts/dispatch"):
             owners = choices.div(self.count, rounding_mode="floor")  # NONE stays negative
             wanted = (owners == torch.arange(size, device=x.device)[:, None, None]).any(-1)  # [X, N]
             tokens, sent = wanted.nonzero()[:, 1], wanted.sum(1)
@@ -50,19 +50,19 @@ class Dispatch:
             back = partial(self._trade, received.tolist(), sent.tolist())
             arrived = _Travel.apply(there, back, *(values.index_select(0, tokens) for values in (x, choices, weights)))
         results = self._own_experts(*arrived)
-        with named("experts/combine"):
+        with profile_range("experts/combine"):
             (results,) = _Travel.apply(back, there, results)
             return results.new_zeros(x.shape).index_add(0, tokens, results)
 
     def _ring(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """Every token goes to every rank. Sizes do not depend on the routing."""
-        with named("experts/dispatch"):
+        with profile_range("experts/dispatch"):
             longest = kept(lambda: int(self._gather(choices.new_tensor([len(x)])).max()))
             padding = (0, 0, 0, longest - len(x))
             padded = F.pad(x, padding), F.pad(choices, padding, value=NONE), F.pad(weights, padding)
             arrived = _Travel.apply(self._gather, self._scatter_sums, *padded)
         results = self._own_experts(*arrived)
-        with named("experts/combine"):
+        with profile_range("experts/combine"):
             return _Travel.apply(self._scatter_sums, self._gather, results)[0][: len(x)]
 
     def _trade(self, sent: Sequence[int], received: Sequence[int], rows: Tensor) -> Tensor:

@@ -14,10 +14,10 @@ from torch import nn
 
 from treadle.collectives import chunk
 from treadle.errors import SettingsError
-from treadle.models.base import Chain, Model
+from treadle.models.base import Model, PipelineModel
 from treadle.models.parameters import Role, specs
 from treadle.settings.layout import LayoutSettings
-from treadle.settings.run import Settings
+from treadle.settings.run import ShapedSettings
 
 AXES = ("pipeline", "replica", "shard", "expert")
 MICROBATCHES_A_STAGE = 4
@@ -26,7 +26,7 @@ MICROBATCHES_A_STAGE = 4
 _stack_names: WeakKeyDictionary[Model, list[str]] = WeakKeyDictionary()
 
 
-class Share(NamedTuple):
+class RankShare(NamedTuple):
     """Counts of parameters on one rank."""
 
     held: int
@@ -73,7 +73,7 @@ class Grid:
 
     def modules(self, stage: int) -> list[nn.Module]:
         """Those whose parameters the stage uses."""
-        if self.layout.pipeline == 1 or not isinstance(self.model, Chain):
+        if self.layout.pipeline == 1 or not isinstance(self.model, PipelineModel):
             return [self.model]
         first, last = self.model.ends()
         return [*(first if stage == 0 else ()), *self.blocks(stage), *(last if stage == self.layout.stages - 1 else ())]
@@ -124,7 +124,7 @@ class Grid:
             for p, rows in self._rows_in_use(rank).items()
         }
 
-    def share(self, rank: int | None = None) -> Share:
+    def share(self, rank: int | None = None) -> RankShare:
         """A rank's parameters; by default those of the rank that holds most."""
         if rank is None:
             return max(self.share(first) for first in range(0, self.ranks, self.peers))
@@ -134,14 +134,14 @@ class Grid:
         if self.layout.pipeline == 1:  # otherwise: the ends, the block in hand and the next
             gathered -= sum(sorted(sum(sizes[p] for p in block.parameters()) for block in self.model.blocks())[:-2])
         trained = sum(count for p, count in held.items() if p.requires_grad)
-        return Share(sum(held.values()), trained, gathered if self.layout.shard > 1 else 0)
+        return RankShare(sum(held.values()), trained, gathered if self.layout.shard > 1 else 0)
 
     def _rows_in_use(self, rank: int) -> dict[nn.Parameter, int]:
         own = _parameters([module for stage in self.stages(rank) for module in self.modules(stage)])
         stacks = expert_stacks(self.model) if self.layout.expert > 1 else set()
         return {p: len(p) // (self.layout.expert if p in stacks else 1) if p.ndim else 1 for p in own}
 
-    def problem(self, settings: Settings) -> str | None:
+    def problem(self, settings: ShapedSettings) -> str | None:
         """Why this grid cannot run these settings, if it cannot."""
         layout, name, blocks = self.layout, type(self.model).__name__, len(self.model.blocks())
         experts = {len(stack) for stack in expert_stacks(self.model)} if layout.expert > 1 else set()
@@ -153,7 +153,7 @@ class Grid:
             return f"The model ({name}) has no routed experts for --layout.expert to share out."
         if any(count % layout.expert for count in experts):
             return f"--layout.expert {layout.expert} does not divide the model's {max(experts)} experts."
-        sizes = (settings.batch_rows or 1, *(rows for _, rows in settings.batch_schedule))
+        sizes = (settings.batch_rows, *(rows for _, rows in settings.batch_schedule))
         if self.group > 1 and min(sizes) < self.group * self.peers:
             return (
                 f"The model balances over groups of {self.group} rows (model.qb_group_rows), and {min(sizes)} rows on "
@@ -161,7 +161,7 @@ class Grid:
             )
         if layout.pipeline == 1:
             return None
-        if not isinstance(self.model, Chain) or self.model.looped:
+        if not isinstance(self.model, PipelineModel) or self.model.looped:
             return f"The model ({name}) is not a plain chain of layers, so --layout.pipeline cannot cut it."
         if layout.stages > blocks:
             return f"This pipeline has {layout.stages} stages, and the model only {blocks} layers."
@@ -185,7 +185,7 @@ class Grid:
         return " ".join([f"--ranks {self.ranks}", *(f"--layout.{key} {value}" for key, value in words.items())])
 
 
-def make_grid(settings: Settings, model: Model, ranks: int | None = None) -> Grid:
+def make_grid(settings: ShapedSettings, model: Model, ranks: int | None = None) -> Grid:
     """The grid of resolved settings, on `ranks` or else --ranks. One that cannot work is refused."""
     layout, grid = settings.layout, Grid(settings.layout, ranks or settings.ranks, model)
     for key, degree in (("schedule", "pipeline"), ("layers", "pipeline"), ("transport", "expert")):

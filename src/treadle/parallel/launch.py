@@ -69,7 +69,7 @@ def join(settings: Settings) -> None:
 
 def leave() -> None:
     """End the group, if `join` began it. What follows runs on each rank alone."""
-    collectives.arrange(collectives.Neighbours())
+    collectives.set_groups(collectives.ProcessGroups())
     _joined.close()
 
 

@@ -17,26 +17,26 @@ from treadle.batch import Batch
 from treadle.data.stream import Rows, Stream
 from treadle.models.base import Model
 from treadle.models.placing import place
-from treadle.models.weights import Weights, model_tensors
+from treadle.models.weights import LazyStateDict, model_tensors
 from treadle.objectives.base import Objective
 from treadle.ops import device as devices
 from treadle.ops.cpu.gradients import Gradients
 from treadle.ops.cpu.workers import Workers
-from treadle.ops.profiling import named
+from treadle.ops.profiling import profile_range
 from treadle.ops.twins import slow
 from treadle.optim.optimizer import Optimizer
-from treadle.parallel.all_reduce import Copies
+from treadle.parallel.all_reduce import GradientAllReduce
 from treadle.parallel.grid import Grid, make_grid
 from treadle.parallel.microbatch import choose_microbatching, state_bytes
 from treadle.parallel.recompute import recomputed
-from treadle.settings.run import Settings
+from treadle.settings.run import ShapedSettings
 
 Read = Callable[[int, int], Batch]
 """Gives rows [start, stop)."""
 
 
 @dataclass(frozen=True)
-class Work:
+class LocalStep:
     """This rank's part of one step, still on the host."""
 
     batches: list[Batch]
@@ -46,7 +46,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Sums:
+class StepTotals:
     """One step, over all ranks."""
 
     terms: dict[str, float]
@@ -56,7 +56,7 @@ class Sums:
     tokens: int
 
 
-class Task(nn.Module):
+class ModelWithLoss(nn.Module):
     """Model and objective as one module, so that a sharded head is whole where the objective uses it."""
 
     def __init__(self, model: Model, objective: Objective) -> None:
@@ -67,7 +67,7 @@ class Task(nn.Module):
         """The objective's terms, or out of training its measures; and the model's statistics."""
         output = self.model(batch)
         apply = self.objective.terms if self.training else self.objective.measure
-        with named("loss"):
+        with profile_range("loss"):
             return apply(self.model, batch, output), dict(output.statistics)
 
 
@@ -75,10 +75,10 @@ class Layout:
     peers: collectives.Group = None
     """The ranks that run the same layers on other rows: all of them, outside a pipeline."""
 
-    def __init__(self, settings: Settings, model: Model, objective: Objective, *, training: bool = True) -> None:
+    def __init__(self, settings: ShapedSettings, model: Model, objective: Objective, *, training: bool = True) -> None:
         """Allocates nothing and talks to no other rank, so a launcher can build one just to be refused early."""
         self.settings, self.model, self.objective = settings, model, objective
-        self.task = Task(model, objective).train(training)
+        self.task = ModelWithLoss(model, objective).train(training)
         self.device = devices.choose(settings.device)
         self.rank, self.ranks = collectives.rank(), collectives.ranks() if dist.is_initialized() else settings.ranks
         self.grid = make_grid(settings, model, self.ranks) if training else Grid(settings.layout, self.ranks, model)
@@ -87,7 +87,7 @@ class Layout:
         cores = torch.get_num_threads() if training else 1
         self.micro = choose_microbatching(model, settings, self.device, memory, state, cores)
 
-    def place(self, weights: Weights) -> None:
+    def place(self, weights: LazyStateDict) -> None:
         """Give the model its memory and its starting values."""
         assert self.ranks == collectives.ranks(), "--ranks is for the launcher, and these ranks have not been started"
         for name, tensor in model_tensors(self.model).items() if self.ranks > 1 else ():
@@ -95,7 +95,7 @@ class Layout:
                 dist.broadcast(tensor.detach(), 0)
         self.narrow([p for p in self.model.parameters() if not p.requires_grad])
         self.allocate(weights)
-        self.copies = Copies(self.trained())
+        self.copies = GradientAllReduce(self.trained())
         self.workers = Workers(self.micro.workers, list(self.trained().values())) if self.micro.workers > 1 else None
         pays = devices.compiling_pays(self.device) and self.settings.layout.schedule == "1f1b"
         for block in self.model.blocks():
@@ -105,10 +105,10 @@ class Layout:
             if pays if self.settings.compile is None else self.settings.compile:
                 block.compile()  # in place, so no parameter is renamed
 
-    def allocate(self, weights: Weights) -> None:
+    def allocate(self, weights: LazyStateDict) -> None:
         place(self.model, weights, self.device, self.settings.seed)
         everyone = dist.group.WORLD if self.ranks > 1 else None
-        collectives.arrange(collectives.Neighbours(copies=everyone, expert_copies=everyone))
+        collectives.set_groups(collectives.ProcessGroups(copies=everyone, expert_copies=everyone))
 
     def narrow(self, parameters: list[nn.Parameter]) -> None:
         """Hold these in the precision that they compute in: they are frozen, or their masters lie elsewhere."""
@@ -137,16 +137,16 @@ class Layout:
     def cut_step(self, read: Read, size: int, indivisible: bool) -> Iterable[Batch]:
         return self.cut(read, size, indivisible)
 
-    def read(self, stream: Stream, step: int) -> Work:
+    def read(self, stream: Stream, step: int) -> LocalStep:
         """Uses no collective, so it may run ahead in a thread."""
         batches = list(self.cut_step(partial(stream.rows, step), stream.size(step), stream.indivisible))
         counts: dict[str, Any] = {}
         for batch in batches:
             add(counts, self.objective.counts(batch))
         tokens = sum(batch.real_tokens() for batch in batches if batch.real.any())  # not a blank row's context
-        return Work([b.pinned() for b in batches] if devices.pins_memory(self.device) else batches, counts, tokens)
+        return LocalStep([b.pinned() for b in batches] if devices.pins_memory(self.device) else batches, counts, tokens)
 
-    def gradients(self, work: Work, optimizer: Optimizer) -> Sums:
+    def gradients(self, work: LocalStep, optimizer: Optimizer) -> StepTotals:
         """Leave the gradient of the whole step's loss with the optimizer, on every rank."""
         counts = {name: float(count) for name, count in collectives.add_up(work.counts, self.peers).items()}
         self.set_training(True)
@@ -158,7 +158,7 @@ class Layout:
         totals = collectives.with_other_stages(collectives.add_up(totals | {"tokens": work.tokens}, self.peers))
         terms = {name: float(totals[f"term/{name}"]) for name in counts}
         statistics = {k.removeprefix("statistic/"): v for k, v in totals.items() if k.startswith("statistic/")}
-        return Sums(terms, counts, statistics, int(totals["tokens"]))
+        return StepTotals(terms, counts, statistics, int(totals["tokens"]))
 
     def run(self, batches: list[Batch], scales: Mapping[str, float], optimizer: Optimizer) -> dict[str, Any]:
         """Forward and backward over this rank's microbatches. Returns its sums."""
@@ -204,7 +204,7 @@ class Layout:
         return self.task(batch)[0]
 
 
-def make_layout(settings: Settings, model: Model, objective: Objective) -> Layout:
+def make_layout(settings: ShapedSettings, model: Model, objective: Objective) -> Layout:
     """The other layouts are imported on use, as PyTorch's parts for them take seconds to load."""
     if settings.layout.degree == 1 or not dist.is_initialized():  # a launcher needs only the refusals
         return Layout(settings, model, objective)

@@ -11,7 +11,7 @@ from treadle.errors import SettingsError
 from treadle.models.base import Model
 from treadle.ops import device as devices
 from treadle.parallel.grid import Grid
-from treadle.settings.run import Settings
+from treadle.settings.run import ShapedSettings
 
 CPU_ACTIVATION_BYTES = 2**27
 """A CPU gains nothing from more, unless the weights are so large that passing over them needs amortising."""
@@ -43,7 +43,9 @@ class Microbatching:
                 yield batch.trimmed() if self.trim else batch
 
 
-def state_bytes(model: Model, settings: Settings, training: bool = True, device: torch.device | None = None) -> int:
+def state_bytes(
+    model: Model, settings: ShapedSettings, training: bool = True, device: torch.device | None = None
+) -> int:
     """Weights, gradients, optimizer state and EMA, as far as they lie on the device of the rank that holds most."""
     held, trained, gathered = Grid(settings.layout, settings.layout.degree, model).share()
     narrow = devices.compute_dtype(device or torch.device("cpu"), settings.precision).itemsize
@@ -55,13 +57,13 @@ def state_bytes(model: Model, settings: Settings, training: bool = True, device:
 
 
 def choose_microbatching(
-    model: Model, settings: Settings, device: torch.device, memory: int, state: int, cores: int = 1
+    model: Model, settings: ShapedSettings, device: torch.device, memory: int, state: int, cores: int = 1
 ) -> Microbatching:
     """For a rank with `memory` bytes, of which `state` are taken. Refuses a run that cannot fit.
 
     A pipeline changes little here: with 1/P of the layers, a rank has about P microbatches under way.
     """
-    seq_len, group = settings.seq_len or 1, model.row_group or 1
+    seq_len, group = settings.seq_len, model.row_group or 1
     accelerator = devices.is_accelerator(device)
     per_token = model.activation_size() * devices.compute_dtype(device, settings.precision).itemsize
     free = 0.7 * memory - state if accelerator else 0.9 * memory - state
@@ -89,7 +91,7 @@ def choose_microbatching(
     if on_its_own and tokens_for(1) < seq_len and model.row_group is None:
         return Microbatching(1, tokens_for(1), True, recompute)
     if recompute == "none" and can_work_side_by_side(model, settings, device):
-        groups = math.ceil((settings.batch_rows or 1) / group / settings.ranks)
+        groups = math.ceil(settings.batch_rows / group / settings.ranks)
         layer_values = seq_len * model.activation_size() / max(1, len(model.blocks()))
         # The most workers that have even shares of the cores, nearly even shares of the rows, and enough to do.
         for workers in (n for n in range(cores, 1, -1) if cores % n == 0):
@@ -101,7 +103,7 @@ def choose_microbatching(
     return Microbatching(rows_for(1), None, not accelerator, recompute)
 
 
-def can_work_side_by_side(model: Model, settings: Settings, device: torch.device) -> bool:
+def can_work_side_by_side(model: Model, settings: ShapedSettings, device: torch.device) -> bool:
     gradients = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
     plain = settings.layout.degree == 1 and not (settings.compile or settings.optim.offload)
     return model.stateless and plain and gradients <= SPARE_GRADIENT_BYTES and not devices.is_accelerator(device)

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 from treadle.batch import PADDING, Batch
-from treadle.models.base import Chain, Output, run_blocks
+from treadle.models.base import Output, PipelineModel, run_blocks
 from treadle.ops import device as devices
-from treadle.ops.profiling import named
+from treadle.ops.profiling import profile_range
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.layout import Read, add, as_sums, weigh
 from treadle.parallel.sharded import Sharded
@@ -35,7 +35,7 @@ class Stage(nn.Module):
     def forward(self, *carried: Tensor, number: Tensor) -> Any:
         """The last stage gives the loss of the numbered microbatch, or out of training the objective's measures."""
         layout, model = self.layout, self.layout.model
-        assert isinstance(model, Chain)
+        assert isinstance(model, PipelineModel)
         batch = layout.batches[int(number)]
         with devices.autocast(layout.device, layout.settings.precision):
             x, penalty = (model.enter(batch), batch.weights.new_zeros(())) if self.first else carried
@@ -44,7 +44,7 @@ class Stage(nn.Module):
                 add(layout.totals, as_sums(output.statistics))
                 return output.hidden, output.penalty
             output = output._replace(hidden=model.leave(output.hidden))
-            with named("loss"):
+            with profile_range("loss"):
                 if not layout.task.training:
                     return layout.objective.measure(model, batch, output)
                 terms = layout.objective.terms(model, batch, output)
@@ -73,7 +73,7 @@ class Pipelined(Sharded):
         start, stop = self.grid.rows(size, self.rank)
         for first in range(start, start + count * rows, rows):
             batch = read(first, min(first + rows, stop)) if first < stop else self.blank(read, size)
-            yield _padded(batch, rows, self.settings.seq_len or 1)
+            yield _padded(batch, rows, self.settings.seq_len)
 
     def run(self, batches: list[Batch], scales: Mapping[str, float], optimizer: Optimizer) -> dict[str, Any]:
         batches = [batch.to(self.device) for batch in batches]

@@ -20,7 +20,7 @@ from treadle.data.stream import Rows
 from treadle.models.moe.model import Experts
 from treadle.models.parameters import specs
 from treadle.models.placing import starting_values
-from treadle.models.weights import Weights, model_tensors
+from treadle.models.weights import LazyStateDict, model_tensors
 from treadle.ops.cpu.heap import return_freed_memory
 from treadle.parallel.experts import Dispatch
 from treadle.parallel.grid import AXES
@@ -32,12 +32,12 @@ class Sharded(Layout):
         """The modules that this rank calls, each with its blocks."""
         return [(self.task, self.model.blocks())]
 
-    def allocate(self, weights: Weights) -> None:
+    def allocate(self, weights: LazyStateDict) -> None:
         """A block at a time is filled and at once cut down to this rank's part, so the whole model never exists."""
         self.mesh = init_device_mesh(self.device.type, self.grid.shape, mesh_dim_names=AXES)
         self.peers = self._along("replica", "shard", "expert") or self.mesh.get_group("replica")
         neighbours = self._along("pipeline"), self._along("replica", "expert"), self._along("replica")
-        collectives.arrange(collectives.Neighbours(*neighbours))
+        collectives.set_groups(collectives.ProcessGroups(*neighbours))
         layout, roles, whole = self.settings.layout, specs(self.model), self.grid.never_sharded()
         if layout.shard > 1:
             return_freed_memory()

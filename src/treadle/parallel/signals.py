@@ -9,7 +9,7 @@ from treadle import collectives
 from treadle.errors import notice
 
 
-class Requests:
+class SignalFlags:
     """Ctrl-C and SIGTERM ask to save and stop, SIGUSR1 to save. A second Ctrl-C does not wait."""
 
     def __init__(self) -> None:

@@ -10,12 +10,12 @@ from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import SettingsError
 from treadle.job import Job
 from treadle.models.base import Model
-from treadle.models.folder import Opening, Stored
+from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.optim.optimizer import Optimizer
-from treadle.recipes.presets import preset
+from treadle.recipes.registry import preset
 from treadle.run.finding import find_model
 from treadle.settings.optim import RATES, OptimSettings
-from treadle.settings.run import Settings
+from treadle.settings.run import Settings, resolved
 from treadle.settings.values import flag, flatten
 
 S = TypeVar("S", bound=Settings)
@@ -31,19 +31,19 @@ USUAL_RATES: dict[str, dict[str, float]] = {
 _MUON_KEYS = ("momentum", "momentum_start", "momentum_warmup", "nesterov", "ns_steps", "ns_coefficients", "ns_eps")
 
 
-def open_init(settings: Settings) -> Stored | None:
+def open_init(settings: Settings) -> ModelFiles | None:
     """The model of --init, with the user's --model.* settings."""
     if settings.init is None:
         return None
     changes = {k.removeprefix("model."): v for k, v in flatten(settings).items() if k.startswith("model.")}
     changes = {name: value for name, value in changes.items() if f"model.{name}" in settings.given}
-    start = find_model(settings.init, Opening(changes, settings.trust_remote_code))
+    start = find_model(settings.init, LoadOptions(changes, settings.trust_remote_code))
     if start.model.task == "writer" and settings.recipe != "writer":
         raise SettingsError(f"--init {settings.init} is a writer, which only that recipe can train. Give its reader.")
     return start
 
 
-def model_tokenizer(settings: Settings, start: Stored) -> Tokenizer:
+def model_tokenizer(settings: Settings, start: ModelFiles) -> Tokenizer:
     """For a recipe that cannot change which ids the model of --init knows."""
     name = settings.tokenizer
     if name is not None and name.startswith("bpe:"):
@@ -84,7 +84,7 @@ def make_job(settings: Settings, steps: int, rates: Mapping[str, Mapping[str, fl
     parts["model"].adopt(parts.get("weights", {}))
     _refuse_unused(settings, evaluates=bool(parts.get("evaluations")) or not settings.data)
     optimizer = Optimizer(resolve_rates(settings.optim, rates), settings.schedule, steps)
-    resolved = replace(
+    chosen = replace(
         settings,
         steps=steps,
         epochs=None,
@@ -96,7 +96,7 @@ def make_job(settings: Settings, steps: int, rates: Mapping[str, Mapping[str, fl
         init=_absolute(settings.init),
         tokenizer=_absolute(settings.tokenizer),
     )
-    return Job(settings=resolved, optimizer=optimizer, **parts)
+    return Job(settings=resolved(chosen), optimizer=optimizer, **parts)
 
 
 def _absolute(name: str | None) -> str | None:

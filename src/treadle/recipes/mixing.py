@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from treadle.data.mixture import Mixture
 from treadle.data.read.sources import Source, find_sources, split_name
-from treadle.data.stream import BatchSizes, ByEpoch, Endless, Epochs, Joined, Rows, Stream
+from treadle.data.stream import BatchSizes, ByEpoch, ConcatRows, CyclingStream, Epochs, Rows, Stream
 from treadle.errors import SettingsError, notice, suggestion
 from treadle.settings.mixture import stage_start
 from treadle.settings.run import Settings
@@ -17,14 +17,10 @@ MANY_EPOCHS = 10
 
 
 @dataclass(frozen=True)
-class Schedule:
+class DataPlan:
     stream: Stream
     steps: int
     facts: dict[str, Any] = field(default_factory=dict)
-
-
-def has_data(settings: Settings) -> bool:
-    return bool(settings.data or settings.mixture.sources)
 
 
 def with_sources_as_data(settings: S) -> S:
@@ -58,7 +54,7 @@ def evaluation_sources(settings: Settings) -> list[Source]:
 def source_tags(settings: Settings) -> dict[str, tuple[str, ...]]:
     """Further evaluation tags, by source."""
     tags = settings.mixture.tags
-    if tags and has_data(settings):
+    if tags and settings.has_data:
         held_out = training_sources(settings) if settings.holdout and not settings.eval_data else []
         names = [source.name for source in evaluation_sources(settings) + held_out]
         if unknown := [name for name in tags if name not in names]:
@@ -69,7 +65,7 @@ def source_tags(settings: Settings) -> dict[str, tuple[str, ...]]:
 
 def make_stream(
     settings: Settings, parts: Mapping[str, Rows], *, by_epoch: bool = False, shuffle: bool = True
-) -> Schedule:
+) -> DataPlan:
     """`seq_len`, `batch_rows` and one way of giving the length are set.
 
     `by_epoch` ends a step with each epoch, unless it is a mixture, whose sources' epochs end at different times.
@@ -77,8 +73,8 @@ def make_stream(
     assert settings.batch_rows is not None and settings.seq_len is not None
     settings.mixture.check([])
     source_tags(settings)  # so that a wrong tag is refused even where nothing is evaluated
-    rows, sizes = Joined(list(parts.values())), BatchSizes(settings.batch_rows, settings.batch_schedule)
-    in_epochs = ByEpoch if by_epoch and not settings.mixture.weights else Endless
+    rows, sizes = ConcatRows(list(parts.values())), BatchSizes(settings.batch_rows, settings.batch_schedule)
+    in_epochs = ByEpoch if by_epoch and not settings.mixture.weights else CyclingStream
     stream = in_epochs(rows, sizes, Epochs(len(rows), settings.order_seed, shuffle))
     if settings.steps is not None:
         steps = settings.steps
@@ -89,17 +85,17 @@ def make_stream(
     if settings.mixture.weights:
         return _mixed(settings, parts, sizes, steps, shuffle)
     epochs = stream.first_row(steps) / len(rows)
-    if epochs > MANY_EPOCHS and has_data(settings) and settings.epochs is None:
+    if epochs > MANY_EPOCHS and settings.has_data and settings.epochs is None:
         notice(
             f"Warning: this run repeats its data {epochs:,.0f} times, and may learn it by heart. "
             "Add data, or shorten the run with --epochs."
         )
-    return Schedule(stream, steps, {"rows": len(rows), "epochs": epochs})
+    return DataPlan(stream, steps, {"rows": len(rows), "epochs": epochs})
 
 
-def _mixed(settings: Settings, parts: Mapping[str, Rows], sizes: BatchSizes, steps: int, shuffle: bool) -> Schedule:
+def _mixed(settings: Settings, parts: Mapping[str, Rows], sizes: BatchSizes, steps: int, shuffle: bool) -> DataPlan:
     mix = settings.mixture
-    if not has_data(settings):  # a plan or a benchmark: the stand-in rows say nothing of the sources' sizes
+    if not settings.has_data:  # a plan or a benchmark: the stand-in rows say nothing of the sources' sizes
         parts = dict.fromkeys(mix.trained, next(iter(parts.values())))
         mix = replace(mix, target_tokens=None, exhausted="wrap")
     stream = Mixture(parts, mix, sizes, steps, settings.seq_len or 1, settings.order_seed, shuffle)
@@ -111,7 +107,7 @@ def _mixed(settings: Settings, parts: Mapping[str, Rows], sizes: BatchSizes, ste
                 "where a block of rows ends. A smaller --mixture.block-rows comes closer."
             )
     facts = stream.facts()
-    if not has_data(settings):
+    if not settings.has_data:
         facts["components"] = {name: {"tokens": figures["tokens"]} for name, figures in facts["components"].items()}
     elif mix.target_tokens is None:
         name, figures = max(facts["components"].items(), key=lambda item: item[1]["epochs"])
@@ -121,6 +117,6 @@ def _mixed(settings: Settings, parts: Mapping[str, Rows], sizes: BatchSizes, ste
                 "Add data, or lower its weight."
             )
     rows = len(stream.data)
-    return Schedule(
+    return DataPlan(
         stream, stream.steps, {"rows": rows, "epochs": stream.first_row(stream.steps) / rows, "mixture": facts}
     )

@@ -1,25 +1,48 @@
-"""A module for each recipe, whose `build(settings)` puts a job together. It reads data, and allocates no weights.
+"""Every recipe and its presets."""
 
-Without data, `build` stands random rows in for it and downloads no tokenizer: that is how `plan` and `bench` work.
-"""
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-import importlib
-
-from treadle.errors import SettingsError
-from treadle.job import Job
-from treadle.recipes.mixing import with_sources_as_data
-from treadle.recipes.presets import family_of
+from treadle.errors import SettingsError, suggestion
+from treadle.recipes.base import Recipe
+from treadle.recipes.chat.recipe import CHAT
+from treadle.recipes.encoder.recipe import CLASSIFIER, ENCODER
+from treadle.recipes.pretrain.recipe import DEMO, DENSE, MOE, QUICK
+from treadle.recipes.writer.recipe import WRITER
 from treadle.settings.run import Settings
 
-_BUILDS = {name: f"pretrain.{name}" for name in ("demo", "quick", "dense", "moe")}
-_BUILDS |= {name: f"{name}.build" for name in ("chat", "encoder", "writer")} | {
-    "classifier": "encoder.classifier.build"
-}
+if TYPE_CHECKING:
+    from treadle.job import Job
+
+RECIPES = {recipe.name: recipe for recipe in (DEMO, QUICK, DENSE, MOE, CHAT, ENCODER, CLASSIFIER, WRITER)}
 
 
-def build(settings: Settings) -> Job:
-    if not settings.recipe:
-        raise SettingsError("These settings name no recipe. Use a recipe's class, such as QuickSettings, or a Job.")
-    return importlib.import_module(f"treadle.recipes.{_BUILDS[family_of(settings.recipe)]}").build(
-        with_sources_as_data(settings)
-    )
+def presets() -> dict[str, Settings]:
+    found = {}
+    for recipe in RECIPES.values():
+        for name, settings in recipe.presets.items():
+            found[name] = replace(settings, recipe=name)
+    return found
+
+
+def preset(name: str) -> Settings:
+    known = presets()
+    if name not in known:
+        raise SettingsError(
+            f"unknown recipe {name!r}. {suggestion(name, known)} "
+            f"Name a .toml or .json file, or one of: {', '.join(known)}."
+        )
+    return known[name]
+
+
+def recipe_of(settings: Settings) -> Recipe:
+    for recipe in RECIPES.values():
+        if settings.recipe in recipe.presets:
+            return recipe
+    raise SettingsError("These settings name no recipe. Use a recipe's class, such as QuickSettings, or a Job.")
+
+
+def build(settings: Settings) -> "Job":
+    from treadle.recipes.mixing import with_sources_as_data
+
+    return recipe_of(settings).build(with_sources_as_data(settings))

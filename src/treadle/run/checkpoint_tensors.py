@@ -19,7 +19,7 @@ from torch import Tensor
 
 from treadle import collectives
 from treadle.errors import InputError
-from treadle.models.weights import Weights, write_file
+from treadle.models.weights import LazyStateDict, write_file
 from treadle.storage.remote import Folder, names_in
 
 FILE_BYTES = 2**27
@@ -89,7 +89,7 @@ def load_shards(folder: Folder, state: Mapping[str, Tensor]) -> None:
     collectives.on_every_rank(load)
 
 
-def read_shards(folder: Folder) -> Weights:
+def read_shards(folder: Folder) -> LazyStateDict:
     """In one process: each tensor is put together from its pieces when it is asked for."""
     return {name: partial(_read, name, found) for name, found in _find_pieces(folder).items()}
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from treadle.errors import InputError
-from treadle.models.folder import Opening, Stored, open_model
-from treadle.models.weights import Weights
+from treadle.models.folder import LoadOptions, ModelFiles, open_model
+from treadle.models.weights import LazyStateDict
 from treadle.run.checkpoint_tensors import read_shards
 from treadle.run.checkpoints import MANIFEST, PROGRESS, Checkpoints, damage
 from treadle.storage.cache import cached, digest
@@ -17,7 +17,7 @@ from treadle.storage.remote import Folder, Url, is_bucket, locate_folder
 Which = Literal["last", "best", "ema"]
 
 
-def find_model(name: str | Path, opening: Opening | None = None, which: Which | None = None) -> Stored:
+def find_model(name: str | Path, opening: LoadOptions | None = None, which: Which | None = None) -> ModelFiles:
     """For a run, the default is its model/ if it has finished, else its newest checkpoint."""
     path: Any = locate_folder(name) if is_bucket(name) else locate(name, weights=True)
     try:
@@ -26,7 +26,7 @@ def find_model(name: str | Path, opening: Opening | None = None, which: Which | 
         raise InputError(f"{name} cannot be read ({error}). Check the address and your access.") from error
 
 
-def _open(name: str | Path, path: Any, opening: Opening | None, which: Which | None) -> Stored:
+def _open(name: str | Path, path: Any, opening: LoadOptions | None, which: Which | None) -> ModelFiles:
     if (path / "record.json").exists():
         path = _within_run(path, which)
     elif (path / MANIFEST).exists() or (path / PROGRESS).exists():
@@ -39,7 +39,7 @@ def _open(name: str | Path, path: Any, opening: Opening | None, which: Which | N
     if not (path / MANIFEST).exists():
         return open_model(path, opening)
     near = _without_tensors(path) if isinstance(path, Url) else path
-    stored = open_model(near / "model", replace(opening or Opening(), weights_follow=True))
+    stored = open_model(near / "model", replace(opening or LoadOptions(), weights_follow=True))
     return replace(stored, weights=stored.weights | checkpoint_weights(path, ema=which == "ema"), path=near)
 
 
@@ -55,7 +55,7 @@ def _without_tensors(checkpoint: Any) -> Path:
     return cached("descriptions", digest(files), fetch)
 
 
-def checkpoint_weights(checkpoint: Folder, ema: bool = False) -> Weights:
+def checkpoint_weights(checkpoint: Folder, ema: bool = False) -> LazyStateDict:
     tensors = read_shards(checkpoint)
     live, averaged = (
         {name.removeprefix(prefix): read for name, read in tensors.items() if name.startswith(prefix)}

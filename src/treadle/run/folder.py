@@ -20,7 +20,7 @@ from treadle import collectives
 from treadle.errors import InputError, SettingsError
 from treadle.job import Job
 from treadle.ops import device as devices
-from treadle.recipes.presets import to_toml
+from treadle.run.config_file import to_toml
 from treadle.run.progress import Progress, main_result
 from treadle.settings.values import flatten
 from treadle.storage.files import PARTIAL, check_format, read_json, write_json, write_text

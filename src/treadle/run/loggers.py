@@ -11,7 +11,7 @@ from treadle.settings.run import Settings
 from treadle.storage.files import read_json, read_text, write_text
 
 
-def check_mirrors(settings: Settings) -> None:
+def check_loggers(settings: Settings) -> None:
     if settings.tensorboard:
         import_extra("tensorboard", "tensorboard", "--tensorboard")
     if settings.wandb.project:
@@ -59,7 +59,7 @@ class WeightsAndBiases:
         self.run.finish()
 
 
-class Mirrors:
+class MetricLoggers:
     def __init__(self, job: Job, run: Path, first_step: int) -> None:
         self.mirrors: dict[type, Any] = {}
         wanted = {TensorBoard: job.settings.tensorboard, WeightsAndBiases: job.settings.wandb.project}

@@ -15,12 +15,12 @@ from treadle.job import Job
 from treadle.objectives.tags import as_metrics
 from treadle.ops import device as devices
 from treadle.run.console import Console, in_words
-from treadle.run.loggers import Mirrors
+from treadle.run.loggers import MetricLoggers
 from treadle.run.metrics import MetricsFile
 from treadle.run.progress import Progress
 
 if TYPE_CHECKING:
-    from treadle.step import Step
+    from treadle.step import StepResult
 
 
 class Monitor:
@@ -39,7 +39,7 @@ class Monitor:
         )
         if self.writes:
             self.file = MetricsFile(self.run, step if self.resumed else None)
-            self.mirrors = Mirrors(job, self.run, step + self.resumed)
+            self.mirrors = MetricLoggers(job, self.run, step + self.resumed)
             self.console = Console(job.steps, step)
         self._last_step_ended = time.perf_counter()
         return self
@@ -48,7 +48,7 @@ class Monitor:
         for sink in (self.console, self.mirrors, self.file) if self.writes else ():
             sink.close()
 
-    def step(self, done: Step) -> None:
+    def step(self, done: StepResult) -> None:
         """After `progress.step` has moved on."""
         job, progress, step = self.job, self.progress, self.progress.step
         described = job.stream.describe(step - 1)

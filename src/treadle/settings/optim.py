@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from treadle.settings.values import Amount, Count, Share, Size
+from treadle.settings.values import Amount, Count, Proportion, Size
 
 RATES = ("lr", "adam_lr", "embed_lr", "head_lr", "expert_lr", "adapter_lr")
 
@@ -26,9 +26,9 @@ class OptimSettings:
     """Of routed and shared experts. It follows lr."""
     adapter_lr: Amount | None = None
     """Of LoRA matrices. Under adamw it follows lr."""
-    beta1: Share = 0.9
+    beta1: Proportion = 0.9
     """Decay of Adam's first moment."""
-    beta2: Share = 0.95
+    beta2: Proportion = 0.95
     """Decay of Adam's second moment."""
     eps: Amount = 1e-8
     """Added to Adam's denominator."""
@@ -36,9 +36,9 @@ class OptimSettings:
     """Decoupled, on every parameter of two or more dimensions, embeddings included."""
     clip: Amount | None = 1.0
     """The largest global gradient norm; None is off."""
-    momentum: Share = 0.95
+    momentum: Proportion = 0.95
     """Muon's."""
-    momentum_start: Share = 0.85
+    momentum_start: Proportion = 0.85
     """Where Muon's momentum begins, if it warms up."""
     momentum_warmup: Count = 0
     """Steps over which it does."""
@@ -62,7 +62,7 @@ class ScheduleSettings:
 
     warmup_steps: Count | None = None
     """Length of the warm-up."""
-    warmup_fraction: Share | None = None
+    warmup_fraction: Proportion | None = None
     """The same, as a share of the run."""
     warmup_from_zero: bool = False
     """Step s of W has factor s/W, not (s + 1)/W."""
@@ -70,7 +70,7 @@ class ScheduleSettings:
     """Shape of the decay."""
     decay_steps: Count | None = None
     """The decay covers this many last steps. Default: all after the warm-up."""
-    decay_fraction: Share | None = None
+    decay_fraction: Proportion | None = None
     """The same, as a share of the run."""
-    floor: Share = 0.1
+    floor: Proportion = 0.1
     """The factor at the end."""

@@ -1,12 +1,14 @@
 """The settings that every recipe takes. None means "work it out": a run's config.toml holds what was chosen."""
 
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal
+from pathlib import Path
+from typing import ClassVar, Literal, cast
 
+from treadle.errors import SettingsError
 from treadle.settings.layout import LayoutSettings
 from treadle.settings.mixture import MixtureSettings
 from treadle.settings.optim import OptimSettings, ScheduleSettings
-from treadle.settings.values import Amount, Count, Hidden, Share, Size
+from treadle.settings.values import Amount, Count, Hidden, Proportion, Size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +64,7 @@ class Settings:
     """Of text files that are not UTF-8 and have no byte order mark."""
     skip_bad_records: bool = False
     """Count malformed records and go on, instead of refusing the file."""
-    holdout: Share = 0.05
+    holdout: Proportion = 0.05
     """The share held out when there is no --eval-data; 0 turns evaluation off."""
     eval_rows: Size | None = None
     """Evaluate at most this many rows of each set, always the same ones."""
@@ -96,7 +98,7 @@ class Settings:
 
     optim: OptimSettings = field(default_factory=OptimSettings)
     schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
-    ema: Share | None = None
+    ema: Proportion | None = None
     """Keep a moving average of the weights with this decay."""
     eval_weights: Literal["live", "ema", "both"] = "both"
     """With --ema, which weights to evaluate."""
@@ -172,6 +174,14 @@ class Settings:
     """Keys and sections that say where and how visibly a run happens. The others define the run."""
 
     @property
+    def run_folder(self) -> Path:
+        return Path(self.out or f"runs/{self.recipe or 'run'}")
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.data or self.mixture.sources)
+
+    @property
     def order_seed(self) -> int:
         return self.seed if self.data_seed is None else self.data_seed
 
@@ -182,3 +192,34 @@ class Settings:
     @classmethod
     def defines_run(cls, key: str) -> bool:
         return not {key, key.partition(".")[0]} & cls.FREE_ON_RESUME
+
+
+class ShapedSettings(Settings):
+    """The type of any recipe's settings once the shape of a batch has been worked out. See `shaped`."""
+
+    seq_len: int
+    batch_rows: int
+
+
+class ResolvedSettings(ShapedSettings):
+    """The type of a job's settings, in which the length of the run is known too. See `resolved`."""
+
+    steps: int
+
+
+def shaped(settings: Settings) -> ShapedSettings:
+    """The same object, checked."""
+    _require(settings, "seq_len", "batch_rows")
+    return cast(ShapedSettings, settings)
+
+
+def resolved(settings: Settings) -> ResolvedSettings:
+    """The same object, checked."""
+    _require(settings, "seq_len", "batch_rows", "steps")
+    return cast(ResolvedSettings, settings)
+
+
+def _require(settings: Settings, *keys: str) -> None:
+    for key in keys:
+        if getattr(settings, key) is None:
+            raise SettingsError(f"The settings have no {key}. Give it a value.")

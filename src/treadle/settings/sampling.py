@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from treadle.settings.values import Amount, Count, Share, Size
+from treadle.settings.values import Amount, Count, Proportion, Size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,7 +11,7 @@ class Sampling:
     """Stop after this many new tokens."""
     temperature: Amount = 0.8
     """0 is greedy."""
-    top_p: Share = 1.0
+    top_p: Proportion = 1.0
     """Draw from the likeliest tokens that together have this much probability."""
     seed: Count = 0
     """The same seed gives the same text."""

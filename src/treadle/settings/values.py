@@ -25,7 +25,7 @@ class Range:
 Count = Annotated[int, Range(0)]
 Size = Annotated[int, Range(1)]
 Amount = Annotated[float, Range(0)]
-Share = Annotated[float, Range(0, 1)]
+Proportion = Annotated[float, Range(0, 1)]
 Hidden = Annotated[S, tyro.conf.Suppress]
 """For a setting that has no flag."""
 

@@ -17,7 +17,7 @@ from treadle.batch import Batch
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.models.decoder import formats as decoder_formats
 from treadle.models.decoder.model import Decoder
-from treadle.models.folder import Stored, write_model
+from treadle.models.folder import ModelFiles, write_model
 from treadle.models.placing import place
 from treadle.models.weights import held
 from treadle.objectives.tokens import TokenObjective
@@ -139,7 +139,7 @@ def test_fault_29_a_tokenizer_that_names_gpt2s_class_keeps_its_own_splitting(tmp
 def test_fault_29_the_dense_model_folds_into_gpt2(tmp_path):
     model = job("dense-tiny").model
     place(model, {}, torch.device("cpu"))
-    write_model(tmp_path / "model", Stored(perturb(model), held(model.state_dict()), Tokenizer.of_bytes({})))
+    write_model(tmp_path / "model", ModelFiles(perturb(model), held(model.state_dict()), Tokenizer.of_bytes({})))
     theirs = opened(tmp_path / "model")
     assert type(theirs).__name__ == "GPT2LMHeadModel"
     assert (theirs.config.activation_function, theirs.config.resid_pdrop, theirs.dtype) == ("relu", 0, torch.float32)
@@ -176,7 +176,7 @@ def test_fault_29_a_trained_run_opens_in_a_process_without_treadle(tmp_path):
 def test_fault_29_what_transformers_cannot_express_is_not_passed_off_as_one_of_its_models(changes, tmp_path, capsys):
     model = Decoder(replace(job("dense-tiny").model.config, **changes))
     place(model, {}, torch.device("cpu"))
-    write_model(tmp_path / "model", Stored(perturb(model), held(model.state_dict())))
+    write_model(tmp_path / "model", ModelFiles(perturb(model), held(model.state_dict())))
     assert "only treadle can load" in capsys.readouterr().err
     with pytest.raises(ValueError, match="treadle_decoder"):
         opened(tmp_path / "model")

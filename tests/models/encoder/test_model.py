@@ -11,7 +11,7 @@ from treadle.ops.attention import Mask, attend, flex
 from treadle.ops.layers import Rotation
 from treadle.optim.newton_schulz import MUON_ROUNDS, newton_schulz
 from treadle.optim.rules import AdamW, Muon
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 from support import job, relative_error
 from support.encoder import IDS, SHAPE, documents, packed, tiny
@@ -65,16 +65,16 @@ def test_parameter_counts():
     ],
 )
 def test_groups_cover_each_parameter_once(recipe, rates):
-    trainee = Trainee(job(recipe, **TINY))
-    groups, s = trainee.optimizer.groups, trainee.optimizer.settings
-    assert sorted(name for group in groups.values() for name in group.names) == sorted(specs(trainee.job.model))
+    trainer = Trainer(job(recipe, **TINY))
+    groups, s = trainer.optimizer.groups, trainer.optimizer.settings
+    assert sorted(name for group in groups.values() for name in group.names) == sorted(specs(trainer.job.model))
     assert {role: group.lr for role, group in groups.items()} == rates
     assert {role: type(group.rule) for role, group in groups.items()} == dict.fromkeys(rates, AdamW) | {
         Role.MATRIX: Muon
     }
     assert len(groups[Role.MATRIX].names) == 24
     assert (s.beta1, s.beta2, s.eps, s.weight_decay, s.clip, s.ns_eps) == (0.8, 0.95, 1e-8, 0, None, 1e-7)
-    assert {tensor.dtype for tensor in trainee.state().values()} == {torch.float32}
+    assert {tensor.dtype for tensor in trainer.state().values()} == {torch.float32}
 
 
 def test_initial_values():
@@ -92,13 +92,13 @@ def test_a_fresh_model_returns_the_embedding():
 
 
 def test_the_first_step_leaves_the_inner_matrices_alone():
-    trainee = Trainee(job("encoder", **TINY))
-    parameters = dict(trainee.job.model.named_parameters())
+    trainer = Trainer(job("encoder", **TINY))
+    parameters = dict(trainer.job.model.named_parameters())
     before = {name: parameter.detach().clone() for name, parameter in parameters.items()}
     inner = [name for name in parameters if name.split(".")[-2:-1] in (["q_proj"], ["k_proj"], ["v_proj"], ["up_proj"])]
-    trainee.backward(0)
+    trainer.backward(0)
     assert len(inner) == 16 and not any(parameters[name].grad.any() for name in inner)
-    trainee.step(0)
+    trainer.step(0)
     assert all(torch.equal(parameters[name], before[name]) for name in inner)
     assert parameters["layers.0.o_proj.weight"].any()
 

@@ -7,7 +7,7 @@ import torch
 
 import treadle
 from treadle.errors import InputError
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 from support import job, refused, relative_error, run, summary, weights
 from support.chat import their_logprobs, write_dialogues, write_foreign
@@ -35,8 +35,8 @@ def theirs(folder):
 def test_fault_09_packed_training_equals_one_by_one_and_the_result_loads_and_generates(name, tmp_path):
     base, data = write_foreign(tmp_path / "base", name, **ARCHITECTURES[name]), write_dialogues(tmp_path, 8)
     settings = {"init": base, "data": data, "seq_len": 320, "holdout": 0, "steps": 1, "sample_replies": 0}
-    trainee, reference = Trainee(job("chat", **settings)), theirs(base)
-    batch, loss = trainee.job.stream.rows(0, 0, 1), trainee.backward(0).loss
+    trainer, reference = Trainer(job("chat", **settings)), theirs(base)
+    batch, loss = trainer.job.stream.rows(0, 0, 1), trainer.backward(0).loss
     assert batch.documents.max() >= 1
     wanted = 0
     for own in (batch.documents == n for n in range(batch.documents.max() + 1)):
@@ -46,7 +46,7 @@ def test_fault_09_packed_training_equals_one_by_one_and_the_result_loads_and_gen
         wanted = wanted + losses @ batch.weights[own] / batch.weights.sum()
     wanted.backward()
     assert loss == pytest.approx(wanted.item(), rel=1e-5)
-    assert relative_error(trainee.optimizer.gradients(), {n: p.grad for n, p in reference.named_parameters()}) < 1e-5
+    assert relative_error(trainer.optimizer.gradients(), {n: p.grad for n, p in reference.named_parameters()}) < 1e-5
 
     treadle.train("chat", **settings, out=tmp_path / "run")
     assert relative_error(weights(tmp_path / "run"), weights(base)) > 1e-4
@@ -65,8 +65,8 @@ def test_a_configuration_alone_starts_from_the_seed_as_transformers_would(tmp_pa
     base = write_foreign(tmp_path / "base", "gemma2", **ARCHITECTURES["gemma2"])
     drawn = weights(base)
     (base / "model.safetensors").unlink()
-    trainees = (Trainee(job("chat", init=base, seed=seed, steps=1)) for seed in (0, 0, 1))
-    first, again, other = (trainee.job.model.state_dict() for trainee in trainees)
+    trainers = (Trainer(job("chat", init=base, seed=seed, steps=1)) for seed in (0, 0, 1))
+    first, again, other = (trainer.job.model.state_dict() for trainer in trainers)
     assert relative_error(again, first) == 0 and relative_error(other, first) > 1
     for name, tensor in drawn.items():
         assert first[name].std().item() == pytest.approx(tensor.std().item(), rel=0.2)

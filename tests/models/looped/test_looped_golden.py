@@ -10,7 +10,7 @@ import torch
 
 from treadle.ops.loss import log_probabilities
 from treadle.ops.twins import slow_twins
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 from support import TESTS, assert_identical, job, on_ranks, relative_error, weights
 from support.moe_case import tensors, whole
@@ -55,19 +55,19 @@ def logprobs(model, batch):
 
 
 def check_step(case, **changes):
-    want, trainee = expected(case), Trainee(make_job(case, **changes))
+    want, trainer = expected(case), Trainer(make_job(case, **changes))
     step, limits, gradients = want["step"], want["tolerance"], tensors(case, "grads")
-    trainee.backward(0)
-    assert trainee.optimizer.gradients().keys() == gradients.keys()
-    for name, got in trainee.optimizer.gradients().items():
+    trainer.backward(0)
+    assert trainer.optimizer.gradients().keys() == gradients.keys()
+    for name, got in trainer.optimizer.gradients().items():
         assert relative_error(whole(got), gradients[name]) <= limits["grad_rel"], name
-    done = trainee.step(0)
+    done = trainer.step(0)
     assert done.loss == pytest.approx(want["loss"][str(step["loops"])], abs=limits["loss_abs"])
     assert done.grad_norm == pytest.approx(step["grad_norm"], rel=limits["grad_norm_rel"])
     for name, after in tensors(case, "after_step").items():
         settled = (gradients[name] == 0) | (gradients[name].abs() >= limits["weight_grad_floor"])
-        assert ((whole(trainee.layout.tensors()[name]) - after) * settled).abs().max() <= limits["weight_abs"], name
-    assert trainee.backward(1).loss == pytest.approx(step["loss_after"], abs=limits["loss_abs"])
+        assert ((whole(trainer.layout.tensors()[name]) - after) * settled).abs().max() <= limits["weight_abs"], name
+    assert trainer.backward(1).loss == pytest.approx(step["loss_after"], abs=limits["loss_abs"])
 
 
 def test_golden_rows_and_weights(case):
@@ -86,15 +86,15 @@ def test_golden_rows_and_weights(case):
 def test_golden_logprobs_and_losses(case):
     want = expected(case)
     for loops, loss in want["loss"].items():
-        trainee = Trainee(make_job(case, int(loops)))
-        got = logprobs(trainee.job.model, replace(packed_rows(trainee.job), loops=int(loops)))
+        trainer = Trainer(make_job(case, int(loops)))
+        got = logprobs(trainer.job.model, replace(packed_rows(trainer.job), loops=int(loops)))
         assert (got - tensors(case, "logprobs")[f"loops_{loops}"]).abs().max() <= want["tolerance"]["logprob_abs"]
-        assert trainee.backward(0).loss == pytest.approx(loss, abs=want["tolerance"]["loss_abs"])
+        assert trainer.backward(0).loss == pytest.approx(loss, abs=want["tolerance"]["loss_abs"])
 
 
 def test_golden_conversations_do_not_feel_each_other_or_the_padding(case):
-    trainee = Trainee(make_job(case))
-    rows, model = packed_rows(trainee.job), trainee.job.model
+    trainer = Trainer(make_job(case))
+    rows, model = packed_rows(trainer.job), trainer.job.model
     edited = rows.documents <= 0
     other = replace(rows, tokens=torch.where(edited, (rows.tokens + 1) % model.vocab_size, rows.tokens))
     moved = (logprobs(model, other) - logprobs(model, rows)).abs()
@@ -113,7 +113,7 @@ def test_golden_step_by_slow_twins(case):
 
 
 def test_golden_loss_in_bfloat16(case):
-    want, got = expected(case), Trainee(make_job(case, precision="bf16")).backward(0).loss
+    want, got = expected(case), Trainer(make_job(case, precision="bf16")).backward(0).loss
     assert 0 < abs(got - want["loss"][str(want["step"]["loops"])]) < 1e-2
 
 

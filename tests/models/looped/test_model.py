@@ -15,7 +15,7 @@ from treadle.models.looped.config import LoopedSettings
 from treadle.models.looped.model import Looped
 from treadle.models.parameters import specs
 from treadle.run.finding import find_model
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 from support import TESTS, assert_identical, job, logged, refused, run, weights, write_ids
 
@@ -142,10 +142,10 @@ def test_a_matrix_of_no_unit_axis_opens_but_trains_only_when_told_how(tmp_path, 
     assert name in message and "rows measure 3 to 3" in message
     for projection, length in (("off", 3), ("ngpt", 1)):
         start = variant(tmp_path / projection, tensors, projection=projection)
-        trainee = Trainee(job("dense", init=start, seq_len=16, batch_rows=2))
-        assert torch.equal(trainee.layout.tensors()[name], tensors[name])  # loading projects nothing
-        trainee.step(0)
-        assert (trainee.layout.tensors()[name].norm(dim=1) - length).abs().max() < 1e-3
+        trainer = Trainer(job("dense", init=start, seq_len=16, batch_rows=2))
+        assert torch.equal(trainer.layout.tensors()[name], tensors[name])  # loading projects nothing
+        trainer.step(0)
+        assert (trainer.layout.tensors()[name].norm(dim=1) - length).abs().max() < 1e-3
 
 
 @pytest.mark.slow
@@ -153,7 +153,7 @@ def test_pretraining_from_a_configuration_resumes_and_opens_in_transformers(tmp_
     from transformers import AutoModelForCausalLM
 
     start = variant(tmp_path / "config", n_recurrent_loops=3, a_key_of_theirs=7)
-    fresh = Trainee(job("dense", init=start, seq_len=16, batch_rows=2)).layout.tensors()
+    fresh = Trainer(job("dense", init=start, seq_len=16, batch_rows=2)).layout.tensors()
     assert_unit(fresh, by_columns=("o_proj", "down_proj"))
     for name, vector in fresh.items():
         assert vector.ndim == 2 or (vector == (1 if "suv" in name else 0.0177)).all()

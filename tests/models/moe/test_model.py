@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle.batch import PADDING, Batch
-from treadle.data.stream import Spread
+from treadle.data.stream import SubsampledRows
 from treadle.data.windows import RandomRows
 from treadle.models.cache import Cache
 from treadle.models.moe.config import MoeModelSettings
@@ -19,7 +19,7 @@ from treadle.models.placing import place
 from treadle.ops.experts import _has_grouped_product, run_experts
 from treadle.ops.layers import rotate
 from treadle.ops.twins import slow_twins
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 from support import assert_identical
 from support.moe_case import CASES, batch, make_job
@@ -182,17 +182,17 @@ def test_a_token_depends_only_on_its_own_document_so_far(changes):
         cache.length = stop
 
 
-def biases(trainee):
-    return {name: tensor.clone() for name, tensor in trainee.layout.tensors().items() if name.endswith("router.bias")}
+def biases(trainer):
+    return {name: tensor.clone() for name, tensor in trainer.layout.tensors().items() if name.endswith("router.bias")}
 
 
 def test_fault_07_recomputation_and_evaluation_count_nothing_twice():
-    plain, again = (Trainee(make_job(CASE, recompute=kind)) for kind in ("none", "all"))
+    plain, again = (Trainer(make_job(CASE, recompute=kind)) for kind in ("none", "all"))
     for step in range(2):
         want, got = plain.step(step), again.step(step)
         assert got.figures == want.figures
         assert sum(got.figures["router/0/counts"]) == 2 * got.sums.tokens
-        again.layout.measure(Spread(RandomRows(61, 22), 3))
+        again.layout.measure(SubsampledRows(RandomRows(61, 22), 3))
         assert_identical(biases(again), biases(plain))
 
 
@@ -204,10 +204,10 @@ def test_fault_08_padding_changes_no_count_bias_or_loss():
     )
     results = []
     for given_rows in (rows, wider):
-        trainee = Trainee(make_job(CASE, "padded"))
-        trainee.job.stream.rows = lambda step, start, stop, given_rows=given_rows: given_rows[start:stop]
-        trainee.layout.micro = replace(trainee.layout.micro, trim=False)
-        results.append((trainee.step(0), biases(trainee)))
+        trainer = Trainer(make_job(CASE, "padded"))
+        trainer.job.stream.rows = lambda step, start, stop, given_rows=given_rows: given_rows[start:stop]
+        trainer.layout.micro = replace(trainer.layout.micro, trim=False)
+        results.append((trainer.step(0), biases(trainer)))
     (want, want_biases), (got, got_biases) = results
     assert sum(got.figures["router/0/counts"]) == 2 * got.sums.tokens == 2 * int(rows.real.sum())
     assert got.sums.terms == pytest.approx(want.sums.terms, abs=1e-5)
@@ -217,19 +217,19 @@ def test_fault_08_padding_changes_no_count_bias_or_loss():
 
 
 def test_a_frozen_bias_stays_and_needs_no_groups():
-    trainee = Trainee(make_job(CASE, model={"freeze_bias": True, "qb_group_rows": 3}, micro_rows=1))
-    before, done = biases(trainee), trainee.step(0)
-    assert_identical(biases(trainee), before)
+    trainer = Trainer(make_job(CASE, model={"freeze_bias": True, "qb_group_rows": 3}, micro_rows=1))
+    before, done = biases(trainer), trainer.step(0)
+    assert_identical(biases(trainer), before)
     assert done.figures["router/busiest"] > 1
 
 
 @pytest.mark.parametrize("name", ["muonh", "adamh"])
 def test_spheres_keep_their_norms_for_100_steps(name):
     """Three real gradients in turn, as the forward passes would only cost time."""
-    trainee, gradients = Trainee(make_job(CASE, steps=100, optim={"name": name})), []
-    optimizer, roles = trainee.optimizer, specs(trainee.job.model)
+    trainer, gradients = Trainer(make_job(CASE, steps=100, optim={"name": name})), []
+    optimizer, roles = trainer.optimizer, specs(trainer.job.model)
     for step in range(3):
-        trainee.backward(step)
+        trainer.backward(step)
         gradients.append(dict(optimizer.gradients()))
     on_spheres = [n for n, spec in roles.items() if spec.role in (Role.MATRIX, Role.EXPERT, Role.HEAD)]
     assert all(n.endswith("_proj.weight") or n == "lm_head.weight" for n in on_spheres) and len(on_spheres) == 89

@@ -7,7 +7,7 @@ import torch
 
 from treadle.errors import SettingsError
 from treadle.ops.twins import slow_twins
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 from support import on_ranks, relative_error
 from support.moe_case import (
@@ -35,11 +35,11 @@ def check_everything(case, cuts_a_group=lambda group: False, **changes):
     for variant in (None, *config(case)["variants"]):
         if cuts_a_group(group_rows(case, variant)):
             with pytest.raises(SettingsError, match=r"qb.group.rows"):
-                Trainee(make_job(case, variant, **changes))
+                Trainer(make_job(case, variant, **changes))
         elif variant:
-            check_variant(Trainee(make_job(case, variant, **changes)), case, variant)
+            check_variant(Trainer(make_job(case, variant, **changes)), case, variant)
         else:
-            check_three_steps(Trainee(make_job(case, **changes)), case)
+            check_three_steps(Trainer(make_job(case, **changes)), case)
 
 
 @pytest.mark.parametrize("recompute", ["none", "all", "keep-dispatch"])
@@ -80,8 +80,8 @@ def outputs_of(modules):
 def test_golden_activations_and_statistics(case):
     stored, expected = config(case), tensors(case, "expected")
     for variant in (None, *stored["variants"]):
-        trainee = Trainee(make_job(case, variant, micro_rows=stored["data"]["rows"]))
-        model, body = trainee.job.model, trainee.job.model.model
+        trainer = Trainer(make_job(case, variant, micro_rows=stored["data"]["rows"]))
+        model, body = trainer.job.model, trainer.job.model.model
         for step, key in enumerate([variant] if variant else ["step1", "step2", "step3"]):
             rows = batch(case, stored["variants"][variant]["batch"] if variant else key)
             routers = [block.mlp.router for block in body.layers]
@@ -98,10 +98,10 @@ def test_golden_activations_and_statistics(case):
             for name, got in by_slot.items():
                 if (want := expected.get(f"{key}.{name}")) is not None:
                     assert_near(got.detach()[..., rows.real, :], want[..., rows.real, :], FORWARD, f"{key}.{name}")
-            done = trainee.step(step)
+            done = trainer.step(step)
             if key == "step1":
                 assert_near(
-                    by_layer(trainee, done, "thresholds") / done.sums.tokens, expected["step1.qb_beta"], FORWARD, "beta"
+                    by_layer(trainer, done, "thresholds") / done.sums.tokens, expected["step1.qb_beta"], FORWARD, "beta"
                 )
                 for name in ("entropy", "balance", "z"):
                     want = expected[f"step1.router_{name}"]
@@ -110,8 +110,8 @@ def test_golden_activations_and_statistics(case):
 
 
 def test_golden_with_newton_schulz_in_bfloat16(case):
-    trainee = Trainee(make_job(case, optim={"ns_dtype": "bfloat16"}))
-    trainee.step(0)
+    trainer = Trainer(make_job(case, optim={"ns_dtype": "bfloat16"}))
+    trainer.step(0)
     before, want = tensors(case, "weights"), tensors(case, "weights_step1")
-    for name, got in trainee.layout.tensors().items():
+    for name, got in trainer.layout.tensors().items():
         assert relative_error(got.detach() - before[name], want[name] - before[name]) < 0.1, name

@@ -15,7 +15,7 @@ from treadle.ops import divergence
 from treadle.ops.loss import Head
 from treadle.ops.twins import slow_twins
 from treadle.recipes.writer.data import Field, Passage, as_batch
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 from support import assert_identical, job, relative_error, weights
 from support.writer import defined_logits, saved, tiny, write_records
@@ -32,7 +32,7 @@ both = pytest.mark.parametrize("family", ["llama", "qwen3_5"])
 
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
-    """A function to a trainee, and to transformers' reader and base."""
+    """A function to a trainer, and to transformers' reader and base."""
     folder = tmp_path_factory.mktemp("writer")
     data, references = write_records(folder / "data.jsonl"), {}
 
@@ -44,11 +44,11 @@ def build(tmp_path_factory):
                 saved(model, folder / family / role)
         base = str(folder / family / "base") if own_base else None
         settings = {"init": str(folder / family / "reader"), "base": base, "data": [str(data)], "writer_rank": 4}
-        trainee = Trainee(job("writer", **settings | {"seq_len": 128, "device": "cpu", "recompute": "none"} | changes))
+        trainer = Trainer(job("writer", **settings | {"seq_len": 128, "device": "cpu", "recompute": "none"} | changes))
         torch.manual_seed(0)
-        for parameter in trainee.optimizer.parameters.values() if moved else ():
+        for parameter in trainer.optimizer.parameters.values() if moved else ():
             parameter.data += 0.05 * torch.randn_like(parameter)
-        return trainee, *references[family]
+        return trainer, *references[family]
 
     return make
 
@@ -85,9 +85,9 @@ def gradients(loss, own):
     return {name: parameter.grad.clone() for name, parameter in own.items()}
 
 
-def errors(trainee, reader):
+def errors(trainer, reader):
     """Against the definition: the largest in a log-probability, and the relative one of the gradient."""
-    model, own, batch = trainee.job.model.train(), trainee.optimizer.parameters, as_batch(passages())
+    model, own, batch = trainer.job.model.train(), trainer.optimizer.parameters, as_batch(passages())
     targets = batch.targets[batch.weights > 0][:, None]
     got, want = log_probabilities(model, batch), defined(reader, own)
     slopes = [gradients(found.gather(1, targets).sum(), own) for found in (got, want)]
@@ -97,19 +97,19 @@ def errors(trainee, reader):
 @pytest.mark.parametrize("recompute", ["none", "all"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_shared_contexts_match_the_definition(build, family, recompute):
-    trainee, reader, _ = build(family, recompute=recompute)
+    trainer, reader, _ = build(family, recompute=recompute)
     calls = []
-    trainee.job.model.blocks()[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
-    assert max(errors(trainee, reader)) < 1e-4
+    trainer.job.model.blocks()[0].input_layernorm.register_forward_hook(lambda *_: calls.append(1))
+    assert max(errors(trainer, reader)) < 1e-4
     assert len(calls) == 1 + (recompute == "all")
 
 
 @both
 def test_the_slow_twin_is_the_definition(build, family, monkeypatch):
-    trainee, reader, _ = build(family)
+    trainer, reader, _ = build(family)
     monkeypatch.setattr(writer, "read", None)
     with slow_twins():
-        assert max(errors(trainee, reader)) < 1e-4
+        assert max(errors(trainer, reader)) < 1e-4
 
 
 @pytest.mark.parametrize("family", OTHERS)
@@ -155,19 +155,19 @@ def test_each_context_is_read_once_and_its_state_never_changes(build, family, mo
 
 @both
 def test_training_touches_only_the_writer(build, family):
-    trainee, reader, _ = build(family, moved=False, kl_base=0.5, optim={"lr": 1e-2, "offload": False})
-    model, text = trainee.job.model, as_batch(passages()).prefix[:1]
+    trainer, reader, _ = build(family, moved=False, kl_base=0.5, optim={"lr": 1e-2, "offload": False})
+    model, text = trainer.job.model, as_batch(passages()).prefix[:1]
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     read_alone = torch.no_grad()(lambda: model.head().logits(model.reader(text).hidden))
     logits = read_alone()
     assert_close(logits, reader(text.tokens).logits, atol=1e-5, rtol=0)
     for step in range(3):
-        trainee.step(step)
+        trainer.step(step)
     own = {name for name, _ in model.named_parameters() if ".mlp." in name or ".lora_" in name}
     own = {name for name in own if name.startswith("writer.")}
     assert {name for name, tensor in model.state_dict().items() if not torch.equal(tensor, before[name])} == own
     assert {name for name, parameter in model.named_parameters() if parameter.grad is not None} == own
-    assert {name.split("/")[1] for name in trainee.state()} == own
+    assert {name.split("/")[1] for name in trainer.state()} == own
     assert torch.equal(read_alone(), logits)
     assert torch.equal(model.head().logits(writer_state.read(model.reader, text)[0]), logits)
     assert not any(module.training for module in model.train().modules() if module is not model)
@@ -175,10 +175,10 @@ def test_training_touches_only_the_writer(build, family):
 
 @both
 def test_the_writer_starts_as_the_base(build, family):
-    trainee, reader, _ = build(family, moved=False)
-    own, model = trainee.optimizer.parameters, trainee.job.model
+    trainer, reader, _ = build(family, moved=False)
+    own, model = trainer.optimizer.parameters, trainer.job.model
     mlps = {name[name.index("model.layers") :]: p for name, p in own.items() if ".mlp." in name}
-    assert_identical(mlps, {name: p for name, p in weights(trainee.job.settings.base).items() if ".mlp." in name})
+    assert_identical(mlps, {name: p for name, p in weights(trainer.job.settings.base).items() if ".mlp." in name})
     assert not any(torch.equal(p, reader.get_parameter(name)) for name, p in mlps.items())
     assert model.base is None
 
@@ -201,14 +201,14 @@ def unadapted(reference):
 
 @both
 def test_the_loss_is_nll_and_kl_from_a_base_that_reads_for_itself(build, family):
-    trainee, reader, base = build(family, kl_base=0.5)
-    model, own, batch = trainee.job.model.train(), trainee.optimizer.parameters, as_batch(passages())
+    trainer, reader, base = build(family, kl_base=0.5)
+    model, own, batch = trainer.job.model.train(), trainer.optimizer.parameters, as_batch(passages())
     ours, theirs = defined(reader, own), unadapted(base)
     kl = torch.nn.functional.kl_div(ours, theirs, reduction="sum", log_target=True)
     want = 0.5 * kl - ours.gather(1, batch.targets[batch.weights > 0][:, None]).sum()
     output = model(batch)
-    got = sum(trainee.job.objective.terms(model, batch, output).values())
-    assert trainee.job.objective.counts(batch) == {"nll": 19, "kl_loss": 19}
+    got = sum(trainer.job.objective.terms(model, batch, output).values())
+    assert trainer.job.objective.counts(batch) == {"nll": 19, "kl_loss": 19}
     assert_close(got, want)
     assert relative_error(gradients(got, own), gradients(want, own)) < 1e-4
     assert model.after_step(output.statistics)["kl"] == pytest.approx(kl.item() / 19, rel=1e-5)
@@ -220,18 +220,18 @@ def test_the_loss_is_nll_and_kl_from_a_base_that_reads_for_itself(build, family)
 def test_the_gradient_does_not_depend_on_the_groups(build, family):
     found = []
     for seq_len, groups in ((4096, 1), (100, 4), (1, 9)):
-        trainee = build(family, seq_len=seq_len, max_item_tokens=64, batch_rows=9, kl_base=0.5)[0]
-        assert trainee.job.stream.size(0) == groups
-        trainee.backward(0)
-        found.append(trainee.optimizer.gradients())
+        trainer = build(family, seq_len=seq_len, max_item_tokens=64, batch_rows=9, kl_base=0.5)[0]
+        assert trainer.job.stream.size(0) == groups
+        trainer.backward(0)
+        found.append(trainer.optimizer.gradients())
     assert max(relative_error(other, found[0]) for other in found[1:]) < 1e-5
 
 
 def test_a_rank_without_rows_adds_nothing(build):
-    trainee = build("qwen3_5", kl_base=0.5)[0]
-    model, batch = trainee.job.model.train(), as_batch(passages()).blank()
-    loss = sum(trainee.job.objective.terms(model, batch, model(batch)).values())
-    assert loss == 0 and not any(g.any() for g in gradients(loss, trainee.optimizer.parameters).values())
+    trainer = build("qwen3_5", kl_base=0.5)[0]
+    model, batch = trainer.job.model.train(), as_batch(passages()).blank()
+    loss = sum(trainer.job.objective.terms(model, batch, model(batch)).values())
+    assert loss == 0 and not any(g.any() for g in gradients(loss, trainer.optimizer.parameters).values())
 
 
 @both

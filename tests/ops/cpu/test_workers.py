@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from treadle.parallel import microbatch
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 from support import families, job
 
@@ -23,15 +23,15 @@ def cores(monkeypatch):
 
 
 def stepped(name, folder, **changes):
-    trainee = Trainee(families.tiny_job(name, folder, batch_rows=6, **changes))
-    trainee.layout.micro = replace(trainee.layout.micro, rows=trainee.job.model.row_group or 1)
+    trainer = Trainer(families.tiny_job(name, folder, batch_rows=6, **changes))
+    trainer.layout.micro = replace(trainer.layout.micro, rows=trainer.job.model.row_group or 1)
     generator, threads = torch.Generator().manual_seed(0), set()
     with torch.no_grad():
-        for weight in trainee.layout.trained().values():  # many start at zero, and would hide what lies behind them
+        for weight in trainer.layout.trained().values():  # many start at zero, and would hide what lies behind them
             weight += 0.05 * torch.randn(weight.shape, generator=generator)
-    trainee.job.model.register_forward_hook(lambda *_: threads.add(threading.get_ident()))
-    sums = trainee.backward(1).sums
-    return (sums.terms, sums.statistics, trainee.optimizer.gradients()), len(threads)
+    trainer.job.model.register_forward_hook(lambda *_: threads.add(threading.get_ident()))
+    sums = trainer.backward(1).sums
+    return (sums.terms, sums.statistics, trainer.optimizer.gradients()), len(threads)
 
 
 @pytest.mark.parametrize("name", ["dense", "moe", "looped", "encoder", "classifier"])
@@ -57,12 +57,12 @@ def test_dropout_takes_its_microbatches_in_turn(cores, tmp_path):
 
 def test_a_workers_error_reaches_the_caller(cores, tmp_path):
     cores(2)
-    trainee = Trainee(families.tiny_job("dense", families.prepare(tmp_path)))
-    trainee.job.model.register_forward_hook(
+    trainer = Trainer(families.tiny_job("dense", families.prepare(tmp_path)))
+    trainer.job.model.register_forward_hook(
         lambda *_: None if threading.current_thread().name == "MainThread" else 1 / 0
     )
     with pytest.raises(ZeroDivisionError):
-        trainee.backward(0)
+        trainer.backward(0)
     assert torch.get_num_threads() == 2
 
 

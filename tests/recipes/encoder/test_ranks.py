@@ -6,7 +6,7 @@ import treadle
 from treadle.models.placing import place
 from treadle.models.weights import held
 from treadle.parallel.microbatch import Microbatching
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 from support import assert_identical, job, relative_error, summary, weights
 from support.encoder import SHAPE, randomise, tickets, write_csv
@@ -28,37 +28,37 @@ def randomised_job(recipe, data, **changes):
     return made
 
 
-def trainee(recipe, data, **changes):
-    return Trainee(randomised_job(recipe, data, **changes))
+def trainer(recipe, data, **changes):
+    return Trainer(randomised_job(recipe, data, **changes))
 
 
-def gradient_and_update(trainee):
-    trainee.backward(0)
-    gradients = {name: grad.clone() for name, grad in trainee.optimizer.gradients().items()}
-    trainee.step(0)
-    return gradients, {name: p.detach().clone() for name, p in trainee.job.model.named_parameters()}
+def gradient_and_update(trainer):
+    trainer.backward(0)
+    gradients = {name: grad.clone() for name, grad in trainer.optimizer.gradients().items()}
+    trainer.step(0)
+    return gradients, {name: p.detach().clone() for name, p in trainer.job.model.named_parameters()}
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_microbatches_do_not_show(recipe, data):
-    whole = trainee(recipe, data)
+    whole = trainer(recipe, data)
     assert len(set(whole.job.stream.rows(0, 0, 7).weights.sum(1).tolist())) > 1
     want, _ = gradient_and_update(whole)
     for micro in (Microbatching(1), Microbatching(3, recompute="all"), Microbatching(1, tokens=10)):
-        split = trainee(recipe, data, recompute=micro.recompute)
+        split = trainer(recipe, data, recompute=micro.recompute)
         split.layout.micro = micro
         assert relative_error(gradient_and_update(split)[0], want) < 1e-5
 
 
 def compare_with(data, wanted):
     for recipe, want in wanted.items():
-        for got, part in zip(gradient_and_update(trainee(recipe, data)), want, strict=True):
+        for got, part in zip(gradient_and_update(trainer(recipe, data)), want, strict=True):
             assert relative_error(got, {name: got[name].new_tensor(values) for name, values in part.items()}) < 1e-5
 
 
 @pytest.mark.slow
 def test_five_ranks_agree_with_one(data):
-    results = {recipe: gradient_and_update(trainee(recipe, data)) for recipe in RECIPES}
+    results = {recipe: gradient_and_update(trainer(recipe, data)) for recipe in RECIPES}
     wanted = {recipe: [{n: t.tolist() for n, t in part.items()} for part in both] for recipe, both in results.items()}
     Processes(compare_with, data, wanted, ranks=5).succeed()
 

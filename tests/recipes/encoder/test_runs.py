@@ -9,7 +9,7 @@ import torch
 
 import treadle
 from treadle.data.tokens.token_files import write_bin
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 from support import assert_identical, job, logged, refused, run, story, summary, weights, write_ids, write_jsonl
 from support.encoder import CLS, FLAGS, IDS, SEP, SHAPE, documents
@@ -87,11 +87,11 @@ def test_the_figures_at_mask(text, short):
 
 def test_a_step_without_targets_changes_nothing(tmp_path):
     write_bin(tmp_path / "a.bin", np.concatenate([*documents([16]), *[[CLS, SEP]] * 8]))
-    trainee = Trainee(job("encoder", data=tmp_path / "a.bin", model=SHAPE | IDS, seq_len=16, batch_rows=1, holdout=0))
-    trainee.step(0)
-    before = {name: tensor.clone() for name, tensor in trainee.state().items()}
-    assert trainee.optimizer.updates == 1 and trainee.step(1).finite
-    assert_identical(trainee.state(), before)
+    trainer = Trainer(job("encoder", data=tmp_path / "a.bin", model=SHAPE | IDS, seq_len=16, batch_rows=1, holdout=0))
+    trainer.step(0)
+    before = {name: tensor.clone() for name, tensor in trainer.state().items()}
+    assert trainer.optimizer.updates == 1 and trainer.step(1).finite
+    assert_identical(trainer.state(), before)
 
 
 def test_running_out_of_epochs_trains_on_what_is_left(tmp_path):

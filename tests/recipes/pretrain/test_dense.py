@@ -12,10 +12,10 @@ from treadle import collectives
 from treadle.batch import Batch
 from treadle.data.stream import BatchSizes, ByEpoch, Epochs, Rows, Stream
 from treadle.data.tokens.store import Tokens
-from treadle.data.windows import Covering, Span, Windows, hold_out
+from treadle.data.windows import EvalWindows, Span, Windows, hold_out
 from treadle.errors import InputError
 from treadle.models.parameters import specs
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 from support import assert_identical, job, logged, refused, relative_error, run, summary, weights, write_ids
 from support.forking import Processes, join
@@ -40,8 +40,8 @@ def span(ids, eos_id=None):
 
 
 def first_step(built):
-    trainee = Trainee(built)
-    return trainee.backward(0).loss, dict(trainee.optimizer.gradients())
+    trainer = Trainer(built)
+    return trainer.backward(0).loss, dict(trainer.optimizer.gradients())
 
 
 def logits(model, batch):
@@ -73,7 +73,7 @@ def test_the_first_loss_is_a_little_above_uniform(seed):
 
 
 def test_a_token_changes_no_earlier_logit():
-    model = Trainee(job("dense-tiny")).job.model
+    model = Trainer(job("dense-tiny")).job.model
     ids = list(range(32))
     for place in (1, 13, 31):
         before, after = logits(model, Batch.of_documents([ids, [*ids[:place], 200, *ids[place + 1 :]]]))
@@ -96,7 +96,7 @@ def test_windows_share_one_token():
 @pytest.mark.parametrize("count", [2, 32, 33, 34, 500])
 def test_evaluation_rows_cover_each_target_once(count, isolate):
     ids = np.where(random_ids(count) == EOS, EOS, 1000 + np.arange(count))
-    rows = Covering(span(ids, EOS), 32, isolate=isolate)
+    rows = EvalWindows(span(ids, EOS), 32, isolate=isolate)
     batch = rows.take(np.arange(len(rows)))
     assert batch.targets[batch.weights > 0].tolist() == ids[1:][(ids[:-1] != EOS) | (not isolate)].tolist()
 
@@ -131,7 +131,7 @@ def test_the_default_schedule():
 
 def test_five_steps_equal_a_plain_pytorch_loop():
     settings = {"batch_rows": 4, "steps": 5, "optim": {"lr": 0.01, "clip": 0.1}}
-    trainee, plain = Trainee(job("dense-tiny", **settings)), Trainee(job("dense-tiny", **settings)).job
+    trainer, plain = Trainer(job("dense-tiny", **settings)), Trainer(job("dense-tiny", **settings)).job
     parameters = list(plain.model.parameters())
     groups = [{"params": [p for p in parameters if p.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
@@ -145,9 +145,9 @@ def test_five_steps_equal_a_plain_pytorch_loop():
         for group in optimizer.param_groups:
             group["lr"] = 0.01 * plain.optimizer.factor(step)
         optimizer.step()
-        done = trainee.step(step)
+        done = trainer.step(step)
         assert (done.loss, done.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
-    assert relative_error(trainee.job.model.state_dict(), plain.model.state_dict()) < 1e-5
+    assert relative_error(trainer.job.model.state_dict(), plain.model.state_dict()) < 1e-5
 
 
 class Given(Rows, Stream):
@@ -186,13 +186,13 @@ def splits(folder):
             found["isolated" if isolate else "windows", rows] = first_step(built)
         for name, batch in {"unequal": unequal, "masked": masked, "unmasked": unequal[:4]}.items():
             found[name, rows] = first_step(replace(job("dense-tiny", micro_rows=rows), stream=Given(batch)))
-        layout = Trainee(job("dense-tiny", micro_rows=rows)).layout
+        layout = Trainer(job("dense-tiny", micro_rows=rows)).layout
         found["evaluation", rows] = layout.measure(Given(examples(2 + np.arange(101) % 30)))
     for count in (7, 1):
         data = Given(examples(2 + 2 ** np.arange(count) % 29))
         stream = ByEpoch(data, BatchSizes(5), Epochs(count, 0))
-        trainee = Trainee(replace(job("dense-tiny"), stream=stream))
-        found["epoch", count] = [trainee.step(step).sums for step in range(stream.steps_for(1))]
+        trainer = Trainer(replace(job("dense-tiny"), stream=stream))
+        found["epoch", count] = [trainer.step(step).sums for step in range(stream.steps_for(1))]
     if collectives.rank() == 0:
         torch.save(found, folder / f"{collectives.ranks()}.pt")
 
@@ -234,10 +234,10 @@ def test_fault_02_a_microbatch_or_a_rank_without_targets_counts_for_nothing(rank
 
 
 def test_fault_02_a_whole_step_without_targets_changes_nothing():
-    trainee = Trainee(replace(job("dense-tiny"), stream=Given(examples([5, 9]).blank())))
-    before = {name: tensor.clone() for name, tensor in trainee.state().items()}
-    assert trainee.step(0).finite
-    assert_identical(trainee.state(), before)
+    trainer = Trainer(replace(job("dense-tiny"), stream=Given(examples([5, 9]).blank())))
+    before = {name: tensor.clone() for name, tensor in trainer.state().items()}
+    assert trainer.step(0).finite
+    assert_identical(trainer.state(), before)
 
 
 @on(1, 2, 4)
@@ -287,7 +287,7 @@ def test_it_learns_a_cycle(tmp_path):
 
 
 def test_editing_an_isolated_document_changes_no_other():
-    model = Trainee(job("dense-tiny")).job.model
+    model = Trainer(job("dense-tiny")).job.model
     ids = [1, 2, 3, EOS, 4, 5, 6, 7, EOS, 8, 9]
     edited = [*ids[:5], 99, *ids[6:]]
     others = torch.tensor([1, 1, 1, 1, 0, 0, 0, 0, 0, 1]).bool()

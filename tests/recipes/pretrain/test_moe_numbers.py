@@ -12,10 +12,11 @@ from treadle.objectives.tokens import TokenObjective
 from treadle.ops.device import peak_flops
 from treadle.optim.newton_schulz import MUONH_ROUNDS, newton_schulz
 from treadle.optim.rules import AdamH, AdamW, MuonH, sphere_step
-from treadle.recipes.presets import load, to_toml
+from treadle.recipes.loading import load_settings
 from treadle.recipes.pretrain.heuristic import derive_shape
+from treadle.run.config_file import to_toml
 from treadle.settings.values import flatten
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 from support import job
 from support.moe_case import CASES, make_job
@@ -77,8 +78,10 @@ def test_baselines_keep_the_settings_that_they_ran_with(name, rows, steps):
     assert (s.batch_rows, s.steps, s.seq_len, s.schedule.floor) == (rows, steps, 4096, 0)
     assert (s.model.pko, s.model.long_rope, s.model.z_loss_weight) == (True, True, 0)
     assert 3 * body_flops(s.model, 4096).nominal * rows * steps * 4096 == pytest.approx(s.budget, rel=0.005)
-    stated = flatten(load(name))
-    assert all(stated[key] == value for key, value in derive_shape(load(name)).items() if key != "model.head_dim")
+    stated = flatten(load_settings(name))
+    assert all(
+        stated[key] == value for key, value in derive_shape(load_settings(name)).items() if key != "model.head_dim"
+    )
 
 
 @pytest.mark.parametrize(
@@ -141,22 +144,22 @@ def test_rules_and_rates_by_role():
 
 
 def test_the_first_step_has_rate_zero_but_moves_moments_and_bias():
-    trainee = Trainee(make_job(CASES[0], schedule={"warmup_steps": 2}))
-    before = {name: tensor.clone() for name, tensor in trainee.layout.tensors().items()}
-    trainee.step(0)
-    for name, tensor in trainee.layout.tensors().items():
+    trainer = Trainer(make_job(CASES[0], schedule={"warmup_steps": 2}))
+    before = {name: tensor.clone() for name, tensor in trainer.layout.tensors().items()}
+    trainer.step(0)
+    for name, tensor in trainer.layout.tensors().items():
         assert torch.equal(tensor, before[name]) != name.endswith("router.bias"), name
-    assert all(state.any() for state in trainee.optimizer.state().values())
+    assert all(state.any() for state in trainer.optimizer.state().values())
 
 
 def test_the_moving_average():
-    trainee = Trainee(make_job(CASES[0], ema=0.9))
-    live, average = trainee.optimizer.masters["model.norm.weight"], trainee.ema.weights["model.norm.weight"]
+    trainer = Trainer(make_job(CASES[0], ema=0.9))
+    live, average = trainer.optimizer.masters["model.norm.weight"], trainer.ema.weights["model.norm.weight"]
     assert torch.equal(average, live)
     average.fill_(1)
     for weight, want in ((2, 1.1), (3, 1.29)):
         live.fill_(weight)
-        trainee.ema.update()
+        trainer.ema.update()
         assert average.tolist() == pytest.approx([want] * len(live))
 
 

@@ -15,7 +15,7 @@ from treadle.data.read.records import ReadOptions, read_records
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.recipes.writer import inference
 from treadle.recipes.writer.data import Chat, Field, Passage, Plain, group, split_records
-from treadle.step import Trainee
+from treadle.step import Trainer
 
 from support import (
     assert_identical,
@@ -140,18 +140,18 @@ def test_layouts_tokenize_the_parts_apart(hub):
 
 def test_patience_stops_the_run_and_the_first_best_is_exported(home, tmp_path, monkeypatch):
     losses = [3.0, 2.5, 2.6, 2.5, 2.7, 2.55]
-    monkeypatch.setattr(Trainee, "evaluate", lambda _, step: {"eval": {"loss": losses[step]}})
+    monkeypatch.setattr(Trainer, "evaluate", lambda _, step: {"eval": {"loss": losses[step]}})
     run(*command(home, tmp_path, "--steps", 20, "--eval-every", 1, "--keep-last", 9))
     assert [summary(tmp_path)[key] for key in ("steps", "best_step", "stopped_early")] == [5, 1, True]
     exported = load_file(tmp_path / "model/writer.safetensors")
     assert_identical(exported, own_weights(tmp_path / "checkpoints/step-1"))
     assert relative_error(exported, own_weights(tmp_path / "checkpoints/step-3")) > 0
-    usage = json.loads((tmp_path / "model/treadle.json").read_text())
-    assert [usage[key] for key in ("step", "first_loss", "best_loss")] == [1, 3.0, 2.5]
+    inference_defaults = json.loads((tmp_path / "model/treadle.json").read_text())
+    assert [inference_defaults[key] for key in ("step", "first_loss", "best_loss")] == [1, 3.0, 2.5]
 
 
 def test_a_run_that_only_does_harm_returns_its_start(home, tmp_path, monkeypatch):
-    monkeypatch.setattr(Trainee, "evaluate", lambda _, step: {"eval": {"loss": 1.0 + step}})
+    monkeypatch.setattr(Trainer, "evaluate", lambda _, step: {"eval": {"loss": 1.0 + step}})
     run(*command(home, tmp_path, "--steps", 3, "--writer-rank", 0))
     exported = {name.removeprefix("writer."): tensor for name, tensor in own_weights(tmp_path).items()}
     assert summary(tmp_path)["best_step"] == 0
@@ -267,7 +267,7 @@ def test_the_text_model_of_a_multimodal_qwen_can_read(home, tmp_path):
     whole.model.language_model, whole.lm_head = text.model, text.lm_head
     saved(whole, tmp_path / "qwen3_5")
     jobs = [job("writer", init=str(at / "qwen3_5"), data=[str(home / "data.jsonl")]) for at in (tmp_path, home)]
-    assert Trainee(jobs[0]).evaluate(0) == Trainee(jobs[1]).evaluate(0)
+    assert Trainer(jobs[0]).evaluate(0) == Trainer(jobs[1]).evaluate(0)
 
 
 def test_sources_can_be_mixed(home, tmp_path):
@@ -338,9 +338,9 @@ def test_unsuitable_models_and_settings_are_refused(home, trained, tmp_path):
 def first_gradient(home, family, **changes):
     home, shape = Path(home), {"batch_rows": 9, "max_item_tokens": 64, "kl_base": 0.5, "device": "cpu"}
     models = {"init": str(home / family), "base": str(home / f"{family}-base")}
-    trainee = Trainee(job("writer", data=[str(home / "data.jsonl")], **models, **shape, **changes))
-    trainee.backward(0)
-    return trainee.optimizer.gradients()
+    trainer = Trainer(job("writer", data=[str(home / "data.jsonl")], **models, **shape, **changes))
+    trainer.backward(0)
+    return trainer.optimizer.gradients()
 
 
 def check_on_two_ranks(home, out):

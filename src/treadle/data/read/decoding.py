@@ -47,7 +47,7 @@ class Malformed(Exception):
     """One record is wrong, and the next may be sound. The message gives the cause and the fix, without the place."""
 
 
-Stored = Iterator[tuple[int, Any]]
+ModelFiles = Iterator[tuple[int, Any]]
 """Each row's first line, and the row or a `Malformed` in its stead."""
 
 

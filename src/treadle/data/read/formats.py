@@ -9,7 +9,7 @@ from treadle.data.read.decoding import (
     MAX_RECORD,
     UNDECODABLE,
     Malformed,
-    Stored,
+    ModelFiles,
     lines,
     open_text,
     read_head,
@@ -62,7 +62,7 @@ def text_pieces(path: str, encoding: str | None) -> Iterator[tuple[int, str]]:
             line += piece.count("\n")
 
 
-def line_rows(path: str, encoding: str | None) -> Stored:
+def line_rows(path: str, encoding: str | None) -> ModelFiles:
     """A text for each line that is not blank."""
     with open_text(path, encoding) as text:
         for number, line in enumerate(lines(path, text), 1):
@@ -79,7 +79,7 @@ def _word_boundary(piece: str) -> int:
     return len(piece) - piece.endswith("\r")
 
 
-def fasta_rows(path: str, encoding: str | None) -> Stored:
+def fasta_rows(path: str, encoding: str | None) -> ModelFiles:
     def row() -> Any:
         sequence = "".join(parts).removesuffix("*")  # the stop codon
         if UNDECODABLE in header or UNDECODABLE in sequence:

@@ -11,7 +11,7 @@ from treadle.data.read.decoding import (
     MAX_RECORD,
     UNDECODABLE,
     Malformed,
-    Stored,
+    ModelFiles,
     lines,
     open_text,
     read_head,
@@ -70,7 +70,7 @@ def _parsed(source: str, encoding: str | None) -> Any:
         return problem
 
 
-def json_rows(path: str, encoding: str | None) -> Stored:
+def json_rows(path: str, encoding: str | None) -> ModelFiles:
     """JSON lines, an array of records, or indented records one after another."""
     head = read_head(path, encoding).lstrip()
     with open_text(path, encoding) as text:

@@ -11,7 +11,7 @@ from treadle.data.read.decoding import (
     MAX_RECORD,
     UNDECODABLE,
     Malformed,
-    Stored,
+    ModelFiles,
     lines,
     open_text,
     read_head,
@@ -26,7 +26,7 @@ Recognise = Callable[[Sequence[str]], list[str]]
 """Those of a file's field names that the reader can use; none if they do not make a record."""
 
 
-def table_rows(path: str, encoding: str | None, recognise: Recognise) -> Stored:
+def table_rows(path: str, encoding: str | None, recognise: Recognise) -> ModelFiles:
     csv.field_size_limit(MAX_RECORD)
     rows = _cells(path, encoding, *_find_header(read_head(path, encoding), recognise))
     line, header = next(rows, (1, []))
@@ -112,7 +112,7 @@ def _find_header(head: str, recognise: Recognise) -> tuple[int, dict[str, Any]]:
     return skipped + 1, dialect
 
 
-def parquet_rows(path: str, recognise: Recognise) -> Stored:
+def parquet_rows(path: str, recognise: Recognise) -> ModelFiles:
     """Rows count from 1, in place of lines."""
     import pyarrow
     from pyarrow import parquet

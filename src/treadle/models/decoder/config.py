@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from treadle.errors import SettingsError
-from treadle.settings.values import Amount, Count, Share, Size
+from treadle.settings.values import Amount, Count, Proportion, Size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,11 +57,11 @@ class DecoderSettings:
     """A bias on the logits."""
     tie_word_embeddings: bool = False
     """The head is the embedding."""
-    embed_dropout: Share = 0.0
+    embed_dropout: Proportion = 0.0
     """Any dropout makes a run exact only on the same layout."""
-    attention_dropout: Share = 0.0
+    attention_dropout: Proportion = 0.0
     """On the attention weights."""
-    residual_dropout: Share = 0.0
+    residual_dropout: Proportion = 0.0
     """On what attention and the MLP add."""
     init: Literal["torch", "normal", "zero-out"] = "torch"
     """torch: PyTorch's defaults. normal: N(0, initializer_range). zero-out: by width, with outputs starting at zero."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treadle.errors import InputError, SettingsError, notice
 from treadle.models.decoder.config import DecoderSettings
-from treadle.models.weights import Weights, derived
+from treadle.models.weights import LazyStateDict, derived
 from treadle.settings.values import changed, convert
 
 OWN_TYPE = "treadle_decoder"
@@ -144,7 +144,7 @@ def _read_rope(left: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def from_transformers(family: str, config: DecoderSettings, stored: Weights) -> Weights:
+def from_transformers(family: str, config: DecoderSettings, stored: LazyStateDict) -> LazyStateDict:
     """Stored tensors under the decoder's names. Unknown ones pass through, to be refused by name."""
     weights = {name: read for name, read in stored.items() if not _BUFFER.fullmatch(name)}
     weights = _from_gpt2(weights) if family == "gpt2" else weights
@@ -162,7 +162,7 @@ def _tied(embedding: Tensor, head: Tensor) -> Tensor:
     return embedding
 
 
-def _from_gpt2(stored: Weights) -> Weights:
+def _from_gpt2(stored: LazyStateDict) -> LazyStateDict:
     weights = {}
     for name, read in stored.items():
         name = name.removeprefix("transformer.")
@@ -178,7 +178,7 @@ def _from_gpt2(stored: Weights) -> Weights:
     return weights
 
 
-def to_transformers(config: DecoderSettings, weights: Weights) -> tuple[dict[str, Any], Weights]:
+def to_transformers(config: DecoderSettings, weights: LazyStateDict) -> tuple[dict[str, Any], LazyStateDict]:
     """In the first family whose configuration reads back as this model; else in treadle's own form."""
     for family, architecture in ARCHITECTURES.items():
         stored = {"model_type": family, "architectures": [architecture], **_write_config(family, config)}
@@ -216,7 +216,7 @@ def _write_config(family: str, c: DecoderSettings) -> dict[str, Any]:
     return stored | {"use_sliding_window": c.sliding_window is not None, "layer_types": kinds}
 
 
-def _to_gpt2(config: DecoderSettings, weights: Weights) -> Weights:
+def _to_gpt2(config: DecoderSettings, weights: LazyStateDict) -> LazyStateDict:
     weights, width = dict(weights), config.hidden_size
     if config.head_bias:
         parts = [weights[name] for name in ("lm_head.weight", "model.norm.weight", "model.norm.bias")]

@@ -13,17 +13,17 @@ from torch import Tensor, nn
 
 from treadle.batch import Batch
 from treadle.errors import InputError
-from treadle.models.base import Chain, Flops, Output, attention_flops, run_blocks
+from treadle.models.base import Flops, Output, PipelineModel, attention_flops, run_blocks
 from treadle.models.cache import Cache
 from treadle.models.decoder.config import DecoderSettings
 from treadle.models.decoder.formats import OWN_TYPE, to_transformers
 from treadle.models.parameters import Embedding, LayerNorm, Linear, RMSNorm, Role, constant, normal, uniform
-from treadle.models.weights import Weights, write_weights
+from treadle.models.weights import LazyStateDict, write_weights
 from treadle.ops.attention import Mask, attend
 from treadle.ops.layers import Rotation, rotary_frequencies, rotate, swiglu
 from treadle.ops.loss import Head
-from treadle.ops.prefix import Sharing, find_sharing
-from treadle.ops.profiling import named
+from treadle.ops.prefix import SharedPrefix, find_sharing
+from treadle.ops.profiling import profile_range
 from treadle.storage.files import write_json
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -40,7 +40,7 @@ class Context(NamedTuple):
     """By window."""
     rotation: Rotation | None
     cache: Cache | None
-    sharing: Sharing | None = None
+    sharing: SharedPrefix | None = None
     """If set, the blocks run on the batch's distinct tokens."""
 
 
@@ -97,7 +97,7 @@ class Block(nn.Module):
         self.dropout = config.residual_dropout
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        with named("attention"):
+        with profile_range("attention"):
             x = x + F.dropout(self.self_attn(self.input_layernorm(x), context), self.dropout, self.training)
         return x + F.dropout(self.mlp(self.post_attention_layernorm(x)), self.dropout, self.training)
 
@@ -114,7 +114,7 @@ class Body(nn.Module):
         self.norm = _norm(config)
 
 
-class Decoder(Chain):
+class Decoder(PipelineModel):
     stateless = True
 
     def __init__(self, config: DecoderSettings) -> None:
@@ -180,7 +180,7 @@ class Decoder(Chain):
     def write_config(self, folder: Path) -> None:
         write_json(folder / "config.json", {"model_type": OWN_TYPE, **asdict(self.config)})
 
-    def write(self, folder: Path, weights: Weights) -> None:
+    def write(self, folder: Path, weights: LazyStateDict) -> None:
         config, weights = to_transformers(self.config, weights)
         write_json(folder / "config.json", config)
         write_weights(folder, weights)

@@ -9,7 +9,7 @@ import torch
 from treadle.errors import InputError
 from treadle.models.decoder.config import DecoderSettings
 from treadle.models.decoder.model import Decoder
-from treadle.models.weights import Weights, derived, held
+from treadle.models.weights import LazyStateDict, derived, held
 from treadle.settings.values import changed
 
 _PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
@@ -36,7 +36,7 @@ _NAMES = {
 }
 
 
-def read_pt(path: Path) -> tuple[DecoderSettings, Weights]:
+def read_pt(path: Path) -> tuple[DecoderSettings, LazyStateDict]:
     try:
         with torch.serialization.safe_globals([torch.torch_version.TorchVersion]):
             stored = torch.load(path, map_location="cpu", weights_only=True)

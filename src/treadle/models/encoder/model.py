@@ -14,13 +14,13 @@ from treadle.errors import InputError, SettingsError
 from treadle.models.base import Flops, Model, Output
 from treadle.models.cache import Cache
 from treadle.models.encoder.config import EncoderModelSettings
-from treadle.models.folder import FORMAT_VERSION, Opening
+from treadle.models.folder import FORMAT_VERSION, LoadOptions
 from treadle.models.parameters import Embedding, Init, Linear, Role, Spec, constant, declare, uniform
-from treadle.models.weights import Weights, read_weights
+from treadle.models.weights import LazyStateDict, read_weights
 from treadle.ops.attention import Mask, attend
 from treadle.ops.layers import Rotation, rms_norm, rotate
 from treadle.ops.loss import Head
-from treadle.ops.profiling import named
+from treadle.ops.profiling import profile_range
 from treadle.recipes.encoder.settings import MODERNBERT_ROWS
 from treadle.settings.values import Size, changed, convert, field_types
 from treadle.storage.files import write_json
@@ -53,7 +53,7 @@ class Block(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """x, embedded [B, T, D], earlier values [B, T, H, E] -> the next x, and this layer's values."""
         x = self.residual_mix[0] * x + self.residual_mix[1] * embedded
-        with named("attention"):
+        with profile_range("attention"):
             normed, heads = norm(x), (-1, self.head_size)
             q, k, v = (project(normed).unflatten(-1, heads) for project in (self.q_proj, self.k_proj, self.v_proj))
             v = self.value_mix.sum() * v if earlier is None else self.value_mix[0] * v + self.value_mix[1] * earlier
@@ -107,7 +107,7 @@ class Encoder(Model):
     def blocks(self) -> Sequence[nn.Module]:
         return list(self.layers)
 
-    def for_labels(self, labels: Sequence[str], dropout: float, weights: Weights) -> tuple[Model, Weights]:
+    def for_labels(self, labels: Sequence[str], dropout: float, weights: LazyStateDict) -> tuple[Model, LazyStateDict]:
         """The same encoder as a classifier. A class head is kept only if it has these very labels."""
         kept = {name: read for name, read in weights.items() if name != "classifier.weight"}
         return Encoder(self.config, None, labels, dropout), weights if tuple(labels) == self.labels else kept
@@ -131,7 +131,7 @@ class Encoder(Model):
         return F.pad(-(ROTARY_BASE ** -torch.linspace(0, 1, turning, device=device)), (0, turning))
 
 
-def open_folder(folder: Path, config: Mapping[str, Any], opening: Opening) -> tuple[Model, Weights]:
+def open_folder(folder: Path, config: Mapping[str, Any], opening: LoadOptions) -> tuple[Model, LazyStateDict]:
     try:
         shape = changed(
             EncoderModelSettings(), {k: config[k] for k in field_types(EncoderModelSettings) if k in config}

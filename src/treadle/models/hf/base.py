@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from treadle.data.read.sources import fingerprint
 from treadle.errors import InputError, SettingsError, import_extra
 from treadle.models.base import Model
-from treadle.models.folder import Opening
+from treadle.models.folder import LoadOptions
 from treadle.models.parameters import Role, Spec, set_spec, specs
-from treadle.models.weights import Weights, held, model_tensors, read_weights, write_weights
+from treadle.models.weights import LazyStateDict, held, model_tensors, read_weights, write_weights
 from treadle.settings.values import flag
 from treadle.storage.cache import cached, digest
 from treadle.storage.files import read_json
 
 
-class Pretrained(Model):
+class HFModel(Model):
     """It shares the children of transformers' module, `inner`, so every tensor has the name that it has there."""
 
     inner: Any
@@ -55,7 +55,7 @@ class Pretrained(Model):
         self.inner.config.save_pretrained(folder)
         self._copy_code(folder)
 
-    def write(self, folder: Path, weights: Weights) -> None:
+    def write(self, folder: Path, weights: LazyStateDict) -> None:
         """Through transformers, which alone knows how its tensors are named and fused on disk."""
         model = self.build()
         for name, tensor in model_tensors(model).items():
@@ -73,7 +73,7 @@ class Pretrained(Model):
             shutil.copyfile(file, folder / file.name)
 
 
-def open_config(folder: Path, opening: Opening) -> Any:
+def open_config(folder: Path, opening: LoadOptions) -> Any:
     stored = read_json(folder / "config.json")
     family = stored.get("model_type")
     transformers = import_extra("transformers", "transformers", f"A model of the type {family!r}")
@@ -103,7 +103,7 @@ def skeleton(auto_class: str, config: Any, trusted: bool) -> Any:
         return getattr(transformers, auto_class).from_config(config, dtype=torch.float32, trust_remote_code=trusted)
 
 
-def stored_weights(inner: Any, folder: Path, others_allowed: bool = False) -> Weights:
+def stored_weights(inner: Any, folder: Path, others_allowed: bool = False) -> LazyStateDict:
     """Under the names that `inner` has in memory. Where the files have others, transformers converts them, once."""
     import transformers
 

@@ -13,9 +13,9 @@ from treadle.batch import Batch
 from treadle.errors import InputError
 from treadle.models.base import Model, Output
 from treadle.models.cache import Cache
-from treadle.models.folder import Opening
-from treadle.models.hf.base import Pretrained, open_config, skeleton, stored_weights
-from treadle.models.weights import Weights
+from treadle.models.folder import LoadOptions
+from treadle.models.hf.base import HFModel, open_config, skeleton, stored_weights
+from treadle.models.weights import LazyStateDict
 from treadle.ops.attention import Mask
 from treadle.ops.loss import Head
 
@@ -23,7 +23,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _TINY, _HUGE = 2.0**-10, 2.0**20
 
 
-class Wrapped(Pretrained):
+class HFCausalLM(HFModel):
     """Each document of a packed row runs as a row of its own. That isolates it from attention, convolution and
     recurrence alike, whatever masks the model honours, at a cost that follows the documents' lengths."""
 
@@ -92,7 +92,7 @@ class Wrapped(Pretrained):
         return entered[0] * self.finish[0], output
 
 
-def open_folder(folder: Path, stored: Mapping[str, Any], opening: Opening) -> tuple[Model, Weights]:
+def open_folder(folder: Path, stored: Mapping[str, Any], opening: LoadOptions) -> tuple[Model, LazyStateDict]:
     config = open_config(folder, opening)
     if getattr(config, "is_encoder_decoder", False):
         raise InputError(f"{folder} is an encoder-decoder ({config.model_type}). Give a decoder or an encoder.")
@@ -102,7 +102,7 @@ def open_folder(folder: Path, stored: Mapping[str, Any], opening: Opening) -> tu
     if inner.get_output_embeddings() is None:
         raise InputError(f"{folder}: the model does not say which layer is its head. Choose another model.")
     weights = stored_weights(inner, folder, others_allowed=opening.task_heads)
-    return Wrapped(inner, folder, opening.trust_remote_code), weights
+    return HFCausalLM(inner, folder, opening.trust_remote_code), weights
 
 
 def _is_encoder(config: Any) -> bool:

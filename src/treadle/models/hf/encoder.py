@@ -12,10 +12,10 @@ from treadle.batch import Batch
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.models.base import Model, Output
 from treadle.models.cache import Cache
-from treadle.models.folder import Opening
-from treadle.models.hf.base import Pretrained, open_config, skeleton, stored_weights
+from treadle.models.folder import LoadOptions
+from treadle.models.hf.base import HFModel, open_config, skeleton, stored_weights
 from treadle.models.parameters import Role, Spec, set_spec, specs
-from treadle.models.weights import Weights, model_tensors, read_weights
+from treadle.models.weights import LazyStateDict, model_tensors, read_weights
 from treadle.ops.attention import Mask, attend
 from treadle.ops.loss import Head
 
@@ -24,7 +24,7 @@ PACKED = ("bert", "distilbert", "electra", "roberta", "xlm-roberta", "camembert"
 """Families that take a packed row as it is, with treadle's attention. The others get a padded row a document."""
 
 
-class PretrainedEncoder(Pretrained):
+class HFEncoder(HFModel):
     """With labels, its hidden state at a document's first slot is the logits, as each family has a head of its own."""
 
     causal = False
@@ -104,14 +104,14 @@ class PretrainedEncoder(Pretrained):
         """ModernBERT has a child named `head`, which the method above would hide."""
         return self.inner.get_submodule(target) if target else self
 
-    def for_labels(self, labels: Sequence[str], dropout: float, weights: Weights) -> tuple[Model, Weights]:
+    def for_labels(self, labels: Sequence[str], dropout: float, weights: LazyStateDict) -> tuple[Model, LazyStateDict]:
         """The same encoder as a classifier. A class head is kept only if it has these very labels."""
         config = type(self.config).from_dict(self.config.to_dict())
         config.id2label, config.label2id = dict(enumerate(labels)), {name: n for n, name in enumerate(labels)}
         config.problem_type = "single_label_classification"
         inner = skeleton(f"AutoModel{CLASSIFYING}", config, self.trusted)
         inner.config.architectures = [type(inner).__name__]
-        model, prefix = PretrainedEncoder(inner, self.folder, self.trusted, dropout), f"{inner.base_model_prefix}."
+        model, prefix = HFEncoder(inner, self.folder, self.trusted, dropout), f"{inner.base_model_prefix}."
         if not self.labels:
             weights = {prefix + name: read for name, read in weights.items()}
         elif tuple(labels) != self.labels:
@@ -126,14 +126,14 @@ class PretrainedEncoder(Pretrained):
         return described
 
 
-def open_folder(folder: Path, stored: Mapping[str, Any], opening: Opening) -> tuple[Model, Weights]:
+def open_folder(folder: Path, stored: Mapping[str, Any], opening: LoadOptions) -> tuple[Model, LazyStateDict]:
     config = open_config(folder, opening)
     classifies = any(name.endswith(CLASSIFYING) for name in config.architectures or ()) and config.num_labels > 1
     inner = skeleton("AutoModel" + CLASSIFYING * classifies, config, opening.trust_remote_code)
     if getattr(inner, "pooler", None) and not classifies and not any("pooler." in n for n in read_weights(folder)):
         inner.pooler = None  # masked-token training leaves none
     weights = stored_weights(inner, folder, others_allowed=True)
-    return PretrainedEncoder(inner, folder, opening.trust_remote_code), weights
+    return HFEncoder(inner, folder, opening.trust_remote_code), weights
 
 
 def _attention(

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.errors import InputError, SettingsError
 from treadle.models.looped.config import LoopedSettings
-from treadle.models.weights import Weights
+from treadle.models.weights import LazyStateDict
 from treadle.settings.values import Count, changed, convert
 
 _SAME = (
@@ -100,7 +100,7 @@ def write_config(c: LoopedSettings, other_keys: Mapping[str, Any]) -> dict[str, 
     }
 
 
-def own_names(stored: Weights, place: Path) -> Weights:
+def own_names(stored: LazyStateDict, place: Path) -> LazyStateDict:
     """From any of the three schemes. An unknown name passes through, to be refused by name."""
     sources: dict[str, str] = {}
     for name in stored:

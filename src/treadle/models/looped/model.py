@@ -16,15 +16,15 @@ from treadle.batch import Batch
 from treadle.errors import InputError, notice
 from treadle.models.base import Flops, Model, Output, attention_flops
 from treadle.models.cache import Cache
-from treadle.models.folder import Opening
+from treadle.models.folder import LoadOptions
 from treadle.models.looped import formats as looped_formats
 from treadle.models.looped.config import LoopedSettings
 from treadle.models.parameters import Embedding, Init, Linear, Role, Spec, constant, declare, set_spec, specs
-from treadle.models.weights import Weights, read_weights, write_weights
+from treadle.models.weights import LazyStateDict, read_weights, write_weights
 from treadle.ops.attention import Mask, attend
 from treadle.ops.layers import Rotation, at_least_fp32, rms_norm, rotary_frequencies, rotate, swiglu
 from treadle.ops.loss import Head
-from treadle.ops.profiling import named
+from treadle.ops.profiling import profile_range
 from treadle.storage.files import write_json
 
 ROWS, COLUMNS = 1, 0
@@ -102,7 +102,7 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x = unit(x)
-        with named("attention"):
+        with profile_range("attention"):
             x = unit(self._towards(x, self.self_attn(x, context), self.lambda_1))
         return self._towards(x, self.mlp(x), self.lambda_2)
 
@@ -157,7 +157,7 @@ class Looped(Model):
     def blocks(self) -> Sequence[nn.Module]:
         return list(self.model.layers)
 
-    def adopt(self, weights: Weights) -> None:
+    def adopt(self, weights: LazyStateDict) -> None:
         """Settle the axis along which each trained matrix stays at unit length."""
         turned = []
         for name, spec in specs(self).items():
@@ -188,7 +188,7 @@ class Looped(Model):
         training = {"projection": self.config.projection, "projection_axes": axes}
         write_json(folder / "config.json", looped_formats.write_config(self.config, self.other_keys) | training)
 
-    def write(self, folder: Path, weights: Weights) -> None:
+    def write(self, folder: Path, weights: LazyStateDict) -> None:
         dtype = str(weights["lm_head.logit_scale"]().dtype).removeprefix("torch.")
         write_json(folder / "config.json", looped_formats.write_config(self.config, self.other_keys) | {"dtype": dtype})
         write_weights(folder, {looped_formats.released_name(name): read for name, read in weights.items()})
@@ -202,7 +202,7 @@ class Looped(Model):
         return [*first, *list(recurrent) * (loops or self.config.n_recurrent_loops), *last]
 
 
-def open_folder(folder: Path, config: Mapping[str, Any], opening: Opening) -> tuple[Looped, Weights]:
+def open_folder(folder: Path, config: Mapping[str, Any], opening: LoadOptions) -> tuple[Looped, LazyStateDict]:
     settings, other_keys = looped_formats.read_config(config, folder / "config.json")
     weights = looped_formats.own_names(read_weights(folder), folder)
     return Looped(opening.adjust(settings, bool(weights)), other_keys), weights

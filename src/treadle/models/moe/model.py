@@ -13,18 +13,18 @@ from torch import Tensor, nn
 
 from treadle.batch import Batch
 from treadle.errors import InputError, SettingsError
-from treadle.models.base import Chain, Flops, Output, attention_flops
+from treadle.models.base import Flops, Output, PipelineModel, attention_flops
 from treadle.models.cache import Cache
-from treadle.models.folder import FORMAT_VERSION, Opening
+from treadle.models.folder import FORMAT_VERSION, LoadOptions
 from treadle.models.moe.config import MoeModelSettings
 from treadle.models.moe.router import Router, squared_logsumexp
 from treadle.models.parameters import Embedding, Init, Linear, RMSNorm, Role, Spec, constant, declare
-from treadle.models.weights import Weights, read_weights
+from treadle.models.weights import LazyStateDict, read_weights
 from treadle.ops.attention import Mask, attend
 from treadle.ops.experts import run_experts
 from treadle.ops.layers import Rotation, rms_norm, rotary_frequencies, rotate, swiglu
 from treadle.ops.loss import Head
-from treadle.ops.profiling import named
+from treadle.ops.profiling import profile_range
 from treadle.ops.rejection import gated_rejection
 from treadle.settings.values import changed
 from treadle.storage.files import write_json
@@ -150,13 +150,13 @@ class Block(nn.Module):
         self.shared_expert = SharedExpert(config) if config.shared_expert_intermediate_size else None
 
     def forward(self, x: Tensor, context: Context) -> Output:
-        with named("attention"):
+        with profile_range("attention"):
             x = x + self.self_attn(self.attn_gated_norm(self.input_layernorm(x)), context)
         normed = self.mlp_gated_norm(self.post_attention_layernorm(x))
-        with named("experts"):
+        with profile_range("experts"):
             routed = self.mlp(normed, context.real)
         if self.shared_expert is not None:
-            with named("shared expert"):
+            with profile_range("shared expert"):
                 x = x + self.shared_expert(normed)
         return routed._replace(hidden=x + routed.hidden)
 
@@ -175,7 +175,7 @@ class Body(nn.Module):
         self.norm, self.final_gated_norm = _norm(config), NormGate(config)
 
 
-class Moe(Chain):
+class Moe(PipelineModel):
     stateless = True
 
     def __init__(self, config: MoeModelSettings) -> None:
@@ -250,7 +250,7 @@ def body_flops(c: MoeModelSettings, seq_len: int) -> Flops:
     return Flops(matrices + nominal, matrices + attended)
 
 
-def open_folder(folder: Path, config: Mapping[str, Any], opening: Opening) -> tuple[Moe, Weights]:
+def open_folder(folder: Path, config: Mapping[str, Any], opening: LoadOptions) -> tuple[Moe, LazyStateDict]:
     values = {key: value for key, value in config.items() if not _INERT.fullmatch(key)}
     if values.pop("tie_word_embeddings", False):
         raise InputError(f"{folder / 'config.json'}: this architecture has no tied head. Remove tie_word_embeddings.")

@@ -6,15 +6,15 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.models.base import Model
-from treadle.models.folder import Opening, open_model
-from treadle.models.weights import Weights, check_names, read_file
+from treadle.models.folder import LoadOptions, open_model
+from treadle.models.weights import LazyStateDict, check_names, read_file
 from treadle.models.writer.model import BUNDLED_READER, DESCRIPTION_FILE, WEIGHTS_FILE, Writer
 from treadle.models.writer.origin import Frozen, Origin
 from treadle.recipes.writer.data import LAYOUTS
 from treadle.storage.hub import locate
 
 
-def open_folder(folder: Path, config: Mapping[str, Any], opening: Opening) -> tuple[Model, Weights]:
+def open_folder(folder: Path, config: Mapping[str, Any], opening: LoadOptions) -> tuple[Model, LazyStateDict]:
     file, bundle = folder / DESCRIPTION_FILE, folder / BUNDLED_READER
     try:
         name, wanted, layout = str(config["reader"]["name"]), str(config["reader"]["sha256"]), config["layout"]
@@ -26,7 +26,7 @@ def open_folder(folder: Path, config: Mapping[str, Any], opening: Opening) -> tu
     name = str(bundle.resolve()) if bundle.exists() else name
     remedy = f"Put that reader's files in {bundle}, or its new path in {file}."
     try:
-        stored = open_model(locate(name, weights=True), Opening({}, opening.trust_remote_code, task_heads=True))
+        stored = open_model(locate(name, weights=True), LoadOptions({}, opening.trust_remote_code, task_heads=True))
     except InputError as error:
         raise InputError(f"{folder} needs the reader that it was trained beside. {error} {remedy}") from error
     reader = Frozen(name, stored)

@@ -20,7 +20,7 @@ from treadle.errors import InputError
 from treadle.models.base import Flops, Model, Output
 from treadle.models.cache import Cache
 from treadle.models.low_rank import LowRank
-from treadle.models.weights import Weights, model_tensors, write_file
+from treadle.models.weights import LazyStateDict, model_tensors, write_file
 from treadle.models.writer.origin import Origin
 from treadle.models.writer.state import Continuation, follow, read
 from treadle.ops.divergence import divergence
@@ -118,7 +118,7 @@ class Writer(Model):
     def borrowed(self) -> set[str]:
         return {name for name in model_tensors(self) if not name.startswith("writer.")}
 
-    def starting_weights(self) -> Weights:
+    def starting_weights(self) -> LazyStateDict:
         """The frozen tensors, and the base's MLPs as the writer's. The LoRA is left to the seed."""
         reader = self.origin.reader.weights
         base = (self.origin.base or self.origin.reader).weights
@@ -137,7 +137,7 @@ class Writer(Model):
             folder / DESCRIPTION_FILE, {"format_version": FORMAT_VERSION, **shape, "reader": reader, **origin.notes}
         )
 
-    def write(self, folder: Path, weights: Weights) -> None:
+    def write(self, folder: Path, weights: LazyStateDict) -> None:
         self.write_config(folder)
         own = {name: load().contiguous() for name, load in weights.items() if name.startswith("writer.")}
         write_file(folder / WEIGHTS_FILE, own)

@@ -13,7 +13,7 @@ import torch
 
 from treadle.errors import InputError
 from treadle.models.decoder.model import Decoder
-from treadle.models.folder import Stored
+from treadle.models.folder import ModelFiles
 from treadle.models.weights import model_tensors
 
 TRANSFORMERS_TYPES = ("qwen3_5_text", "llama")
@@ -24,7 +24,7 @@ _BEYOND_SHAPES = ("model_type", "num_attention_heads", "activation", "hidden_act
 class Frozen:
     """A reader or a base. It stays in its own folder, and a writer knows it by name and hash."""
 
-    def __init__(self, name: str, stored: Stored) -> None:
+    def __init__(self, name: str, stored: ModelFiles) -> None:
         self.name, self.stored = name, stored
         self.model, self.weights = stored.model.merged(stored.weights)
         self.config = next((m.config for m in self.model.modules() if hasattr(m, "config")), None)

@@ -17,20 +17,20 @@ from treadle.data.chat.templates import Template
 from treadle.data.packing import Packed
 from treadle.data.read.records import ReadOptions, Record
 from treadle.data.read.sources import fingerprint
-from treadle.data.stream import Rows, Spread
+from treadle.data.stream import Rows, SubsampledRows
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.data.windows import RandomRows
 from treadle.errors import InputError, SettingsError, notice
 from treadle.inference.opening import can_stretch, open_start
 from treadle.job import Evaluation, Job
 from treadle.models.base import Model
-from treadle.models.folder import Stored
+from treadle.models.folder import ModelFiles
 from treadle.models.lora import Adapted
 from treadle.objectives.tokens import TokenObjective
 from treadle.recipes.chat.loop_counts import LoopCounts
 from treadle.recipes.chat.settings import ChatSettings
 from treadle.recipes.common import make_job, model_tokenizer
-from treadle.recipes.mixing import evaluation_sources, has_data, make_stream, source_tags, training_sources
+from treadle.recipes.mixing import evaluation_sources, make_stream, source_tags, training_sources
 from treadle.run.finding import find_model
 from treadle.storage.cache import digest
 from treadle.storage.hub import locate
@@ -47,12 +47,12 @@ Parts = dict[str, Examples]
 def build(settings: ChatSettings) -> Job:
     settings.check()
     start = open_start(settings)
-    if not has_data(settings):
+    if not settings.has_data:
         settings = _with_lengths(settings, start, None)
         stand_in = RandomRows(start.model.vocab_size, settings.seq_len or 1)
         return _job(replace(settings, batch_rows=settings.batch_rows or 1), start, {"random": stand_in}, {}, None)
     template = Template(model_tokenizer(settings, start), settings.template_kwargs, settings.template)
-    stop_ids = [template.end_id, template.tokenizer.eos_id, *start.usage.get("stop_ids", ())]
+    stop_ids = [template.end_id, template.tokenizer.eos_id, *start.inference_defaults.get("stop_ids", ())]
     sources, apart = training_sources(settings), evaluation_sources(settings)
     options = ReadOptions.of(settings, *KINDS)
     train, held_out = ({s.name: open_conversations(s, template, options) for s in group} for group in (sources, apart))
@@ -76,8 +76,8 @@ def build(settings: ChatSettings) -> Job:
     facts["fill"] = facts["tokens"] / (rows * seq_len)
     notice(f"Packed into {rows:,} rows of {seq_len:,}, {facts['fill']:.1%} full.")
     batch_rows = 1 if start.model.looped else min(max(1, rows // ENOUGH_STEPS), MOST_BATCH_ROWS)
-    usage = {"stop_ids": [i for i in dict.fromkeys(stop_ids) if i is not None], "isolate_documents": True}
-    usage |= {
+    inference_defaults = {"stop_ids": [i for i in dict.fromkeys(stop_ids) if i is not None], "isolate_documents": True}
+    inference_defaults |= {
         "seq_len": min(seq_len, start.model.context_length or seq_len),
         "template_kwargs": settings.template_kwargs,
     }
@@ -89,7 +89,7 @@ def build(settings: ChatSettings) -> Job:
         parts,
         sets,
         template.tokenizer,
-        usage=usage | ({"max_example_len": limit} if facts["dropped"]["too_long"] else {}),
+        inference_defaults=inference_defaults | ({"max_example_len": limit} if facts["dropped"]["too_long"] else {}),
         fingerprints={
             "data": digest([part.fingerprint for part in train.values()]),
             "eval_data": digest(evaluated, not settings.eval_data and settings.holdout, settings.columns),
@@ -117,7 +117,7 @@ def marked_tokens(model: str, records: Sequence[Record], template: str | None) -
         ]
 
 
-def _with_lengths(settings: ChatSettings, start: Stored, lengths: np.ndarray | None) -> ChatSettings:
+def _with_lengths(settings: ChatSettings, start: ModelFiles, lengths: np.ndarray | None) -> ChatSettings:
     """With the length of a row and the limit on an example's. A row may be longer than the context; no example may."""
     model, seq_len, limit = start.model, settings.seq_len, settings.max_example_len
     context = sys.maxsize if can_stretch(start) else model.context_length or sys.maxsize
@@ -167,14 +167,14 @@ def _drop_and_report(
 
 def _job(
     settings: ChatSettings,
-    start: Stored,
+    start: ModelFiles,
     parts: Mapping[str, Rows],
     sets: Mapping[str, Rows],
     tokenizer: Tokenizer | None,
     **more: Any,
 ) -> Job:
     model, schedule = start.model, make_stream(settings, parts, by_epoch=True)
-    stream, sets = schedule.stream, {name: Spread(rows, settings.eval_rows) for name, rows in sets.items()}
+    stream, sets = schedule.stream, {name: SubsampledRows(rows, settings.eval_rows) for name, rows in sets.items()}
     evaluations = [Evaluation(sets, tags=source_tags(settings))]
     if model.looped:
         settings = replace(settings, loops=settings.loops or (model.config.n_recurrent_loops,))  # type: ignore[union-attr, arg-type]

@@ -10,7 +10,7 @@ from tyro.constructors import PrimitiveConstructorSpec
 from treadle.errors import SettingsError
 from treadle.settings.optim import ScheduleSettings
 from treadle.settings.run import Settings
-from treadle.settings.values import Amount, Count, Hidden, Share, Size, flag
+from treadle.settings.values import Amount, Count, Hidden, Proportion, Size, flag
 
 
 def _variables(words: list[str]) -> dict[str, Any]:
@@ -76,7 +76,7 @@ class ChatSettings(Settings):
 
     seed: Count = 1234
     epochs: Amount | None = 2
-    holdout: Share = 0.02
+    holdout: Proportion = 0.02
     """The share of records held out when there is no --eval-data; 0 is off. The default grows for a small file."""
     log_every: Count = 1
     schedule: ScheduleSettings = field(default_factory=lambda: ScheduleSettings(warmup_fraction=0.03))

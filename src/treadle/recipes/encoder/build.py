@@ -10,7 +10,7 @@ import numpy as np
 from treadle.data.documents import DocumentRows, Documents, RandomDocuments, spread
 from treadle.data.read.records import ReadOptions, read_records
 from treadle.data.read.sources import Source
-from treadle.data.stream import Joined, Rows, Spread
+from treadle.data.stream import ConcatRows, Rows, SubsampledRows
 from treadle.data.tokens.store import open_source
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.data.windows import MAX_HELD_OUT
@@ -64,7 +64,10 @@ def build(settings: EncoderSettings) -> Job:
         train = {name: documents.shuffled(settings.order_seed) for name, documents in train.items()}
     parts: dict[str, Rows] = {name: DocumentRows(documents, seq_len) for name, documents in train.items()}
     parts = parts or {"random": RandomDocuments(model.vocab_size, seq_len)}
-    sets = {name: Spread(masked_rows(found, seq_len, masker), settings.eval_rows) for name, found in held_out.items()}
+    sets = {
+        name: SubsampledRows(masked_rows(found, seq_len, masker), settings.eval_rows)
+        for name, found in held_out.items()
+    }
 
     if not (settings.steps or settings.epochs or settings.tokens):
         settings = replace(settings, epochs=min(LAPTOP_EPOCHS, LAPTOP_TOKENS / seq_len / sum(map(len, parts.values()))))
@@ -85,7 +88,7 @@ def build(settings: EncoderSettings) -> Job:
         evaluate_first=True,
         weights={n: read for n, read in start.weights.items() if n != "classifier.weight"} if start else {},
         tokenizer=tokenizer,
-        usage={"seq_len": seq_len},
+        inference_defaults={"seq_len": seq_len},
         fingerprints=fingerprints(settings, sources, evaluated, tokenizer),
         facts={"tokens": tokens, "tokenizer": tokenizer and tokenizer.name, **schedule.facts},
         setup_seconds=seconds,
@@ -140,10 +143,10 @@ def _beside_frequencies(
     """The loss at MASK of a model that knows only how often each token occurs: the figure to beat."""
 
     def sample(rows: Rows) -> Any:
-        rows = Spread(rows, max(1, COUNTED_TOKENS // loaded.usage["seq_len"]))
+        rows = SubsampledRows(rows, max(1, COUNTED_TOKENS // loaded.inference_defaults["seq_len"]))
         return rows.take(np.arange(len(rows)))
 
-    train, held_out = sample(Joined(list(parts.values()))), sample(Joined(list(sets.values())))
+    train, held_out = sample(ConcatRows(list(parts.values()))), sample(ConcatRows(list(sets.values())))
     counts = np.bincount(train.tokens[train.real], minlength=loaded.model.vocab_size) + 0.5
     targets = held_out.targets[(held_out.tokens == masker.mask_id) & (held_out.weights > 0)].numpy()
     if not len(targets):

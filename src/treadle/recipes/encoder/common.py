@@ -7,19 +7,19 @@ from typing import Any, TypeVar
 
 from treadle.data.read.records import ReadOptions, detect_kind, is_fasta
 from treadle.data.read.sources import Source, fingerprint, total_bytes
-from treadle.data.stream import Endless, Rows
+from treadle.data.stream import CyclingStream, Rows
 from treadle.data.tokens.choose import learned_for_size
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import SettingsError, notice
 from treadle.models.encoder.config import EncoderModelSettings
-from treadle.models.folder import Stored
+from treadle.models.folder import ModelFiles
 from treadle.recipes.common import check_fits
 from treadle.recipes.encoder.bin_files import beside, map_shard, shard_files
 from treadle.recipes.encoder.masking import Masker
 from treadle.recipes.encoder.settings import MODERNBERT_ROWS, MODERNBERT_TOKENIZER, DocumentSettings
 from treadle.recipes.encoder.special_tokens import RESIDUES, SPELLINGS, choose_framed, framed, special_ids
-from treadle.recipes.mixing import Schedule, make_stream
-from treadle.recipes.presets import preset
+from treadle.recipes.mixing import DataPlan, make_stream
+from treadle.recipes.registry import preset
 from treadle.settings.values import changed, flag
 from treadle.storage.cache import digest
 
@@ -43,7 +43,7 @@ def own_tokenizer(files: Sequence[str], learned: bool) -> str:
 
 
 def find_tokenizer(
-    settings: DocumentSettings, start: Stored | None, sources: Sequence[Source], options: ReadOptions, learned: bool
+    settings: DocumentSettings, start: ModelFiles | None, sources: Sequence[Source], options: ReadOptions, learned: bool
 ) -> tuple[Tokenizer | None, float]:
     """The user's, else that of --init, else the shards', else the recipe's; and the seconds spent learning it."""
     shards = [file for source in sources for file in shard_files(source)]
@@ -96,11 +96,11 @@ def make_masker(model: Any, tokenizer: Tokenizer | None) -> Masker:
     return Masker(mask_id, {index for index in named.values() if index is not None}, model.vocab_size)
 
 
-def order_rows(settings: S, parts: Mapping[str, Rows]) -> tuple[S, Schedule, Endless, int | None]:
+def order_rows(settings: S, parts: Mapping[str, Rows]) -> tuple[S, DataPlan, CyclingStream, int | None]:
     """The settings with the momentum's warm-up fitted to the run, its schedule and stream, and its limit in rows."""
     schedule = make_stream(settings, parts, shuffle=settings.shuffle)
     stream, limit = schedule.stream, None
-    assert isinstance(stream, Endless)
+    assert isinstance(stream, CyclingStream)
     if settings.max_epochs is not None:
         if settings.mixture.weights:
             raise SettingsError("A mixture's sources end at different times. For --max-epochs give mixture.exhausted.")

@@ -37,7 +37,7 @@ class Bidirectional(LoadedModel):
 
     @property
     def seq_len(self) -> int:
-        return self.usage.get("seq_len") or min(self.model.context_length or 512, 8192)
+        return self.inference_defaults.get("seq_len") or min(self.model.context_length or 512, 8192)
 
     def _framed(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -60,7 +60,7 @@ class Bidirectional(LoadedModel):
             yield batch, hidden
 
 
-class Loaded(Bidirectional):
+class LoadedEncoder(Bidirectional):
     def embed(self, texts: str | Sequence[str]) -> Tensor:
         """[texts, D], or [D] for one text: the mean of its tokens' hidden states, scaled to length 1."""
         if isinstance(texts, str):

@@ -19,7 +19,7 @@ BATCH_RECORDS = 1024
 
 
 @dataclass(frozen=True)
-class Examples:
+class LabelledExamples:
     """Those of one shard, or of a source's records."""
 
     documents: Documents
@@ -45,7 +45,7 @@ class Examples:
 
 def read_examples(
     source: Source, tokenizer: Tokenizer | None, cls_id: int | None, vocab_size: int, options: ReadOptions, limit: int
-) -> list[Examples]:
+) -> list[LabelledExamples]:
     """No document has more than `limit` tokens."""
     if shards := shard_files(source):
         return [_of_shard(path, cls_id, vocab_size, limit) for path in shards]
@@ -57,7 +57,7 @@ def read_examples(
         documents.append(np.array(ids, np.int32))
         labels.append(names.setdefault(record.fields["label"], len(names)) if "label" in record.fields else NO_LABEL)
         places.append(record.place)
-    return [Examples(Documents.of(documents, labels), list(names), places.__getitem__)]
+    return [LabelledExamples(Documents.of(documents, labels), list(names), places.__getitem__)]
 
 
 def encode(records: Iterable[Record], tokenizer: Tokenizer, limit: int) -> Iterator[tuple[Record, list[int]]]:
@@ -73,7 +73,7 @@ def encode(records: Iterable[Record], tokenizer: Tokenizer, limit: int) -> Itera
         notice(f"Cut {len(cut):,} text{'s' * (len(cut) > 1)} to the limit of {limit:,} tokens (the first: {cut[0]}).")
 
 
-def _of_shard(path: str, cls_id: int | None, vocab_size: int, limit: int) -> Examples:
+def _of_shard(path: str, cls_id: int | None, vocab_size: int, limit: int) -> LabelledExamples:
     documents = read_shard(path, cls_id, vocab_size, labelled=True)
 
     def place(index: int) -> str:
@@ -85,7 +85,7 @@ def _of_shard(path: str, cls_id: int | None, vocab_size: int, limit: int) -> Exa
             f"{limit:,}. Raise --seq-len, or give the texts themselves, which are then cut to fit."
         )
     names = label_names(path) or []
-    return Examples(documents, names + [str(n) for n in range(len(names), documents.labels.max() + 1)], place)
+    return LabelledExamples(documents, names + [str(n) for n in range(len(names), documents.labels.max() + 1)], place)
 
 
 def in_order(names: Iterable[str]) -> list[str]:

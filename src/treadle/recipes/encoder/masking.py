@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from treadle.batch import Batch
-from treadle.data.stream import Endless, Rows, Stream
+from treadle.data.stream import CyclingStream, Rows, Stream
 from treadle.recipes.encoder.settings import EncoderSettings
 from treadle.seeds import numpy_generator
 
@@ -56,7 +56,7 @@ class MaskedRows(Rows):
 class Limited(Stream):
     """Another stream, of which the last step takes only what is left of `limit` rows."""
 
-    def __init__(self, source: Endless, limit: int | None) -> None:
+    def __init__(self, source: CyclingStream, limit: int | None) -> None:
         self.source, self.limit = source, limit
 
     def size(self, step: int) -> int:
@@ -76,7 +76,7 @@ class Limited(Stream):
 class MaskedStream(Limited):
     """For pretraining: the shares and the window follow their ramps."""
 
-    def __init__(self, source: Endless, limit: int | None, masker: Masker, settings: EncoderSettings, steps: int):
+    def __init__(self, source: CyclingStream, limit: int | None, masker: Masker, settings: EncoderSettings, steps: int):
         super().__init__(source, limit)
         self.masker, self.settings, self.steps = masker, settings, steps
 
@@ -96,7 +96,7 @@ class MaskedStream(Limited):
 class TokenDropout(Limited):
     """For fine-tuning: some tokens are hidden, so that no label comes to rest on one word. The targets stay."""
 
-    def __init__(self, source: Endless, limit: int | None, masker: Masker, share: float, seed: int) -> None:
+    def __init__(self, source: CyclingStream, limit: int | None, masker: Masker, share: float, seed: int) -> None:
         super().__init__(source, limit)
         self.masker, self.share, self.seed = masker, share, seed
 

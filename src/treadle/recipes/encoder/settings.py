@@ -108,4 +108,4 @@ _LAPTOP: dict[str, object] = {
     "optim.weight_decay": 0.2,
 }
 
-PRESETS = {"encoder": EncoderSettings(), "encoder-laptop": changed(EncoderSettings(), _LAPTOP)}
+ENCODER_PRESETS = {"encoder": EncoderSettings(), "encoder-laptop": changed(EncoderSettings(), _LAPTOP)}

@@ -7,19 +7,19 @@ from typing import Any
 
 from treadle.data.read.records import ReadOptions, read_records
 from treadle.data.read.sources import Source, local_copy, total_bytes
-from treadle.data.stream import Joined, Rows, Spread
+from treadle.data.stream import ConcatRows, Rows, SubsampledRows
 from treadle.data.tokens.choose import choose_tokenizer
 from treadle.data.tokens.store import Tokens, open_source, prepared_folders, record_files
 from treadle.data.tokens.token_files import is_token_file, open_token_file
 from treadle.data.tokens.tokenizer import Tokenizer
-from treadle.data.windows import Covering, RandomRows, Span, Windows, hold_out
+from treadle.data.windows import EvalWindows, RandomRows, Span, Windows, hold_out
 from treadle.errors import InputError, SettingsError, notice
 from treadle.job import Evaluation, Job
 from treadle.models.base import Model
-from treadle.models.folder import Stored
+from treadle.models.folder import ModelFiles
 from treadle.objectives.tokens import TokenObjective
 from treadle.recipes.common import check_fits, check_length, make_job
-from treadle.recipes.mixing import evaluation_sources, has_data, make_stream, source_tags, training_sources
+from treadle.recipes.mixing import evaluation_sources, make_stream, source_tags, training_sources
 from treadle.recipes.pretrain.settings import TextSettings
 from treadle.storage.cache import digest
 
@@ -57,10 +57,10 @@ class Corpus:
 
 
 def load_corpus(
-    settings: TextSettings, start: Stored | None, own_tokenizer: Callable[[int], str], vocab_size: int | None = None
+    settings: TextSettings, start: ModelFiles | None, own_tokenizer: Callable[[int], str], vocab_size: int | None = None
 ) -> Corpus:
     """`own_tokenizer` names the recipe's for data of so many bytes. `vocab_size` is the model's, if that is fixed."""
-    if not has_data(settings):
+    if not settings.has_data:
         return Corpus(start.tokenizer if start else None)
     sources, options = training_sources(settings), ReadOptions.of(settings, "text", "ids", pieces=True)
     evaluated, share = evaluation_sources(settings), 0.0 if settings.eval_data else settings.holdout
@@ -94,7 +94,7 @@ def _texts(sources: Sequence[Source], options: ReadOptions) -> list[Source]:
 
 
 def _default_tokenizer(
-    sources: Sequence[Source], options: ReadOptions, own: Callable[[int], str], start: Stored | None
+    sources: Sequence[Source], options: ReadOptions, own: Callable[[int], str], start: ModelFiles | None
 ) -> str | None:
     """Data that is already tokenized has only the tokenizer that it names."""
     for source in sources:
@@ -129,7 +129,7 @@ def text_job(
     settings: TextSettings,
     corpus: Corpus,
     model: Model,
-    start: Stored | None,
+    start: ModelFiles | None,
     rates: Mapping[str, Mapping[str, float]],
     *,
     z_weight: float = 0.0,
@@ -148,7 +148,7 @@ def text_job(
         span.tokens.check_vocabulary(model.vocab_size)
     parts: dict[str, Rows] = {}
     for name, spans in corpus.train.items():
-        parts[name] = Joined([Windows(s, seq_len, isolate=isolate, self_contained=self_contained) for s in spans])
+        parts[name] = ConcatRows([Windows(s, seq_len, isolate=isolate, self_contained=self_contained) for s in spans])
         if not len(parts[name]):
             raise InputError(
                 f"{spans[0].tokens.place}: too little text. {sum(map(len, spans))} tokens are left to train on, and "
@@ -156,11 +156,12 @@ def text_job(
             )
     schedule = make_stream(settings, parts or {"random": RandomRows(model.vocab_size, seq_len)})
     sets = {
-        name: Spread(covering(spans, seq_len, isolate), settings.eval_rows) for name, spans in corpus.held_out.items()
+        name: SubsampledRows(eval_windows(spans, seq_len, isolate), settings.eval_rows)
+        for name, spans in corpus.held_out.items()
     }
     evaluations = [Evaluation(sets, tags=source_tags(settings))] if sets else []
     if settings.eval_train and sets:
-        sample = Spread(Joined(list(parts.values())), settings.eval_rows or sum(map(len, sets.values())))
+        sample = SubsampledRows(ConcatRows(list(parts.values())), settings.eval_rows or sum(map(len, sets.values())))
         evaluations.append(Evaluation({"all": sample}, "eval/train"))
     return make_job(
         settings,
@@ -172,7 +173,7 @@ def text_job(
         evaluations=evaluations,
         weights=start.weights if start else {},
         tokenizer=tokenizer,
-        usage={"seq_len": seq_len, "isolate_documents": isolate, "eos_id": settings.eos_id},
+        inference_defaults={"seq_len": seq_len, "isolate_documents": isolate, "eos_id": settings.eos_id},
         fingerprints=_fingerprints(corpus),
         facts={"tokens": corpus.tokens, "tokenizer": tokenizer and tokenizer.name, **schedule.facts},
         setup_seconds=corpus.learning_seconds,
@@ -191,8 +192,8 @@ def _refuse_unused(settings: TextSettings, corpus: Corpus) -> None:
         raise SettingsError("--eval-train would have no effect: --holdout 0 turns evaluation off. Leave one out.")
 
 
-def covering(spans: Sequence[Span], seq_len: int, isolate: bool) -> Rows:
-    rows = Joined([Covering(span, seq_len, isolate=isolate) for span in spans])
+def eval_windows(spans: Sequence[Span], seq_len: int, isolate: bool) -> Rows:
+    rows = ConcatRows([EvalWindows(span, seq_len, isolate=isolate) for span in spans])
     if not len(rows):
         raise InputError(f"{spans[0].tokens.place}: too little text to evaluate on. It needs at least two tokens.")
     return rows

@@ -6,7 +6,7 @@ from treadle.models.moe.config import MoeModelSettings
 from treadle.recipes.pretrain.settings import TextSettings
 from treadle.settings.optim import OptimSettings, ScheduleSettings
 from treadle.settings.run import WatchSettings
-from treadle.settings.values import Amount, Hidden, Share, Size, changed
+from treadle.settings.values import Amount, Hidden, Proportion, Size, changed
 
 LLAMA3_TOKENIZER = "marin-community/marin-tokenizer"
 """Llama 3's vocabulary, from a repository that needs no account."""
@@ -34,13 +34,13 @@ class HeuristicSettings:
     """lr / adam_lr."""
     max_lr: Amount = 0.05
     """A cap on both rates."""
-    beta1: Share = 0.9062
+    beta1: Proportion = 0.9062
     """Adam's, at every size."""
-    beta2_base: Share = 0.999
+    beta2_base: Proportion = 0.999
     """beta2 = beta2_base ** (t / beta2_tokens)."""
     beta2_tokens: Size = 131072
     """See beta2_base."""
-    beta2_range: tuple[Share, Share] = (0.95, 0.9999)
+    beta2_range: tuple[Proportion, Proportion] = (0.95, 0.9999)
     """Its least and greatest value."""
     eps_scale: Amount = 9.676e-18
     """eps = eps_scale * sqrt(n / t)."""
@@ -93,7 +93,7 @@ _LAPTOP = {
     "optim": {"beta1": 0.8, "beta2": 0.98, "eps": 1e-12},
 }
 
-PRESETS = {
+MOE_PRESETS = {
     "moe": MoeSettings(),
     "moe-laptop": changed(MoeSettings(), _LAPTOP),
     "moe-d512": _baseline(3.82e17, _shape(512, 6, 4, 1, 256, 512), 32, 10_980),

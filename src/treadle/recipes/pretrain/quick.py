@@ -44,7 +44,7 @@ def build(settings: QuickSettings) -> Job:
     # In a small model the head costs more than the blocks, so the vocabulary grows with depth as well as with data.
     most_ids = 1024 * depth
     corpus = load_corpus(settings, start, lambda size: learned_for_size(size, most_ids))
-    seq_len = settings.seq_len or (start and start.usage.get("seq_len")) or 32 * depth
+    seq_len = settings.seq_len or (start and start.inference_defaults.get("seq_len")) or 32 * depth
     settings = replace(settings, seq_len=seq_len, batch_rows=settings.batch_rows or 4 * depth + 8)
     model = start.model if start else Decoder(architecture(settings, corpus.vocab_size(settings, None, most_ids)))
     if not (settings.steps or settings.epochs or settings.tokens):

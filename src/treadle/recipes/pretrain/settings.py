@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from treadle.models.decoder.config import DecoderSettings
 from treadle.settings.optim import OptimSettings, ScheduleSettings
 from treadle.settings.run import Settings
-from treadle.settings.values import Count, Hidden, Share, Size, changed
+from treadle.settings.values import Count, Hidden, Proportion, Size, changed
 
 GPT2_TOKENIZER = "openai-community/gpt2"
 
@@ -28,7 +28,7 @@ class TextSettings(Settings):
 class QuickModelSettings:
     depth: Size = 2
     """Blocks. The one dial: width, batch, rates and the length of the run follow it."""
-    dropout: Share = 0.0
+    dropout: Proportion = 0.0
     """On what each block adds. It helps a run of many epochs."""
 
 

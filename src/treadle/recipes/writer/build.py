@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from treadle.data.read.records import ReadOptions, read_records
-from treadle.data.stream import Spread
+from treadle.data.stream import SubsampledRows
 from treadle.errors import InputError, SettingsError, notice
 from treadle.job import Evaluation, Job
-from treadle.models.folder import Opening, Stored
+from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.writer.model import Writer
 from treadle.models.writer.origin import Frozen, Origin
 from treadle.recipes.common import make_job, model_tokenizer, resolve_rates
-from treadle.recipes.mixing import evaluation_sources, has_data, make_stream, source_tags, training_sources
+from treadle.recipes.mixing import evaluation_sources, make_stream, source_tags, training_sources
 from treadle.recipes.writer.data import (
     LAYOUTS,
     Groups,
@@ -59,7 +59,7 @@ def build(settings: WriterSettings) -> Job:
     val: dict[str, Groups] = {}
     tokenizer, fingerprints, notes, end_ids, epilogue = None, {}, {}, [], None
     train = {"random": random_groups(reader.model.vocab_size, settings.seq_len, settings.max_item_tokens)}
-    if has_data(settings):
+    if settings.has_data:
         layout = LAYOUTS[settings.item_layout](model_tokenizer(settings, start))
         tokenizer = layout.tokenizer
         train, val, facts, epilogue = _load(settings, layout)
@@ -74,7 +74,7 @@ def build(settings: WriterSettings) -> Job:
     model = Writer(origin, hold_base=settings.kl_base > 0)
     model.written_share = _written_share(train)
     schedule = make_stream(settings, train, by_epoch=True)
-    sets = {name: Spread(groups, settings.eval_rows) for name, groups in val.items()}
+    sets = {name: SubsampledRows(groups, settings.eval_rows) for name, groups in val.items()}
     return make_job(
         settings,
         schedule.steps,
@@ -85,7 +85,11 @@ def build(settings: WriterSettings) -> Job:
         evaluations=[Evaluation(sets, tags=source_tags(settings))] if sets else [],
         weights=model.starting_weights() | (start.weights if earlier else {}),
         tokenizer=tokenizer,
-        usage={"seq_len": settings.seq_len, "max_item_tokens": settings.max_item_tokens, "stop_ids": end_ids},
+        inference_defaults={
+            "seq_len": settings.seq_len,
+            "max_item_tokens": settings.max_item_tokens,
+            "stop_ids": end_ids,
+        },
         fingerprints=fingerprints,
         facts={"model": model.parameter_counts() | {"holds_base": model.base is not None}, **facts, **schedule.facts},
         epilogue=epilogue,
@@ -104,12 +108,12 @@ def _refuse_unsuitable(settings: WriterSettings) -> None:
         raise SettingsError("--writer-alpha would have no effect: --writer-rank 0 means no LoRA. Leave it out.")
 
 
-def _find(name: str, settings: WriterSettings) -> Stored:
-    return find_model(name, Opening({}, settings.trust_remote_code, task_heads=True))
+def _find(name: str, settings: WriterSettings) -> ModelFiles:
+    return find_model(name, LoadOptions({}, settings.trust_remote_code, task_heads=True))
 
 
-def _frozen(name: str, stored: Stored, settings: WriterSettings) -> Frozen:
-    if not stored.weights and has_data(settings):
+def _frozen(name: str, stored: ModelFiles, settings: WriterSettings) -> Frozen:
+    if not stored.weights and settings.has_data:
         raise InputError(f"{name} has a configuration but no weights, and would stay frozen. Train it first.")
     return Frozen(str(stored.path.resolve()) if stored.path and Path(name).expanduser().exists() else name, stored)
 

@@ -16,7 +16,7 @@ from treadle.generate import generate
 from treadle.inference import decoder
 from treadle.inference.base import LoadedModel
 from treadle.models.base import Model
-from treadle.models.folder import Stored
+from treadle.models.folder import ModelFiles
 from treadle.models.writer.model import Writer
 from treadle.models.writer.state import Continuation, read
 from treadle.ops.loss import log_probabilities
@@ -24,21 +24,22 @@ from treadle.recipes.writer.build import LONGEST_DEFAULT_ITEM, grouped
 from treadle.recipes.writer.data import LAYOUTS, Passage
 from treadle.recipes.writer.objective import WriterObjective
 from treadle.recipes.writer.settings import WriterSettings
+from treadle.settings.run import shaped
 from treadle.settings.sampling import Sampling
 from treadle.settings.values import changed
 
 
-class Loaded(LoadedModel):
+class LoadedWriter(LoadedModel):
     model: Writer
 
-    def __init__(self, stored: Stored, device: str | None = None) -> None:
+    def __init__(self, stored: ModelFiles, device: str | None = None) -> None:
         super().__init__(stored, device)
         if stored.tokenizer is None:
             raise InputError(f"{stored.path} has lost its tokenizer. Name the reader's with --tokenizer.")
         origin = self.model.origin
         self.layout = LAYOUTS[origin.layout](stored.tokenizer)
-        self.reader = decoder.Loaded(
-            Stored(self.model.reader, {}, stored.tokenizer, origin.reader.stored.usage), device
+        self.reader = decoder.LoadedDecoder(
+            ModelFiles(self.model.reader, {}, stored.tokenizer, origin.reader.stored.inference_defaults), device
         )
         """The reader alone, as `treadle.load` would give it. It takes no further memory."""
 
@@ -52,14 +53,16 @@ class Loaded(LoadedModel):
 
     def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
         """Every kept field that training would not have found too long, whatever its split."""
-        chosen = {"seq_len": self.usage.get("seq_len", LONGEST_DEFAULT_ITEM), "data": data, **options}
-        longest = max(self.usage.get("max_item_tokens", chosen["seq_len"]), options.get("seq_len", 0))
+        chosen = {"seq_len": self.inference_defaults.get("seq_len", LONGEST_DEFAULT_ITEM), "data": data, **options}
+        longest = max(self.inference_defaults.get("max_item_tokens", chosen["seq_len"]), options.get("seq_len", 0))
         longest = min(longest, self.model.context_length or longest)
         settings = changed(WriterSettings(device=self.device.type, max_item_tokens=longest), chosen)  # type: ignore[arg-type]
         sources, reading = find_sources(settings.data), ReadOptions.of(settings, "contexts")
         records = {source.name: list(read_records(source.files, reading)) for source in sources}
         sets, _ = grouped(records, self.layout, settings, "evaluation", ", ".join(settings.data))
-        return self._measure(WriterObjective(self.layout.tokenizer.byte_lengths), sets, settings, loops)
+        return self._measure(
+            WriterObjective(self.layout.tokenizer.byte_lengths), sets, shaped(replace(settings, batch_rows=1)), loops
+        )
 
     def score(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[dict[str, Any]]:
         """For each record, a list for each of its fields, kept or not."""
@@ -86,7 +89,7 @@ class Loaded(LoadedModel):
 class Reading:
     """A context that has been read. Nothing that follows changes it."""
 
-    def __init__(self, loaded: Loaded, ids: Sequence[int]) -> None:
+    def __init__(self, loaded: LoadedWriter, ids: Sequence[int]) -> None:
         if not ids:
             raise InputError("The context is empty. Give some text to read.")
         self._loaded, self.ids = loaded, list(ids)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from treadle.settings.optim import OptimSettings, ScheduleSettings
 from treadle.settings.run import Settings
-from treadle.settings.values import Amount, Count, Hidden, Share, Size
+from treadle.settings.values import Amount, Count, Hidden, Proportion, Size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class WriterSettings(Settings):
     val_limit: Size | None = None
     """Evaluate on only the first this many records of each source."""
 
-    holdout: Share = 0.1
+    holdout: Proportion = 0.1
     """The share of contexts held out, if neither --eval-data nor the records' splits say which."""
     epochs: Amount | None = 2.0
     """The length of the run, in passes over the data."""

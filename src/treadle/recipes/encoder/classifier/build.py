@@ -10,7 +10,7 @@ import numpy as np
 from treadle.data.documents import DocumentRows, Documents, RandomDocuments
 from treadle.data.read.records import ReadOptions
 from treadle.data.read.sources import Source
-from treadle.data.stream import Rows, Spread
+from treadle.data.stream import Rows, SubsampledRows
 from treadle.errors import InputError, SettingsError, notice, suggestion
 from treadle.job import Evaluation, Job
 from treadle.models.encoder.model import Encoder
@@ -26,7 +26,7 @@ from treadle.recipes.encoder.common import (
     unless_given,
     with_vocabulary,
 )
-from treadle.recipes.encoder.labelled import Examples, in_order, read_examples, stratified
+from treadle.recipes.encoder.labelled import LabelledExamples, in_order, read_examples, stratified
 from treadle.recipes.encoder.masking import TokenDropout
 from treadle.recipes.mixing import evaluation_sources, source_tags, training_sources
 from treadle.settings.values import Amount, changed, convert
@@ -53,7 +53,7 @@ def build(settings: ClassifierSettings) -> Job:
     check_fits(tokenizer, base.vocab_size)
     limit = min(settings.seq_len or LONGEST_ROW, base.context_length or 10**9)
 
-    def read(source: Source) -> list[Examples]:
+    def read(source: Source) -> list[LabelledExamples]:
         cls_id = tokenizer.special_id("cls") if tokenizer else getattr(base.config, "cls_token_id", None)
         return read_examples(source, tokenizer, cls_id, base.vocab_size, options, limit)
 
@@ -79,7 +79,7 @@ def build(settings: ClassifierSettings) -> Job:
         train = {name: documents.shuffled(settings.order_seed) for name, documents in train.items()}
     parts: dict[str, Rows] = {name: DocumentRows(documents, seq_len) for name, documents in train.items()}
     parts = parts or {"random": RandomDocuments(base.vocab_size, limit, len(labels))}
-    sets = {name: Spread(DocumentRows(part, seq_len), settings.eval_rows) for name, part in held_out.items()}
+    sets = {name: SubsampledRows(DocumentRows(part, seq_len), settings.eval_rows) for name, part in held_out.items()}
     settings, schedule, rows, last_row = order_rows(settings, parts)
     if not mnli:
         settings = unless_given(settings, {"eval_every": max(rows.steps_for(1), -(-schedule.steps // 10))})
@@ -96,18 +96,18 @@ def build(settings: ClassifierSettings) -> Job:
         evaluate_first=True,
         weights=weights,
         tokenizer=tokenizer if own or tokenizer is None else model.described(tokenizer, limit),
-        usage={"seq_len": limit},
+        inference_defaults={"seq_len": limit},
         fingerprints=fingerprints(settings, sources, evaluated, tokenizer),
         facts={"examples": int(counts.sum()), "labels": len(labels), **schedule.facts},
         setup_seconds=seconds,
     )
 
 
-def numbered(parts: Sequence[Examples], labels: Sequence[str]) -> Documents:
+def numbered(parts: Sequence[LabelledExamples], labels: Sequence[str]) -> Documents:
     return Documents.join([part.numbered(labels) for part in parts])
 
 
-def _labels(parts: Sequence[Examples], before: Sequence[str], settings: ClassifierSettings) -> list[str]:
+def _labels(parts: Sequence[LabelledExamples], before: Sequence[str], settings: ClassifierSettings) -> list[str]:
     """Those of the training data. Numbers may leave gaps, and a classifier of --init keeps the order of its own."""
     wanted, names = settings.num_labels, in_order(name for part in parts for name in part.names)
     if wanted is not None and "0" in (names or ["0"]) and all(map(str.isdecimal, names)):

@@ -10,11 +10,11 @@ from treadle.data.read.sources import Source, find_sources
 from treadle.recipes.encoder.classifier.build import ROW, numbered
 from treadle.recipes.encoder.classifier.objective import ClassObjective
 from treadle.recipes.encoder.inference import Bidirectional
-from treadle.recipes.encoder.labelled import Examples, read_examples
+from treadle.recipes.encoder.labelled import LabelledExamples, read_examples
 from treadle.settings.run import Settings
 
 
-class Loaded(Bidirectional):
+class LoadedClassifier(Bidirectional):
     def classify(self, texts: Sequence[str | tuple[str, str]]) -> list[dict[str, Any]]:
         """The likeliest label of each text or pair, and its probability."""
         texts = [texts] if isinstance(texts, str) else texts
@@ -33,7 +33,7 @@ class Loaded(Bidirectional):
         sets = {name: DocumentRows(part, max(ROW, settings.seq_len or 1)) for name, part in found.items()}
         return self._measure(ClassObjective(labels), sets, settings, loops)
 
-    def _read(self, source: Source, settings: Settings, labels_optional: bool = False) -> list[Examples]:
+    def _read(self, source: Source, settings: Settings, labels_optional: bool = False) -> list[LabelledExamples]:
         tokenizer, model = self.tokenizer and self._framed(), self.model
         cls_id = tokenizer.special_id("cls") if tokenizer else getattr(model.config, "cls_token_id", None)
         options = ReadOptions.of(settings, "labelled", labels_optional=labels_optional)

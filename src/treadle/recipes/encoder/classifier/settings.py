@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from treadle.models.encoder.config import EncoderModelSettings
 from treadle.recipes.encoder.settings import LAPTOP_MODEL, DocumentSettings
 from treadle.settings.optim import OptimSettings, ScheduleSettings
-from treadle.settings.values import Hidden, Share, Size, changed
+from treadle.settings.values import Hidden, Proportion, Size, changed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,11 +18,11 @@ class ClassifierSettings(DocumentSettings):
     """Default: as many as the training data has."""
     class_weights: tuple[str, ...] = ()
     """LABEL=WEIGHT for those that do not weigh 1; or `balanced`, which makes all classes count alike."""
-    label_smoothing: Share = 0.1
+    label_smoothing: Proportion = 0.1
     """The share of each target that is spread over all classes."""
-    dropout: Share = 0.0
+    dropout: Proportion = 0.0
     """Before the class head; in a Hugging Face encoder, wherever it has dropout."""
-    token_dropout: Share | None = None
+    token_dropout: Proportion | None = None
     """The share of tokens made MASK or random in training. Default: 0.2, or 0 for a Hugging Face encoder."""
     optim: OptimSettings = field(
         default_factory=lambda: OptimSettings(name="muon", beta1=0.8, momentum_warmup=300, ns_eps=1e-7)
@@ -46,4 +46,4 @@ _MNLI = {
     "schedule": {"warmup_steps": 100, "decay_fraction": 0.6},
 }
 
-PRESETS = {"classifier": ClassifierSettings(), "classifier-mnli": changed(ClassifierSettings(), _MNLI)}
+CLASSIFIER_PRESETS = {"classifier": ClassifierSettings(), "classifier-mnli": changed(ClassifierSettings(), _MNLI)}

@@ -1,0 +1,18 @@
+"""The recipe for supervised fine-tuning."""
+
+from typing import TYPE_CHECKING
+
+from treadle.recipes.base import Recipe
+from treadle.recipes.chat.settings import PRESETS, ChatSettings
+
+if TYPE_CHECKING:
+    from treadle.job import Job
+
+
+def _build(settings: ChatSettings) -> "Job":
+    from treadle.recipes.chat.build import build
+
+    return build(settings)
+
+
+CHAT = Recipe(name="chat", presets=PRESETS, build=_build)

@@ -1,0 +1,26 @@
+"""The recipe that trains an adapter to write from a frozen reader's state."""
+
+from typing import TYPE_CHECKING
+
+from treadle.recipes.base import Recipe
+from treadle.recipes.writer.settings import PRESETS, WriterSettings
+
+if TYPE_CHECKING:
+    from treadle.inference.base import LoadedModel
+    from treadle.job import Job
+    from treadle.models.folder import ModelFiles
+
+
+def _build(settings: WriterSettings) -> "Job":
+    from treadle.recipes.writer.build import build
+
+    return build(settings)
+
+
+def _load(files: "ModelFiles", device: str | None) -> "LoadedModel":
+    from treadle.recipes.writer.inference import LoadedWriter
+
+    return LoadedWriter(files, device)
+
+
+WRITER = Recipe(name="writer", presets=PRESETS, build=_build, load=_load)

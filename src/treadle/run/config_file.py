@@ -1,0 +1,54 @@
+"""Settings as a TOML or JSON file, such as a run's config.toml."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from treadle.errors import SettingsError
+from treadle.settings.migration import SETTINGS_VERSION, upgrade
+from treadle.settings.override import alternatives_of
+from treadle.settings.run import Settings
+from treadle.settings.values import flatten
+from treadle.storage.files import check_format, read_json, read_text
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The file's values, nested or dotted, for `override`. One that names no version takes today's defaults."""
+    try:
+        stored = read_json(path) if path.suffix.lower() == ".json" else tomllib.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"{path}: not valid TOML: {error}. Mend that line.") from error
+    values = {key.lower(): value for key, value in stored.items()}
+    check_format(values, SETTINGS_VERSION, path)
+    version = values.pop("format_version", SETTINGS_VERSION)
+    # What the upgrade adds comes first, so a value in one of the file's own tables replaces it.
+    return upgrade(values, version)
+
+
+def to_toml(settings: Settings) -> str:
+    """Resolved settings as a file that repeats the whole run."""
+    tables: dict[str, Any] = {"format_version": SETTINGS_VERSION}
+    for key, value in _repeatable(settings).items():
+        *sections, name = key.split(".")
+        table = tables
+        for section in sections:
+            table = table.setdefault(section, {})
+        table[name] = "none" if value is None else value  # TOML has no null
+    return tomli_w.dumps(tables)
+
+
+def _repeatable(settings: Settings) -> Mapping[str, Any]:
+    values = {}
+    for key, value in flatten(settings).items():
+        given = key in settings.given
+        if key in ("stop_after", "minutes"):
+            continue
+        if value is None and (not given or len(alternatives_of(key)) > 1):
+            continue
+        if settings.init and key.startswith("model.") and not given:
+            continue  # the architecture is that of --init
+        values[key] = value
+    return values

@@ -1,0 +1,26 @@
+"""Bringing the settings that an older version stored up to date, so that they still describe the same run."""
+
+from collections.abc import Mapping
+from typing import Any
+
+SETTINGS_VERSION = 2
+"""Of config.toml and of the definition in record.json. Raise it in a release that adds to the table below."""
+
+ADDED: dict[int, dict[str, dict[str, Any]]] = {
+    2: {},
+}
+"""By version, the settings that it added, each with the value that does what older versions did.
+
+They are listed under a preset's name, a recipe's name or "*". The more particular wins.
+"""
+
+
+def upgrade(values: Mapping[str, Any], version: int) -> dict[str, Any]:
+    """`values` are by dotted key, as `version` stored them."""
+    preset = str(values.get("recipe", "")).lower()
+    recipe = preset.partition("-")[0]
+    missing: dict[str, Any] = {}
+    for newer in range(version + 1, SETTINGS_VERSION + 1):
+        for name in ("*", recipe, preset):
+            missing |= ADDED[newer].get(name, {})
+    return missing | dict(values)
