@@ -12,11 +12,10 @@ from treadle.job import Job
 from treadle.models.base import Model
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.optim.optimizer import Optimizer
-from treadle.recipes.registry import preset
 from treadle.run.finding import find_model
 from treadle.settings.optim import RATES, OptimSettings
 from treadle.settings.run import Settings, resolved
-from treadle.settings.values import flag, flatten
+from treadle.settings.values import flatten
 
 S = TypeVar("S", bound=Settings)
 
@@ -27,8 +26,6 @@ USUAL_RATES: dict[str, dict[str, float]] = {
     "adamh": {"lr": 0.01, "adam_lr": 2.3e-3},
 }
 """For an optimizer that a recipe has no rates of its own for."""
-
-_MUON_KEYS = ("momentum", "momentum_start", "momentum_warmup", "nesterov", "ns_steps", "ns_coefficients", "ns_eps")
 
 
 def open_init(settings: Settings) -> ModelFiles | None:
@@ -82,7 +79,6 @@ def resolve_rates(optim: OptimSettings, rates: Mapping[str, Mapping[str, float]]
 def make_job(settings: Settings, steps: int, rates: Mapping[str, Mapping[str, float]], **parts: Any) -> Job:
     """Builds the optimizer, and writes what was worked out into the settings. `parts` are the other fields of Job."""
     parts["model"].adopt(parts.get("weights", {}))
-    _refuse_unused(settings, evaluates=bool(parts.get("evaluations")) or not settings.data)
     optimizer = Optimizer(resolve_rates(settings.optim, rates), settings.schedule, steps)
     chosen = replace(
         settings,
@@ -101,26 +97,3 @@ def make_job(settings: Settings, steps: int, rates: Mapping[str, Mapping[str, fl
 
 def _absolute(name: str | None) -> str | None:
     return str(Path(name).resolve()) if name and name != "bytes" and Path(name).exists() else name
-
-
-def _refuse_unused(settings: Settings, evaluates: bool) -> None:
-    """A setting that would be accepted and do nothing is as bad as a misspelt one."""
-    optim, values = settings.optim, flatten(settings)
-    # A run's config.toml gives every setting, its preset's too.
-    defaults = [flatten(other) for other in (type(settings)(), preset(settings.recipe))]
-    unused: dict[str, str] = {}
-    if optim.name in ("adamw", "adamh"):
-        unused |= {f"optim.{key}": f"{optim.name} has no Muon part" for key in _MUON_KEYS}
-    if optim.name in ("muonh", "adamh"):
-        unused["optim.weight_decay"] = f"{optim.name} keeps norms fixed and has no weight decay"
-    if settings.ema is None:
-        unused["eval_weights"] = "there is no --ema"
-    if not settings.wandb.project:
-        unused |= dict.fromkeys(("wandb.entity", "wandb.group", "wandb.tags"), "there is no --wandb.project")
-    if settings.eval_data:
-        unused["holdout"] = "there is --eval-data"
-    if not evaluates:
-        unused |= dict.fromkeys(("patience", "keep_best", "eval_rows"), "nothing is held out to evaluate on")
-    for key, reason in unused.items():
-        if key in settings.given and values[key] and all(values[key] != other[key] for other in defaults):
-            raise SettingsError(f"{flag(key)} would have no effect: {reason}. Leave it out.")

@@ -44,5 +44,8 @@ def recipe_of(settings: Settings) -> Recipe:
 
 def build(settings: Settings) -> "Job":
     from treadle.recipes.mixing import with_sources_as_data
+    from treadle.recipes.unused import refuse_unused
 
-    return recipe_of(settings).build(with_sources_as_data(settings))
+    job = recipe_of(settings).build(with_sources_as_data(settings))
+    refuse_unused(job, preset(settings.recipe))
+    return job
