@@ -1,11 +1,19 @@
-"""Writing files so that a crash leaves the old version or the new one, and reading small ones with clear errors."""
+"""Writing local files and folders safely, and reading small files with clear errors.
+
+A command that writes an output for the user takes two steps:
+
+    check_destination(out, "earlier prepared data", is_prepared)  # before the work: destroy nothing of the user's
+    with replacing(out) as scratch:  # a crash leaves no half-written output
+        ...
+"""
 
 import codecs
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -27,12 +35,41 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def check_destination(path: Path, what: str, is_own: Callable[[Path], bool]) -> None:
+    """Refuse `path` unless it is absent, an empty folder, or only what this command wrote before.
+
+    `is_own(path)` tells the last case, and may be given a file or a folder. `what` names that earlier output in the
+    message, as in "earlier prepared data".
+    """
+    if not path.exists():
+        return
+    if path.is_dir() and not os.listdir(path):
+        return
+    if not is_own(path):
+        raise InputError(f"{path} exists and holds more than {what}. Give another --out.")
+
+
+def holds_only(folder: Path, *patterns: str) -> bool:
+    """Whether this is a folder, and each name in it matches one of the patterns, such as "*.bin"."""
+    if not folder.is_dir():
+        return False
+    for name in os.listdir(folder):
+        if not any(fnmatchcase(name, pattern) for pattern in patterns):
+            return False
+    return True
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch name for a file or folder, which becomes `path` once the block has succeeded."""
+    """Write a file or folder whole or not at all.
+
+    Yields a scratch path beside `path`, where the block creates the file or folder. If the block succeeds, that
+    replaces all that was at `path`. If it fails, `path` stays as it was.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch, old = (path.with_name(f".{path.name}{suffix}") for suffix in (PARTIAL, ".old"))
-    remove(scratch)
+    scratch = path.with_name(f".{path.name}{PARTIAL}")
+    old = path.with_name(f".{path.name}.old")
+    remove(scratch)  # left by a process that was killed
     try:
         yield scratch
         if path.is_dir():  # a rename cannot replace a folder
@@ -61,11 +98,12 @@ def read_text(path: Path) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
-    marks = {
-        "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-        "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    }
-    encoding = next((name for name, starts in marks.items() if raw.startswith(starts)), "utf-8-sig")
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):  # first, because UTF-16's mark begins this one
+        encoding = "utf-32"
+    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        encoding = "utf-8-sig"
     try:
         return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
@@ -85,8 +123,8 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def check_format(stored: dict[str, Any], newest: int, place: object) -> None:
+def check_format(content: dict[str, Any], newest: int, place: object) -> None:
     """Refuse what a later treadle wrote. Something without a version is of version 1."""
-    version = stored.get("format_version", 1)
+    version = content.get("format_version", 1)
     if not isinstance(version, int) or version > newest:
         raise InputError(f"{place} has format version {version}, and this treadle reads up to {newest}. Upgrade it.")
