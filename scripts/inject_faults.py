@@ -17,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 LAYOUT, STEP, STORE = "parallel/layout.py", "step.py", "data/tokens/store.py"
 TARGETS, TEMPLATES, VALUES = "data/chat/targets.py", "data/chat/templates.py", "settings/values.py"
-WEIGH, UPDATE = "weigh(terms, scales, statistics)", "self.optimizer.update(step, done.grad_norm)"
+WEIGH, UPDATE = "weigh(terms, scales, statistics)", "self.optimizer.update(step)"
 COUNTS = "self.objective.counts(batch)"
 SINCE_START = 'next(vars(self).setdefault("steps", iter(range(10**9))))'
 ZERO_COUNTS = "choices.new_zeros(self.config.num_experts)"
@@ -58,7 +58,7 @@ FAULTS = {
     ],
     20: [(STORE, "content, tokenizer and tokenizer.fingerprint, options", "content, options")],
     21: [(STEP, "self._read(step)", f"self._read({SINCE_START})")],
-    22: [(STEP, UPDATE, f"self.optimizer.update({SINCE_START}, done.grad_norm)")],
+    22: [(STEP, UPDATE, f"self.optimizer.update({SINCE_START})")],
     23: [(LAYOUT, "partial(stream.rows, step)", "partial(stream.rows, step * self.ranks)")],
     24: [("run/checkpoints.py", "collectives.on_first_rank(self._clear_leftovers)", "self._clear_leftovers(); self.prune(keep or ())")],
     25: [(LAYOUT, "else [self.blank(read, size)]", "else [read(0, 1)]")],

@@ -79,7 +79,8 @@ class Trainer:
         if done.finite and any(done.sums.counts.values()):
             watch = Watch(self.job.settings.watch, step, self.optimizer)
             with profile_range("optimizer"), torch.no_grad():
-                self.optimizer.update(step, done.grad_norm)
+                self.optimizer.clip_gradients(done.grad_norm)
+                self.optimizer.update(step)
                 figures = self.job.model.after_step(done.sums.statistics)
                 if self.ema is not None:
                     self.ema.update()

@@ -36,7 +36,8 @@ def test_a_step_never_waits_for_the_device(family, folder):
     job.optimizer.bind(trained, specs(job.model))
     backward_on_meta(job, 0)
     assert [name for name, parameter in trained.items() if parameter.grad is None] == []
-    job.optimizer.update(0, gradient_norm=2.0)
+    job.optimizer.clip_gradients(2.0)
+    job.optimizer.update(0)
 
 
 def compile_blocks(model):

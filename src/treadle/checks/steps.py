@@ -92,7 +92,8 @@ def optimizer(subject: CheckedJob) -> CheckResult:
             for name, grad in optimizer.gradients().items():
                 grad.copy_(grads[name].roll(step))  # they differ from step to step, or momentum could not show
             with way():
-                optimizer.update(0, norm)
+                optimizer.clip_gradients(norm)
+                optimizer.update(0)
         updates.append(torch.cat([weight.flatten().cpu() for weight in optimizer.masters.values()]) - before)
     fast, slow = updates
     return measured("optimizer", distance(fast, slow), "fused and batched updates, and their definitions", UPDATES)

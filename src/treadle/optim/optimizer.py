@@ -103,11 +103,16 @@ class Optimizer:
         return float(torch.stack(list(squared_norms(self.gradients()).values())).sum()) ** 0.5
 
     @torch.no_grad()
-    def update(self, step: int, gradient_norm: float) -> None:
-        """Clip, update and project. The gradients are used as scratch space."""
-        gradients, clip = self.gradients(), self.settings.clip
-        if clip and gradient_norm > clip:
-            torch._foreach_mul_([local(grad) for grad in gradients.values()], clip / gradient_norm)
+    def clip_gradients(self, gradient_norm: float) -> None:
+        """Scale the gradients down in place if their norm, as `gradient_norm` gave it, is above `optim.clip`."""
+        limit = self.settings.clip
+        if limit and gradient_norm > limit:
+            torch._foreach_mul_([local(grad) for grad in self.gradients().values()], limit / gradient_norm)
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        """Move the parameters at the learning rates of `step`. The gradients are used as scratch space."""
+        gradients = self.gradients()
         for group in self.groups.values():
             weights, grads = [self.masters[n] for n in group.names], [gradients[n] for n in group.names]
             state = [[self.slots[name, slot] for name in group.names] for slot in group.rule.slots]

@@ -237,7 +237,8 @@ def test_spheres_keep_their_norms_for_100_steps(name):
     for step in range(100):
         for n, parameter in optimizer.parameters.items():
             parameter.grad = gradients[step % 3][n].clone()
-        optimizer.update(step, 1.0)
+        optimizer.clip_gradients(1.0)
+        optimizer.update(step)
     for n, start in before.items():
         end = optimizer.parameters[n].detach()
         assert (end.norm(dim=(-2, -1)) / start.norm(dim=(-2, -1)) - 1).abs().max() < 1e-5, n

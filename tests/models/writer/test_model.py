@@ -287,7 +287,8 @@ def test_masters_gather_steps_too_small_for_bf16(build):
     for step in range(1000):
         optimizer.clear_gradients()
         weight.grad = torch.full_like(weight, 0.25)
-        optimizer.update(step, optimizer.gradient_norm())
+        optimizer.clip_gradients(optimizer.gradient_norm())
+        optimizer.update(step)
     assert_close(optimizer.masters["w"], torch.full((2, 2), 0.99), atol=1e-4, rtol=0)
     assert weight.dtype == torch.bfloat16 and (weight < 1).all()
 
