@@ -15,8 +15,9 @@ from treadle.checks.subject import CheckedJob, longest_document, quiet
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.job import Job
 from treadle.models.base import Model
-from treadle.models.folder import BY_FILE, LoadOptions, open_model, write_model
+from treadle.models.folder import LoadOptions, write_model
 from treadle.models.placing import place
+from treadle.models.registry import BY_FILE, open_model
 from treadle.storage.files import read_json
 
 LONGEST = 512

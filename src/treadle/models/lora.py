@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from treadle.errors import InputError, SettingsError, suggestion
 from treadle.models.base import Model
-from treadle.models.folder import LoadOptions, ModelFiles, open_model
+from treadle.models.folder import LoadOptions, ModelFiles, OpenModel
 from treadle.models.low_rank import LowRank
 from treadle.models.parameters import Linear, Role, specs
 from treadle.models.weights import LazyStateDict, derived, in_dtype, model_tensors, read_file, write_file
@@ -116,7 +116,9 @@ def adapt(base: ModelFiles, adapter: Adapter, targets: Sequence[str] = ()) -> Ad
     return model
 
 
-def open_folder(folder: Path, config: Mapping[str, Any], opening: LoadOptions) -> tuple[Model, LazyStateDict]:
+def open_folder(
+    folder: Path, config: Mapping[str, Any], options: LoadOptions, open_base: OpenModel
+) -> tuple[Model, LazyStateDict]:
     """treadle's adapters, and PEFT's where they are plain LoRA."""
     about = read_json(folder / BASE_FILE) if (folder / BASE_FILE).exists() else {}
     check_format(about, FORMAT_VERSION, folder / BASE_FILE)
@@ -127,14 +129,14 @@ def open_folder(folder: Path, config: Mapping[str, Any], opening: LoadOptions) -
             f"{folder / CONFIG_FILE} is not plain LoRA on a named base{f' (it has {unusual[0]})' if unusual else ''}. "
             "Merge it with PEFT's merge_and_unload, save that, and give its folder."
         )
-    changes = {**about.get("changes", {}), **opening.changes}
+    changes = {**about.get("changes", {}), **options.changes}
     try:
-        base = open_model(locate(name, weights=True), LoadOptions(changes, opening.trust_remote_code))
+        base = open_base(locate(name, weights=True), LoadOptions(changes, options.trust_remote_code))
     except SettingsError:
         raise
     except InputError as error:
         raise InputError(f"{folder / CONFIG_FILE} names a base model that cannot be opened: {error}") from error
-    stored = {} if opening.weights_follow else read_file(folder / WEIGHTS_FILE)
+    stored = {} if options.weights_follow else read_file(folder / WEIGHTS_FILE)
     targets = [re.sub(r"^base_model\.model\.|\.lora_A\.weight$", "", key) for key in stored if ".lora_A." in key]
     alpha = config.get("lora_alpha", 8) * (rank**0.5 if config.get("use_rslora") else 1)
     model = adapt(base, Adapter(rank, alpha, name, changes), targets or config["target_modules"])
@@ -143,7 +145,7 @@ def open_folder(folder: Path, config: Mapping[str, Any], opening: LoadOptions) -
             f"{name} has other weights than when the adapter in {folder} was trained on it. "
             f"Restore them, or name their new place in {CONFIG_FILE}."
         )
-    return model, base.weights | ({} if opening.weights_follow else _from_peft(model, stored, folder))
+    return model, base.weights | ({} if options.weights_follow else _from_peft(model, stored, folder))
 
 
 def _from_peft(model: Adapted, stored: LazyStateDict, folder: Path) -> LazyStateDict:

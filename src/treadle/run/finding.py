@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from treadle.errors import InputError
-from treadle.models.folder import LoadOptions, ModelFiles, open_model
+from treadle.models.folder import LoadOptions, ModelFiles
+from treadle.models.registry import open_model
 from treadle.models.weights import LazyStateDict
 from treadle.run.checkpoint_tensors import read_shards
 from treadle.run.checkpoints import MANIFEST, PROGRESS, Checkpoints, damage

@@ -1,24 +1,25 @@
 """The dense decoder. B rows, T slots, D width. Parameter names are Llama's."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.batch import Batch
-from treadle.errors import InputError
+from treadle.errors import InputError, SettingsError
 from treadle.models.base import Flops, Output, PipelineModel, attention_flops, run_blocks
 from treadle.models.cache import Cache
 from treadle.models.decoder.config import DecoderSettings
-from treadle.models.decoder.formats import OWN_TYPE, to_transformers
+from treadle.models.decoder.formats import OWN_TYPE, from_transformers, read_config, to_transformers
+from treadle.models.folder import LoadOptions
 from treadle.models.parameters import Embedding, LayerNorm, Linear, RMSNorm, Role, constant, normal, uniform
-from treadle.models.weights import LazyStateDict, write_weights
+from treadle.models.weights import LazyStateDict, read_weights, write_weights
 from treadle.ops.attention import Mask, attend
 from treadle.ops.layers import Rotation, rotary_frequencies, rotate, swiglu
 from treadle.ops.loss import Head
@@ -193,6 +194,16 @@ class Decoder(PipelineModel):
         factor, low, high, original_length = self.config.rope_llama3
         turns = original_length * frequencies / (2 * math.pi)
         return torch.lerp(frequencies / factor, frequencies, ((turns - low) / (high - low)).clamp(0, 1))
+
+
+def open_folder(folder: Path, config: Mapping[str, Any], options: LoadOptions) -> tuple[Decoder, LazyStateDict]:
+    """Raises `Unsupported` if the configuration asks for something that this decoder does not do."""
+    try:
+        settings = read_config(config)
+    except SettingsError as error:
+        raise InputError(f"{folder / 'config.json'}: {error}") from error
+    weights = from_transformers(config["model_type"], settings, read_weights(folder))
+    return Decoder(options.adjust(settings, has_weights=bool(weights))), weights
 
 
 def _norm(config: DecoderSettings) -> nn.Module:

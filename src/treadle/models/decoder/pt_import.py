@@ -9,6 +9,7 @@ import torch
 from treadle.errors import InputError
 from treadle.models.decoder.config import DecoderSettings
 from treadle.models.decoder.model import Decoder
+from treadle.models.folder import LoadOptions
 from treadle.models.weights import LazyStateDict, derived, held
 from treadle.settings.values import changed
 
@@ -36,7 +37,7 @@ _NAMES = {
 }
 
 
-def read_pt(path: Path) -> tuple[DecoderSettings, LazyStateDict]:
+def open_pt(path: Path, options: LoadOptions) -> tuple[Decoder, LazyStateDict]:
     try:
         with torch.serialization.safe_globals([torch.torch_version.TorchVersion]):
             stored = torch.load(path, map_location="cpu", weights_only=True)
@@ -60,4 +61,4 @@ def read_pt(path: Path) -> tuple[DecoderSettings, LazyStateDict]:
         weights[name] = derived(lambda *heads: torch.cat(heads), *map(found.pop, parts))
     if extra := [name for name in found if name != "pos_idxs" and not name.endswith(".tril")]:
         raise InputError(f"{path} has the unknown weight {extra[0]}. {advice}")
-    return config, weights
+    return Decoder(options.adjust(config, has_weights=True)), weights

@@ -7,6 +7,9 @@ from treadle.errors import SettingsError
 from treadle.models.decoder.config import check_divides
 from treadle.settings.values import Amount, Count, Size
 
+MODERNBERT_ROWS = 50_432
+"""Rows of the embedding where nothing gives a size: ModernBERT's vocabulary, rounded up to a multiple of 256."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderModelSettings:

@@ -13,7 +13,7 @@ from treadle.batch import Batch
 from treadle.errors import InputError, SettingsError
 from treadle.models.base import Flops, Model, Output
 from treadle.models.cache import Cache
-from treadle.models.encoder.config import EncoderModelSettings
+from treadle.models.encoder.config import MODERNBERT_ROWS, EncoderModelSettings
 from treadle.models.folder import FORMAT_VERSION, LoadOptions
 from treadle.models.parameters import Embedding, Init, Linear, Role, Spec, constant, declare, uniform
 from treadle.models.weights import LazyStateDict, read_weights
@@ -21,7 +21,6 @@ from treadle.ops.attention import Mask, attend
 from treadle.ops.layers import Rotation, rms_norm, rotate
 from treadle.ops.loss import Head
 from treadle.ops.profiling import profile_range
-from treadle.recipes.encoder.settings import MODERNBERT_ROWS
 from treadle.settings.values import Size, changed, convert, field_types
 from treadle.storage.files import write_json
 
@@ -131,7 +130,7 @@ class Encoder(Model):
         return F.pad(-(ROTARY_BASE ** -torch.linspace(0, 1, turning, device=device)), (0, turning))
 
 
-def open_folder(folder: Path, config: Mapping[str, Any], opening: LoadOptions) -> tuple[Model, LazyStateDict]:
+def open_folder(folder: Path, config: Mapping[str, Any], options: LoadOptions) -> tuple[Model, LazyStateDict]:
     try:
         shape = changed(
             EncoderModelSettings(), {k: config[k] for k in field_types(EncoderModelSettings) if k in config}
@@ -142,7 +141,7 @@ def open_folder(folder: Path, config: Mapping[str, Any], opening: LoadOptions) -
     except SettingsError as error:
         raise InputError(f"{folder / 'config.json'}: {error}") from error
     weights = read_weights(folder)
-    return Encoder(opening.adjust(shape, bool(weights)), window, labels), weights
+    return Encoder(options.adjust(shape, bool(weights)), window, labels), weights
 
 
 def _fan_in(inputs: int) -> Init:

@@ -73,11 +73,11 @@ class HFModel(Model):
             shutil.copyfile(file, folder / file.name)
 
 
-def open_config(folder: Path, opening: LoadOptions) -> Any:
+def open_config(folder: Path, options: LoadOptions) -> Any:
     stored = read_json(folder / "config.json")
     family = stored.get("model_type")
     transformers = import_extra("transformers", "transformers", f"A model of the type {family!r}")
-    if family not in transformers.CONFIG_MAPPING and not (stored.get("auto_map") and opening.trust_remote_code):
+    if family not in transformers.CONFIG_MAPPING and not (stored.get("auto_map") and options.trust_remote_code):
         if stored.get("auto_map"):
             raise InputError(
                 f"{folder} needs Python code of its own to run. Read its .py files, and if you trust them to run on "
@@ -87,12 +87,12 @@ def open_config(folder: Path, opening: LoadOptions) -> Any:
             f"{folder / 'config.json'}: neither treadle nor transformers {transformers.__version__} knows the "
             f"model_type {family!r}. Check its spelling, or upgrade transformers."
         )
-    for key in opening.changes:
+    for key in options.changes:
         raise SettingsError(f"{flag(f'model.{key}')} cannot change a model that runs through transformers. Drop it.")
     if stored.get("quantization_config"):
         raise InputError(f"{folder} holds a quantised model, which treadle cannot use. Give the unquantised one.")
     with _explained(folder):
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=opening.trust_remote_code)
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
 
 
 def skeleton(auto_class: str, config: Any, trusted: bool) -> Any:

@@ -1,8 +1,6 @@
 """Any causal model that transformers has, behind treadle's interface. B rows, T slots, D width, V vocabulary."""
 
-import importlib
 import inspect
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +12,7 @@ from treadle.errors import InputError
 from treadle.models.base import Model, Output
 from treadle.models.cache import Cache
 from treadle.models.folder import LoadOptions
-from treadle.models.hf.base import HFModel, open_config, skeleton, stored_weights
+from treadle.models.hf.base import HFModel, skeleton, stored_weights
 from treadle.models.weights import LazyStateDict
 from treadle.ops.attention import Mask
 from treadle.ops.loss import Head
@@ -92,23 +90,12 @@ class HFCausalLM(HFModel):
         return entered[0] * self.finish[0], output
 
 
-def open_folder(folder: Path, stored: Mapping[str, Any], opening: LoadOptions) -> tuple[Model, LazyStateDict]:
-    config = open_config(folder, opening)
-    if getattr(config, "is_encoder_decoder", False):
-        raise InputError(f"{folder} is an encoder-decoder ({config.model_type}). Give a decoder or an encoder.")
-    if _is_encoder(config):
-        return importlib.import_module("treadle.models.hf.encoder").open_folder(folder, stored, opening)
-    inner = skeleton("AutoModelForCausalLM", config, opening.trust_remote_code)
+def open_causal(folder: Path, config: Any, options: LoadOptions) -> tuple[Model, LazyStateDict]:
+    inner = skeleton("AutoModelForCausalLM", config, options.trust_remote_code)
     if inner.get_output_embeddings() is None:
         raise InputError(f"{folder}: the model does not say which layer is its head. Choose another model.")
-    weights = stored_weights(inner, folder, others_allowed=opening.task_heads)
-    return HFCausalLM(inner, folder, opening.trust_remote_code), weights
-
-
-def _is_encoder(config: Any) -> bool:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
-
-    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+    weights = stored_weights(inner, folder, others_allowed=options.task_heads)
+    return HFCausalLM(inner, folder, options.trust_remote_code), weights
 
 
 def _fit(known: Tensor, finished: Tensor) -> tuple[float, float | None] | None:

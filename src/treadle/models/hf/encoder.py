@@ -1,7 +1,7 @@
 """A Hugging Face encoder, bare or with its class head. B rows, T slots, N documents, C classes."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.models.base import Model, Output
 from treadle.models.cache import Cache
 from treadle.models.folder import LoadOptions
-from treadle.models.hf.base import HFModel, open_config, skeleton, stored_weights
+from treadle.models.hf.base import HFModel, skeleton, stored_weights
 from treadle.models.parameters import Role, Spec, set_spec, specs
 from treadle.models.weights import LazyStateDict, model_tensors, read_weights
 from treadle.ops.attention import Mask, attend
@@ -126,14 +126,13 @@ class HFEncoder(HFModel):
         return described
 
 
-def open_folder(folder: Path, stored: Mapping[str, Any], opening: LoadOptions) -> tuple[Model, LazyStateDict]:
-    config = open_config(folder, opening)
+def open_encoder(folder: Path, config: Any, options: LoadOptions) -> tuple[Model, LazyStateDict]:
     classifies = any(name.endswith(CLASSIFYING) for name in config.architectures or ()) and config.num_labels > 1
-    inner = skeleton("AutoModel" + CLASSIFYING * classifies, config, opening.trust_remote_code)
+    inner = skeleton("AutoModel" + CLASSIFYING * classifies, config, options.trust_remote_code)
     if getattr(inner, "pooler", None) and not classifies and not any("pooler." in n for n in read_weights(folder)):
         inner.pooler = None  # masked-token training leaves none
     weights = stored_weights(inner, folder, others_allowed=True)
-    return HFEncoder(inner, folder, opening.trust_remote_code), weights
+    return HFEncoder(inner, folder, options.trust_remote_code), weights
 
 
 def _attention(

@@ -10,6 +10,7 @@ from treadle.models.looped.config import LoopedSettings
 from treadle.models.weights import LazyStateDict
 from treadle.settings.values import Count, changed, convert
 
+MODEL_TYPE = "dory"
 _SAME = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"),
     *("n_recurrent_loops", "sliding_window", "initializer_range", "ngpt_alpha_init"),
@@ -85,7 +86,7 @@ def write_config(c: LoopedSettings, other_keys: Mapping[str, Any]) -> dict[str, 
     types = [c.layer_type(layer) for layer in range(c.layers)]
     return {
         **other_keys,
-        "model_type": "dory",
+        "model_type": MODEL_TYPE,
         "architectures": ["DoryForCausalLM"],
         **{key: getattr(c, key) for key in _SAME},
         "max_position_embeddings": c.context_length,

@@ -202,10 +202,10 @@ class Looped(Model):
         return [*first, *list(recurrent) * (loops or self.config.n_recurrent_loops), *last]
 
 
-def open_folder(folder: Path, config: Mapping[str, Any], opening: LoadOptions) -> tuple[Looped, LazyStateDict]:
+def open_folder(folder: Path, config: Mapping[str, Any], options: LoadOptions) -> tuple[Looped, LazyStateDict]:
     settings, other_keys = looped_formats.read_config(config, folder / "config.json")
     weights = looped_formats.own_names(read_weights(folder), folder)
-    return Looped(opening.adjust(settings, bool(weights)), other_keys), weights
+    return Looped(options.adjust(settings, bool(weights)), other_keys), weights
 
 
 def _measured_axis(name: str, matrix: Tensor, usual: int) -> int:

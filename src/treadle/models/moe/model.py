@@ -250,7 +250,7 @@ def body_flops(c: MoeModelSettings, seq_len: int) -> Flops:
     return Flops(matrices + nominal, matrices + attended)
 
 
-def open_folder(folder: Path, config: Mapping[str, Any], opening: LoadOptions) -> tuple[Moe, LazyStateDict]:
+def open_folder(folder: Path, config: Mapping[str, Any], options: LoadOptions) -> tuple[Moe, LazyStateDict]:
     values = {key: value for key, value in config.items() if not _INERT.fullmatch(key)}
     if values.pop("tie_word_embeddings", False):
         raise InputError(f"{folder / 'config.json'}: this architecture has no tied head. Remove tie_word_embeddings.")
@@ -259,7 +259,7 @@ def open_folder(folder: Path, config: Mapping[str, Any], opening: LoadOptions) -
     except SettingsError as error:
         raise InputError(f"{folder / 'config.json'}: {error}") from error
     weights = read_weights(folder)
-    return Moe(opening.adjust(settings, bool(weights))), weights
+    return Moe(options.adjust(settings, bool(weights))), weights
 
 
 def _windows(config: MoeModelSettings) -> list[int | None]:

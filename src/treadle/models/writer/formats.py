@@ -6,27 +6,29 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.models.base import Model
-from treadle.models.folder import LoadOptions, open_model
+from treadle.models.folder import LoadOptions, OpenModel
 from treadle.models.weights import LazyStateDict, check_names, read_file
+from treadle.models.writer.config import PROMPT_FORMATS
 from treadle.models.writer.model import BUNDLED_READER, DESCRIPTION_FILE, WEIGHTS_FILE, Writer
 from treadle.models.writer.origin import Frozen, Origin
-from treadle.recipes.writer.data import LAYOUTS
 from treadle.storage.hub import locate
 
 
-def open_folder(folder: Path, config: Mapping[str, Any], opening: LoadOptions) -> tuple[Model, LazyStateDict]:
+def open_folder(
+    folder: Path, config: Mapping[str, Any], options: LoadOptions, open_reader: OpenModel
+) -> tuple[Model, LazyStateDict]:
     file, bundle = folder / DESCRIPTION_FILE, folder / BUNDLED_READER
     try:
         name, wanted, layout = str(config["reader"]["name"]), str(config["reader"]["sha256"]), config["layout"]
         rank, alpha = int(config["rank"]), float(config["alpha"])
-        if layout not in LAYOUTS or rank < 0:
+        if layout not in PROMPT_FORMATS or rank < 0:
             raise ValueError(f"layout {layout!r}, rank {rank}")
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{file} does not describe a writer ({error!r}). Mend or restore it.") from error
     name = str(bundle.resolve()) if bundle.exists() else name
     remedy = f"Put that reader's files in {bundle}, or its new path in {file}."
     try:
-        stored = open_model(locate(name, weights=True), LoadOptions({}, opening.trust_remote_code, task_heads=True))
+        stored = open_reader(locate(name, weights=True), LoadOptions({}, options.trust_remote_code, task_heads=True))
     except InputError as error:
         raise InputError(f"{folder} needs the reader that it was trained beside. {error} {remedy}") from error
     reader = Frozen(name, stored)
@@ -38,7 +40,7 @@ def open_folder(folder: Path, config: Mapping[str, Any], opening: LoadOptions) -
     notes = {key: config.get(key) for key in ("base", "settings")}
     model = Writer(Origin(reader=reader, rank=rank, alpha=alpha, layout=layout, notes=notes))
     weights = {f"reader.{name}": load for name, load in reader.weights.items()}
-    if not opening.weights_follow:
+    if not options.weights_follow:
         weights |= read_file(folder / WEIGHTS_FILE)
         check_names(model, weights, folder)
     return model, weights

@@ -1,0 +1,93 @@
+"""Every architecture that treadle can open, and `open_model`, which picks one for a folder.
+
+To add an architecture, give its folder an `open_folder` function, and list that in BY_MODEL_TYPE.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import InputError, notice
+from treadle.models import lora
+from treadle.models.base import Model
+from treadle.models.decoder import model as decoder
+from treadle.models.decoder.formats import Unsupported
+from treadle.models.decoder.pt_import import open_pt
+from treadle.models.encoder import model as encoder
+from treadle.models.folder import FORMAT_VERSION, LoadOptions, ModelFiles, read_inference_defaults, read_tokenizer
+from treadle.models.hf import formats as hf
+from treadle.models.looped import model as looped
+from treadle.models.moe import model as moe
+from treadle.models.weights import LazyStateDict, check_names, model_tensors
+from treadle.models.writer import formats as writer
+from treadle.storage.files import check_format, read_json
+
+OpenFolder = Callable[[Path, Mapping[str, Any], LoadOptions], tuple[Model, LazyStateDict]]
+"""From a folder and its parsed configuration to the model, and its weights under the model's own names."""
+
+BY_MODEL_TYPE: dict[str, OpenFolder] = {
+    "gpt2": decoder.open_folder,
+    "llama": decoder.open_folder,
+    "mistral": decoder.open_folder,
+    "qwen2": decoder.open_folder,
+    "qwen3": decoder.open_folder,
+    "treadle_decoder": decoder.open_folder,
+    "grug_moe": moe.open_folder,
+    "dory": looped.open_folder,
+    "kbert": encoder.open_folder,
+}
+"""By the model_type in config.json. Any other type runs through transformers."""
+
+
+def open_model(path: Path, options: LoadOptions | None = None) -> ModelFiles:
+    """A model folder or a .pt file."""
+    options = options or LoadOptions()
+    if path.is_file():
+        model, weights = open_pt(path, options)
+        files = ModelFiles(model, weights, path=path)
+    else:
+        inference_defaults = read_inference_defaults(path)
+        tokenizer = read_tokenizer(path)
+        model, weights = _open_architecture(path, options)
+        files = ModelFiles(model, weights, tokenizer, inference_defaults, path)
+    if options.task_heads:
+        known = model_tensors(model)
+        files = replace(files, weights={name: read for name, read in weights.items() if name in known})
+    if files.weights and not model.borrowed():
+        check_names(model, files.weights, path)
+    return files
+
+
+BY_FILE: dict[str, OpenFolder] = {
+    lora.CONFIG_FILE: partial(lora.open_folder, open_base=open_model),
+    writer.DESCRIPTION_FILE: partial(writer.open_folder, open_reader=open_model),
+}
+"""Models that are built on another one, by the file that describes them in place of a config.json."""
+
+
+def _open_architecture(folder: Path, options: LoadOptions) -> tuple[Model, LazyStateDict]:
+    for name, open_folder in BY_FILE.items():
+        if (folder / name).exists():
+            return open_folder(folder, _read_config(folder / name), options)
+
+    file = folder / "config.json"
+    if not file.exists():
+        raise InputError(f"{folder} has no config.json. Give a run folder, a checkpoint, a model folder or a Hub name.")
+    config = _read_config(file)
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str):
+        raise InputError(f'{file} has no model_type. Add one, such as "llama".')
+    if model_type in BY_MODEL_TYPE:
+        try:
+            return BY_MODEL_TYPE[model_type](folder, config, options)
+        except Unsupported as error:
+            notice(f"{file} asks for {error}, which treadle's own decoder lacks, so it runs through transformers.")
+    return hf.open_folder(folder, options)
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    config = read_json(file)
+    check_format(config, FORMAT_VERSION, file)
+    return config
