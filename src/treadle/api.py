@@ -18,7 +18,7 @@ from treadle.job import Job
 from treadle.models.folder import DEFAULTS_FILE, LoadOptions, ModelFiles, write_model
 from treadle.models.weights import in_dtype
 from treadle.parallel import launch
-from treadle.parallel.layout import make_layout
+from treadle.parallel.choose import check_job
 from treadle.recipes import registry
 from treadle.recipes.loading import load_settings
 from treadle.run.finding import Which, find_model
@@ -75,7 +75,7 @@ def _train_in(out: Path, recipe: object, settings: Settings) -> dict[str, Any]:
     job = recipe if isinstance(recipe, Job) else registry.build(settings)
     if launch.needs_launcher(settings):
         # Whatever can be refused is refused here: once, and before any process starts.
-        make_layout(job.settings, job.model, job.objective)
+        check_job(job)
         RunFolder(out, job).check()
         RunFolder(out, job).check_free()
         launch.launch(settings, "train")

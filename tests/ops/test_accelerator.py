@@ -6,9 +6,9 @@ from torch._dynamo.testing import CompileCounter
 
 from ops.test_ops import draw, packed
 from treadle.models.parameters import specs
+from treadle.objectives.model_with_loss import ModelWithLoss
 from treadle.ops import attention
 from treadle.ops.twins import slow_twins
-from treadle.parallel.layout import ModelWithLoss
 from treadle.step import Trainer
 
 from support import families, relative_error

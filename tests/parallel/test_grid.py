@@ -7,8 +7,9 @@ from unittest import mock
 
 import pytest
 
-from treadle.parallel.grid import Grid, make_grid
+from treadle.parallel.grid import Grid
 from treadle.parallel.microbatch import state_bytes
+from treadle.parallel.refusals import make_grid
 from treadle.settings.layout import LayoutSettings
 
 from support import job, refused, story

@@ -20,11 +20,11 @@ from treadle.models.placing import starting_values
 from treadle.ops.twins import slow_twins
 from treadle.optim import rules
 from treadle.optim.optimizer import HIDDEN
-from treadle.parallel import all_reduce as copies
+from treadle.parallel import all_reduce
 from treadle.parallel.all_reduce import GradientAllReduce
 from treadle.run.checkpoint_tensors import load_shards, read_shards
 from treadle.run.checkpoints import Checkpoints
-from treadle.step import Trainer
+from treadle.step import Trainer, accumulate_gradients
 
 from support import assert_identical, job, moe_case
 from support.forking import Processes, join
@@ -153,17 +153,17 @@ def check_golden(variant=None, **changes):
 def check_not_finite(layout):
     """A NaN in one rank's own gradient, after which no loss shows it."""
     trainer = Trainer(small_job("moe", layout=layout))
-    before, run = {name: collectives.local(t).clone() for name, t in trainer.state().items()}, trainer.layout.run
+    before = {name: collectives.local(tensor).clone() for name, tensor in trainer.state().items()}
 
     def poisoned(*arguments):
-        totals = run(*arguments)
+        totals = accumulate_gradients(*arguments)
         stack = next(grad for grad in trainer.optimizer.gradients().values() if grad.ndim == 3)
         if collectives.rank() == collectives.ranks() - 1:
             collectives.local(stack)[0, 0, 0] = torch.nan
         return totals
 
-    trainer.layout.run = poisoned
-    assert not trainer.step(0).finite
+    with mock.patch("treadle.step.accumulate_gradients", poisoned):
+        assert not trainer.step(0).finite
     assert_identical({name: collectives.local(tensor) for name, tensor in trainer.state().items()}, before)
 
 
@@ -213,7 +213,7 @@ def check_sending_early(alone):
 
     with (
         slow_twins(),
-        mock.patch.object(copies, "BUCKET_BYTES", 2048),
+        mock.patch.object(all_reduce, "BUCKET_BYTES", 2048),
         mock.patch.object(GradientAllReduce, "add_up", noting),
     ):
         check_against_one_process(alone, "early", "dense", micro_rows=2)

@@ -16,6 +16,7 @@ from treadle.analysis.layouts import place
 from treadle.models.parameters import specs
 from treadle.ops import attention, loss
 from treadle.parallel import sharded
+from treadle.step import accumulate_gradients
 
 from support import job
 
@@ -56,9 +57,9 @@ def tracked_peak(job):
         with FakeTensorMode(allow_non_fake_inputs=True):
             job.model.to_empty(device="cpu")
             job.optimizer.bind(dict(job.model.named_parameters()), roles)
-            tracker = FSDPMemTracker(layout.task)
+            tracker = FSDPMemTracker(layout.model_with_loss)
             with tracker:
-                layout.run([batch], {"cross_entropy": 1.0}, job.optimizer)
+                accumulate_gradients(layout, job.optimizer, [batch], {"cross_entropy": 1.0})
     dist.destroy_process_group()
     state = sum(4 * slot.to_local().numel() for slot in job.optimizer.slots.values())
     return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"] + state

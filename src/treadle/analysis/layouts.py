@@ -11,8 +11,9 @@ from treadle.analysis.memory import Sizes, rank_memory
 from treadle.errors import SettingsError
 from treadle.job import Job
 from treadle.ops import device as devices
-from treadle.parallel.grid import AXES, Grid, make_grid
+from treadle.parallel.grid import AXES, Grid
 from treadle.parallel.microbatch import Microbatching, choose_microbatching, state_bytes
+from treadle.parallel.refusals import find_problem, make_grid
 from treadle.settings.layout import LayoutSettings
 from treadle.settings.run import ShapedSettings
 
@@ -141,5 +142,5 @@ def _layouts(job: Job, ranks: int) -> Iterator[LayoutSettings]:
         for schedule in ("1f1b", "zero-bubble", "dualpipe-v") if pipeline > 1 else ("1f1b",):
             layout = LayoutSettings(shard=shard, expert=expert, pipeline=pipeline, schedule=schedule)
             within = useful and expert <= GPUS_A_MACHINE and pipeline <= DEEPEST_PIPELINE
-            if within and Grid(layout, ranks, job.model).problem(job.settings) is None:
+            if within and find_problem(Grid(layout, ranks, job.model), job.settings) is None:
                 yield layout

@@ -19,7 +19,7 @@ from treadle.errors import SettingsError, notice
 from treadle.job import Job
 from treadle.ops import device as devices
 from treadle.parallel import launch
-from treadle.parallel.layout import make_layout
+from treadle.parallel.choose import check_job
 from treadle.settings.override import override
 from treadle.settings.run import Settings
 from treadle.settings.values import flatten
@@ -169,7 +169,7 @@ def _chosen_by_ranks(settings: Settings, build: Build, free_depth: bool) -> dict
     # About what it takes a rank to start, which happens twice.
     starting = time.time() - psutil.Process().create_time()
     job = trial_job(settings, build)
-    make_layout(job.settings, job.model, job.objective)  # refuses what it can before any process starts
+    check_job(job)  # refuses what it can before any process starts
     with tempfile.TemporaryDirectory() as scratch:
         quiet = {"checkpoints": None, "push_to": None, "wandb.project": None, "wandb.entity": None, "save": True}
         minutes = settings.minutes - min(3 * min(starting, 5) / 60, settings.minutes / 4)

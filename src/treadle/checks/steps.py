@@ -9,10 +9,10 @@ from torch import Tensor
 
 from treadle.checks.lines import UPDATES, CheckResult, compared, distance, measured, skipped
 from treadle.checks.subject import CheckedJob
+from treadle.objectives.totals import add
 from treadle.ops import device as devices
 from treadle.ops.cpu.workers import Workers
 from treadle.ops.twins import slow_twins
-from treadle.parallel.layout import add
 from treadle.parallel.microbatch import can_work_side_by_side
 from treadle.step import Trainer
 
@@ -29,7 +29,7 @@ def gradients(subject: CheckedJob) -> Iterator[CheckResult]:
     # A lone row can still be cut between its documents.
     tokens = None if group or subject.stream.size(0) > 1 else max(1, subject.width // 3)
     layout.micro = replace(layout.micro, rows=group or 1, tokens=tokens)
-    if (count := len(layout.read(subject.stream, 0).batches)) == 1:
+    if (count := len(layout.microbatches(subject.stream, 0))) == 1:
         yield skipped("microbatches", "a step is too small to be cut")
     else:
         if layout.micro.workers == 1 and can_work_side_by_side(layout.model, layout.settings, layout.device):

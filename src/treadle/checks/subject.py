@@ -21,7 +21,7 @@ from treadle.models.parameters import specs
 from treadle.models.placing import place, starting_values
 from treadle.models.weights import LazyStateDict, model_tensors
 from treadle.ops import device as devices
-from treadle.parallel.grid import make_grid
+from treadle.parallel.refusals import make_grid
 from treadle.seeds import torch_generator
 from treadle.settings.run import Settings
 

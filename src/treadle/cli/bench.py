@@ -38,7 +38,7 @@ def main(words: list[str]) -> None:
     from treadle import collectives
     from treadle.analysis.bench import bench, narrow_parameters
     from treadle.parallel import launch
-    from treadle.parallel.layout import make_layout
+    from treadle.parallel.choose import check_job
     from treadle.recipes import registry
 
     job = registry.build(settings)
@@ -47,7 +47,7 @@ def main(words: list[str]) -> None:
     if options.bf16_parameters:
         narrow_parameters(job)
     if launch.needs_launcher(settings):
-        make_layout(job.settings, job.model, job.objective)  # refuses before any process starts
+        check_job(job)  # refuses before any process starts
         own = [f"--warmup={options.warmup}", *[f"--steps={steps}"] * typed]
         switches = {"--bf16-parameters": options.bf16_parameters, "--json": options.json}
         return launch.launch(settings, "bench", *own, *(flag for flag, on in switches.items() if on))

@@ -23,7 +23,8 @@ class Bucket(NamedTuple):
 class GradientAllReduce:
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         """Every rank calls this with the trained parameters that it holds."""
-        self.parameters, self.buckets = parameters, list(_buckets(parameters))
+        self.parameters = parameters
+        self.buckets = list(_buckets(parameters))
         self._sent: list[tuple[Any, Tensor, list[Tensor]]] = []
 
     @contextmanager
@@ -66,23 +67,38 @@ class GradientAllReduce:
 
 def _buckets(parameters: Mapping[str, Tensor]) -> Iterator[Bucket]:
     """Copies are found by asking who holds what, which covers replicas, experts and a pipeline's tied ends alike."""
-    own = [(name, rows) for name, p in reversed(list(parameters.items())) if (rows := collectives.local_rows(p))]
-    holders, names = defaultdict(list), defaultdict(list)
+    own = []
+    for name, parameter in reversed(list(parameters.items())):  # the order in which gradients become complete
+        rows = collectives.local_rows(parameter)
+        if rows:
+            own.append((name, rows))
+    holders = defaultdict(list)
     for rank, parts in enumerate(collectives.gather(own)):
         for part in parts:
             holders[part].append(rank)
-    for part, found in holders.items():
-        names[tuple(found)].append(part[0])
-    for ranks in sorted(ranks for ranks in names if len(ranks) > 1):
+    names = defaultdict(list)
+    for (name, _), holding in holders.items():
+        names[tuple(holding)].append(name)
+    for ranks in sorted(names):
+        if len(ranks) == 1:
+            continue
+        # Every rank must take part in making a group, member or not.
         group = None if len(ranks) == collectives.ranks() else dist.new_group(list(ranks))
-        small, size = [], 0
-        for name in names[ranks] if collectives.rank() in ranks else ():
-            if (nbytes := collectives.local(parameters[name]).nbytes) >= BUCKET_BYTES:
-                yield Bucket(group, [name])
-                continue
-            small.append(name)
-            if (size := size + nbytes) >= BUCKET_BYTES:
-                yield Bucket(group, small)
-                small, size = [], 0
-        if small:
+        if collectives.rank() in ranks:
+            yield from _filled(group, {name: collectives.local(parameters[name]).nbytes for name in names[ranks]})
+
+
+def _filled(group: collectives.Group, nbytes: Mapping[str, int]) -> Iterator[Bucket]:
+    small: list[str] = []
+    filled = 0
+    for name, size in nbytes.items():
+        if size >= BUCKET_BYTES:
+            yield Bucket(group, [name])
+            continue
+        small.append(name)
+        filled += size
+        if filled >= BUCKET_BYTES:
             yield Bucket(group, small)
+            small, filled = [], 0
+    if small:
+        yield Bucket(group, small)

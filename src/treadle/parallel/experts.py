@@ -21,45 +21,47 @@ class Dispatch:
     """Stands in for the `forward` of routed experts, whose weights are then cut by expert over the group."""
 
     def __init__(self, experts: nn.Module, group: dist.ProcessGroup, transport: str) -> None:
-        self.experts, self.group = experts, group
+        self.experts = experts
+        self.group = group
         self.transport = self._ring if transport == "ring" else self._all_to_all
         self.count = len(next(experts.parameters())) // group.size()
         self.first = group.rank() * self.count
         self.plain = copy.deepcopy(experts).to("meta")
 
     @torch.compiler.disable
-    def __call__(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        """x [N, D]; choices, weights [N, K] -> [N, D]"""
-        return self.transport(x, choices, weights)
+    def __call__(self, x: Tensor, choices: Tensor, gates: Tensor) -> Tensor:
+        """x [N, D]; choices, gates [N, K] -> [N, D]"""
+        return self.transport(x, choices, gates)
 
-    def _own_experts(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    def _own_experts(self, x: Tensor, choices: Tensor, gates: Tensor) -> Tensor:
         choices = choices - self.first
         choices = choices.where((choices >= 0) & (choices < self.count), NONE)
         own = {name: stack.to_local() for name, stack in self.experts.named_parameters()}  # type: ignore[attr-defined]
-        return torch.func.functional_call(self.plain, own, (x, choices, weights))
+        return torch.func.functional_call(self.plain, own, (x, choices, gates))
 
-    def _all_to_all(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    def _all_to_all(self, x: Tensor, choices: Tensor, gates: Tensor) -> Tensor:
         """A token goes once to each rank that has any of its experts."""
         size = self.group.size()
         with profile_range("experts/dispatch"):
             owners = choices.div(self.count, rounding_mode="floor")  # NONE stays negative
             wanted = (owners == torch.arange(size, device=x.device)[:, None, None]).any(-1)  # [X, N]
-            tokens, sent = wanted.nonzero()[:, 1], wanted.sum(1)
+            tokens = wanted.nonzero()[:, 1]
+            sent = wanted.sum(1)  # [X]
             received = kept(lambda: self._trade([1] * size, [1] * size, sent))
             there = partial(self._trade, sent.tolist(), received.tolist())
             back = partial(self._trade, received.tolist(), sent.tolist())
-            arrived = _Travel.apply(there, back, *(values.index_select(0, tokens) for values in (x, choices, weights)))
+            arrived = _Travel.apply(there, back, *(values.index_select(0, tokens) for values in (x, choices, gates)))
         results = self._own_experts(*arrived)
         with profile_range("experts/combine"):
             (results,) = _Travel.apply(back, there, results)
             return results.new_zeros(x.shape).index_add(0, tokens, results)
 
-    def _ring(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    def _ring(self, x: Tensor, choices: Tensor, gates: Tensor) -> Tensor:
         """Every token goes to every rank. Sizes do not depend on the routing."""
         with profile_range("experts/dispatch"):
             longest = kept(lambda: int(self._gather(choices.new_tensor([len(x)])).max()))
             padding = (0, 0, 0, longest - len(x))
-            padded = F.pad(x, padding), F.pad(choices, padding, value=NONE), F.pad(weights, padding)
+            padded = F.pad(x, padding), F.pad(choices, padding, value=NONE), F.pad(gates, padding)
             arrived = _Travel.apply(self._gather, self._scatter_sums, *padded)
         results = self._own_experts(*arrived)
         with profile_range("experts/combine"):
@@ -77,7 +79,8 @@ class Dispatch:
 
     def _scatter_sums(self, rows: Tensor) -> Tensor:
         parts = list(rows.contiguous().chunk(self.group.size()))
-        dist.reduce_scatter(own := torch.empty_like(parts[0]), parts, group=self.group)
+        own = torch.empty_like(parts[0])
+        dist.reduce_scatter(own, parts, group=self.group)
         return own
 
 

@@ -5,7 +5,7 @@ import sys
 import time
 import traceback
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from treadle.errors import RunFailed, TreadleError
 from treadle.storage.files import read_json, write_json
@@ -15,11 +15,21 @@ REPORTS = "TREADLE_FAILURES"
 PATIENCE_SECONDS = 3
 
 
+class Failure(NamedTuple):
+    error: TreadleError
+    lasting: bool
+    """It would come again after a restart."""
+
+
 def fail(error: Exception) -> NoReturn:
     """A normal exit would wait for the other ranks, which wait for this one."""
-    rank, status = int(os.environ["RANK"]), getattr(error, "exit_status", 1)
+    rank = int(os.environ["RANK"])
+    status = getattr(error, "exit_status", 1)
     foreseen = isinstance(error, TreadleError | OSError)
-    text = str(error) if foreseen else f"Rank {rank} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
+    if foreseen:
+        text = str(error)
+    else:
+        text = f"Rank {rank} failed:\n" + "".join(traceback.format_exception(error)).rstrip()
     if REPORTS in os.environ:
         report = {"text": text, "status": status, "lasting": isinstance(error, TreadleError)}
         write_json(Path(os.environ[REPORTS]) / f"{time.time_ns()}-{rank}.json", report)
@@ -31,11 +41,12 @@ def fail(error: Exception) -> NoReturn:
     os._exit(status)
 
 
-def first_failure(folder: Path) -> tuple[TreadleError, bool] | None:
-    """The earliest error that a rank reported, and whether it would come again after a restart."""
-    for file in sorted(folder.glob("[0-9]*.json"))[:1]:
-        report = read_json(file)
-        error = RunFailed(report["text"])
-        error.exit_status = report["status"]
-        return error, report["lasting"]
-    return None
+def first_failure(folder: Path) -> Failure | None:
+    """The earliest error that a rank reported."""
+    earliest = min(folder.glob("[0-9]*.json"), default=None)
+    if earliest is None:
+        return None
+    report = read_json(earliest)
+    error = RunFailed(report["text"])
+    error.exit_status = report["status"]
+    return Failure(error, report["lasting"])

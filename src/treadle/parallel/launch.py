@@ -19,9 +19,9 @@ import psutil
 import torch.distributed as dist
 
 from treadle import collectives
-from treadle.errors import RunFailed, SettingsError, TreadleError, notice
+from treadle.errors import RunFailed, SettingsError, notice
 from treadle.ops import device as devices
-from treadle.parallel.failure import REPORTS, first_failure
+from treadle.parallel.failure import REPORTS, Failure, first_failure
 from treadle.settings.run import Settings
 from treadle.settings.values import flatten
 from treadle.storage.files import write_json
@@ -35,6 +35,8 @@ WAITING = timedelta(hours=2)
 """How long they wait for each other after that."""
 SAVING_SECONDS = 1800
 """How long the launcher lets them save after a signal."""
+
+_PR_SET_PDEATHSIG = 1
 
 _joined = ExitStack()
 atexit.register(_joined.close)
@@ -57,7 +59,7 @@ def join(settings: Settings) -> None:
         _check_torchrun(settings)
     elif sys.platform == "linux":
         # A rank that outlived a killed launcher would go on training, and hold the run folder.
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != int(os.environ[_LAUNCHER]):
             os._exit(1)
     store, rank, ranks = next(dist.rendezvous("env://", timeout=PREPARING))
@@ -74,7 +76,8 @@ def leave() -> None:
 
 
 def _check_torchrun(settings: Settings) -> None:
-    if settings.ranks not in (1, ranks := int(os.environ["WORLD_SIZE"])):
+    ranks = int(os.environ["WORLD_SIZE"])
+    if settings.ranks not in (1, ranks):
         raise SettingsError(f"--ranks is {settings.ranks}, and torchrun started {ranks}. Leave out --ranks.")
     if settings.max_restarts > int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
         raise SettingsError("Under torchrun, only torchrun can restart ranks. Put --max-restarts before -m treadle.")
@@ -86,7 +89,8 @@ def _meet(store: dist.Store, rank: int, ranks: int) -> str:
     torchrun keeps its store over a restart, and ranks that found the old addresses in it would call the dead.
     """
     if rank == 0:
-        store.set("treadle/attempt", attempt := uuid.uuid4().hex)
+        attempt = uuid.uuid4().hex
+        store.set("treadle/attempt", attempt)
         store.wait([f"{attempt}/{other}" for other in range(1, ranks)], PREPARING)
         store.set(f"{attempt}/all", "")
         return attempt
@@ -107,13 +111,12 @@ def launch(settings: Settings, *command: str) -> None:
             failure = _attempt(settings, command, Path(folder))
         if failure is None:
             return
-        error, lasting = failure
-        if lasting or not restarts_left:
-            raise error
-        notice(f"{error}\nRestarting; {restarts_left - 1} more restarts are allowed after this one.")
+        if failure.lasting or not restarts_left:
+            raise failure.error
+        notice(f"{failure.error}\nRestarting; {restarts_left - 1} more restarts are allowed after this one.")
 
 
-def _attempt(settings: Settings, command: tuple[str, ...], folder: Path) -> tuple[TreadleError, bool] | None:
+def _attempt(settings: Settings, command: tuple[str, ...], folder: Path) -> Failure | None:
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -138,23 +141,26 @@ def _attempt(settings: Settings, command: tuple[str, ...], folder: Path) -> tupl
                 "-m", "treadle", command[0], str(folder / "settings.json"), *command[1:]
             )
         except SignalException:  # the ranks got the signal too, and have saved, or said why not
-            return failure if (failure := first_failure(folder)) and failure[1] else None
+            failure = first_failure(folder)
+            return failure if failure is not None and failure.lasting else None
         except ChildFailedError as error:
             return _cause(error.failures, folder)
     return None
 
 
-def _cause(failures: dict[int, Any], folder: Path) -> tuple[TreadleError, bool]:
+def _cause(failures: dict[int, Any], folder: Path) -> Failure:
     """A rank that was killed comes first, as all that the others report is that they lost it."""
     killed = {rank: -failure.exitcode for rank, failure in failures.items() if failure.exitcode < 0}
+    # The launcher ends the survivors with SIGTERM, and a backend aborts when it loses a peer.
+    from_outside = [rank for rank, number in killed.items() if number not in (signal.SIGTERM, signal.SIGABRT)]
     reported = first_failure(folder)
-    if reported and (reported[1] or not set(killed.values()) - {signal.SIGTERM, signal.SIGABRT}):
+    if reported is not None and (reported.lasting or not from_outside):
         return reported
-    rank = min(failures, key=lambda rank: (killed.get(rank) in (None, signal.SIGTERM, signal.SIGABRT), rank))
+    rank = min(from_outside or failures)
     if rank not in killed:
-        return RunFailed(f"Rank {rank} ended with status {failures[rank].exitcode}."), False
+        return Failure(RunFailed(f"Rank {rank} ended with status {failures[rank].exitcode}."), lasting=False)
     hint = " The system does that when memory runs out." if killed[rank] == signal.SIGKILL else ""
-    return RunFailed(f"Rank {rank} was killed by {signal.Signals(killed[rank]).name}.{hint}"), False
+    return Failure(RunFailed(f"Rank {rank} was killed by {signal.Signals(killed[rank]).name}.{hint}"), lasting=False)
 
 
 @contextmanager
@@ -166,11 +172,13 @@ def _as_launcher(settings: Settings, folder: Path) -> Iterator[None]:
             child.send_signal(number)
 
     numbers = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-    environment, handlers = dict(os.environ), {number: signal.getsignal(number) for number in numbers}
+    environment = dict(os.environ)
+    handlers = {number: signal.getsignal(number) for number in numbers}
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
     signal.signal(signal.SIGUSR1, forward_signal)
     os.environ.update({_LAUNCHER: str(os.getpid()), REPORTS: str(folder), _HEARD: "1"})
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (psutil.cpu_count(logical=False) or 1) // settings.ranks)))
+    cores = psutil.cpu_count(logical=False) or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // settings.ranks)))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SAVING_SECONDS))
     try:
         yield

@@ -13,10 +13,11 @@ from torch.distributed import pipelining
 
 from treadle.batch import PADDING, Batch
 from treadle.models.base import Output, PipelineModel, run_blocks
+from treadle.objectives.totals import add, microbatch_loss, statistic_sums
 from treadle.ops import device as devices
 from treadle.ops.profiling import profile_range
 from treadle.optim.optimizer import Optimizer
-from treadle.parallel.layout import Read, add, as_sums, weigh
+from treadle.parallel.microbatch import Read
 from treadle.parallel.sharded import Sharded
 
 Carried = tuple[Tensor, ...]
@@ -28,8 +29,11 @@ class Stage(nn.Module):
 
     def __init__(self, layout: "Pipelined", index: int) -> None:
         super().__init__()
-        self.layout, self.index, self.blocks = layout, index, layout.grid.blocks(index)
-        self.first, self.last = index == 0, index == layout.settings.layout.stages - 1
+        self.layout = layout
+        self.index = index
+        self.blocks = layout.grid.blocks(index)
+        self.first = index == 0
+        self.last = index == layout.settings.layout.stages - 1
         self.own = nn.ModuleList(layout.grid.modules(index))
 
     def forward(self, *carried: Tensor, number: Tensor) -> Any:
@@ -38,22 +42,25 @@ class Stage(nn.Module):
         assert isinstance(model, PipelineModel)
         batch = layout.batches[int(number)]
         with devices.autocast(layout.device, layout.settings.precision):
-            x, penalty = (model.enter(batch), batch.weights.new_zeros(())) if self.first else carried
+            if self.first:
+                carried = model.enter(batch), batch.weights.new_zeros(())
+            x, penalty = carried
             output = run_blocks(self.blocks, Output(x, {}, penalty.clone()), model.context(batch, None))
             if not self.last:
-                add(layout.totals, as_sums(output.statistics))
+                add(layout.totals, statistic_sums(output.statistics))
                 return output.hidden, output.penalty
             output = output._replace(hidden=model.leave(output.hidden))
             with profile_range("loss"):
-                if not layout.task.training:
+                if not layout.model_with_loss.training:
                     return layout.objective.measure(model, batch, output)
                 terms = layout.objective.terms(model, batch, output)
-        loss, sums = weigh(terms, layout.scales, output.statistics)
+        loss, sums = microbatch_loss(terms, layout.scales, output.statistics)
         add(layout.totals, sums)
         return loss + 0 * penalty  # each input owes the stage before it a gradient
 
 
 class Pipelined(Sharded):
+    pipelined = True
     # What the stages work on, and what they report.
     batches: list[Batch]
     scales: Mapping[str, float]
@@ -75,14 +82,19 @@ class Pipelined(Sharded):
             batch = read(first, min(first + rows, stop)) if first < stop else self.blank(read, size)
             yield _padded(batch, rows, self.settings.seq_len)
 
-    def run(self, batches: list[Batch], scales: Mapping[str, float], optimizer: Optimizer) -> dict[str, Any]:
+    def run_pipeline(self, batches: list[Batch], scales: Mapping[str, float], optimizer: Optimizer) -> dict[str, Any]:
         batches = [batch.to(self.device) for batch in batches]
-        if self._planned != (plan := (len(batches), batches[0].tokens.shape)):
-            self.schedule, self._planned = self._schedule(batches), plan
-        self.batches, self.scales, self.totals = batches, scales, {}
+        plan = len(batches), batches[0].tokens.shape
+        if plan != self._planned:
+            self.schedule = self._schedule(batches)
+            self._planned = plan
+        self.batches = batches
+        self.scales = scales
+        self.totals = {}
         optimizer.gradients()  # zeros to add to: a gradient that was put off would bring strides of its own
         numbers = torch.arange(len(batches))
-        self.schedule.step(*[numbers] * self.stages[0].first, number=numbers, target=numbers, return_outputs=False)
+        inputs = [numbers] if self.stages[0].first else []
+        self.schedule.step(*inputs, number=numbers, target=numbers, return_outputs=False)
         self.reshard()
         return self.totals
 
@@ -94,6 +106,7 @@ class Pipelined(Sharded):
         self.set_training(True)
         # Without a way of its own to put weight gradients off, a stage takes them with the input's.
         splits = self.grid.splits_backward(self.micro.recompute != "none")
+        loss = batches[0].weights.new_zeros(())
         stages = [
             pipelining.PipelineStage(
                 stage,
@@ -101,7 +114,7 @@ class Pipelined(Sharded):
                 self.settings.layout.stages,
                 self.device,
                 input_args=torch.arange(1) if stage.first else _examples(ends[stage.index - 1]),
-                output_args=_examples([batches[0].weights.new_zeros(())] if stage.last else ends[stage.index]),
+                output_args=_examples([loss] if stage.last else ends[stage.index]),
                 group=self.mesh.get_group("pipeline"),
                 dw_builder=None if splits else lambda: lambda: None,
             )
@@ -114,7 +127,8 @@ class Pipelined(Sharded):
 
     def _walk(self, batch: Batch) -> tuple[dict[str, Tensor], dict[int, Carried]]:
         """Forward only, which the schedules cannot all do. Gives any measures, and the stages' outputs seen here."""
-        self.batches, self.totals = [batch], {}
+        self.batches = [batch]
+        self.totals = {}
         ends: dict[int, Any] = {-1: ()}
         for stage in self.stages:
             if stage.index - 1 not in ends:
@@ -157,8 +171,8 @@ def _examples(tensors: Iterable[Tensor]) -> Carried:
     return tuple(tensor.new_empty(tensor.shape).requires_grad_() for tensor in tensors)
 
 
-def _padded(batch: Batch, rows: int, slots: int) -> Batch:
-    margins = (0, slots - batch.tokens.shape[1], 0, rows - len(batch))
+def _padded(batch: Batch, rows: int, seq_len: int) -> Batch:
+    margins = (0, seq_len - batch.tokens.shape[1], 0, rows - len(batch))
     assert min(margins) >= 0, "a row is longer than --seq-len"
     if not any(margins):
         return batch

@@ -1,6 +1,6 @@
 """The layout in which a rank holds a part of each layer: some of its experts, some rows of its weights, or both.
 
-FSDP sums gradients over the shards. `copies.py` sums them over whatever replicas there are, once a step.
+FSDP sums gradients over the shards. `all_reduce.py` sums them over whatever replicas there are, once a step.
 """
 
 import itertools
@@ -24,41 +24,49 @@ from treadle.models.weights import LazyStateDict, model_tensors
 from treadle.ops.cpu.heap import return_freed_memory
 from treadle.parallel.experts import Dispatch
 from treadle.parallel.grid import AXES
-from treadle.parallel.layout import Layout, Read
+from treadle.parallel.layout import Layout
+from treadle.parallel.microbatch import Read
 
 
 class Sharded(Layout):
     def roots(self) -> Sequence[tuple[nn.Module, Sequence[nn.Module]]]:
         """The modules that this rank calls, each with its blocks."""
-        return [(self.task, self.model.blocks())]
+        return [(self.model_with_loss, self.model.blocks())]
 
     def allocate(self, weights: LazyStateDict) -> None:
         """A block at a time is filled and at once cut down to this rank's part, so the whole model never exists."""
         self.mesh = init_device_mesh(self.device.type, self.grid.shape, mesh_dim_names=AXES)
         self.peers = self._along("replica", "shard", "expert") or self.mesh.get_group("replica")
-        neighbours = self._along("pipeline"), self._along("replica", "expert"), self._along("replica")
-        collectives.set_groups(collectives.ProcessGroups(*neighbours))
-        layout, roles, whole = self.settings.layout, specs(self.model), self.grid.never_sharded()
+        stages = self._along("pipeline")
+        copies = self._along("replica", "expert")
+        expert_copies = self._along("replica")
+        collectives.set_groups(collectives.ProcessGroups(stages, copies, expert_copies))
+        layout = self.settings.layout
+        roles = specs(self.model)
+        whole = self.grid.never_sharded()
         if layout.shard > 1:
             return_freed_memory()
         unfilled = {tensor: name for name, tensor in model_tensors(self.model).items()}
 
         def take(tensor: Tensor, rows: slice = slice(None)) -> Tensor:
             name = unfilled.pop(tensor)
-            source = weights if tensor.is_meta or name in weights else {name: tensor.detach}
+            born_with_values = not tensor.is_meta and name not in weights
+            source = {name: tensor.detach} if born_with_values else weights
             values = starting_values(name, tensor.shape, roles.get(name), source, self.settings.seed, rows)
             return values.to(self.device, tensor.dtype, copy=True, memory_format=torch.contiguous_format)
 
         def fill(tensors: Iterable[Tensor]) -> None:
-            for tensor in filter(unfilled.__contains__, tensors):
-                _become(tensor, take(tensor))
+            for tensor in tensors:
+                if tensor in unfilled:
+                    _become(tensor, take(tensor))
 
         fill(self.model.buffers())  # of all layers: they are small, and `after_step` may then treat all ranks alike
         for root, blocks in self.roots():
             for unit in (*blocks, root):
-                for module in unit.modules() if layout.expert > 1 and unit is not root else ():
-                    if isinstance(module, Experts):
-                        self._spread(module, take)
+                if layout.expert > 1 and unit is not root:
+                    for module in unit.modules():
+                        if isinstance(module, Experts):
+                            self._spread(module, take)
                 fill(unit.parameters())
                 if layout.shard > 1:
                     self._shard(unit, whole)
@@ -72,8 +80,10 @@ class Sharded(Layout):
         """The ranks that differ from this one only along these axes; None if there are no others."""
         chosen = [AXES.index(axis) for axis in axes]
         size = math.prod(self.grid.shape[axis] for axis in chosen)
-        if size in (1, self.ranks):
-            return None if size == 1 else dist.group.WORLD
+        if size == 1:
+            return None
+        if size == self.ranks:
+            return dist.group.WORLD
         ranks = torch.arange(self.ranks).view(self.grid.shape).movedim(chosen, list(range(-len(axes), 0)))
         return dist.new_subgroups_by_enumeration(ranks.reshape(-1, size).tolist())[0]
 
@@ -98,9 +108,11 @@ class Sharded(Layout):
 
     def cut(self, read: Read, size: int, indivisible: bool) -> Iterable[Batch]:
         """Peers gather weights and trade tokens in each pass, so all run as many as the busiest."""
-        count = math.ceil(self.grid.rows(size, 0)[1] / (1 if indivisible else self.micro.rows))
+        _, most_rows = self.grid.rows(size, 0)
+        count = most_rows if indivisible else math.ceil(most_rows / self.micro.rows)
         own = self.micro.cut(read, *self.grid.rows(size, self.rank), indivisible)
-        return itertools.islice(itertools.chain(own, (self.blank(read, size) for _ in range(count))), count)
+        blanks = (self.blank(read, size) for _ in range(count))
+        return itertools.islice(itertools.chain(own, blanks), count)
 
     def measure(self, rows: Rows, adjust: Callable[[Batch], Batch] = lambda batch: batch) -> dict[str, Tensor]:
         sums = super().measure(rows, adjust)

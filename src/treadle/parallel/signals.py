@@ -17,9 +17,12 @@ class SignalFlags:
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
-        for name in ("SIGINT", "SIGTERM", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ():
-            if hasattr(signal, name):
-                self._previous[getattr(signal, name)] = signal.signal(getattr(signal, name), self._note)
+        if threading.current_thread() is not threading.main_thread():  # only that one may set handlers
+            return self
+        for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
+            number = getattr(signal, name, None)  # Windows has no SIGUSR1
+            if number is not None:
+                self._previous[number] = signal.signal(number, self._note)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
@@ -30,7 +33,8 @@ class SignalFlags:
         if number == signal.SIGINT and self.stop and collectives.ranks() == 1:
             raise KeyboardInterrupt
         self.save = True
-        self.stop |= number in (signal.SIGINT, signal.SIGTERM)
+        if number in (signal.SIGINT, signal.SIGTERM):
+            self.stop = True
 
     def agreed(self, save: bool) -> tuple[bool, bool]:
         """Whether any rank wants to stop, and to save. Ranks get signals, and read clocks, at different moments."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -18,9 +18,7 @@ from treadle.run.console import Console, in_words
 from treadle.run.loggers import MetricLoggers
 from treadle.run.metrics import MetricsFile
 from treadle.run.progress import Progress
-
-if TYPE_CHECKING:
-    from treadle.step import StepResult
+from treadle.run.step_result import StepResult
 
 
 class Monitor:

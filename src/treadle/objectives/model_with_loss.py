@@ -1,0 +1,27 @@
+"""The forward pass: the model, then the objective."""
+
+from torch import Tensor, nn
+
+from treadle.batch import Batch
+from treadle.models.base import Model
+from treadle.objectives.base import Objective
+from treadle.ops.profiling import profile_range
+
+
+class ModelWithLoss(nn.Module):
+    """The two as one module, so that a sharded head is whole where the objective uses it."""
+
+    def __init__(self, model: Model, objective: Objective) -> None:
+        super().__init__()
+        self.model = model
+        self.objective = objective
+
+    def forward(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """The objective's terms, or out of training its measures; and the model's statistics."""
+        output = self.model(batch)
+        with profile_range("loss"):
+            if self.training:
+                sums = self.objective.terms(self.model, batch, output)
+            else:
+                sums = self.objective.measure(self.model, batch, output)
+        return sums, dict(output.statistics)

@@ -1,0 +1,31 @@
+"""What one step did, over all ranks."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle.objectives.totals import StepTotals
+
+
+@dataclass(frozen=True)
+class StepResult:
+    sums: StepTotals
+    grad_norm: float
+    seconds: float = 0.0
+    data_seconds: float = 0.0
+    figures: dict[str, Any] = field(default_factory=dict)
+    """From the model's `after_step`."""
+    watched: dict[str, Any] = field(default_factory=dict)
+    """The norms that --watch.every asks for."""
+
+    @property
+    def loss(self) -> float:
+        return sum(self.sums.terms.values())
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
+    @property
+    def has_targets(self) -> bool:
+        return any(self.sums.counts.values())

@@ -1,0 +1,67 @@
+"""A job brought to life on this rank: its weights, its optimizer state and its moving average."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from treadle.batch import Batch
+from treadle.job import Evaluation, Job
+from treadle.models.parameters import specs
+from treadle.objectives.tags import summarize_sets
+from treadle.optim.ema import Ema
+from treadle.parallel.choose import make_layout
+
+
+class TrainingState:
+    """It takes over the job's model and optimizer, so a job serves only one."""
+
+    def __init__(self, job: Job) -> None:
+        settings = job.settings
+        self.job = job
+        self.optimizer = job.optimizer
+        roles = specs(job.model)  # sharding replaces the parameters that carry them
+        self.layout = make_layout(settings, job.model, job.objective)
+        self.layout.place(job.weights)
+        trained = self.layout.trained()
+        self.optimizer.bind(trained, roles)
+        self.optimizer.check_start()
+        if settings.optim.offload:
+            self.layout.cast_down(list(trained.values()))
+        self.ema = None if settings.ema is None else Ema(self.optimizer, settings.ema)
+
+    def state(self) -> dict[str, Tensor]:
+        """Every tensor that a checkpoint holds, sharing its memory: loading into these restores the run."""
+        borrowed = self.job.model.borrowed()
+        weights = {name: tensor.detach() for name, tensor in self.layout.tensors().items() if name not in borrowed}
+        groups = {"model": weights | self.optimizer.masters, "optimizer": self.optimizer.state()}
+        if self.ema is not None:
+            groups["ema"] = self.ema.weights
+        state: dict[str, Tensor] = {}
+        for group, tensors in groups.items():
+            state |= {f"{group}/{name}": tensor for name, tensor in tensors.items()}
+        return state
+
+    def evaluate(self, steps_done: int) -> dict[str, dict[str, Any]]:
+        """Each evaluation's result by its name. The first is the run's."""
+        results = {}
+        for evaluation in self.job.evaluations:
+            for name, weights_in_place in self._weights_to_score(evaluation):
+                with weights_in_place:
+                    results[name] = self._score(evaluation, steps_done)
+        return results
+
+    def _weights_to_score(self, evaluation: Evaluation) -> Iterator[tuple[str, AbstractContextManager[Any]]]:
+        wanted = self.job.settings.eval_weights
+        if self.ema is None or wanted != "ema":
+            yield evaluation.name, nullcontext()
+        if self.ema is not None and wanted != "live":
+            yield f"{evaluation.name}/ema", self.ema.applied()
+
+    def _score(self, evaluation: Evaluation, steps_done: int) -> dict[str, Any]:
+        def adjust(batch: Batch) -> Batch:
+            return batch if evaluation.adjust is None else evaluation.adjust(batch, steps_done)
+
+        sums = {name: self.layout.measure(rows, adjust) for name, rows in evaluation.sets.items()}
+        return summarize_sets(self.job.objective, sums, evaluation.tags)
