@@ -23,31 +23,43 @@ def generate(
     stop_ids: Collection[int] = (),
     vocab_size: int | None = None,
 ) -> Iterator[int]:
-    """New ids, up to and including a stop id, all below `vocab_size`. The model sees as many last tokens as it can."""
+    """Yields new ids, up to and including a stop id, all below `vocab_size`.
+
+    Once the text is longer than the model's context, the model sees its last tokens.
+    """
     if not prompt:
         raise InputError("The prompt has no tokens. Give some text to continue.")
     device = next(model.parameters()).device
     generator = torch_generator(sampling.seed, "sample")
-    ids, cache = list(prompt), Cache() if sampling.cache else None
+    ids = list(prompt)
+    cache = Cache() if sampling.cache else None
     for _ in range(sampling.max_tokens):
         if model.context_length is not None and len(ids) > model.context_length:
-            ids, cache = ids[-model.context_length :], None  # every position moves, so nothing cached holds
-        seen = 0 if cache is None else cache.length
-        batch = replace(Batch.of_documents([ids[seen:]], start=seen), loops=sampling.loops)
+            ids = ids[-model.context_length :]
+            cache = None  # every position has moved, so nothing in it is valid
+        cached = 0 if cache is None else cache.length
+        batch = replace(Batch.of_documents([ids[cached:]], start=cached), loops=sampling.loops)
         hidden = model(batch.to(device), cache).hidden[0, -1]
         if cache is not None:
             cache.length = len(ids)
-        ids.append(_draw(model.head().logits(hidden)[:vocab_size].cpu(), sampling, generator))
-        yield ids[-1]
-        if ids[-1] in stop_ids:
+
+        logits = model.head().logits(hidden)[:vocab_size]
+        token = _sample(logits.cpu(), sampling, generator)
+        ids.append(token)
+        yield token
+        if token in stop_ids:
             return
 
 
-def _draw(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+def _sample(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
     if sampling.temperature == 0:
         return int(logits.argmax())
-    chances = ((logits - logits.max()).double() / sampling.temperature).softmax(-1)
+    # With the largest logit at 0, and in float64, a tiny temperature cannot overflow.
+    probs = ((logits - logits.max()).double() / sampling.temperature).softmax(-1)
     if sampling.top_p < 1:
-        ranked, order = chances.sort(descending=True, stable=True)
-        chances[order[1:][ranked.cumsum(0)[:-1] >= sampling.top_p]] = 0
-    return int(torch.multinomial(chances, 1, generator=generator))
+        # A token is dropped if the likelier ones reach top_p without it. The likeliest always stays.
+        sorted_probs, order = probs.sort(descending=True, stable=True)
+        mass_before = sorted_probs.cumsum(0)[:-1]
+        dropped = order[1:][mass_before >= sampling.top_p]
+        probs[dropped] = 0
+    return int(torch.multinomial(probs, 1, generator=generator))

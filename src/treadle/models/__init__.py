@@ -1,1 +1,4 @@
-"""Architectures and the folders that store them. Nothing here knows of ranks, devices or steps."""
+"""Architectures, a folder each, and what they share. `registry` lists them, and opens a model folder.
+
+A model file runs unchanged on one CPU: sharding, recomputation and compiling are applied from outside.
+"""

@@ -31,7 +31,7 @@ class Flops(NamedTuple):
     """Of the forward pass, for one token. Training costs three times as much."""
 
     nominal: float
-    """Every layer is charged for the whole row."""
+    """As if every token attended to the whole row in every layer."""
     attended: float
     """Only for the keys that causality and windows leave."""
 
@@ -44,7 +44,7 @@ class Model(nn.Module):
     """The longest document that the model can take."""
     causal: bool = True
     task: str = "decoder"
-    """The module of treadle.inference that serves `sample`, `eval` and `score`."""
+    """What serves it in `sample`, `eval` and `score`: decoder, encoder, classifier or writer."""
     looped: bool = False
     """It honours `Batch.loops`."""
     stateless: bool = False
@@ -77,14 +77,17 @@ class Model(nn.Module):
         return self.parameter_count()
 
     def flops(self, seq_len: int, loops: int | None = None) -> Flops:
-        matrices = sum(p.numel() for name, p in self.named_parameters() if p.ndim == 2)
+        matrices = sum(p.numel() for p in self.parameters() if p.ndim == 2)
         return Flops(2 * matrices, 2 * matrices)
 
     def activation_size(self) -> int:
         """About how many values one token leaves behind for the backward pass. It sizes the microbatches."""
-        roles = specs(self)
-        matrices = [p for name, p in self.named_parameters() if roles[name].role in (Role.MATRIX, Role.EXPERT)]
-        return max(1, sum(sum(p.shape[-2:]) for p in matrices))
+        parameter_specs = specs(self)
+        size = 0
+        for name, parameter in self.named_parameters():
+            if parameter_specs[name].role in (Role.MATRIX, Role.EXPERT):
+                size += sum(parameter.shape[-2:])  # a matrix's input and its output
+        return max(1, size)
 
     def borrowed(self) -> set[str]:
         """Frozen tensors that belong to another model's folder, and so are left out of checkpoints."""
@@ -99,7 +102,7 @@ class Model(nn.Module):
         raise SettingsError("--bundle is for writer models, and this is not one. Leave it out.")
 
     def write_config(self, folder: Path) -> None:
-        """Write what `models.folder.open_model` needs to build this architecture again, with these parameter names."""
+        """Write what `models.registry.open_model` needs to build this architecture again, with the same names."""
 
     def write(self, folder: Path, weights: LazyStateDict) -> None:
         """Write the architecture and the given weights, which are under this model's names, for others to load."""
@@ -108,16 +111,18 @@ class Model(nn.Module):
 
 
 class PipelineModel(Model):
-    """A model that is an entrance, blocks run once each in order, and an exit: one that a pipeline can cut."""
+    """A model that a pipeline can cut: `enter`, then each block once and in order, then `leave`."""
 
     def context(self, batch: Batch, cache: Cache | None) -> Any:
         """What all blocks share, such as masks and rotary angles. It depends on no parameter."""
         raise NotImplementedError
 
     def enter(self, batch: Batch) -> Tensor:
+        """The first block's input [B, T, D]: the embeddings."""
         raise NotImplementedError
 
     def leave(self, x: Tensor) -> Tensor:
+        """From the last block's output to the head's input: the final norm."""
         raise NotImplementedError
 
     def ends(self) -> tuple[Sequence[nn.Module], Sequence[nn.Module]]:
@@ -131,7 +136,9 @@ class PipelineModel(Model):
 
 def run_blocks(blocks: Sequence[nn.Module], start: Output, context: Any) -> Output:
     """A block maps (x, context) to the next x, or to an Output whose statistics have keys of its own."""
-    x, statistics, penalty = start.hidden, dict(start.statistics), start.penalty
+    x = start.hidden
+    statistics = dict(start.statistics)
+    penalty = start.penalty
     for block in blocks:
         x = block(x, context)
         if isinstance(x, Output):
@@ -145,6 +152,8 @@ def run_blocks(blocks: Sequence[nn.Module], start: Output, context: Any) -> Outp
 def attention_flops(seq_len: int, heads: int, head_size: int, windows: Sequence[int | None]) -> Flops:
     """Scores, softmax and mixing for one token, over causal layers with the given windows."""
     per_key = heads * (4 * head_size + 3)
-    reaches = [min(window or seq_len, seq_len) for window in windows]
-    attended = sum(reach - reach * (reach - 1) / (2 * seq_len) for reach in reaches)
+    attended = 0.0
+    for window in windows:
+        reach = min(window or seq_len, seq_len)
+        attended += reach - reach * (reach - 1) / (2 * seq_len)  # the mean over a row, whose first tokens see fewer
     return Flops(per_key * seq_len * len(windows), per_key * attended)

@@ -1,4 +1,4 @@
-"""What a decoder remembers of earlier tokens while it generates."""
+"""The KV cache: what a decoder remembers of earlier tokens while it generates."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -13,13 +13,14 @@ class Cache:
         self.state: dict[Hashable, Any] = {}
 
     def extend(self, key: Hashable, new: Tensor) -> Tensor:
-        """Append new [B, T, ...] to what is stored under `key`, and return all of it."""
+        """Append new [B, T, ...] to what is cached under `key`, and return all of it."""
         stop = self.length + new.shape[1]
-        stored = self.state.get(key)
-        if stored is None or stored.shape[1] < stop:
-            grown = new.new_empty(new.shape[0], 2 * stop, *new.shape[2:])  # doubling keeps the copying linear
-            if stored is not None:
-                grown[:, : self.length] = stored[:, : self.length]
-            stored = self.state[key] = grown
-        stored[:, self.length : stop] = new
-        return stored[:, :stop]
+        buffer = self.state.get(key)
+        if buffer is None or buffer.shape[1] < stop:
+            larger = new.new_empty(new.shape[0], 2 * stop, *new.shape[2:])  # doubling keeps the copying linear
+            if buffer is not None:
+                larger[:, : self.length] = buffer[:, : self.length]
+            buffer = larger
+            self.state[key] = buffer
+        buffer[:, self.length : stop] = new
+        return buffer[:, :stop]

@@ -1,4 +1,4 @@
-"""LoRA on any model: attaching it, PEFT's folder format, and merging."""
+"""A LoRA adapter on any model: choosing its layers, PEFT's folder format, and merging."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import copy
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,26 @@ from torch import Tensor, nn
 from treadle.errors import InputError, SettingsError, suggestion
 from treadle.models.base import Model
 from treadle.models.folder import LoadOptions, ModelFiles, OpenModel
-from treadle.models.low_rank import LowRank
+from treadle.models.low_rank import attach_lora, is_transposed
 from treadle.models.parameters import Linear, Role, specs
-from treadle.models.weights import LazyStateDict, derived, in_dtype, model_tensors, read_file, write_file
+from treadle.models.weights import (
+    LazyStateDict,
+    in_dtype,
+    lazy_apply,
+    lazy_chunks,
+    model_tensors,
+    read_file,
+    write_file,
+)
 from treadle.storage.files import check_format, read_json, write_json
 from treadle.storage.hub import locate
 
 FORMAT_VERSION = 1
-CONFIG_FILE, WEIGHTS_FILE, BASE_FILE = "adapter_config.json", "adapter_model.safetensors", "adapter_base.json"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+BASE_FILE = "adapter_base.json"
+LORA_CHILD = "low_rank"
+"""The name of a layer's LoRA, and so a part of the tensors' names in checkpoints."""
 _GPT2_NAMES = {
     "model.layers": "transformer.h",
     r"self_attn.[qkv]_proj": "attn.c_attn",
@@ -32,12 +44,24 @@ _GPT2_NAMES = {
     "mlp.up_proj": "mlp.c_fc",
     "mlp.down_proj": "mlp.c_proj",
 }
-_NOT_PLAIN = ("use_dora", "modules_to_save", "rank_pattern", "alpha_pattern", "lora_bias", "alora_invocation_tokens")
-_NOT_PLAIN_EITHER = ("target_parameters", "trainable_token_indices", "layer_replication")
+_UNSUPPORTED_KEYS = (
+    "use_dora",
+    "modules_to_save",
+    "rank_pattern",
+    "alpha_pattern",
+    "lora_bias",
+    "alora_invocation_tokens",
+    "target_parameters",
+    "trainable_token_indices",
+    "layer_replication",
+)
+"""Keys of PEFT's configuration that ask for more than plain LoRA."""
 
 
 @dataclass(frozen=True)
 class Adapter:
+    """The caller gives the first four fields, and `adapt` fills in the rest."""
+
     rank: int
     alpha: float
     base_name: str
@@ -47,69 +71,85 @@ class Adapter:
     base: Model | None = None
     """The architecture without the adapter."""
     base_fingerprint: str = ""
-    modules: Mapping[str, list[str]] | None = None
-    """The adapted modules, by their name in transformers. GPT-2 has one matrix where the decoder has three."""
+    modules: Mapping[str, list[str]] = field(default_factory=dict)
+    """From a module's name in PEFT to the names of the adapted layers. GPT-2 has one where the decoder has three."""
 
 
 class Adapted(Model):
-    """Mixed into the model's own class, so that it keeps its names and every layout that it can take."""
+    """How a model with an adapter is saved and merged.
+
+    It is mixed into the model's own class, so that the model keeps its names and every layout that it can take.
+    """
 
     adapter: Adapter
 
     def borrowed(self) -> set[str]:
-        return {name for name in model_tensors(self) if ".low_rank." not in name}
+        return {name for name in model_tensors(self) if f".{LORA_CHILD}." not in name}
 
     def merged(self, weights: LazyStateDict) -> tuple[Model, LazyStateDict]:
-        base, scale = copy.deepcopy(self.adapter.base), self.adapter.alpha / self.adapter.rank
-        assert base is not None
-        # All in fp32: a narrower base would round the change away.
-        whole = in_dtype({name: weights[name] for name in model_tensors(base)}, torch.float32)
-        for names in (self.adapter.modules or {}).values():
-            for name in names:
-                add = partial(_merge, scale, _flipped(base.get_submodule(name)))
-                factors = weights[_factor(names[0], "A")], weights[_factor(name, "B")]
-                whole[f"{name}.weight"] = derived(add, whole[f"{name}.weight"], *factors)
-        return base, whole
+        assert self.adapter.base is not None
+        base = copy.deepcopy(self.adapter.base)
+        scale = self.adapter.alpha / self.adapter.rank
+        # All in fp32: a base in bf16 would round the change away.
+        merged = in_dtype({name: weights[name] for name in model_tensors(base)}, torch.float32)
+        for layers in self.adapter.modules.values():
+            a = weights[_own_name(layers[0], "A")]
+            for layer in layers:
+                b = weights[_own_name(layer, "B")]
+                merge = partial(_merge, scale, is_transposed(base.get_submodule(layer)))
+                merged[f"{layer}.weight"] = lazy_apply(merge, merged[f"{layer}.weight"], a, b)
+        return base, merged
 
     def write_config(self, folder: Path) -> None:
-        adapter, modules = self.adapter, self.adapter.modules or {}
-        first = next(iter(modules.values()))[0]
-        config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": adapter.base_name}
-        config |= {"r": adapter.rank, "lora_alpha": adapter.alpha, "target_modules": list(modules)}  # type: ignore[dict-item]
-        flipped = first not in modules or _flipped(self.get_submodule(first))
-        write_json(folder / CONFIG_FILE, config | {"fan_in_fan_out": flipped, "inference_mode": True})
-        about = {"fingerprint": adapter.base_fingerprint, "changes": adapter.base_changes}
-        write_json(folder / BASE_FILE, {"format_version": FORMAT_VERSION, **about})
+        adapter = self.adapter
+        first_layer = next(iter(adapter.modules.values()))[0]
+        # Only a native GPT-2's layers have other names in PEFT, and there its matrices are transposed.
+        transposed = first_layer not in adapter.modules or is_transposed(self.get_submodule(first_layer))
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": adapter.base_name,
+            "r": adapter.rank,
+            "lora_alpha": adapter.alpha,
+            "target_modules": list(adapter.modules),
+            "fan_in_fan_out": transposed,
+            "inference_mode": True,
+        }
+        write_json(folder / CONFIG_FILE, config)
+        base_record = {
+            "format_version": FORMAT_VERSION,
+            "fingerprint": adapter.base_fingerprint,
+            "changes": adapter.base_changes,
+        }
+        write_json(folder / BASE_FILE, base_record)
 
     def write(self, folder: Path, weights: LazyStateDict) -> None:
         self.write_config(folder)
         tensors = {}
-        for module, names in (self.adapter.modules or {}).items():
-            tensors[_stored(module, "A")] = weights[_factor(names[0], "A")]().contiguous()
-            tensors[_stored(module, "B")] = torch.cat([weights[_factor(name, "B")]() for name in names])
+        for module, layers in self.adapter.modules.items():
+            tensors[_peft_name(module, "A")] = weights[_own_name(layers[0], "A")]().contiguous()
+            tensors[_peft_name(module, "B")] = torch.cat([weights[_own_name(layer, "B")]() for layer in layers])
         write_file(folder / WEIGHTS_FILE, tensors)
 
 
 def adapt(base: ModelFiles, adapter: Adapter, targets: Sequence[str] = ()) -> Adapted:
-    """Freezes `base.model` and gives it the adapter, in place. `targets` are the ends of the matrices' names."""
+    """Freezes `base.model` and gives it the adapter, in place. `targets` are the ends of the layers' names."""
     model = base.model
     if base.path is None or not (base.path / "config.json").exists() or not base.weights:
         raise SettingsError(
             f"An adapter needs a model folder with weights to stay beside it, and {adapter.base_name} is not one. "
             "Write one with `treadle export RUN --out DIR`, and give that."
         )
-    modules = _choose(model, targets, gpt2=read_json(base.path / "config.json").get("model_type") == "gpt2")
-    last = base.weights[f"{list(modules.values())[-1][0]}.weight"]()
-    fingerprint = hashlib.sha256(last.float().contiguous().numpy().tobytes()).hexdigest()
+    is_gpt2 = read_json(base.path / "config.json").get("model_type") == "gpt2"
+    modules = _choose_modules(model, targets, is_gpt2)
+    fingerprint = _base_fingerprint(base.weights, modules)
     adapter = replace(adapter, base=copy.deepcopy(model), base_fingerprint=fingerprint, modules=modules)
+
     model.requires_grad_(False)
-    for names in modules.values():
-        layers: list[Any] = [model.get_submodule(name) for name in names]
-        for layer in layers:
-            inputs, outputs = layer.weight.shape if _flipped(layer) else layer.weight.shape[::-1]
-            layer.low_rank = LowRank(inputs, outputs, adapter.rank, adapter.alpha / adapter.rank)
-            layer.low_rank.lora_A = layers[0].low_rank.lora_A
-            layer.register_forward_hook(_add_change)
+    for layers in modules.values():
+        loras = [attach_lora(model.get_submodule(name), LORA_CHILD, adapter.rank, adapter.alpha) for name in layers]
+        for lora in loras[1:]:
+            lora.lora_A = loras[0].lora_A  # they are one matrix in PEFT, so they have one A
     model.__class__ = type(f"Adapted{type(model).__name__}", (Adapted, type(model)), {})
     assert isinstance(model, Adapted)
     model.adapter = adapter
@@ -120,85 +160,133 @@ def open_folder(
     folder: Path, config: Mapping[str, Any], options: LoadOptions, open_base: OpenModel
 ) -> tuple[Model, LazyStateDict]:
     """treadle's adapters, and PEFT's where they are plain LoRA."""
-    about = read_json(folder / BASE_FILE) if (folder / BASE_FILE).exists() else {}
-    check_format(about, FORMAT_VERSION, folder / BASE_FILE)
-    rank, name = config.get("r"), config.get("base_model_name_or_path")
-    unusual = [key for key in (*_NOT_PLAIN, *_NOT_PLAIN_EITHER) if config.get(key)]
-    if config.get("peft_type") != "LORA" or unusual or not isinstance(rank, int) or not name:
-        raise InputError(
-            f"{folder / CONFIG_FILE} is not plain LoRA on a named base{f' (it has {unusual[0]})' if unusual else ''}. "
-            "Merge it with PEFT's merge_and_unload, save that, and give its folder."
-        )
-    changes = {**about.get("changes", {}), **options.changes}
+    base_record = {}
+    if (folder / BASE_FILE).exists():
+        base_record = read_json(folder / BASE_FILE)
+        check_format(base_record, FORMAT_VERSION, folder / BASE_FILE)
+    _check_plain_lora(config, folder / CONFIG_FILE)
+    base_name = config["base_model_name_or_path"]
+    rank = config["r"]
+    alpha = config.get("lora_alpha", 8)
+    if config.get("use_rslora"):
+        alpha *= rank**0.5  # its scale is alpha / sqrt(rank)
+
+    changes = {**base_record.get("changes", {}), **options.changes}
     try:
-        base = open_base(locate(name, weights=True), LoadOptions(changes, options.trust_remote_code))
+        base = open_base(locate(base_name, weights=True), LoadOptions(changes, options.trust_remote_code))
     except SettingsError:
         raise
     except InputError as error:
         raise InputError(f"{folder / CONFIG_FILE} names a base model that cannot be opened: {error}") from error
-    stored = {} if options.weights_follow else read_file(folder / WEIGHTS_FILE)
-    targets = [re.sub(r"^base_model\.model\.|\.lora_A\.weight$", "", key) for key in stored if ".lora_A." in key]
-    alpha = config.get("lora_alpha", 8) * (rank**0.5 if config.get("use_rslora") else 1)
-    model = adapt(base, Adapter(rank, alpha, name, changes), targets or config["target_modules"])
-    if about.get("fingerprint", model.adapter.base_fingerprint) != model.adapter.base_fingerprint:
+
+    peft_weights = {} if options.weights_follow else read_file(folder / WEIGHTS_FILE)
+    targets = _modules_in(peft_weights) or config["target_modules"]
+    model = adapt(base, Adapter(rank, alpha, base_name, changes), targets)
+    if "fingerprint" in base_record and base_record["fingerprint"] != model.adapter.base_fingerprint:
         raise InputError(
-            f"{name} has other weights than when the adapter in {folder} was trained on it. "
+            f"{base_name} has other weights than when the adapter in {folder} was trained on it. "
             f"Restore them, or name their new place in {CONFIG_FILE}."
         )
-    return model, base.weights | ({} if options.weights_follow else _from_peft(model, stored, folder))
+    if options.weights_follow:
+        return model, base.weights
+    return model, base.weights | _from_peft(model.adapter, peft_weights, folder / WEIGHTS_FILE)
 
 
-def _from_peft(model: Adapted, stored: LazyStateDict, folder: Path) -> LazyStateDict:
-    modules, weights = model.adapter.modules or {}, {}
-    if odd := stored.keys() ^ {_stored(module, factor) for module in modules for factor in "AB"}:
-        raise InputError(f"{folder / WEIGHTS_FILE}: {min(odd)} is missing or unknown. Merge it with PEFT instead.")
-    for module, names in modules.items():
-        weights[_factor(names[0], "A")] = stored[_stored(module, "A")]
-        for n, name in enumerate(names):
-            weights[_factor(name, "B")] = derived(partial(_chunk, n, len(names)), stored[_stored(module, "B")])
+def _check_plain_lora(config: Mapping[str, Any], file: Path) -> None:
+    unsupported = [key for key in _UNSUPPORTED_KEYS if config.get(key)]
+    is_lora = config.get("peft_type") == "LORA" and isinstance(config.get("r"), int)
+    if is_lora and config.get("base_model_name_or_path") and not unsupported:
+        return
+    reason = f" (it has {unsupported[0]})" if unsupported else ""
+    raise InputError(
+        f"{file} is not plain LoRA on a named base{reason}. "
+        "Merge it with PEFT's merge_and_unload, save that, and give its folder."
+    )
+
+
+def _base_fingerprint(weights: LazyStateDict, modules: Mapping[str, list[str]]) -> str:
+    """A hash of the last adapted module's matrix."""
+    layers = list(modules.values())[-1]
+    matrix = weights[f"{layers[0]}.weight"]()
+    return hashlib.sha256(matrix.float().contiguous().numpy().tobytes()).hexdigest()
+
+
+def _modules_in(peft_weights: LazyStateDict) -> list[str]:
+    a_names = [name for name in peft_weights if ".lora_A." in name]
+    return [name.removeprefix("base_model.model.").removesuffix(".lora_A.weight") for name in a_names]
+
+
+def _from_peft(adapter: Adapter, peft_weights: LazyStateDict, file: Path) -> LazyStateDict:
+    """The adapter's tensors under the model's own names."""
+    expected = {_peft_name(module, factor) for module in adapter.modules for factor in "AB"}
+    mismatched = peft_weights.keys() ^ expected
+    if mismatched:
+        raise InputError(f"{file}: {min(mismatched)} is missing or unknown. Merge it with PEFT instead.")
+    weights = {}
+    for module, layers in adapter.modules.items():
+        weights[_own_name(layers[0], "A")] = peft_weights[_peft_name(module, "A")]
+        chunks = lazy_chunks(peft_weights[_peft_name(module, "B")], len(layers))
+        for layer, chunk in zip(layers, chunks, strict=True):
+            weights[_own_name(layer, "B")] = chunk
     return weights
 
 
-def _choose(model: Model, targets: Sequence[str], gpt2: bool) -> dict[str, list[str]]:
-    roles, in_blocks = specs(model), {module for block in model.blocks() for module in block.modules()}
-    modules: dict[str, list[str]] = {}
-    for name, module in model.named_modules():
-        if module in in_blocks and (type(module) in (Linear, nn.Linear) or _flipped(module)):
-            routes = name.endswith((".gate", ".router")) or roles[f"{name}.weight"].role is Role.GATE
-            public = name
-            for ours, theirs in _GPT2_NAMES.items() if gpt2 else ():
-                public = re.sub(ours, theirs, public)
-            if any(f".{public}".endswith(f".{target}") for target in targets) if targets else not routes:
-                modules.setdefault(public, []).append(name)
-    for target in targets or [""] * (not modules):
-        if not any(f".{name}".endswith(f".{target}") for name in modules):
-            known = {name.rpartition(".")[2] for name in _choose(model, (), gpt2)} if target else ()
+def _choose_modules(model: Model, targets: Sequence[str], is_gpt2: bool) -> dict[str, list[str]]:
+    """For `Adapter.modules`: the linear layers that `targets` name, or without targets all but routers and gates."""
+    linear_layers = _linear_layers(model, is_gpt2)
+    parameter_specs = specs(model)
+    by_default = {}
+    for module, layers in linear_layers.items():
+        is_gate = layers[0].endswith((".gate", ".router")) or parameter_specs[f"{layers[0]}.weight"].role is Role.GATE
+        if not is_gate:
+            by_default[module] = layers
+    if not targets:
+        if not by_default:
+            raise SettingsError("The model's blocks have no matrix for an adapter to target. Train it in full.")
+        return by_default
+
+    chosen = {}
+    for module, layers in linear_layers.items():
+        if any(_is_named(module, target) for target in targets):
+            chosen[module] = layers
+    for target in targets:
+        if not any(_is_named(module, target) for module in chosen):
+            known = {module.rpartition(".")[2] for module in by_default}
             advice = suggestion(target, known) or "Train it in full."
             raise SettingsError(f"The model's blocks have no matrix {target} for an adapter to target. {advice}")
-    return modules
+    return chosen
 
 
-def _chunk(index: int, count: int, fused: Tensor) -> Tensor:
-    return fused.chunk(count)[index]
+def _linear_layers(model: Model, is_gpt2: bool) -> dict[str, list[str]]:
+    """The names of the blocks' linear layers, by their module's name in PEFT."""
+    in_blocks = {module for block in model.blocks() for module in block.modules()}
+    layers: dict[str, list[str]] = {}
+    for name, layer in model.named_modules():
+        is_linear = type(layer) in (Linear, nn.Linear) or is_transposed(layer)
+        if is_linear and layer in in_blocks:
+            module = _gpt2_name(name) if is_gpt2 else name
+            layers.setdefault(module, []).append(name)
+    return layers
 
 
-def _merge(scale: float, flipped: bool, matrix: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def _gpt2_name(name: str) -> str:
+    for ours, theirs in _GPT2_NAMES.items():
+        name = re.sub(ours, theirs, name)
+    return name
+
+
+def _is_named(module: str, target: str) -> bool:
+    return module == target or module.endswith(f".{target}")
+
+
+def _merge(scale: float, transposed: bool, matrix: Tensor, a: Tensor, b: Tensor) -> Tensor:
     change = scale * b.float() @ a.float()
-    return matrix + (change.T if flipped else change)
+    return matrix + (change.T if transposed else change)
 
 
-def _add_change(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    return output + layer.low_rank(inputs[0])
+def _own_name(layer: str, factor: str) -> str:
+    return f"{layer}.{LORA_CHILD}.lora_{factor}.weight"
 
 
-def _flipped(layer: nn.Module) -> bool:
-    """transformers' Conv1D is a linear layer whose matrix is [in, out]."""
-    return type(layer).__name__ == "Conv1D"
-
-
-def _factor(name: str, factor: str) -> str:
-    return f"{name}.low_rank.lora_{factor}.weight"
-
-
-def _stored(module: str, factor: str) -> str:
+def _peft_name(module: str, factor: str) -> str:
     return f"base_model.model.{module}.lora_{factor}.weight"

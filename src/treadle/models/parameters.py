@@ -24,7 +24,7 @@ class Role(enum.Enum):
     GATE = "gate"
     """A matrix whose rows stand alone, such as a router."""
     VECTOR = "vector"
-    """A gain, bias or scalar."""
+    """A norm's weight, a bias or a scalar."""
     ADAPTER = "adapter"
 
 
@@ -32,7 +32,7 @@ class Role(enum.Enum):
 class Spec:
     role: Role
     init: Init | None
-    """None for a parameter that is born with its values."""
+    """None for a parameter that its module initialises itself."""
     unit_axis: int | None = None
     """After each update, the vectors along this axis are scaled to length 1."""
 
@@ -55,20 +55,30 @@ def declare(module: nn.Module, name: str, shape: Sequence[int], spec: Spec) -> N
     set_spec(module, name, spec)
 
 
-def set_spec(module: nn.Module, name: str, spec: Spec) -> None:
-    # On the module, because sharding replaces the parameter objects.
+def set_spec(model: nn.Module, path: str, spec: Spec) -> None:
+    """`path` is the parameter's name within `model`."""
+    owner, _, name = path.rpartition(".")
+    module = model.get_submodule(owner)
+    # Kept on the module, because sharding replaces the parameter objects.
     vars(module).setdefault("_specs", {})[name] = spec
 
 
 def specs(model: nn.Module) -> dict[str, Spec]:
     """By parameter name. Plain torch modules get a role from their type and shape."""
-    found = {}
+    by_name = {}
     for path, parameter in model.named_parameters():
         owner, _, name = path.rpartition(".")
         module = model.get_submodule(owner)
-        role = Role.EMBEDDING if isinstance(module, nn.Embedding) else Role.MATRIX
-        found[path] = vars(module).get("_specs", {}).get(name, Spec(role if parameter.ndim == 2 else Role.VECTOR, None))
-    return found
+        declared = vars(module).get("_specs", {})
+        if name in declared:
+            by_name[path] = declared[name]
+        elif parameter.ndim != 2:
+            by_name[path] = Spec(Role.VECTOR, None)
+        elif isinstance(module, nn.Embedding):
+            by_name[path] = Spec(Role.EMBEDDING, None)
+        else:
+            by_name[path] = Spec(Role.MATRIX, None)
+    return by_name
 
 
 def initial_values(init: Init, shape: Sequence[int], seed: int, name: str, rows: slice = slice(None)) -> Tensor:

@@ -13,7 +13,7 @@ from treadle.models.weights import LazyStateDict, model_tensors
 def starting_values(
     name: str, shape: Sequence[int], spec: Spec | None, weights: LazyStateDict, seed: int, rows: slice = slice(None)
 ) -> Tensor:
-    """Some rows of one tensor, on the CPU: stored values, else fresh ones. A buffer has no spec and starts at zero."""
+    """Some rows of one tensor, on the CPU: from `weights`, else fresh. A buffer has no spec and starts at zero."""
     if name in weights:
         values = weights[name]()
         if tuple(values.shape) != tuple(shape):
@@ -31,12 +31,19 @@ def starting_values(
 
 
 def place(model: nn.Module, weights: LazyStateDict, device: torch.device, seed: int = 0) -> None:
-    """A tensor at a time. One that already has values keeps them, unless `weights` has others."""
-    roles = specs(model)
+    """Fill the model's tensors, one at a time. One that already has values keeps them, unless `weights` has others."""
+    parameter_specs = specs(model)
     for name, tensor in model_tensors(model).items():
         if tensor.is_meta or name in weights:
-            values = starting_values(name, tensor.shape, roles.get(name), weights, seed)
+            values = starting_values(name, tensor.shape, parameter_specs.get(name), weights, seed)
+            # Given weights are copied: they may be another model's memory, which training must not change.
             values = values.to(device, tensor.dtype, copy=name in weights, memory_format=torch.contiguous_format)
-            fresh = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
-            torch.utils.swap_tensors(tensor, fresh)  # in place, so that tied weights stay tied
+            swap_values(tensor, values)
     model.to(device)
+
+
+def swap_values(tensor: Tensor, values: Tensor) -> None:
+    """Make `values` the memory of a parameter or buffer. The object stays the same, so tied weights stay tied."""
+    if isinstance(tensor, nn.Parameter):
+        values = nn.Parameter(values, tensor.requires_grad)
+    torch.utils.swap_tensors(tensor, values)

@@ -44,6 +44,7 @@ BY_MODEL_TYPE: dict[str, OpenFolder] = {
 def open_model(path: Path, options: LoadOptions | None = None) -> ModelFiles:
     """A model folder or a .pt file."""
     options = options or LoadOptions()
+    model: Model
     if path.is_file():
         model, weights = open_pt(path, options)
         files = ModelFiles(model, weights, path=path)

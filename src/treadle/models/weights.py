@@ -1,6 +1,6 @@
 """Named tensors that are read only when asked for, so that no process has to hold a whole model."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from treadle.errors import InputError
 from treadle.storage.files import read_json, write_json
 
-LazyStateDict = dict[str, Callable[[], Tensor]]
+LazyTensor = Callable[[], Tensor]
+"""Reads or computes a tensor each time it is called."""
+LazyStateDict = dict[str, LazyTensor]
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -21,15 +23,28 @@ FILE_BYTES = 2**30
 
 
 def held(tensors: Mapping[str, Tensor]) -> LazyStateDict:
+    """Tensors that are already in memory, as a lazy state dict."""
     return {name: tensor.detach for name, tensor in tensors.items()}
 
 
-def derived(change: Callable[..., Tensor], *sources: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    return lambda: change(*(source() for source in sources))
+def lazy_apply(function: Callable[..., Tensor], *sources: LazyTensor) -> LazyTensor:
+    """`function` of the sources, computed when it is asked for."""
+    return lambda: function(*(source() for source in sources))
+
+
+def lazy_cat(sources: Sequence[LazyTensor]) -> LazyTensor:
+    return lambda: torch.cat([source() for source in sources])
+
+
+def lazy_chunks(source: LazyTensor, count: int) -> list[LazyTensor]:
+    def chunk(index: int) -> Tensor:
+        return source().chunk(count)[index]
+
+    return [partial(chunk, index) for index in range(count)]
 
 
 def in_dtype(weights: LazyStateDict, dtype: torch.dtype) -> LazyStateDict:
-    return {name: derived(lambda tensor: tensor.to(dtype), read) for name, read in weights.items()}
+    return {name: lazy_apply(lambda tensor: tensor.to(dtype), read) for name, read in weights.items()}
 
 
 def read_file(path: Path) -> LazyStateDict:
@@ -58,13 +73,16 @@ def read_weights(folder: Path) -> LazyStateDict:
     """A model folder's tensors under their stored names; none if it has only a configuration."""
     if (folder / INDEX_FILE).exists():
         files = sorted(set(read_json(folder / INDEX_FILE).get("weight_map", {}).values()))
-        return {name: read for file in files for name, read in read_file(folder / file).items()}
+        weights: LazyStateDict = {}
+        for file in files:
+            weights |= read_file(folder / file)
+        return weights
     if (folder / SINGLE_FILE).exists():
         return read_file(folder / SINGLE_FILE)
-    others = [path.name for pattern in ("*.safetensors", "pytorch_model*.bin") for path in folder.glob(pattern)]
+    others = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
     if others:  # starting from random weights beside real ones would be a silent fault
         raise InputError(
-            f"{folder} has {others[0]} but neither {SINGLE_FILE} nor {INDEX_FILE}. "
+            f"{folder} has {others[0].name} but neither {SINGLE_FILE} nor {INDEX_FILE}. "
             "Save the model again with transformers' save_pretrained, which writes them."
         )
     return {}
@@ -72,27 +90,31 @@ def read_weights(folder: Path) -> LazyStateDict:
 
 def write_weights(folder: Path, weights: LazyStateDict) -> None:
     """As transformers lays them out. At most one file's tensors are in memory."""
-    files: list[list[str]] = []
-    size = 0
-    for tensors in _filefuls(weights):
-        write_file(folder / f"{len(files)}.part", tensors)
-        files.append(list(tensors))
-        size += sum(tensor.nbytes for tensor in tensors.values())
-    names = [f"model-{n + 1:05d}-of-{len(files):05d}.safetensors" for n in range(len(files))]
-    for number, name in enumerate(names if len(files) > 1 else [SINGLE_FILE]):
-        (folder / f"{number}.part").rename(folder / name)
-    if len(files) > 1:
-        places = {tensor: name for name, tensors in zip(names, files, strict=True) for tensor in tensors}
-        write_json(folder / INDEX_FILE, {"metadata": {"total_size": size}, "weight_map": places})
+    # A file's name says how many there are, so the files are named once all are written.
+    contents: list[list[str]] = []
+    total_size = 0
+    for number, tensors in enumerate(_split_into_files(weights)):
+        write_file(folder / f"{number}.part", tensors)
+        contents.append(list(tensors))
+        total_size += sum(tensor.nbytes for tensor in tensors.values())
+    if len(contents) == 1:
+        (folder / "0.part").rename(folder / SINGLE_FILE)
+        return
+    weight_map: dict[str, str] = {}
+    for number, names in enumerate(contents):
+        file = f"model-{number + 1:05d}-of-{len(contents):05d}.safetensors"
+        (folder / f"{number}.part").rename(folder / file)
+        weight_map |= dict.fromkeys(names, file)
+    write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_size}, "weight_map": weight_map})
 
 
-def _filefuls(weights: LazyStateDict) -> Iterator[dict[str, Tensor]]:
+def _split_into_files(weights: LazyStateDict) -> Iterator[dict[str, Tensor]]:
     tensors: dict[str, Tensor] = {}
     size = 0
     for name, read in weights.items():
         if size >= FILE_BYTES:
             yield tensors
-            tensors.clear()
+            tensors.clear()  # in place, which frees them though the caller still has the dictionary
             size = 0
         tensors[name] = read().to("cpu", copy=True, memory_format=torch.contiguous_format)
         size += tensors[name].nbytes
@@ -100,7 +122,7 @@ def _filefuls(weights: LazyStateDict) -> Iterator[dict[str, Tensor]]:
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Parameters and stored buffers; a tied one once."""
+    """Parameters and persistent buffers. A tied one appears once, under its first name."""
     first_names: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         first_names.setdefault(id(tensor), (name, tensor))
@@ -108,9 +130,11 @@ def model_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def check_names(model: nn.Module, weights: LazyStateDict, place: object) -> None:
-    """A lenient loader would carry on with random values."""
-    wanted = model_tensors(model).keys()
-    for problem, names in (("lacks", wanted - weights.keys()), ("has the unknown", weights.keys() - wanted)):
+    """Refuse missing and unknown weights. A lenient loader would carry on with random values."""
+    expected = model_tensors(model).keys()
+    for problem, names in (("lacks", expected - weights.keys()), ("has the unknown", weights.keys() - expected)):
         if names:
-            listed = ", ".join(sorted(names)[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+            listed = ", ".join(sorted(names)[:5])
+            if len(names) > 5:
+                listed += f" and {len(names) - 5} more"
             raise InputError(f"{place} {problem} weights {listed}. Check that they belong to its configuration.")

@@ -93,16 +93,18 @@ class DecoderSettings:
         check_divides("model.num_key_value_heads", self.key_value_heads, "model.num_attention_heads", heads)
         if self.tie_word_embeddings and self.head_bias:
             raise SettingsError("A tied head has no bias. Add --model.no-head-bias to --model.tie-word-embeddings.")
-        scaling = self.rope_llama3
-        if not self.rope_theta or (scaling and (not scaling[0] or scaling[1] >= scaling[2])):
+        scaling_is_valid = True
+        if self.rope_llama3:
+            factor, low, high, _ = self.rope_llama3
+            scaling_is_valid = factor > 0 and low < high
+        if not self.rope_theta or not scaling_is_valid:
             raise SettingsError("model.rope_theta and the scaling factor must be above 0, and low below high.")
-        if self.positions == "learned" and (scaling or self.rope_theta != DecoderSettings.rope_theta):
+        if self.positions == "learned" and (self.rope_llama3 or self.rope_theta != DecoderSettings.rope_theta):
             raise SettingsError(
                 "--model.rope-* would have no effect on learned positions. Add --model.positions rotary."
             )
-        if self.full_attention_layers and not (
-            self.sliding_window and max(self.full_attention_layers) < self.num_hidden_layers
-        ):
+        names_missing_layer = any(layer >= self.num_hidden_layers for layer in self.full_attention_layers)
+        if self.full_attention_layers and (not self.sliding_window or names_missing_layer):
             raise SettingsError(
                 f"model.full_attention_layers needs a model.sliding_window, and layers below {self.num_hidden_layers}."
             )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from treadle.errors import InputError, SettingsError, notice
 from treadle.models.decoder.config import DecoderSettings
-from treadle.models.weights import LazyStateDict, derived
+from treadle.models.weights import LazyStateDict, lazy_apply, lazy_cat, lazy_chunks
 from treadle.settings.values import changed, convert
 
 OWN_TYPE = "treadle_decoder"
@@ -35,6 +35,7 @@ _INERT = re.compile(
 )
 _BUFFER = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
 _EMBEDDING = "model.embed_tokens.weight"
+# From a key of config.json to the decoder's setting, and to transformers' default for it.
 _GPT2_FIELDS = {
     "vocab_size": ("vocab_size", 50257),
     "n_positions": ("context_length", 1024),
@@ -86,14 +87,15 @@ _GPT2_NAMES = {
 }
 
 
-def read_config(stored: Mapping[str, Any]) -> DecoderSettings:
+def read_config(hf_config: Mapping[str, Any]) -> DecoderSettings:
     """Every key is honoured, known to be inert, or grounds for `Unsupported`."""
-    family = stored["model_type"]
-    left = _FAMILY_DEFAULTS.get(family, {}) | {key: value for key, value in stored.items() if not _INERT.fullmatch(key)}
+    family = hf_config["model_type"]
+    # Each key is popped where it is honoured, so those that remain at the end are the unknown ones.
+    unread = {key: value for key, value in hf_config.items() if not _INERT.fullmatch(key)}
+    unread = _FAMILY_DEFAULTS.get(family, {}) | unread
     if family == OWN_TYPE:
-        return changed(DecoderSettings(), left)
-    fields = _GPT2_FIELDS if family == "gpt2" else _LLAMA_FIELDS
-    values = {name: left.pop(key, default) for key, (name, default) in fields.items()}
+        return changed(DecoderSettings(), unread)
+    values = {name: unread.pop(key, default) for key, (name, default) in _fields(family).items()}
     values |= {"init": "normal", "head_bias": False}
     if values["activation"] == "gelu_pytorch_tanh":
         values["activation"] = "gelu_new"
@@ -101,42 +103,70 @@ def read_config(stored: Mapping[str, Any]) -> DecoderSettings:
         raise Unsupported(f"the activation {values['activation']!r}")
     if family == "gpt2":
         values["qkv_bias"] = True
-        if not left.pop("scale_attn_weights", True):
+        if not unread.pop("scale_attn_weights", True):
             raise Unsupported("scale_attn_weights = false")
     else:
-        layers = changed(DecoderSettings(), values).num_hidden_layers
-        values |= _read_llama(family, left, layers) | _read_rope(left)
-    if asked := [f"{key} = {value!r}" for key, value in left.items() if value not in (None, False)]:
-        raise Unsupported(", ".join(asked))
+        layers = changed(DecoderSettings(), values).num_hidden_layers  # which checks that it is a number
+        values |= _read_llama(family, unread)
+        values |= _read_windows(family, unread, layers)
+        values |= _read_rope(unread)
+    unknown = [f"{key} = {value!r}" for key, value in unread.items() if value not in (None, False)]
+    if unknown:
+        raise Unsupported(", ".join(unknown))
     return changed(DecoderSettings(), values)
 
 
-def _read_llama(family: str, left: dict[str, Any], layers: int) -> dict[str, Any]:
-    bias = family in ("llama", "qwen3") and left.pop("attention_bias", False)
-    values = {"norm": "rms", "positions": "rotary", "gated_mlp": True, "qk_norm": family == "qwen3", "out_bias": bias}
-    values |= {"qkv_bias": bias or family == "qwen2", "mlp_bias": family == "llama" and left.pop("mlp_bias", False)}
+def _fields(family: str) -> Mapping[str, tuple[str, Any]]:
+    return _GPT2_FIELDS if family == "gpt2" else _LLAMA_FIELDS
+
+
+def _read_llama(family: str, unread: dict[str, Any]) -> dict[str, Any]:
+    """What Llama, Mistral and Qwen have in common, and their biases."""
+    attention_bias = False
+    if family in ("llama", "qwen3"):
+        attention_bias = unread.pop("attention_bias", False)
+    mlp_bias = False
     if family == "llama":
-        return values
-    window = left.pop("sliding_window", 4096)
+        mlp_bias = unread.pop("mlp_bias", False)
+    return {
+        "norm": "rms",
+        "positions": "rotary",
+        "gated_mlp": True,
+        "qk_norm": family == "qwen3",
+        "out_bias": attention_bias,
+        "qkv_bias": attention_bias or family == "qwen2",
+        "mlp_bias": mlp_bias,
+    }
+
+
+def _read_windows(family: str, unread: dict[str, Any], layers: int) -> dict[str, Any]:
+    if family == "llama":
+        return {}
+    window = unread.pop("sliding_window", 4096)
     if family == "mistral":
-        return values | {"sliding_window": window}
-    first_sliding = convert(left.pop("max_window_layers", 28), int, "max_window_layers")
-    kinds = convert(left.pop("layer_types", None) or (), tuple[_LAYER_KIND, ...], "layer_types")
+        return {"sliding_window": window}
+    first_sliding = convert(unread.pop("max_window_layers", 28), int, "max_window_layers")
+    kinds = convert(unread.pop("layer_types", None) or (), tuple[_LAYER_KIND, ...], "layer_types")
     if kinds and len(kinds) != layers:
         raise SettingsError(f"layer_types has {len(kinds)} entries. Give one for each of the {layers} layers.")
-    if not left.pop("use_sliding_window", False) or window is None:
+    if not unread.pop("use_sliding_window", False) or window is None:
         if "sliding_attention" in kinds:
             raise Unsupported("layer_types with sliding layers but no window")
-        return values
-    full = [n for n in range(layers) if (kinds[n] == "full_attention" if kinds else n < first_sliding)]
-    return values | {"sliding_window": window, "full_attention_layers": full}
+        return {}
+    if kinds:
+        full = [layer for layer, kind in enumerate(kinds) if kind == "full_attention"]
+    else:
+        full = list(range(min(first_sliding, layers)))
+    return {"sliding_window": window, "full_attention_layers": full}
 
 
-def _read_rope(left: dict[str, Any]) -> dict[str, Any]:
-    rope = {"rope_theta": left.pop("rope_theta", 10000.0)}
+def _read_rope(unread: dict[str, Any]) -> dict[str, Any]:
+    rope = {"rope_theta": unread.pop("rope_theta", 10000.0)}
     for key in ("rope_parameters", "rope_scaling"):
-        rope |= convert(left.pop(key, None) or {}, dict, key)
-    values, kind = {"rope_theta": rope.pop("rope_theta")}, rope.pop("rope_type", rope.pop("type", "default"))
+        rope |= convert(unread.pop(key, None) or {}, dict, key)
+    values = {"rope_theta": rope.pop("rope_theta")}
+    kind = rope.pop("type", "default")  # the older spelling
+    kind = rope.pop("rope_type", kind)
     if kind == "llama3" and rope.keys() == set(_LLAMA3_KEYS):
         return values | {"rope_llama3": [rope[key] for key in _LLAMA3_KEYS]}
     if kind != "default" or rope:
@@ -144,13 +174,15 @@ def _read_rope(left: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def from_transformers(family: str, config: DecoderSettings, stored: LazyStateDict) -> LazyStateDict:
-    """Stored tensors under the decoder's names. Unknown ones pass through, to be refused by name."""
-    weights = {name: read for name, read in stored.items() if not _BUFFER.fullmatch(name)}
-    weights = _from_gpt2(weights) if family == "gpt2" else weights
-    if config.tie_word_embeddings and (head := weights.pop("lm_head.weight", None)):
-        # Writers keep either name of a tied pair, or both.
-        weights[_EMBEDDING] = derived(_tied, weights.get(_EMBEDDING, head), head)
+def from_transformers(family: str, config: DecoderSettings, hf_weights: LazyStateDict) -> LazyStateDict:
+    """transformers' tensors under the decoder's names. Unknown ones pass through, to be refused by name."""
+    weights = {name: read for name, read in hf_weights.items() if not _BUFFER.fullmatch(name)}
+    if family == "gpt2":
+        weights = _from_gpt2(weights)
+    if config.tie_word_embeddings and "lm_head.weight" in weights:
+        # A file may hold a tied pair under either name, or under both.
+        head = weights.pop("lm_head.weight")
+        weights[_EMBEDDING] = lazy_apply(_tied, weights.get(_EMBEDDING, head), head)
     return weights
 
 
@@ -162,85 +194,123 @@ def _tied(embedding: Tensor, head: Tensor) -> Tensor:
     return embedding
 
 
-def _from_gpt2(stored: LazyStateDict) -> LazyStateDict:
+def _from_gpt2(hf_weights: LazyStateDict) -> LazyStateDict:
     weights = {}
-    for name, read in stored.items():
+    for name, read in hf_weights.items():
         name = name.removeprefix("transformer.")
-        read = derived(Tensor.t, read) if name.startswith("h.") else read  # GPT-2's matrices are [in, out]
+        if name.startswith("h."):
+            read = lazy_apply(Tensor.t, read)  # GPT-2's matrices are [in, out]
         for ours, theirs in _GPT2_NAMES.items():
-            name = re.sub(rf"(?<![^.]){re.escape(theirs)}\.", f"{ours}.", name)
-        if "attn.c_attn" not in name:
+            name = re.sub(rf"(?<![^.]){re.escape(theirs)}\.", f"{ours}.", name)  # only whole parts of a name
+        if "attn.c_attn" in name:
+            for part, third in zip("qkv", lazy_chunks(read, 3), strict=True):
+                weights[name.replace("attn.c_attn", f"self_attn.{part}_proj")] = third
+        else:
             weights[name] = read
-            continue
-        for index, part in enumerate("qkv"):
-            third = derived(lambda fused, index=index: fused.chunk(3)[index], read)
-            weights[name.replace("attn.c_attn", f"self_attn.{part}_proj")] = third
     return weights
 
 
 def to_transformers(config: DecoderSettings, weights: LazyStateDict) -> tuple[dict[str, Any], LazyStateDict]:
     """In the first family whose configuration reads back as this model; else in treadle's own form."""
     for family, architecture in ARCHITECTURES.items():
-        stored = {"model_type": family, "architectures": [architecture], **_write_config(family, config)}
-        # GPT-2 takes a missing query, key and value bias as zeros, and folds a head's bias into its last norm.
-        wanted = replace(config, qkv_bias=True, head_bias=False) if family == "gpt2" else config
-        if _meaning(read_config(stored)) == _meaning(wanted):
-            return stored, _to_gpt2(config, weights) if family == "gpt2" else weights
+        hf_config = {"model_type": family, "architectures": [architecture], **_write_config(family, config)}
+        read_back = _canonical(read_config(hf_config))
+        if family == "gpt2":
+            # GPT-2 takes a missing query, key and value bias as zeros, and folds a head's bias into its last norm.
+            if read_back == _canonical(replace(config, qkv_bias=True, head_bias=False)):
+                return hf_config, _to_gpt2(config, weights)
+        elif read_back == _canonical(config):
+            return hf_config, weights
     notice("transformers has no architecture with these model settings, so only treadle can load this model folder.")
     return {"model_type": OWN_TYPE, **asdict(config)}, weights
 
 
-def _meaning(c: DecoderSettings) -> tuple[DecoderSettings, list[int | None]]:
-    """What decides a trained model's outputs."""
-    sizes: dict[str, Any] = {"head_dim": c.head_size, "num_key_value_heads": c.key_value_heads}
-    sizes |= {"intermediate_size": c.inner_size, "sliding_window": None, "full_attention_layers": ()}
-    plain = replace(c, init="normal", embed_dropout=0, residual_dropout=0, **sizes)
-    return plain, [c.window(layer) for layer in range(c.num_hidden_layers)]
+def _canonical(config: DecoderSettings) -> tuple[DecoderSettings, list[int | None]]:
+    """A form that is equal for two configurations if they give the same outputs from the same trained weights."""
+    windows = [config.window(layer) for layer in range(config.num_hidden_layers)]
+    rest = replace(
+        _with_sizes(config),
+        init="normal",
+        embed_dropout=0,
+        residual_dropout=0,
+        sliding_window=None,
+        full_attention_layers=(),
+    )
+    return rest, windows
 
 
-def _write_config(family: str, c: DecoderSettings) -> dict[str, Any]:
-    c = replace(c, head_dim=c.head_size, num_key_value_heads=c.key_value_heads, intermediate_size=c.inner_size)
-    stored = {key: getattr(c, name) for key, (name, _) in (_GPT2_FIELDS if family == "gpt2" else _LLAMA_FIELDS).items()}
+def _with_sizes(config: DecoderSettings) -> DecoderSettings:
+    """With the sizes that were left to their defaults written out."""
+    return replace(
+        config,
+        head_dim=config.head_size,
+        num_key_value_heads=config.key_value_heads,
+        intermediate_size=config.inner_size,
+    )
+
+
+def _write_config(family: str, config: DecoderSettings) -> dict[str, Any]:
+    config = _with_sizes(config)
+    hf_config = {key: getattr(config, name) for key, (name, _) in _fields(family).items()}
     if family == "gpt2":
-        return stored
-    scaling = c.rope_llama3 and {"rope_type": "llama3", **dict(zip(_LLAMA3_KEYS, c.rope_llama3, strict=True))}
-    stored |= {"rope_theta": c.rope_theta, "rope_scaling": scaling}  # the spelling that every version reads
+        return hf_config
+    # rope_theta and rope_scaling are the spelling that every version of transformers reads.
+    hf_config["rope_theta"] = config.rope_theta
+    hf_config["rope_scaling"] = None
+    if config.rope_llama3:
+        hf_config["rope_scaling"] = {"rope_type": "llama3", **dict(zip(_LLAMA3_KEYS, config.rope_llama3, strict=True))}
     if family in ("llama", "qwen3"):
-        stored["attention_bias"] = c.qkv_bias
+        hf_config["attention_bias"] = config.qkv_bias
     if family == "llama":
-        return stored | {"mlp_bias": c.mlp_bias}
-    stored["sliding_window"] = c.sliding_window
-    if family == "mistral":
-        return stored
-    kinds = ["sliding_attention" if c.window(n) else "full_attention" for n in range(c.num_hidden_layers)]
-    return stored | {"use_sliding_window": c.sliding_window is not None, "layer_types": kinds}
+        hf_config["mlp_bias"] = config.mlp_bias
+    else:
+        hf_config["sliding_window"] = config.sliding_window
+    if family in ("qwen2", "qwen3"):
+        windows = [config.window(layer) for layer in range(config.num_hidden_layers)]
+        hf_config["use_sliding_window"] = config.sliding_window is not None
+        hf_config["layer_types"] = ["sliding_attention" if window else "full_attention" for window in windows]
+    return hf_config
 
 
 def _to_gpt2(config: DecoderSettings, weights: LazyStateDict) -> LazyStateDict:
-    weights, width = dict(weights), config.hidden_size
+    weights = dict(weights)
     if config.head_bias:
-        parts = [weights[name] for name in ("lm_head.weight", "model.norm.weight", "model.norm.bias")]
-        weights["lm_head.weight"] = derived(_fold_head, *parts, weights.pop("lm_head.bias"))
-        weights["model.norm.weight"] = weights["model.norm.bias"] = derived(torch.ones_like, parts[1])
+        norm_weight = weights["model.norm.weight"]
+        norm_bias = weights["model.norm.bias"]
+        head_bias = weights.pop("lm_head.bias")
+        weights["lm_head.weight"] = lazy_apply(_fold_head, weights["lm_head.weight"], norm_weight, norm_bias, head_bias)
+        weights["model.norm.weight"] = lazy_apply(torch.ones_like, norm_weight)
+        weights["model.norm.bias"] = lazy_apply(torch.ones_like, norm_weight)
+
+    def zero_bias() -> Tensor:
+        return torch.zeros(config.hidden_size)
+
     for layer in range(config.num_hidden_layers):
         for kind in ("weight", "bias"):
-            names = [f"model.layers.{layer}.self_attn.{part}_proj.{kind}" for part in "qkv"]
-            thirds = [weights.pop(name, lambda: torch.zeros(width)) for name in names]
-            weights[f"model.layers.{layer}.attn.c_attn.{kind}"] = derived(lambda *t: torch.cat(t), *thirds)
-    stored = {}
+            thirds = [weights.pop(f"model.layers.{layer}.self_attn.{part}_proj.{kind}", zero_bias) for part in "qkv"]
+            weights[f"model.layers.{layer}.attn.c_attn.{kind}"] = lazy_cat(thirds)
+
+    hf_weights = {}
     for name, read in weights.items():
         for ours, theirs in _GPT2_NAMES.items():
             name = name.replace(ours, theirs)
-        read = derived(Tensor.t, read) if name.startswith("h.") else read
-        stored[name if name.startswith("lm_head") else f"transformer.{name}"] = read
-    return stored
+        if name.startswith("h."):
+            read = lazy_apply(Tensor.t, read)
+        if not name.startswith("lm_head"):
+            name = f"transformer.{name}"
+        hf_weights[name] = read
+    return hf_weights
 
 
-def _fold_head(head: Tensor, gain: Tensor, shift: Tensor, bias: Tensor) -> Tensor:
-    """A head without bias, for a last norm of gain 1 and bias 1. It is exact because a normalised vector sums to 0."""
+def _fold_head(head: Tensor, scale: Tensor, shift: Tensor, head_bias: Tensor) -> Tensor:
+    """A head without bias that takes in the last norm's weight and bias, `scale` and `shift`, which both become 1.
 
-    def fold(rows: Tensor, biases: Tensor) -> Tensor:
-        scaled, constant = rows.double() * gain, rows.double() @ shift.double() + biases
-        return (scaled - scaled.mean(1, keepdim=True) + constant[:, None] / rows.shape[1]).to(head.dtype)
-
-    return torch.cat(list(map(fold, head.split(1024), bias.split(1024))))  # in pieces, as float64 copies are large
+    It is exact because a normalised vector sums to 0.
+    """
+    pieces = []
+    for rows, biases in zip(head.split(1024), head_bias.split(1024), strict=True):  # float64 copies are large
+        scaled = rows.double() * scale
+        constant = rows.double() @ shift.double() + biases
+        folded = scaled - scaled.mean(1, keepdim=True) + constant[:, None] / rows.shape[1]
+        pieces.append(folded.to(head.dtype))
+    return torch.cat(pieces)

@@ -41,60 +41,79 @@ class Context(NamedTuple):
     """By window."""
     rotation: Rotation | None
     cache: Cache | None
-    sharing: SharedPrefix | None = None
+    prefix: SharedPrefix | None = None
     """If set, the blocks run on the batch's distinct tokens."""
 
 
 class Attention(nn.Module):
     def __init__(self, config: DecoderSettings, layer: int) -> None:
         super().__init__()
-        self.config, self.window = config, config.window(layer)
-        width, size = config.hidden_size, config.head_size
+        self.config = config
+        self.window = config.window(layer)
+        width = config.hidden_size
+        size = config.head_size
         self.q_proj = _linear(config, width, config.num_attention_heads * size, config.qkv_bias)
         self.k_proj = _linear(config, width, config.key_value_heads * size, config.qkv_bias)
         self.v_proj = _linear(config, width, config.key_value_heads * size, config.qkv_bias)
         self.o_proj = _linear(config, config.num_attention_heads * size, width, config.out_bias, output=True)
         if config.qk_norm:
-            self.q_norm, self.k_norm = RMSNorm(size, config.norm_eps), RMSNorm(size, config.norm_eps)
+            self.q_norm = RMSNorm(size, config.norm_eps)
+            self.k_norm = RMSNorm(size, config.norm_eps)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         heads = (-1, self.config.head_size)
-        q, k, v = (project(x).unflatten(-1, heads) for project in (self.q_proj, self.k_proj, self.v_proj))
+        q = self.q_proj(x).unflatten(-1, heads)  # [B, T, heads, head size]
+        k = self.k_proj(x).unflatten(-1, heads)
+        v = self.v_proj(x).unflatten(-1, heads)
         if self.config.qk_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
+            q = self.q_norm(q)
+            k = self.k_norm(k)
         if context.rotation is not None:
-            q, k = rotate(q, context.rotation), rotate(k, context.rotation)
+            q = rotate(q, context.rotation)
+            k = rotate(k, context.rotation)
         if context.cache is not None:
-            k, v = context.cache.extend((self, "k"), k), context.cache.extend((self, "v"), v)
-        if (sharing := context.sharing) is not None:
-            q, k, v = map(sharing.expand, (q, k, v))
-        mixed = attend(q, k, v, context.masks[self.window], dropout=self.config.attention_dropout * self.training)
-        return self.o_proj((mixed if sharing is None else sharing.compact(mixed)).flatten(2))
+            k = context.cache.extend((self, "k"), k)
+            v = context.cache.extend((self, "v"), v)
+        if context.prefix is not None:  # attention alone needs each document's own copy of the shared tokens
+            q = context.prefix.expand(q)
+            k = context.prefix.expand(k)
+            v = context.prefix.expand(v)
+        dropout = self.config.attention_dropout if self.training else 0.0
+        mixed = attend(q, k, v, context.masks[self.window], dropout=dropout)
+        if context.prefix is not None:
+            mixed = context.prefix.compact(mixed)
+        return self.o_proj(mixed.flatten(2))
 
 
 class MLP(nn.Module):
     def __init__(self, config: DecoderSettings) -> None:
         super().__init__()
         self.config = config
-        width, inner = config.hidden_size, config.inner_size
+        width = config.hidden_size
+        inner = config.inner_size
         if config.gated_mlp:
             self.gate_proj = _linear(config, width, inner, config.mlp_bias)
         self.up_proj = _linear(config, width, inner, config.mlp_bias)
         self.down_proj = _linear(config, inner, width, config.mlp_bias, output=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        activate, up = ACTIVATIONS[self.config.activation], self.up_proj(x)
+        activate = ACTIVATIONS[self.config.activation]
+        up = self.up_proj(x)
         if not self.config.gated_mlp:
             return self.down_proj(activate(up))
         gate = self.gate_proj(x)
-        return self.down_proj(swiglu(gate, up) if activate is F.silu else activate(gate) * up)
+        if self.config.activation == "silu":
+            return self.down_proj(swiglu(gate, up))
+        return self.down_proj(activate(gate) * up)
 
 
 class Block(nn.Module):
     def __init__(self, config: DecoderSettings, layer: int) -> None:
         super().__init__()
-        self.input_layernorm, self.self_attn = _norm(config), Attention(config, layer)
-        self.post_attention_layernorm, self.mlp = _norm(config), MLP(config)
+        self.input_layernorm = _norm(config)
+        self.self_attn = Attention(config, layer)
+        self.post_attention_layernorm = _norm(config)
+        self.mlp = MLP(config)
         self.dropout = config.residual_dropout
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
@@ -122,27 +141,40 @@ class Decoder(PipelineModel):
         super().__init__()
         config.check()
         assert config.vocab_size is not None
-        self.config, self.vocab_size, self.context_length = config, config.vocab_size, config.context_length
+        self.config = config
+        self.vocab_size = config.vocab_size
+        self.context_length = config.context_length
         self.model = Body(config, config.vocab_size)
         if not config.tie_word_embeddings:
             self.lm_head = _linear(config, config.hidden_size, config.vocab_size, config.head_bias, role=Role.HEAD)
 
     def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
-        c = self.config
-        drops = self.training and (c.embed_dropout or c.attention_dropout or c.residual_dropout)
-        sharing = find_sharing(batch) if batch.begin_alike and cache is None and not drops else None
-        if sharing is None:
+        prefix = self._shared_prefix(batch, cache)
+        if prefix is None:
             return super().forward(batch, cache)
-        distinct = replace(batch, tokens=sharing.compact(batch.tokens), positions=sharing.compact(batch.positions))
-        context = self.context(distinct, None)._replace(sharing=sharing)
+        # The documents begin alike, as with one system prompt, so the tokens that they share run only once.
+        distinct = replace(batch, tokens=prefix.compact(batch.tokens), positions=prefix.compact(batch.positions))
+        context = self.context(distinct, None)._replace(prefix=prefix)
         hidden = run_blocks(self.blocks(), Output(self.enter(distinct)), context).hidden
-        return Output(sharing.expand(self.leave(hidden)))
+        return Output(prefix.expand(self.leave(hidden)))
+
+    def _shared_prefix(self, batch: Batch, cache: Cache | None) -> SharedPrefix | None:
+        if not batch.begin_alike or cache is not None:
+            return None
+        config = self.config
+        has_dropout = config.embed_dropout or config.attention_dropout or config.residual_dropout
+        if self.training and has_dropout:  # each copy of a token needs a draw of its own
+            return None
+        return find_sharing(batch)
 
     def context(self, batch: Batch, cache: Cache | None) -> Context:
         config = self.config
         windows = {config.window(layer) for layer in range(config.num_hidden_layers)}
-        rotation = Rotation(batch.positions, self._frequencies(batch.tokens)) if config.positions == "rotary" else None
-        return Context({window: Mask(batch.documents, window=window) for window in windows}, rotation, cache)
+        masks = {window: Mask(batch.documents, window=window) for window in windows}
+        rotation = None
+        if config.positions == "rotary":
+            rotation = Rotation(batch.positions, self._frequencies(batch.tokens.device))
+        return Context(masks, rotation, cache)
 
     def enter(self, batch: Batch) -> Tensor:
         x = self.model.embed_tokens(batch.tokens)
@@ -166,16 +198,16 @@ class Decoder(PipelineModel):
 
     def ends(self) -> tuple[Sequence[nn.Module], Sequence[nn.Module]]:
         embeddings = [module for module in self.model.children() if isinstance(module, Embedding)]
-        return embeddings, [self.model.norm, embeddings[0] if self.config.tie_word_embeddings else self.lm_head]
+        head = self.model.embed_tokens if self.config.tie_word_embeddings else self.lm_head
+        return embeddings, [self.model.norm, head]
 
     def flops(self, seq_len: int, loops: int | None = None) -> Flops:
-        c = self.config
-        attention = 2 * c.head_size * (c.num_attention_heads + c.key_value_heads)
-        matrices = c.hidden_size * (
-            self.vocab_size + c.num_hidden_layers * (attention + (2 + c.gated_mlp) * c.inner_size)
-        )
-        windows = [c.window(layer) for layer in range(c.num_hidden_layers)]
-        nominal, attended = attention_flops(seq_len, c.num_attention_heads, c.head_size, windows)
+        config = self.config
+        attention = 2 * config.head_size * (config.num_attention_heads + config.key_value_heads)
+        mlp = (3 if config.gated_mlp else 2) * config.inner_size
+        matrices = config.hidden_size * (self.vocab_size + config.num_hidden_layers * (attention + mlp))
+        windows = [config.window(layer) for layer in range(config.num_hidden_layers)]
+        nominal, attended = attention_flops(seq_len, config.num_attention_heads, config.head_size, windows)
         return Flops(2 * matrices + nominal, 2 * matrices + attended)
 
     def write_config(self, folder: Path) -> None:
@@ -186,8 +218,8 @@ class Decoder(PipelineModel):
         write_json(folder / "config.json", config)
         write_weights(folder, weights)
 
-    def _frequencies(self, like: Tensor) -> Tensor:
-        frequencies = rotary_frequencies(self.config.head_size // 2, self.config.rope_theta, like.device)
+    def _frequencies(self, device: torch.device) -> Tensor:
+        frequencies = rotary_frequencies(self.config.head_size // 2, self.config.rope_theta, device)
         if self.config.rope_llama3 is None:
             return frequencies
         # Pairs that turn rarely within the original context slow down, those that turn often stay, the rest blend.
@@ -207,16 +239,22 @@ def open_folder(folder: Path, config: Mapping[str, Any], options: LoadOptions) -
 
 
 def _norm(config: DecoderSettings) -> nn.Module:
-    return (LayerNorm if config.norm == "layer" else RMSNorm)(config.hidden_size, config.norm_eps)
+    if config.norm == "layer":
+        return LayerNorm(config.hidden_size, config.norm_eps)
+    return RMSNorm(config.hidden_size, config.norm_eps)
 
 
 def _linear(
     config: DecoderSettings, inputs: int, outputs: int, bias: bool, output: bool = False, role: Role = Role.MATRIX
 ) -> Linear:
-    if config.init == "torch":
-        init = bias_init = uniform(inputs**-0.5)
-    elif config.init == "normal":
-        init, bias_init = normal(config.initializer_range), constant(0)
+    """`output` marks a layer that writes into the residual stream."""
+    if config.init == "normal":
+        init = normal(config.initializer_range)
+    elif config.init == "zero-out" and output:
+        init = constant(0)
     else:
-        init, bias_init = constant(0) if output else uniform(inputs**-0.5), constant(0)
-    return Linear(inputs, outputs, init, role, bias_init if bias else None)
+        init = uniform(inputs**-0.5)
+    if not bias:
+        return Linear(inputs, outputs, init, role)
+    bias_init = init if config.init == "torch" else constant(0)
+    return Linear(inputs, outputs, init, role, bias_init)

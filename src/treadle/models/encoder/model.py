@@ -40,10 +40,15 @@ class Block(nn.Module):
 
     def __init__(self, config: EncoderModelSettings) -> None:
         super().__init__()
-        width, inner, self.head_size = config.hidden_size, config.intermediate_size, config.head_size
-        self.q_proj, self.k_proj, self.v_proj = (Linear(width, width, _fan_in(width)) for _ in range(3))
+        width = config.hidden_size
+        inner = config.intermediate_size
+        self.head_size = config.head_size
+        self.q_proj = Linear(width, width, _fan_in(width))
+        self.k_proj = Linear(width, width, _fan_in(width))
+        self.v_proj = Linear(width, width, _fan_in(width))
         self.o_proj = Linear(width, width, constant(0))
-        self.up_proj, self.down_proj = Linear(width, inner, _fan_in(width)), Linear(inner, width, constant(0))
+        self.up_proj = Linear(width, inner, _fan_in(width))
+        self.down_proj = Linear(inner, width, constant(0))
         declare(self, "residual_mix", (2,), Spec(Role.VECTOR, lambda mix, _: mix.copy_(torch.tensor([1, 0]))))
         declare(self, "value_mix", (2,), Spec(Role.VECTOR, constant(0.5)))
 
@@ -53,17 +58,25 @@ class Block(nn.Module):
         """x, embedded [B, T, D], earlier values [B, T, H, E] -> the next x, and this layer's values."""
         x = self.residual_mix[0] * x + self.residual_mix[1] * embedded
         with profile_range("attention"):
-            normed, heads = norm(x), (-1, self.head_size)
-            q, k, v = (project(normed).unflatten(-1, heads) for project in (self.q_proj, self.k_proj, self.v_proj))
-            v = self.value_mix.sum() * v if earlier is None else self.value_mix[0] * v + self.value_mix[1] * earlier
-            x = x + self.o_proj(attend(rotate(norm(q), rotation), rotate(norm(k), rotation), v, mask).flatten(2))
+            normed = norm(x)
+            q = self.q_proj(normed).unflatten(-1, (-1, self.head_size))
+            k = self.k_proj(normed).unflatten(-1, (-1, self.head_size))
+            v = self.v_proj(normed).unflatten(-1, (-1, self.head_size))
+            if earlier is None:
+                v = self.value_mix.sum() * v
+            else:
+                v = self.value_mix[0] * v + self.value_mix[1] * earlier
+            q = rotate(norm(q), rotation)
+            k = rotate(norm(k), rotation)
+            x = x + self.o_proj(attend(q, k, v, mask).flatten(2))
         return x + self.down_proj(F.relu(self.up_proj(norm(x))).square()), v
 
 
 class Encoder(Model):
     """With labels it has a class head and no window. Without, its head is the embedding."""
 
-    causal, stateless = False, True
+    causal = False
+    stateless = True
     skip: Tensor
 
     def __init__(
@@ -71,8 +84,11 @@ class Encoder(Model):
     ) -> None:
         super().__init__()
         config.check()
-        self.config, self.vocab_size = config, config.vocab_size or MODERNBERT_ROWS
-        self.window, self.labels, self.dropout = None if labels else window, tuple(labels), dropout
+        self.config = config
+        self.vocab_size = config.vocab_size or MODERNBERT_ROWS
+        self.window = None if labels else window
+        self.labels = tuple(labels)
+        self.dropout = dropout
         self.task = "classifier" if labels else "encoder"
         width = config.hidden_size
         self.embed_tokens = Embedding(self.vocab_size, width, _fan_in(width))
@@ -84,14 +100,17 @@ class Encoder(Model):
     def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
         mask = Mask(batch.documents, causal=False, window=batch.window or self.window)
         rotation = Rotation(batch.positions, self._frequencies(batch.tokens.device))
-        x = embedded = norm(self.embed_tokens(batch.tokens))
+        embedded = norm(self.embed_tokens(batch.tokens))
+        x = embedded
+        # The second half adds the first half's outputs, last first. The last quarter mixes in the first's values.
         quarter = len(self.layers) // 4
         outputs: list[Tensor] = []
         values: list[Tensor] = []
         for layer, block in enumerate(self.layers):
             if layer >= 2 * quarter:
                 x = x + self.skip[layer - 2 * quarter] * outputs.pop()
-            x, v = block(x, embedded, values.pop(0) if layer >= 3 * quarter else None, mask, rotation)
+            earlier = values.pop(0) if layer >= 3 * quarter else None
+            x, v = block(x, embedded, earlier, mask, rotation)
             if layer < 2 * quarter:
                 outputs.append(x)
             if layer < quarter:
@@ -108,21 +127,29 @@ class Encoder(Model):
 
     def for_labels(self, labels: Sequence[str], dropout: float, weights: LazyStateDict) -> tuple[Model, LazyStateDict]:
         """The same encoder as a classifier. A class head is kept only if it has these very labels."""
-        kept = {name: read for name, read in weights.items() if name != "classifier.weight"}
-        return Encoder(self.config, None, labels, dropout), weights if tuple(labels) == self.labels else kept
+        if tuple(labels) != self.labels:
+            weights = {name: read for name, read in weights.items() if name != "classifier.weight"}
+        return Encoder(self.config, None, labels, dropout), weights
 
     def flops(self, seq_len: int, loops: int | None = None) -> Flops:
-        c = self.config
-        per_layer = 4 * c.hidden_size + 2 * c.intermediate_size
-        matrices = 2 * c.hidden_size * (c.num_hidden_layers * per_layer + (0 if self.labels else self.vocab_size))
-        per_key = c.num_hidden_layers * c.num_attention_heads * (4 * c.head_size + 3)
+        config = self.config
+        per_layer = 4 * config.hidden_size + 2 * config.intermediate_size
+        head = 0 if self.labels else self.vocab_size
+        matrices = 2 * config.hidden_size * (config.num_hidden_layers * per_layer + head)
+        per_key = config.num_hidden_layers * config.num_attention_heads * (4 * config.head_size + 3)
         reach = min(self.window or seq_len, seq_len)
-        attended = 2 * reach - 1 - reach * (reach - 1) / seq_len
+        attended = 2 * reach - 1 - reach * (reach - 1) / seq_len  # the mean over a row, looking both ways
         return Flops(matrices + per_key * seq_len, matrices + per_key * attended)
 
     def write_config(self, folder: Path) -> None:
-        more = {"window": self.window, "labels": self.labels, "format_version": FORMAT_VERSION}
-        write_json(folder / "config.json", {"model_type": MODEL_TYPE, **asdict(self.config), **more})
+        config = {
+            "model_type": MODEL_TYPE,
+            **asdict(self.config),
+            "window": self.window,
+            "labels": self.labels,
+            "format_version": FORMAT_VERSION,
+        }
+        write_json(folder / "config.json", config)
 
     def _frequencies(self, device: torch.device) -> Tensor:
         """Half of the pairs stand still. The others turn against the direction of `rotate`."""
@@ -131,17 +158,16 @@ class Encoder(Model):
 
 
 def open_folder(folder: Path, config: Mapping[str, Any], options: LoadOptions) -> tuple[Model, LazyStateDict]:
+    values = {key: config[key] for key in field_types(EncoderModelSettings) if key in config}
     try:
-        shape = changed(
-            EncoderModelSettings(), {k: config[k] for k in field_types(EncoderModelSettings) if k in config}
-        )
-        shape.check()
+        settings = changed(EncoderModelSettings(), values)
+        settings.check()
         window = convert(config.get("window"), Size | None, "window")
         labels = convert(config.get("labels") or (), tuple[str, ...], "labels")
     except SettingsError as error:
         raise InputError(f"{folder / 'config.json'}: {error}") from error
     weights = read_weights(folder)
-    return Encoder(options.adjust(shape, bool(weights)), window, labels), weights
+    return Encoder(options.adjust(settings, has_weights=bool(weights)), window, labels), weights
 
 
 def _fan_in(inputs: int) -> Init:

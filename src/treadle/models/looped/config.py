@@ -33,7 +33,7 @@ class LoopedSettings:
     sliding_rope_theta: Amount = 1e4
     full_rope_theta: Amount = 1e7
     initializer_range: Amount = 0.0177
-    """Gains are stored as multiples of this, so it enters the forward pass."""
+    """Learned scales are stored as multiples of this, so it enters the forward pass."""
     ngpt_alpha_init: Amount = 0.05
     """How far a fresh layer moves the stream towards its own output."""
     projection: Projection = "auto"

@@ -11,15 +11,29 @@ from treadle.models.weights import LazyStateDict
 from treadle.settings.values import Count, changed, convert
 
 MODEL_TYPE = "dory"
-_SAME = (
-    *("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "head_dim"),
-    *("n_recurrent_loops", "sliding_window", "initializer_range", "ngpt_alpha_init"),
+_SAME_NAME = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "n_recurrent_loops",
+    "sliding_window",
+    "initializer_range",
+    "ngpt_alpha_init",
 )
+"""Settings that config.json holds as they are."""
 _THETAS = {"sliding_attention": "sliding_rope_theta", "full_attention": "full_rope_theta"}
 _FIXED: dict[str, Any] = {
-    **dict.fromkeys(("attention_bias", "mlp_bias", "use_bias", "tie_word_embeddings"), False),
-    **dict.fromkeys(("attention_dropout", "hidden_dropout"), 0),
-    **dict.fromkeys(("attention_output_gate_logit_scale_init", "rope_scaling")),
+    "attention_bias": False,
+    "mlp_bias": False,
+    "use_bias": False,
+    "tie_word_embeddings": False,
+    "attention_dropout": 0,
+    "hidden_dropout": 0,
+    "attention_output_gate_logit_scale_init": None,
+    "rope_scaling": None,
     "hidden_act": "silu",
 }
 """Keys that could ask for another model, with the one value that does not."""
@@ -27,32 +41,38 @@ _OUTDATED = re.compile(r"(torch_)?dtype|\w+_token_id|auto_map|transformers_versi
 """Keys that describe the files which came with a configuration, not those which will."""
 
 
-def read_config(stored: Mapping[str, Any], file: Path) -> tuple[LoopedSettings, dict[str, Any]]:
+def read_config(config: Mapping[str, Any], file: Path) -> tuple[LoopedSettings, dict[str, Any]]:
     """The settings, and the keys that they did not use."""
-    left = {key: value for key, value in stored.items() if not _OUTDATED.fullmatch(key)}
+    unread = {key: value for key, value in config.items() if not _OUTDATED.fullmatch(key)}
     try:
-        for key, only in _FIXED.items():
-            if left.get(key) not in (None, only):
-                raise SettingsError(f"{key} is {left[key]!r}, which the looped model does not do. Remove the key.")
-        values = {key: left.pop(key) for key in (*_SAME, "projection") if key in left}
-        if "max_position_embeddings" in left:
-            values["context_length"] = left.pop("max_position_embeddings")
-        settings = changed(LoopedSettings(), values | _read_layers(left) | _read_rope(left))
+        for key, allowed in _FIXED.items():
+            if unread.get(key) not in (None, allowed):
+                raise SettingsError(f"{key} is {unread[key]!r}, which the looped model does not do. Remove the key.")
+        values = {key: unread.pop(key) for key in (*_SAME_NAME, "projection") if key in unread}
+        if "max_position_embeddings" in unread:
+            values["context_length"] = unread.pop("max_position_embeddings")
+        values |= _read_layers(unread)
+        values |= _read_rope(unread)
+        settings = changed(LoopedSettings(), values)
         settings.check()
     except SettingsError as error:
         raise InputError(f"{file}: {error}") from error
-    return settings, left
+    return settings, unread
 
 
-def _read_layers(left: dict[str, Any]) -> dict[str, Any]:
-    types = convert(left.pop("layer_types", None) or (), tuple[str, ...], "layer_types")
+def _read_layers(unread: dict[str, Any]) -> dict[str, Any]:
+    types = convert(unread.pop("layer_types", None) or (), tuple[str, ...], "layer_types")
     parts = 2 if "mlp" in types else 1  # released files count an attention and its MLP as two layers
 
     def count(key: str, default: int) -> int:
-        value = left.pop(key, None)
-        return convert(default if value is None else value, Count, key) // parts
+        value = unread.pop(key, None)
+        if value is None:
+            value = default
+        return convert(value, Count, key) // parts
 
-    total, first, last = count("num_hidden_layers", 36), count("n_input_layers", 8), count("n_output_layers", 8)
+    total = count("num_hidden_layers", 36)
+    first = count("n_input_layers", 8)
+    last = count("n_output_layers", 8)
     recurrent = count("n_recurrent_layers", parts * max(0, total - first - last))
     if first + recurrent + last != total:
         raise SettingsError(
@@ -67,11 +87,10 @@ def _read_layers(left: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _read_rope(left: dict[str, Any]) -> dict[str, Any]:
+def _read_rope(unread: dict[str, Any]) -> dict[str, Any]:
     values = {}
-    for kind, rope in convert(left.pop("rope_parameters", None) or {}, dict[str, Any], "rope_parameters").items():
-        plain = isinstance(rope, dict) and {"rope_type": "default", **rope, "rope_theta": 0}
-        if kind not in _THETAS or plain != {"rope_type": "default", "rope_theta": 0}:
+    for kind, rope in convert(unread.pop("rope_parameters", None) or {}, dict[str, Any], "rope_parameters").items():
+        if kind not in _THETAS or not _is_plain_rope(rope):
             raise SettingsError(
                 f"rope_parameters.{kind} is {rope!r}. The looped model takes only a rope_theta and the rope_type "
                 f'"default", for each of {" and ".join(_THETAS)}.'
@@ -81,49 +100,69 @@ def _read_rope(left: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def write_config(c: LoopedSettings, other_keys: Mapping[str, Any]) -> dict[str, Any]:
+def _is_plain_rope(rope: object) -> bool:
+    if not isinstance(rope, dict):
+        return False
+    return rope.keys() <= {"rope_type", "rope_theta"} and rope.get("rope_type", "default") == "default"
+
+
+def write_config(config: LoopedSettings, other_keys: Mapping[str, Any]) -> dict[str, Any]:
     """With attention and MLP counted apart, as released files have it."""
-    types = [c.layer_type(layer) for layer in range(c.layers)]
+    layer_types = []
+    for layer in range(config.layers):
+        layer_types += [config.layer_type(layer), "mlp"]
+    rope_parameters = {}
+    for kind, key in _THETAS.items():
+        if kind in layer_types:
+            rope_parameters[kind] = {"rope_type": "default", "rope_theta": getattr(config, key)}
     return {
         **other_keys,
         "model_type": MODEL_TYPE,
         "architectures": ["DoryForCausalLM"],
-        **{key: getattr(c, key) for key in _SAME},
-        "max_position_embeddings": c.context_length,
-        "num_hidden_layers": 2 * c.layers,
-        **{key: 2 * getattr(c, key) for key in ("n_input_layers", "n_recurrent_layers", "n_output_layers")},
-        "layer_types": [part for kind in types for part in (kind, "mlp")],
-        "rope_parameters": {
-            kind: {"rope_type": "default", "rope_theta": getattr(c, key)}
-            for kind, key in _THETAS.items()
-            if kind in types
-        },
+        **{key: getattr(config, key) for key in _SAME_NAME},
+        "max_position_embeddings": config.context_length,
+        "num_hidden_layers": 2 * config.layers,
+        "n_input_layers": 2 * config.n_input_layers,
+        "n_recurrent_layers": 2 * config.n_recurrent_layers,
+        "n_output_layers": 2 * config.n_output_layers,
+        "layer_types": layer_types,
+        "rope_parameters": rope_parameters,
     }
 
 
-def own_names(stored: LazyStateDict, place: Path) -> LazyStateDict:
+def own_names(weights: LazyStateDict, place: Path) -> LazyStateDict:
     """From any of the three schemes. An unknown name passes through, to be refused by name."""
     sources: dict[str, str] = {}
-    for name in stored:
-        if (first := sources.setdefault(own := _own_name(name), name)) != name:
-            raise InputError(f"{place} holds {own} twice, as {first} and as {name}. Keep one.")
-    return {own: stored[name] for own, name in sources.items()}
+    for name in weights:
+        own = _own_name(name)
+        if own in sources:
+            raise InputError(f"{place} holds {own} twice, as {sources[own]} and as {name}. Keep one.")
+        sources[own] = name
+    return {own: weights[name] for own, name in sources.items()}
 
 
 def _own_name(name: str) -> str:
-    if found := re.fullmatch(r"backbone\.layers\.(\d+)\.(mixer\..+|attn_alpha|mlp_alpha)", name):
-        layer, is_mlp = divmod(int(found[1]), 2)
-        rest = found[2].replace("mixer", ("self_attn", "mlp")[is_mlp])
-        rest = rest.replace(("attn_alpha", "mlp_alpha")[is_mlp], f"lambda_{1 + is_mlp}")
+    match = re.fullmatch(r"backbone\.layers\.(\d+)\.(mixer\..+|attn_alpha|mlp_alpha)", name)
+    if match:  # a released name: even layers are attention, and odd ones MLPs
+        layer, is_mlp = divmod(int(match[1]), 2)
+        if is_mlp:
+            rest = match[2].replace("mixer", "mlp").replace("mlp_alpha", "lambda_2")
+        else:
+            rest = match[2].replace("mixer", "self_attn").replace("attn_alpha", "lambda_1")
         name = f"backbone.layers.{layer}.{rest}"
     name = name.replace("backbone.embeddings.", "model.embed_tokens.").replace("backbone.layers.", "model.layers.")
     return name.replace(".self_attn.g_proj.", ".self_attn.gate_proj.")
 
 
 def released_name(name: str) -> str:
-    if not (found := re.fullmatch(r"model\.layers\.(\d+)\.(self_attn|mlp|lambda_1|lambda_2)(.*)", name)):
+    match = re.fullmatch(r"model\.layers\.(\d+)\.(self_attn|mlp|lambda_1|lambda_2)(.*)", name)
+    if not match:
         return name.replace("model.embed_tokens.", "backbone.embeddings.")
-    layer, part, rest = found.groups()
-    half = {"self_attn": "mixer", "mlp": "mixer", "lambda_1": "attn_alpha", "lambda_2": "mlp_alpha"}[part]
-    rest = rest.replace("gate_proj", "g_proj") if part == "self_attn" else rest
-    return f"backbone.layers.{2 * int(layer) + (part in ('mlp', 'lambda_2'))}.{half}{rest}"
+    layer, part, rest = match.groups()
+    released_layer = 2 * int(layer)
+    if part in ("mlp", "lambda_2"):
+        released_layer += 1
+    released_part = {"self_attn": "mixer", "mlp": "mixer", "lambda_1": "attn_alpha", "lambda_2": "mlp_alpha"}[part]
+    if part == "self_attn":
+        rest = rest.replace("gate_proj", "g_proj")
+    return f"backbone.layers.{released_layer}.{released_part}{rest}"

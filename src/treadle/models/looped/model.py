@@ -28,14 +28,16 @@ from treadle.ops.profiling import profile_range
 from treadle.storage.files import write_json
 
 ROWS, COLUMNS = 1, 0
-"""The axis along which each of them runs."""
+"""The axis along which a matrix's rows run, and that of its columns."""
 UNIT_TOLERANCE = 0.02
 """Ten times what storing a unit vector in bf16 costs."""
 
 
 class Context(NamedTuple):
-    views: dict[int | None, tuple[Mask, Rotation]]
+    masks: dict[int | None, Mask]
     """By window."""
+    rotations: dict[int | None, Rotation]
+    """By window: sliding and full layers have rotary bases of their own."""
     cache: Cache | None
     loop: int = 0
     """Each pass through a layer has keys and values of its own."""
@@ -52,25 +54,33 @@ class Attention(nn.Module):
 
     def __init__(self, config: LoopedSettings, layer: int) -> None:
         super().__init__()
-        self.config, self.window = config, config.window(layer)
-        width, size = config.hidden_size, config.head_dim
-        queries, keys = config.num_attention_heads * size, config.num_key_value_heads * size
-        self.q_proj, self.k_proj, self.v_proj = _linear(width, queries), _linear(width, keys), _linear(width, keys)
-        self.gate_proj, self.o_proj = _linear(width, queries), _linear(queries, width, COLUMNS)
-        _gains(self, ("sqk", "s_gate"), queries, config.initializer_range)
+        self.config = config
+        self.window = config.window(layer)
+        width = config.hidden_size
+        queries = config.num_attention_heads * config.head_dim
+        keys = config.num_key_value_heads * config.head_dim
+        self.q_proj = _linear(width, queries)
+        self.k_proj = _linear(width, keys)
+        self.v_proj = _linear(width, keys)
+        self.gate_proj = _linear(width, queries)
+        self.o_proj = _linear(queries, width, COLUMNS)
+        _declare_scales(self, ("sqk", "s_gate"), queries, config.initializer_range)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        size, sigma, (mask, rotation) = self.config.head_dim, self.config.initializer_range, context.views[self.window]
-        q, k, v = (project(x).unflatten(-1, (-1, size)) for project in (self.q_proj, self.k_proj, self.v_proj))
+        size = self.config.head_dim
+        sigma = self.config.initializer_range  # the scales are stored as multiples of it
+        rotation = context.rotations[self.window]
+        q = self.q_proj(x).unflatten(-1, (-1, size))  # [B, T, heads, head size]
+        k = self.k_proj(x).unflatten(-1, (-1, size))
+        v = self.v_proj(x).unflatten(-1, (-1, size))
         q = rotate(unit(q), rotation) * (self.sqk.view(-1, size) * (size**0.5 / sigma)).square()
         k = rotate(unit(k), rotation)
         if context.cache is not None:
-            k, v = (
-                context.cache.extend((self, context.loop, "k"), k),
-                context.cache.extend((self, context.loop, "v"), v),
-            )
+            k = context.cache.extend((self, context.loop, "k"), k)
+            v = context.cache.extend((self, context.loop, "v"), v)
         gates = self.gate_proj(x) * (self.s_gate * (x.shape[-1] ** 0.25 / sigma)).square()
-        return self.o_proj(unit(attend(q, k, v, mask).flatten(2) * gates.sigmoid()))
+        mixed = attend(q, k, v, context.masks[self.window]).flatten(2)
+        return self.o_proj(unit(mixed * gates.sigmoid()))
 
 
 class MLP(nn.Module):
@@ -79,14 +89,17 @@ class MLP(nn.Module):
 
     def __init__(self, config: LoopedSettings) -> None:
         super().__init__()
-        width, inner = config.hidden_size, config.intermediate_size
-        self.gate_proj, self.up_proj = _linear(width, inner), _linear(width, inner)
+        width = config.hidden_size
+        inner = config.intermediate_size
+        self.gate_proj = _linear(width, inner)
+        self.up_proj = _linear(width, inner)
         self.down_proj = _linear(inner, width, COLUMNS)
-        _gains(self, ("suv_gate", "suv_up"), inner, 1)
+        _declare_scales(self, ("suv_gate", "suv_up"), inner, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         root = x.shape[-1] ** 0.5
-        gate, up = self.gate_proj(x) * (self.suv_gate * root), self.up_proj(x) * (self.suv_up * root)
+        gate = self.gate_proj(x) * (self.suv_gate * root)
+        up = self.up_proj(x) * (self.suv_up * root)
         return self.down_proj(unit(swiglu(gate, up)))
 
 
@@ -96,9 +109,10 @@ class Block(nn.Module):
 
     def __init__(self, config: LoopedSettings, layer: int) -> None:
         super().__init__()
-        self.self_attn, self.mlp = Attention(config, layer), MLP(config)
+        self.self_attn = Attention(config, layer)
+        self.mlp = MLP(config)
         self.rate = config.ngpt_alpha_init / config.initializer_range
-        _gains(self, ("lambda_1", "lambda_2"), config.hidden_size, config.initializer_range)
+        _declare_scales(self, ("lambda_1", "lambda_2"), config.hidden_size, config.initializer_range)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x = unit(x)
@@ -107,6 +121,7 @@ class Block(nn.Module):
         return self._towards(x, self.mlp(x), self.lambda_2)
 
     def _towards(self, x: Tensor, proposal: Tensor, rates: Tensor) -> Tensor:
+        """nGPT's residual step: move each channel of x a learned share of the way to the normalised proposal."""
         return torch.addcmul(x, (rates * self.rate).abs(), unit(at_least_fp32(proposal)) - x)
 
 
@@ -119,28 +134,34 @@ class Body(nn.Module):
 
 
 class Looped(Model):
-    looped = stateless = True
+    looped = True
+    stateless = True
 
     def __init__(self, config: LoopedSettings, other_keys: Mapping[str, Any] | None = None) -> None:
         """`other_keys` are those of a config.json that mean nothing here. They are written back as they came."""
         super().__init__()
         config.check()
-        self.config, self.vocab_size, self.context_length = config, config.vocab_size, config.context_length
+        self.config = config
+        self.vocab_size = config.vocab_size
+        self.context_length = config.context_length
         self.other_keys = dict(other_keys or {})
         self.model = Body(config)
         self.lm_head = _linear(config.hidden_size, config.vocab_size, role=Role.HEAD)
-        _gains(self.lm_head, ("logit_scale",), config.vocab_size, config.initializer_range)
+        _declare_scales(self.lm_head, ("logit_scale",), config.vocab_size, config.initializer_range)
 
     def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
-        config, views = self.config, {}
+        config = self.config
+        masks = {}
+        rotations = {}
         for window in {config.window(layer) for layer in range(config.layers)}:
             theta = config.sliding_rope_theta if window else config.full_rope_theta
             frequencies = rotary_frequencies(config.head_dim // 2, theta, batch.tokens.device)
-            views[window] = Mask(batch.documents, window=window), Rotation(batch.positions, frequencies)
+            masks[window] = Mask(batch.documents, window=window)
+            rotations[window] = Rotation(batch.positions, frequencies)
 
         def through(layers: range, x: Tensor, loop: int = 0) -> Tensor:
             for layer in layers:
-                x = self.model.layers[layer](x, Context(views, cache, loop))
+                x = self.model.layers[layer](x, Context(masks, rotations, cache, loop))
             return x
 
         first, recurrent, last = self._sections()
@@ -159,29 +180,35 @@ class Looped(Model):
 
     def adopt(self, weights: LazyStateDict) -> None:
         """Settle the axis along which each trained matrix stays at unit length."""
+        projection = self.config.projection
         turned = []
         for name, spec in specs(self).items():
-            axis = spec.unit_axis if self.config.projection != "off" else None
-            if axis is not None and self.config.projection == "auto" and self.get_parameter(name).requires_grad:
-                axis = _measured_axis(name, weights[name]().float(), axis) if name in weights else axis
-                turned += [name] * (axis != spec.unit_axis)
-            owner, _, own_name = name.rpartition(".")
-            set_spec(self.get_submodule(owner), own_name, replace(spec, unit_axis=axis))
+            if spec.unit_axis is None:
+                continue
+            if projection == "off":
+                set_spec(self, name, replace(spec, unit_axis=None))
+            elif projection == "auto" and name in weights and self.get_parameter(name).requires_grad:
+                axis = _measured_axis(name, weights[name]().float(), spec.unit_axis)
+                if axis != spec.unit_axis:
+                    set_spec(self, name, replace(spec, unit_axis=axis))
+                    turned.append(name)
         if turned:
             kinds = ", ".join(sorted({name.split(".")[-2] for name in turned}))
             notice(f"{len(turned)} matrices ({kinds}) have unit length along the other axis than nGPT's, and keep it.")
 
     def flops(self, seq_len: int, loops: int | None = None) -> Flops:
-        c, visited = self.config, self._visited(loops)
-        inner = c.head_dim * (3 * c.num_attention_heads + 2 * c.num_key_value_heads) + 3 * c.intermediate_size
-        matrices = 2 * c.hidden_size * (c.vocab_size + len(visited) * inner)
-        nominal, attended = attention_flops(seq_len, c.num_attention_heads, c.head_dim, [*map(c.window, visited)])
+        config = self.config
+        windows = [config.window(layer) for layer in self._visited(loops)]
+        attention = config.head_dim * (3 * config.num_attention_heads + 2 * config.num_key_value_heads)
+        mlp = 3 * config.intermediate_size
+        matrices = 2 * config.hidden_size * (config.vocab_size + len(windows) * (attention + mlp))
+        nominal, attended = attention_flops(seq_len, config.num_attention_heads, config.head_dim, windows)
         return Flops(matrices + nominal, matrices + attended)
 
     def activation_size(self) -> int:
-        c = self.config
-        heads = c.head_dim * (10 * c.num_attention_heads + 3 * c.num_key_value_heads)
-        return max(1, len(self._visited())) * (8 * c.hidden_size + heads + 7 * c.intermediate_size)
+        config = self.config
+        heads = config.head_dim * (10 * config.num_attention_heads + 3 * config.num_key_value_heads)
+        return max(1, len(self._visited())) * (8 * config.hidden_size + heads + 7 * config.intermediate_size)
 
     def write_config(self, folder: Path) -> None:
         axes = {name: spec.unit_axis for name, spec in specs(self).items() if spec.unit_axis is not None}
@@ -194,27 +221,37 @@ class Looped(Model):
         write_weights(folder, {looped_formats.released_name(name): read for name, read in weights.items()})
 
     def _sections(self) -> tuple[range, range, range]:
-        start, stop = self.config.n_input_layers, self.config.layers - self.config.n_output_layers
+        """The input, recurrent and output layers."""
+        start = self.config.n_input_layers
+        stop = self.config.layers - self.config.n_output_layers
         return range(start), range(start, stop), range(stop, self.config.layers)
 
     def _visited(self, loops: int | None = None) -> list[int]:
+        """The layers in the order in which a token passes them."""
         first, recurrent, last = self._sections()
-        return [*first, *list(recurrent) * (loops or self.config.n_recurrent_loops), *last]
+        visited = list(first)
+        for _ in range(loops or self.config.n_recurrent_loops):
+            visited.extend(recurrent)
+        visited.extend(last)
+        return visited
 
 
 def open_folder(folder: Path, config: Mapping[str, Any], options: LoadOptions) -> tuple[Looped, LazyStateDict]:
     settings, other_keys = looped_formats.read_config(config, folder / "config.json")
     weights = looped_formats.own_names(read_weights(folder), folder)
-    return Looped(options.adjust(settings, bool(weights)), other_keys), weights
+    return Looped(options.adjust(settings, has_weights=bool(weights)), other_keys), weights
 
 
 def _measured_axis(name: str, matrix: Tensor, usual: int) -> int:
-    lengths = {axis: matrix.norm(dim=axis) for axis in (usual, 1 - usual)}
-    lengths = {axis: found[found != 0] for axis, found in lengths.items()}  # unused tokens may have rows of zeros
-    for axis, found in lengths.items():
-        if ((found - 1).abs() <= UNIT_TOLERANCE).all():
+    """The axis along which the matrix has unit length; the usual one if both have."""
+    lengths = {}
+    for axis in (usual, 1 - usual):
+        norms = matrix.norm(dim=axis)
+        lengths[axis] = norms[norms != 0]  # unused tokens may have rows of zeros
+        if ((lengths[axis] - 1).abs() <= UNIT_TOLERANCE).all():
             return axis
-    rows, columns = (f"{lengths[axis].min():.3g} to {lengths[axis].max():.3g}" for axis in (ROWS, COLUMNS))
+    rows = f"{lengths[ROWS].min():.3g} to {lengths[ROWS].max():.3g}"
+    columns = f"{lengths[COLUMNS].min():.3g} to {lengths[COLUMNS].max():.3g}"
     raise InputError(
         f"{name} has unit length along neither axis: its rows measure {rows} and its columns {columns}. "
         "Set projection (--model.projection, or in config.json) to off to train it as it is, or ngpt to normalise it."
@@ -231,6 +268,6 @@ def _linear(inputs: int, outputs: int, axis: int = ROWS, role: Role = Role.MATRI
     return linear
 
 
-def _gains(module: nn.Module, names: Sequence[str], size: int, value: float) -> None:
+def _declare_scales(module: nn.Module, names: Sequence[str], size: int, value: float) -> None:
     for name in names:
         declare(module, name, (size,), Spec(Role.VECTOR, constant(value)))

@@ -64,8 +64,14 @@ class MoeModelSettings:
     """Deviation of the starting weights, which fixes each matrix's norm under muonh. Default: 0.5 / sqrt(width)."""
 
     ADJUSTABLE: ClassVar[tuple[str, ...]] = (
-        *("qb_group_rows", "freeze_bias", "z_loss_weight", "router_z_loss_weight"),
-        *("sliding_window", "qk_mult", "rope_theta"),  # what a phase of longer rows retunes
+        "qb_group_rows",
+        "freeze_bias",
+        "z_loss_weight",
+        "router_z_loss_weight",
+        # A phase of longer rows retunes these three.
+        "sliding_window",
+        "qk_mult",
+        "rope_theta",
     )
     """What may differ from a model whose weights are loaded."""
 
@@ -75,11 +81,13 @@ class MoeModelSettings:
 
     def window(self, layer: int) -> int | None:
         """None on a long layer."""
-        long = (layer + 1) % self.long_every == 0 or layer == self.num_hidden_layers - 1
-        return None if long else self.sliding_window
+        is_long = (layer + 1) % self.long_every == 0 or layer == self.num_hidden_layers - 1
+        return None if is_long else self.sliding_window
 
     def check(self) -> None:
-        heads, experts, size = self.num_attention_heads, self.num_experts, self.head_size
+        heads = self.num_attention_heads
+        experts = self.num_experts
+        size = self.head_size
         if self.head_dim is None:
             check_divides("model.num_attention_heads", heads, "model.hidden_size", self.hidden_size)
         check_divides("model.num_key_value_heads", self.num_key_value_heads, "model.num_attention_heads", heads)

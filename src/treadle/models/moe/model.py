@@ -1,6 +1,7 @@
 """The mixture-of-experts decoder. B rows, T slots, D width. Parameter names are those of Marin's checkpoints."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -43,7 +44,7 @@ class Context(NamedTuple):
     rotation: Rotation
     real: Tensor
     """[B, T] False at padding."""
-    follows: Tensor
+    has_previous: Tensor
     """[B, T, 1, 1] False at a document's first token."""
     cache: Cache | None
 
@@ -63,8 +64,12 @@ class NormGate(nn.Module):
 class Attention(nn.Module):
     def __init__(self, config: MoeModelSettings, layer: int) -> None:
         super().__init__()
-        self.config, self.window = config, config.window(layer)
-        width, heads, size, init = config.hidden_size, config.num_attention_heads, config.head_size, _init(config)
+        self.config = config
+        self.window = config.window(layer)
+        width = config.hidden_size
+        heads = config.num_attention_heads
+        size = config.head_size
+        init = _init(config)
         self.q_proj = Linear(width, heads * size, init)
         self.k_proj = Linear(width, config.num_key_value_heads * size, init)
         self.v_proj = Linear(width, config.num_key_value_heads * size, init)
@@ -72,29 +77,45 @@ class Attention(nn.Module):
         self.attn_gate = Linear(width, heads, constant(0), Role.GATE)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        config, cache, long, size = self.config, context.cache, self.window is None, self.config.head_size
-        q, k, own = (project(x).unflatten(-1, (-1, size)) for project in (self.q_proj, self.k_proj, self.v_proj))
-        if long and config.pko:
-            k = self._offset(k, context)
-        q, k = rms_norm(q, None, HEAD_EPS), rms_norm(k, None, HEAD_EPS)
-        if config.long_rope or not long:
-            q, k = rotate(q, context.rotation), rotate(k, context.rotation)
-        k, v = (k, own) if cache is None else (cache.extend((self, "k"), k), cache.extend((self, "v"), own))
+        config = self.config
+        size = config.head_size
+        is_long = self.window is None
+        q = self.q_proj(x).unflatten(-1, (-1, size))  # [B, T, heads, head size]
+        k = self.k_proj(x).unflatten(-1, (-1, size))
+        v = self.v_proj(x).unflatten(-1, (-1, size))
+        if is_long and config.pko:
+            k = self._offset_keys(k, context)
+        q = rms_norm(q, None, HEAD_EPS)
+        k = rms_norm(k, None, HEAD_EPS)
+        if config.long_rope or not is_long:
+            q = rotate(q, context.rotation)
+            k = rotate(k, context.rotation)
+        own_values = v
+        if context.cache is not None:
+            k = context.cache.extend((self, "k"), k)
+            v = context.cache.extend((self, "v"), v)
         mixed = attend(q, k, v, context.masks[self.window], scale=config.qk_mult / size**0.5)
-        # Exclusive self-attention: a head passes on only what the token's own value does not already say.
-        mixed, own = mixed.unflatten(2, (own.shape[2], -1)), own[:, :, :, None]  # [B, T, key heads, their queries, E]
-        gates = 2 * self.attn_gate(x).sigmoid().view(*mixed.shape[:-1], 1)
-        return self.o_proj(gated_rejection(mixed, own, gates, HEAD_EPS).flatten(2))
 
-    def _offset(self, k: Tensor, context: Context) -> Tensor:
-        """The second half of each key becomes that of the token before."""
-        kept, late = k.chunk(2, -1)
-        known = late if context.cache is None else context.cache.extend((self, "late"), late)
-        before = F.pad(known[:, -k.shape[1] - 1 : -1], (0, 0, 0, 0, 1, 0))[:, -k.shape[1] :]
-        return torch.cat([kept, before * context.follows], -1)
+        # Exclusive self-attention: a head passes on only what the token's own value does not already say.
+        mixed = mixed.unflatten(2, (own_values.shape[2], -1))  # [B, T, key heads, their queries, head size]
+        own_values = own_values[:, :, :, None]
+        gates = 2 * self.attn_gate(x).sigmoid().view(*mixed.shape[:-1], 1)
+        return self.o_proj(gated_rejection(mixed, own_values, gates, HEAD_EPS).flatten(2))
+
+    def _offset_keys(self, k: Tensor, context: Context) -> Tensor:
+        """The second half of each key becomes that of the token before, or zeros at a document's first token."""
+        length = k.shape[1]
+        first_half, second_half = k.chunk(2, -1)
+        if context.cache is not None:
+            second_half = context.cache.extend((self, "second_half"), second_half)
+        previous = second_half[:, -length - 1 : -1]  # one short, unless the cache holds an earlier token
+        previous = F.pad(previous, (0, 0, 0, 0, 1, 0))[:, -length:]
+        return torch.cat([first_half, previous * context.has_previous], -1)
 
 
 class Stack(nn.Module):
+    """One matrix for each expert."""
+
     weight: Tensor
 
     def __init__(self, count: int, inputs: int, outputs: int, init: Init) -> None:
@@ -107,8 +128,12 @@ class Experts(nn.Module):
 
     def __init__(self, config: MoeModelSettings) -> None:
         super().__init__()
-        count, width, inner, init = config.num_experts, config.hidden_size, config.moe_intermediate_size, _init(config)
-        self.gate_proj, self.up_proj = Stack(count, width, inner, init), Stack(count, width, inner, init)
+        count = config.num_experts
+        width = config.hidden_size
+        inner = config.moe_intermediate_size
+        init = _init(config)
+        self.gate_proj = Stack(count, width, inner, init)
+        self.up_proj = Stack(count, width, inner, init)
         self.down_proj = Stack(count, inner, width, init)
 
     def forward(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
@@ -116,23 +141,31 @@ class Experts(nn.Module):
         return run_experts(x, choices, weights, self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight)
 
 
-class Routed(nn.Module):
+class RoutedMLP(nn.Module):
     def __init__(self, config: MoeModelSettings) -> None:
         super().__init__()
-        self.config, self.router, self.experts = config, Router(config, _init(config)), Experts(config)
+        self.config = config
+        self.router = Router(config, _init(config))
+        self.experts = Experts(config)
 
     def forward(self, x: Tensor, real: Tensor) -> Output:
-        config, routing = self.config, self.router(x, real)
+        routing = self.router(x, real)
         mixed = self.experts(x.flatten(0, 1), routing.choices.flatten(0, 1), routing.weights.flatten(0, 1))
-        z = squared_logsumexp(routing.scores, real) / config.num_hidden_layers if config.router_z_loss_weight else None
-        return Output(mixed.view_as(x), self.router.sums(routing, real) if self.training else {}, z)
+        z_loss = None
+        if self.config.router_z_loss_weight:
+            z_loss = squared_logsumexp(routing.scores, real) / self.config.num_hidden_layers
+        statistics = self.router.sums(routing, real) if self.training else {}
+        return Output(mixed.view_as(x), statistics, z_loss)
 
 
 class SharedExpert(nn.Module):
     def __init__(self, config: MoeModelSettings) -> None:
         super().__init__()
-        width, inner, init = config.hidden_size, config.shared_expert_intermediate_size, _init(config)
-        self.gate_proj, self.up_proj = Linear(width, inner, init, Role.EXPERT), Linear(width, inner, init, Role.EXPERT)
+        width = config.hidden_size
+        inner = config.shared_expert_intermediate_size
+        init = _init(config)
+        self.gate_proj = Linear(width, inner, init, Role.EXPERT)
+        self.up_proj = Linear(width, inner, init, Role.EXPERT)
         self.down_proj = Linear(inner, width, init, Role.EXPERT)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -143,10 +176,12 @@ class Block(nn.Module):
     def __init__(self, config: MoeModelSettings, layer: int) -> None:
         super().__init__()
         self.prefix = f"router/{layer}/"
-        self.input_layernorm, self.attn_gated_norm = _norm(config), NormGate(config)
+        self.input_layernorm = _norm(config)
+        self.attn_gated_norm = NormGate(config)
         self.self_attn = Attention(config, layer)
-        self.post_attention_layernorm, self.mlp_gated_norm = _norm(config), NormGate(config)
-        self.mlp = Routed(config)
+        self.post_attention_layernorm = _norm(config)
+        self.mlp_gated_norm = NormGate(config)
+        self.mlp = RoutedMLP(config)
         self.shared_expert = SharedExpert(config) if config.shared_expert_intermediate_size else None
 
     def forward(self, x: Tensor, context: Context) -> Output:
@@ -170,9 +205,11 @@ class Body(nn.Module):
     def __init__(self, config: MoeModelSettings) -> None:
         super().__init__()
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size, _init(config))
-        self.embed_norm, self.embed_gated_norm = _norm(config), NormGate(config)
+        self.embed_norm = _norm(config)
+        self.embed_gated_norm = NormGate(config)
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.num_hidden_layers))
-        self.norm, self.final_gated_norm = _norm(config), NormGate(config)
+        self.norm = _norm(config)
+        self.final_gated_norm = NormGate(config)
 
 
 class Moe(PipelineModel):
@@ -181,19 +218,21 @@ class Moe(PipelineModel):
     def __init__(self, config: MoeModelSettings) -> None:
         super().__init__()
         config.check()
-        self.config, self.vocab_size = config, config.vocab_size
+        self.config = config
+        self.vocab_size = config.vocab_size
         self.row_group = None if config.freeze_bias else config.qb_group_rows
         self.model = Body(config)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, _init(config), Role.HEAD)
 
     def context(self, batch: Batch, cache: Cache | None) -> Context:
-        config, documents = self.config, batch.documents
+        config = self.config
+        documents = batch.documents
         masks = {window: Mask(documents, window=window) for window in set(_windows(config))}
         frequencies = rotary_frequencies(config.head_size // 4, config.rope_theta, documents.device)
-        follows = F.pad(
-            documents[:, 1:] == documents[:, :-1], (1, 0), value=True
-        )  # a row's start has only zeros before
-        return Context(masks, Rotation(batch.positions, frequencies), batch.real, follows[..., None, None], cache)
+        rotation = Rotation(batch.positions, frequencies)
+        # True at a row's first slot: what comes before it is the cache's last token, or else zeros.
+        has_previous = F.pad(documents[:, 1:] == documents[:, :-1], (1, 0), value=True)
+        return Context(masks, rotation, batch.real, has_previous[..., None, None], cache)
 
     def enter(self, batch: Batch) -> Tensor:
         return self.model.embed_gated_norm(self.model.embed_norm(self.model.embed_tokens(batch.tokens)))
@@ -208,45 +247,58 @@ class Moe(PipelineModel):
         return Head(self.lm_head.weight)
 
     def ends(self) -> tuple[Sequence[nn.Module], Sequence[nn.Module]]:
-        m = self.model
-        return [m.embed_tokens, m.embed_norm, m.embed_gated_norm], [m.norm, m.final_gated_norm, self.lm_head]
+        body = self.model
+        first = [body.embed_tokens, body.embed_norm, body.embed_gated_norm]
+        last = [body.norm, body.final_gated_norm, self.lm_head]
+        return first, last
 
     def after_step(self, statistics: Mapping[str, Tensor]) -> dict[str, Any]:
-        layers = {}
-        for block in (module for module in self.modules() if isinstance(module, Block)):
-            sums = {k.removeprefix(block.prefix): v for k, v in statistics.items() if k.startswith(block.prefix)}
-            if sums and (figures := block.mlp.router.rebalance(sums)):
-                layers[block.prefix] = figures
-        names = [name for name in next(iter(layers.values()), ()) if name != "counts"]
-        means = {f"router/{name}": fmean(figures[name] for figures in layers.values()) for name in names}
-        return means | {prefix + name: value for prefix, figures in layers.items() for name, value in figures.items()}
+        """Rebalance the routers. Returns each one's figures, and their means over the layers."""
+        by_layer = {}
+        by_figure = defaultdict(list)
+        for block in self.modules():
+            if not isinstance(block, Block):
+                continue
+            prefix = block.prefix
+            sums = {key.removeprefix(prefix): value for key, value in statistics.items() if key.startswith(prefix)}
+            if not sums:
+                continue
+            for name, value in block.mlp.router.rebalance(sums).items():
+                by_layer[prefix + name] = value
+                if name != "counts":
+                    by_figure[name].append(value)
+        means = {f"router/{name}": fmean(values) for name, values in by_figure.items()}
+        return means | by_layer
 
     def active_parameter_count(self) -> int:
-        c = self.config
-        unvisited = c.num_hidden_layers * (c.num_experts - c.num_experts_per_tok)
-        return self.parameter_count() - unvisited * 3 * c.hidden_size * c.moe_intermediate_size
+        config = self.config
+        unvisited = config.num_hidden_layers * (config.num_experts - config.num_experts_per_tok)
+        return self.parameter_count() - unvisited * 3 * config.hidden_size * config.moe_intermediate_size
 
     def flops(self, seq_len: int, loops: int | None = None) -> Flops:
         head = 2 * self.config.hidden_size * self.vocab_size
-        return Flops(*(head + flops for flops in body_flops(self.config, seq_len)))
+        body = body_flops(self.config, seq_len)
+        return Flops(head + body.nominal, head + body.attended)
 
     def activation_size(self) -> int:
-        c = self.config
-        heads = c.head_size * 4 * (c.num_attention_heads + c.num_key_value_heads)
-        experts = 2 * c.num_experts_per_tok * c.moe_intermediate_size + 3 * c.shared_expert_intermediate_size
-        return c.num_hidden_layers * (8 * c.hidden_size + 4 * c.gated_norm_rank + heads + experts + c.num_experts)
+        config = self.config
+        stream = 8 * config.hidden_size + 4 * config.gated_norm_rank
+        heads = 4 * config.head_size * (config.num_attention_heads + config.num_key_value_heads)
+        routed = 2 * config.num_experts_per_tok * config.moe_intermediate_size + config.num_experts
+        shared = 3 * config.shared_expert_intermediate_size
+        return config.num_hidden_layers * (stream + heads + routed + shared)
 
     def write_config(self, folder: Path) -> None:
         config = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, **asdict(self.config)}
         write_json(folder / "config.json", config)
 
 
-def body_flops(c: MoeModelSettings, seq_len: int) -> Flops:
+def body_flops(config: MoeModelSettings, seq_len: int) -> Flops:
     """Without the head, as a budget counts them. Norms and gates are too small to count."""
-    experts = 3 * (c.num_experts_per_tok * c.moe_intermediate_size + c.shared_expert_intermediate_size)
-    projections = 2 * c.head_size * (c.num_attention_heads + c.num_key_value_heads)
-    matrices = 2 * c.num_hidden_layers * c.hidden_size * (experts + c.num_experts + projections)
-    nominal, attended = attention_flops(seq_len, c.num_attention_heads, c.head_size, _windows(c))
+    experts = 3 * (config.num_experts_per_tok * config.moe_intermediate_size + config.shared_expert_intermediate_size)
+    projections = 2 * config.head_size * (config.num_attention_heads + config.num_key_value_heads)
+    matrices = 2 * config.num_hidden_layers * config.hidden_size * (experts + config.num_experts + projections)
+    nominal, attended = attention_flops(seq_len, config.num_attention_heads, config.head_size, _windows(config))
     return Flops(matrices + nominal, matrices + attended)
 
 
@@ -259,7 +311,7 @@ def open_folder(folder: Path, config: Mapping[str, Any], options: LoadOptions) -
     except SettingsError as error:
         raise InputError(f"{folder / 'config.json'}: {error}") from error
     weights = read_weights(folder)
-    return Moe(options.adjust(settings, bool(weights))), weights
+    return Moe(options.adjust(settings, has_weights=bool(weights))), weights
 
 
 def _windows(config: MoeModelSettings) -> list[int | None]:
@@ -271,5 +323,7 @@ def _norm(config: MoeModelSettings) -> RMSNorm:
 
 
 def _init(config: MoeModelSettings) -> Init:
-    deviation = 0.5 / config.hidden_size**0.5 if config.initializer_range is None else config.initializer_range
+    deviation = config.initializer_range
+    if deviation is None:
+        deviation = 0.5 / config.hidden_size**0.5
     return lambda tensor, generator: nn.init.trunc_normal_(tensor, a=-3, b=3, generator=generator).mul_(deviation)

@@ -39,38 +39,48 @@ class Router(nn.Module):
     def forward(self, x: Tensor, real: Tensor) -> Routing:
         """x [B, T, D], real [B, T]. In fp32 throughout: in bf16, near ties would be ties."""
         scores = exact_product(x, self.weight)
-        left, best = scores.detach() + self.bias, []
+        remaining = scores.detach() + self.bias
+        best = []
         for _ in range(self.config.num_experts_per_tok):  # as quick as topk, which may break ties either way
-            best.append(left.max(-1, keepdim=True).indices)
-            left.scatter_(-1, best[-1], -torch.inf)
+            expert = remaining.max(-1, keepdim=True).indices
+            remaining.scatter_(-1, expert, -torch.inf)
+            best.append(expert)
         choices = torch.cat(best, -1)
         gates = scores.gather(-1, choices).sigmoid()
         weights = self.config.routing_sum * gates / (gates.sum(-1, keepdim=True) + 1e-9)
-        return Routing(scores, choices.where(real[..., None], NONE), weights, left.amax(-1, keepdim=True))
+        return Routing(scores, choices.where(real[..., None], NONE), weights, remaining.amax(-1, keepdim=True))
 
     @torch.no_grad()
     def sums(self, routing: Routing, real: Tensor) -> dict[str, Tensor]:
         """What `rebalance` needs, over the real tokens of a microbatch."""
         choices = routing.choices.flatten()
-        counts = choices.new_zeros(self.config.num_experts).scatter_add_(0, choices.relu(), (choices != NONE).long())
+        counts = choices.new_zeros(self.config.num_experts)
+        counts.scatter_add_(0, choices.relu(), (choices != NONE).long())  # padding adds 0 to the first expert
         probabilities = (routing.scores.softmax(-1) * real[..., None]).sum((0, 1))
         sums = {"counts": counts, "probabilities": probabilities, "z": squared_logsumexp(routing.scores, real)}
-        return sums if self.config.freeze_bias else sums | {"thresholds": self._thresholds(routing, real)}
+        if not self.config.freeze_bias:
+            sums["thresholds"] = self._thresholds(routing, real)
+        return sums
 
     def _thresholds(self, routing: Routing, real: Tensor) -> Tensor:
-        """[E] the groups' thresholds, each times its number of tokens."""
-        experts, chosen = self.config.num_experts, self.config.num_experts_per_tok
+        """[E] the sum of the groups' thresholds, each times its number of tokens."""
+        experts = self.config.num_experts
+        chosen = self.config.num_experts_per_tok
         slots = self.config.qb_group_rows * real.shape[1]
-        slack = (routing.scores - routing.cutoffs).where(real[..., None], -torch.inf).view(-1, slots, experts)
-        largest = slack.mT.contiguous().topk(max(1, slots * chosen // experts)).values  # [G, E, a full group's share]
+        margins = (routing.scores - routing.cutoffs).where(real[..., None], -torch.inf)
+        margins = margins.view(-1, slots, experts).mT.contiguous()  # [G, E, a group's slots]
+        largest = margins.topk(max(1, slots * chosen // experts)).values  # [G, E, a full group's share]
         tokens = real.reshape(-1, 1, slots).sum(-1, keepdim=True)  # [G, 1, 1]
         shares = (tokens * chosen // experts).clamp(min=1)
-        return (largest.take_along_dim(shares - 1, -1) * tokens).where(tokens > 0, 0).sum(0)[:, 0]
+        thresholds = largest.take_along_dim(shares - 1, -1)  # [G, E, 1]
+        return (thresholds * tokens).where(tokens > 0, 0).sum(0)[:, 0]
 
     def rebalance(self, sums: Mapping[str, Tensor]) -> dict[str, Any]:
         """Set the bias from a whole step's sums. Returns figures to log; none if the step had no token."""
-        counts, chosen = sums["counts"].double(), self.config.num_experts_per_tok
-        tokens, shares = counts.sum() / chosen, counts / counts.sum()
+        counts = sums["counts"].double()
+        chosen = self.config.num_experts_per_tok
+        tokens = counts.sum() / chosen
+        shares = counts / counts.sum()
         if not tokens:
             return {}
         if not self.config.freeze_bias:

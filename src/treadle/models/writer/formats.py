@@ -17,29 +17,37 @@ from treadle.storage.hub import locate
 def open_folder(
     folder: Path, config: Mapping[str, Any], options: LoadOptions, open_reader: OpenModel
 ) -> tuple[Model, LazyStateDict]:
-    file, bundle = folder / DESCRIPTION_FILE, folder / BUNDLED_READER
+    file = folder / DESCRIPTION_FILE
     try:
-        name, wanted, layout = str(config["reader"]["name"]), str(config["reader"]["sha256"]), config["layout"]
-        rank, alpha = int(config["rank"]), float(config["alpha"])
-        if layout not in PROMPT_FORMATS or rank < 0:
-            raise ValueError(f"layout {layout!r}, rank {rank}")
+        reader_name = str(config["reader"]["name"])
+        reader_sha256 = str(config["reader"]["sha256"])
+        prompt_format = config["layout"]
+        rank = int(config["rank"])
+        alpha = float(config["alpha"])
+        if prompt_format not in PROMPT_FORMATS or rank < 0:
+            raise ValueError(f"layout {prompt_format!r}, rank {rank}")
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{file} does not describe a writer ({error!r}). Mend or restore it.") from error
-    name = str(bundle.resolve()) if bundle.exists() else name
+
+    bundle = folder / BUNDLED_READER
+    if bundle.exists():
+        reader_name = str(bundle.resolve())
     remedy = f"Put that reader's files in {bundle}, or its new path in {file}."
+    reader_options = LoadOptions(trust_remote_code=options.trust_remote_code, task_heads=True)
     try:
-        stored = open_reader(locate(name, weights=True), LoadOptions({}, options.trust_remote_code, task_heads=True))
+        reader_files = open_reader(locate(reader_name, weights=True), reader_options)
     except InputError as error:
         raise InputError(f"{folder} needs the reader that it was trained beside. {error} {remedy}") from error
-    reader = Frozen(name, stored)
-    if reader.sha256 != wanted:
+    reader = Frozen(reader_name, reader_files)
+    if reader.sha256 != reader_sha256:
         raise InputError(
-            f"{name} is not the reader that {folder} was trained beside: its weights hash to {reader.sha256[:12]}, "
-            f"not {wanted[:12]}. {remedy}"
+            f"{reader_name} is not the reader that {folder} was trained beside: its weights hash to "
+            f"{reader.sha256[:12]}, not {reader_sha256[:12]}. {remedy}"
         )
+
     notes = {key: config.get(key) for key in ("base", "settings")}
-    model = Writer(Origin(reader=reader, rank=rank, alpha=alpha, layout=layout, notes=notes))
-    weights = {f"reader.{name}": load for name, load in reader.weights.items()}
+    model = Writer(Origin(reader=reader, rank=rank, alpha=alpha, layout=prompt_format, notes=notes))
+    weights = {f"reader.{name}": read for name, read in reader.weights.items()}
     if not options.weights_follow:
         weights |= read_file(folder / WEIGHTS_FILE)
         check_names(model, weights, folder)

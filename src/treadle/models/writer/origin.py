@@ -18,16 +18,19 @@ from treadle.models.weights import model_tensors
 
 TRANSFORMERS_TYPES = ("qwen3_5_text", "llama")
 """The architectures whose layers in transformers are known to run from a shared state."""
-_BEYOND_SHAPES = ("model_type", "num_attention_heads", "activation", "hidden_act", "rope_theta", "rope_parameters")
+_CONFIG_KEYS = ("model_type", "num_attention_heads", "activation", "hidden_act", "rope_theta", "rope_parameters")
+"""What a base must have in common with its reader, beside the shapes of the tensors."""
 
 
 class Frozen:
     """A reader or a base. It stays in its own folder, and a writer knows it by name and hash."""
 
-    def __init__(self, name: str, stored: ModelFiles) -> None:
-        self.name, self.stored = name, stored
-        self.model, self.weights = stored.model.merged(stored.weights)
-        self.config = next((m.config for m in self.model.modules() if hasattr(m, "config")), None)
+    def __init__(self, name: str, files: ModelFiles) -> None:
+        self.name = name
+        self.stored = files
+        self.model, self.weights = files.model.merged(files.weights)
+        # transformers' models keep their configuration on inner modules.
+        self.config = next((module.config for module in self.model.modules() if hasattr(module, "config")), None)
         if any("experts" in path for path, _ in self.model.named_parameters()):
             raise InputError(
                 f"The MLPs of {name} are mixtures of experts, and a writer copies dense ones. Give another."
@@ -41,18 +44,24 @@ class Frozen:
     @functools.cached_property
     def sha256(self) -> str:
         """Of the tensors, however they are spread over files."""
-        found = hashlib.sha256()
-        for name, load in sorted(self.stored.weights.items()):
-            tensor = load().contiguous()
-            found.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-            found.update(tensor.flatten().view(torch.uint8).numpy().data)
-        return found.hexdigest()
+        digest = hashlib.sha256()
+        for name, read in sorted(self.stored.weights.items()):
+            tensor = read().contiguous()
+            digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()
 
     def check_base(self, base: "Frozen") -> None:
-        ours, theirs = self._architecture(), base._architecture()
-        problems = [f"{k} is {theirs.get(k)}, not {ours.get(k)}" for k in ours | theirs if ours.get(k) != theirs.get(k)]
-        first, second = self.stored.tokenizer, base.stored.tokenizer
-        if first and second and first.backend.get_vocab() != second.backend.get_vocab():
+        """Refuse a base whose architecture or vocabulary is not this reader's."""
+        ours = self._architecture()
+        theirs = base._architecture()
+        problems = []
+        for key in ours | theirs:
+            if ours.get(key) != theirs.get(key):
+                problems.append(f"{key} is {theirs.get(key)}, not {ours.get(key)}")
+        tokenizer = self.stored.tokenizer
+        base_tokenizer = base.stored.tokenizer
+        if tokenizer and base_tokenizer and tokenizer.backend.get_vocab() != base_tokenizer.backend.get_vocab():
             problems.append("its tokenizer has another vocabulary")
         if problems:
             raise InputError(
@@ -65,12 +74,14 @@ class Frozen:
         if source is None or not source.is_dir():
             raise InputError(f"The reader {self.name} is not a folder, so it cannot be bundled. Leave out --bundle.")
         folder.mkdir()
-        for file in filter(Path.is_file, source.iterdir()):
-            shutil.copyfile(file, folder / file.name)
+        for file in source.iterdir():
+            if file.is_file():
+                shutil.copyfile(file, folder / file.name)
 
     def _architecture(self) -> dict[str, Any]:
-        shapes = {f"the shape of {name}": list(t.shape) for name, t in model_tensors(self.model).items()}
-        return {key: getattr(self.config, key, None) for key in _BEYOND_SHAPES} | shapes
+        settings = {key: getattr(self.config, key, None) for key in _CONFIG_KEYS}
+        shapes = {f"the shape of {name}": list(tensor.shape) for name, tensor in model_tensors(self.model).items()}
+        return settings | shapes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,8 +92,10 @@ class Origin:
     rank: int
     alpha: float
     layout: str = "plain"
+    """The prompt format: one of `config.PROMPT_FORMATS`."""
     base: Frozen | None = None
     """None if it is the reader, and once training is over."""
     notes: Mapping[str, Any] = field(default_factory=dict)
     """For writer.json: the base's name and hash, and the settings."""
     bundled: bool = False
+    """Write a copy of the reader's files into the writer's folder."""

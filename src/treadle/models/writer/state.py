@@ -31,12 +31,18 @@ class State(NamedTuple):
 def read(model: Model, contexts: Batch) -> tuple[Tensor, State]:
     """Hidden states [C, L, D], padded on the left, and the state after them."""
     width = contexts.tokens.shape[1]
-    slots = (torch.arange(width, device=contexts.tokens.device) + contexts.real.sum(1, keepdim=True)) % width
-    tokens, positions, real = (x.gather(1, slots) for x in (contexts.tokens, contexts.positions, contexts.real))
-    moved = replace(contexts, tokens=tokens, positions=positions, documents=real.long())  # padding is document 0
+    lengths = contexts.real.sum(1, keepdim=True)
+    slots = (torch.arange(width, device=contexts.tokens.device) + lengths) % width  # rotates the padding to the front
+    real = contexts.real.gather(1, slots)
+    left_padded = replace(
+        contexts,
+        tokens=contexts.tokens.gather(1, slots),
+        positions=contexts.positions.gather(1, slots),
+        documents=real.long(),  # padding is document 0
+    )
     views = [_View({}, None, keeps=True) for _ in model.blocks()]
     with torch.no_grad():
-        hidden = _run(model, moved, views, real)
+        hidden = _run(model, left_padded, views, real)
     return hidden, State([view.after for view in views], real)
 
 
@@ -51,14 +57,20 @@ class Continuation(Model):
 
     def __init__(self, model: Model, state: State) -> None:
         super().__init__()
-        self.model, self.start, self.vocab_size = model, state, model.vocab_size
+        self.model = model
+        self.start = state
+        self.vocab_size = model.vocab_size
 
     def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
-        held = {} if cache is None else cache.state
-        state = held.get(self, self.start)
-        views, real = [_View(layer, None, keeps=True) for layer in state.layers], _then_tokens(state.real, batch)
-        hidden = _run(self.model, replace(batch, positions=batch.positions + self.start.real.shape[1]), views, real)
-        held[self] = State([view.after for view in views], real)
+        state = self.start
+        if cache is not None:
+            state = cache.state.get(self, self.start)
+        views = [_View(layer, None, keeps=True) for layer in state.layers]
+        real = _then_tokens(state.real, batch)
+        context_length = self.start.real.shape[1]
+        hidden = _run(self.model, replace(batch, positions=batch.positions + context_length), views, real)
+        if cache is not None:
+            cache.state[self] = State([view.after for view in views], real)
         return Output(hidden)
 
     def head(self) -> Head:
@@ -66,6 +78,7 @@ class Continuation(Model):
 
 
 def _then_tokens(real: Tensor, batch: Batch) -> Tensor:
+    """[B, L] -> [B, L + T], with the batch's slots after the state's."""
     return F.pad(real, (0, batch.tokens.shape[1]), value=True)  # causality hides a row's own padding
 
 
@@ -73,13 +86,18 @@ class _View:
     """One layer's cache. It writes nothing that it reads, so a layer that is recomputed sees what it saw before."""
 
     def __init__(self, before: Mapping[str, Tensor], rows: Tensor | None, keeps: bool) -> None:
-        self.before, self.rows, self.keeps = before, rows, keeps
+        """`rows` [B] names each row's context. With `keeps`, `after` gathers the state after the new tokens."""
+        self.before = before
+        self.rows = rows
+        self.keeps = keeps
         self.after: dict[str, Tensor] = {}
 
     def _get(self, name: str) -> Tensor | None:
         # Spread over the rows only now, inside the layer, so that recomputation does not have to store the copies.
-        stored = self.before.get(name)
-        return stored if stored is None or self.rows is None else stored[self.rows]
+        earlier = self.before.get(name)
+        if earlier is None or self.rows is None:
+            return earlier
+        return earlier[self.rows]
 
     def _joined(self, name: str, new: Tensor, axis: int) -> Tensor:
         earlier = self._get(name)
@@ -120,18 +138,28 @@ def _run(model: Model, batch: Batch, views: Sequence[Any], real: Tensor) -> Tens
     length = batch.tokens.shape[1]
     earlier = real[:, :-length] if real.shape[1] > length else None
     if isinstance(model, Decoder):
-        context, x = model.context(batch, None), model.enter(batch)
-        if earlier is not None:
-            masks = {window: Mask(batch.documents, window=window, earlier=earlier) for window in context.masks}
-            context = context._replace(masks=masks)
-        for block, view in zip(model.blocks(), views, strict=True):
-            x = block(x, context._replace(cache=view))
-        return model.leave(x)
+        return _run_native(model, batch, views, earlier)
+    return _run_transformers(model, batch, views, real, earlier)
+
+
+def _run_native(model: Decoder, batch: Batch, views: Sequence[Any], earlier: Tensor | None) -> Tensor:
+    context = model.context(batch, None)
+    if earlier is not None:
+        masks = {window: Mask(batch.documents, window=window, earlier=earlier) for window in context.masks}
+        context = context._replace(masks=masks)
+    x = model.enter(batch)
+    for block, view in zip(model.blocks(), views, strict=True):
+        x = block(x, context._replace(cache=view))
+    return model.leave(x)
+
+
+def _run_transformers(model: Model, batch: Batch, views: Sequence[Any], real: Tensor, earlier: Tensor | None) -> Tensor:
     body: Any = next(module for module in model.modules() if hasattr(module, "rotary_emb"))
     x = body.embed_tokens(batch.tokens)
     angles = body.rotary_emb(x, batch.positions)
-    seen = Mask(batch.documents, earlier=earlier).dense(real.shape[1])
+    attention_mask = Mask(batch.documents, earlier=earlier).dense(real.shape[1])
+    padding_mask = real[:, -batch.tokens.shape[1] :]  # all that a linear-attention layer takes
     for layer, view in zip(model.blocks(), views, strict=True):
-        mask = real[:, -length:] if hasattr(layer, "linear_attn") else seen
+        mask = padding_mask if hasattr(layer, "linear_attn") else attention_mask
         x = layer(x, position_embeddings=angles, attention_mask=mask, cache=view)
     return body.norm(x)
