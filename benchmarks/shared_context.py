@@ -10,6 +10,7 @@ import argparse
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 from unittest.mock import patch
 
 from common import show, write_config
@@ -23,11 +24,20 @@ LLAMA = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 768, "n
 LLAMA |= {"num_attention_heads": 4, "vocab_size": 4096}
 
 
-def timed(trainer: Trainer, step: int) -> tuple[float, float]:
-    """Wall and CPU seconds."""
-    wall, cpu = time.perf_counter(), time.process_time()
+class Seconds(NamedTuple):
+    wall: float
+    cpu: float
+
+
+def timed(trainer: Trainer, step: int) -> Seconds:
+    wall = time.perf_counter()
+    cpu = time.process_time()
     trainer.step(step)
-    return time.perf_counter() - wall, time.process_time() - cpu
+    return Seconds(time.perf_counter() - wall, time.process_time() - cpu)
+
+
+def total(times: list[Seconds]) -> Seconds:
+    return Seconds(sum(seconds.wall for seconds in times), sum(seconds.cpu for seconds in times))
 
 
 def main() -> None:
@@ -41,15 +51,20 @@ def main() -> None:
         init = arguments.init or str(write_config(Path(scratch) / "reader", LLAMA))
         shape = {"seq_len": arguments.seq_len, "batch_rows": 1, "steps": arguments.steps + 1, "recompute": "none"}
         trainer = Trainer(registry.build(load_settings("writer", {"init": init, "data": arguments.data, **shape})))
-    model, shared, whole = trainer.job.model, [], []
+    model = trainer.job.model
+    shared = []
+    whole = []
     trainer.step(arguments.steps)  # warming up
     for step in range(arguments.steps):
         shared.append(timed(trainer, step))
         with patch.object(model, "forward", lambda batch: Output(model.whole(batch))):
             whole.append(timed(trainer, step))
-    (wall, cpu), (whole_wall, whole_cpu) = (map(sum, zip(*times, strict=True)) for times in (shared, whole))
-    each = [round(theirs[1] / ours[1], 2) for ours, theirs in zip(shared, whole, strict=True)]
-    show(speed=whole_wall / wall, speed_by_cpu_time=whole_cpu / cpu, each_step=each, cpu_seconds=cpu / arguments.steps)
+    show(
+        speed=total(whole).wall / total(shared).wall,
+        speed_by_cpu_time=total(whole).cpu / total(shared).cpu,
+        each_step=[round(slow.cpu / fast.cpu, 2) for fast, slow in zip(shared, whole, strict=True)],
+        cpu_seconds=total(shared).cpu / arguments.steps,
+    )
 
 
 if __name__ == "__main__":

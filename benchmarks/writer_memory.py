@@ -33,6 +33,10 @@ QWEN |= {"vocab_size": 248320, "tie_word_embeddings": True}
 GROUPS = [(16, 128, 4, 32), (1, 2048, 128, 16), (1, 2048, 1, 2048)]
 
 
+def storages(values: Any) -> list[torch.UntypedStorage]:
+    return [leaf.untyped_storage() for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
 class Peak(TorchDispatchMode):
     """The most bytes alive at once in the tensors that are made under it."""
 
@@ -43,44 +47,50 @@ class Peak(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
-        given = {id(t.untyped_storage()) for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)}
-        for storage in (t.untyped_storage() for t in tree_leaves(result) if isinstance(t, torch.Tensor)):
-            if id(storage) not in given and id(storage) not in self.live:
+        inputs = {id(storage) for storage in storages((args, kwargs))}
+        for storage in storages(result):
+            if id(storage) not in inputs and id(storage) not in self.live:
                 self.live[id(storage)] = storage.nbytes()
                 weakref.finalize(storage, self.live.pop, id(storage))
         self.bytes = max(self.bytes, sum(self.live.values()))
         return result
 
 
-def passes(model: Any, passages: list[Passage]) -> float:
+def peak_gib(model: Any, passages: list[Passage]) -> float:
     """Of one group's passes and gradients."""
     batch = as_batch(passages).to(torch.device("meta"))
     model.zero_grad()
     with Peak() as peak:
-        state = read(model.reader, batch.prefix)[1]
+        _, state = read(model.reader, batch.prefix)
         hidden = follow(model.writer, batch, state)
         with torch.no_grad():
-            wanted = follow(model.base, batch, read(model.base, batch.prefix)[1])
-        kl = divergence(wanted, model.base.head(), hidden, model.head(), batch.weights)
+            # The base's state gets no name, so that it is freed before the backward pass, as in training.
+            base_hidden = follow(model.base, batch, read(model.base, batch.prefix)[1])
+        kl = divergence(base_hidden, model.base.head(), hidden, model.head(), batch.weights)
         (kl + cross_entropy(hidden, model.head(), batch.targets, batch.weights)[0]).backward()
     return peak.bytes / GIB
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        reader, base = (str(write_config(Path(scratch) / name, QWEN)) for name in ("reader", "base"))
+        reader = str(write_config(Path(scratch) / "reader", QWEN))
+        base = str(write_config(Path(scratch) / "base", QWEN))
         model: Any = registry.build(load_settings("writer", {"init": reader, "base": base, "kl_base": 0.5})).model
     model.to("meta", torch.bfloat16)
-    counts, weights = model.parameter_counts(), sum(p.nbytes for p in model.parameters()) / GIB
-    show(**counts, device_weights=weights, host=16 * (counts["writer_mlp"] + counts["writer_lora"]) / GIB)
+    counts = model.parameter_counts()
+    weights = sum(p.nbytes for p in model.parameters()) / GIB
+    trained = counts["writer_mlp"] + counts["writer_lora"]
+    # In fp32, the host holds the master weights, the gradients and AdamW's two moments.
+    show(**counts, device_weights=weights, host=16 * trained / GIB)
     for recompute in (False, True):
-        for block in model.blocks() if recompute else ():
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        if recompute:
+            for block in model.blocks():
+                block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         for contexts, length, fields, row in GROUPS:
             group = [Passage((n,) * length, (Field((0,), (0,) * row),) * fields) for n in range(contexts)]
             assert cost(group) == 4096
             shape = f"{contexts} x ({length} + {fields} x {row})"
-            show(group=shape, recompute=recompute, device_peak=weights + passes(model, group))
+            show(group=shape, recompute=recompute, device_peak=weights + peak_gib(model, group))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import pytest
 import tokenizers
 import torch
 import torch.nn.functional as F
+import transformers
 from safetensors.torch import load_file, save_file
 
 import treadle
@@ -23,8 +24,6 @@ from treadle.models.weights import held
 from treadle.objectives.tokens import TokenObjective
 
 from support import job, refused, relative_error, run, story, write_jsonl
-
-transformers = pytest.importorskip("transformers")
 
 LENGTH = 48
 SHAPE = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}

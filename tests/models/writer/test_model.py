@@ -120,9 +120,9 @@ def test_other_native_families_match_the_slow_twin(build, family):
 
 def test_padding_after_a_context_would_be_noticed(build, monkeypatch):
     def read_right_padded(model, contexts):
-        views = [writer_state._View({}, None, keeps=True) for _ in model.blocks()]
-        hidden = writer_state._run(model, contexts, views, contexts.real)
-        return hidden, writer_state.State([view.after for view in views], contexts.real)
+        padding_as_tokens = replace(contexts, documents=torch.zeros_like(contexts.documents))  # so it stays last
+        hidden, state = writer_state.read(model, padding_as_tokens)
+        return hidden, state._replace(real=contexts.real)
 
     monkeypatch.setattr(writer, "read", read_right_padded)
     assert min(errors(*build("qwen3_5")[:2])) > 0.05
