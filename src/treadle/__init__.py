@@ -1,7 +1,32 @@
 """Train language models, from a laptop to a cluster, with one PyTorch loop."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # for editors and type checkers; a test holds it to the table below
+    from treadle.api import build, check, export, load, train
+    from treadle.batch import Batch
+    from treadle.data.stream import Rows, Stream
+    from treadle.errors import InputError, RunFailed, SettingsError, TreadleError
+    from treadle.inference.base import LoadedModel
+    from treadle.job import Evaluation, Job
+    from treadle.models.base import Model, Output
+    from treadle.models.decoder.config import DecoderSettings
+    from treadle.models.decoder.model import Decoder
+    from treadle.models.parameters import Linear, Role, normal
+    from treadle.objectives.base import Objective
+    from treadle.objectives.tokens import TokenObjective
+    from treadle.ops.loss import Head
+    from treadle.optim.optimizer import Optimizer
+    from treadle.recipes.chat.settings import ChatSettings
+    from treadle.recipes.encoder.classifier.settings import ClassifierSettings
+    from treadle.recipes.encoder.settings import EncoderSettings
+    from treadle.recipes.pretrain.moe_settings import MoeSettings
+    from treadle.recipes.pretrain.settings import DenseSettings, QuickModelSettings, QuickSettings
+    from treadle.recipes.writer.settings import WriterSettings
+    from treadle.settings.layout import LayoutSettings
+    from treadle.settings.optim import OptimSettings, ScheduleSettings
+    from treadle.settings.run import Settings
 
 __version__ = "0.1.0"
 

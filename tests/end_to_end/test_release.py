@@ -12,6 +12,10 @@ import tomllib
 
 import pytest
 
+from treadle.recipes.registry import preset, recipe_of
+from treadle.run.record import BY_CONTENT, read_record
+from treadle.settings.values import changed, flatten
+
 from support import TESTS, guide_data, logged, run, story, summary, write_ids
 from support.relocating import PLACEHOLDER, relocate
 
@@ -44,6 +48,32 @@ def test_a_stopped_run_finishes_under_its_own_command(stopped, name):
 def test_a_stopped_run_finishes_from_its_config_file(stopped, name):
     assert "after step 3" in run("train", f"{name}/config.toml").err
     assert_finished_as_the_release_does(name)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_run_finishes_when_the_command_names_only_its_folder(stopped, name):
+    recipe = STOPPED[name]["command"].split()[0]
+    assert "after step 3" in run("train", recipe, "--out", name, "--log-every", 1).err
+    assert_finished_as_the_release_does(name)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_new_default_does_not_change_a_stopped_run(stopped, name, monkeypatch):
+    words = STOPPED[name]["command"].split()
+    presets = recipe_of(preset(words[0])).presets
+    defaults = {"seed": 99, "optim.beta1": 0.5, "optim.clip": 0.01, "schedule.floor": 0.9, "holdout": 0.3}
+    monkeypatch.setitem(presets, words[0], changed(presets[words[0]], defaults))
+    assert "after step 3" in run("train", *words).err
+    assert_finished_as_the_release_does(name)
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_the_migration_gives_a_stopped_run_every_setting_of_today(name):
+    """A setting that fails here needs an entry in settings/migration.py."""
+    definition = read_record(RELEASE / "stopped" / name / "record.json")["definition"]
+    settings = preset(definition["recipe"])
+    stored = {key for key in definition if not key.endswith(BY_CONTENT)}
+    assert stored == {key for key in flatten(settings) if settings.defines_run(key)}
 
 
 def run_program(path, *arguments):

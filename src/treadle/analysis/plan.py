@@ -17,7 +17,8 @@ from treadle.models.parameters import initial_values, specs
 from treadle.ops import device as devices
 from treadle.parallel.grid import AXES, expert_stacks
 from treadle.recipes.registry import preset
-from treadle.run.folder import RunFolder, definition
+from treadle.run.folder import RunFolder
+from treadle.run.record import definition
 from treadle.settings.values import flatten
 from treadle.storage.cache import digest
 

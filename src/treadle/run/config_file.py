@@ -14,6 +14,8 @@ from treadle.settings.run import Settings
 from treadle.settings.values import flatten
 from treadle.storage.files import check_format, read_json, read_text
 
+CONFIG = "config.toml"
+
 
 def read_config(path: Path) -> dict[str, Any]:
     """The file's values, nested or dotted, for `override`. One that names no version takes today's defaults."""
@@ -46,7 +48,9 @@ def _repeatable(settings: Settings) -> Mapping[str, Any]:
         given = key in settings.given
         if key in ("stop_after", "minutes"):
             continue
-        if value is None and (not given or len(alternatives_of(key)) > 1):
+        if value is None and len(alternatives_of(key)) > 1:
+            continue  # another key says it
+        if value is None and not given and not settings.defines_run(key):
             continue
         if settings.init and key.startswith("model.") and not given:
             continue  # the architecture is that of --init

@@ -10,7 +10,8 @@ from treadle.errors import notice
 
 class Console:
     def __init__(self, steps: int, done: int) -> None:
-        self.steps, self.bar = steps, None
+        self.steps = steps
+        self.bar = None
         if sys.stderr.isatty():
             from rich import console, progress
 

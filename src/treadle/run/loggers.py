@@ -1,7 +1,8 @@
 """Copies of the metrics in TensorBoard and Weights & Biases. Once started, their failure never stops training."""
 
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +38,10 @@ class WeightsAndBiases:
         import wandb
 
         # The id lives in the run folder, so charts go on after a resume or a move, and begin anew with a new folder.
-        chosen, identity = job.settings.wandb, run / "wandb-id.txt"
+        identity = run / "wandb-id.txt"
         if not identity.exists():
             write_text(identity, uuid.uuid4().hex[:16])
+        chosen = job.settings.wandb
         self.run = wandb.init(
             project=chosen.project,
             entity=chosen.entity,
@@ -61,23 +63,31 @@ class WeightsAndBiases:
 
 class MetricLoggers:
     def __init__(self, job: Job, run: Path, first_step: int) -> None:
-        self.mirrors: dict[type, Any] = {}
-        wanted = {TensorBoard: job.settings.tensorboard, WeightsAndBiases: job.settings.wandb.project}
-        for kind in (kind for kind, on in wanted.items() if on):
-            self.mirrors[kind] = None
-        self._each(lambda kind: self.mirrors.update({kind: kind(job, run, first_step)}))
+        kinds: list[type[TensorBoard | WeightsAndBiases]] = []
+        if job.settings.tensorboard:
+            kinds.append(TensorBoard)
+        if job.settings.wandb.project:
+            kinds.append(WeightsAndBiases)
+        self.loggers: dict[type, TensorBoard | WeightsAndBiases] = {}
+        for kind in kinds:
+            with self._dropped_on_failure(kind):
+                self.loggers[kind] = kind(job, run, first_step)
 
     def write(self, metrics: Mapping[str, Any]) -> None:
         numbers = {key: value for key, value in metrics.items() if key != "step" and isinstance(value, int | float)}
-        self._each(lambda kind: self.mirrors[kind].write(metrics["step"], numbers))
+        for kind, logger in list(self.loggers.items()):
+            with self._dropped_on_failure(kind):
+                logger.write(metrics["step"], numbers)
 
     def close(self) -> None:
-        self._each(lambda kind: self.mirrors[kind].close())
+        for kind, logger in list(self.loggers.items()):
+            with self._dropped_on_failure(kind):
+                logger.close()
 
-    def _each(self, action: Callable[[type], object]) -> None:
-        for kind in list(self.mirrors):
-            try:
-                action(kind)
-            except Exception as error:
-                notice(f"The {kind.__name__} mirror failed ({error}). Training goes on without it.")
-                del self.mirrors[kind]
+    @contextmanager
+    def _dropped_on_failure(self, kind: type) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            notice(f"The {kind.__name__} mirror failed ({error}). Training goes on without it.")
+            self.loggers.pop(kind, None)

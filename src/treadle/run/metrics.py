@@ -13,14 +13,18 @@ FILE = "metrics.jsonl"
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
     """A line that a kill cut short is left out."""
-    text = (run / FILE).read_text(encoding="utf-8", errors="replace") if (run / FILE).exists() else ""
+    if not (run / FILE).exists():
+        return []
+    text = (run / FILE).read_text(encoding="utf-8", errors="replace")
     return [json.loads(line) for line in text.split("\n")[:-1]]
 
 
 class MetricsFile:
     def __init__(self, run: Path, resumed_after: int | None) -> None:
         """Lines past the checkpoint are dropped, as those steps will run again."""
-        kept = [line for line in read_metrics(run) if resumed_after is not None and line["step"] <= resumed_after]
+        kept = []
+        if resumed_after is not None:
+            kept = [line for line in read_metrics(run) if line["step"] <= resumed_after]
         write_text(run / FILE, "".join(map(_line, kept)))
         self._file = (run / FILE).open("a", encoding="utf-8")
 
@@ -33,7 +37,8 @@ class MetricsFile:
 
 
 def _line(metrics: Mapping[str, Any]) -> str:
-    # JSON has no NaN.
-    return (
-        json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in metrics.items()}) + "\n"
-    )
+    line = dict(metrics)
+    for key, value in metrics.items():
+        if isinstance(value, float) and not math.isfinite(value):
+            line[key] = None  # JSON has no NaN
+    return json.dumps(line) + "\n"

@@ -1,17 +1,16 @@
 """Turns steps and evaluations into progress, metrics and lines on the screen. Only rank 0 writes."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from treadle import collectives
 from treadle.errors import notice
 from treadle.job import Job
+from treadle.models.base import Flops
 from treadle.objectives.tags import as_metrics
 from treadle.ops import device as devices
 from treadle.run.console import Console, in_words
@@ -20,15 +19,21 @@ from treadle.run.metrics import MetricsFile
 from treadle.run.progress import Progress
 from treadle.run.step_result import StepResult
 
+SMOOTHED_STEPS = 20
+"""The speed on the screen is the median of this many steps."""
+
 
 class Monitor:
     def __init__(self, job: Job, device: torch.device, run: Path, progress: Progress, resumed: bool) -> None:
-        self.job, self.device, self.run, self.progress, self.resumed = job, device, run, progress, resumed
+        self.job = job
+        self.device = device
+        self.run = run
+        self.progress = progress
+        self.resumed = resumed
         self.writes = collectives.rank() == 0
-        peak = job.settings.peak_flops or devices.peak_flops(devices.describe(device))
-        self.peak = peak and peak * collectives.ranks()
+        self.peak_flops = job.settings.peak_flops or devices.peak_flops(devices.describe(device))
 
-    def __enter__(self) -> Monitor:
+    def __enter__(self) -> Self:
         job, step = self.job, self.progress.step
         rows = job.stream.size(0)
         notice(
@@ -37,50 +42,77 @@ class Monitor:
         )
         if self.writes:
             self.file = MetricsFile(self.run, step if self.resumed else None)
-            self.mirrors = MetricLoggers(job, self.run, step + self.resumed)
+            self.loggers = MetricLoggers(job, self.run, step + 1 if self.resumed else step)
             self.console = Console(job.steps, step)
         self._last_step_ended = time.perf_counter()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for sink in (self.console, self.mirrors, self.file) if self.writes else ():
-            sink.close()
+        if self.writes:
+            self.console.close()
+            self.loggers.close()
+            self.file.close()
 
-    def step(self, done: StepResult) -> None:
+    def step(self, result: StepResult) -> None:
         """After `progress.step` has moved on."""
-        job, progress, step = self.job, self.progress, self.progress.step
+        job, step, tokens = self.job, self.progress.step, result.sums.tokens
         described = job.stream.describe(step - 1)
         flops = job.model.flops(job.seq_len, described.get("loops"))
-        progress.note_step(done.sums.tokens, 3 * flops.nominal * done.sums.tokens, done.seconds)
-        now, before = time.perf_counter(), self._last_step_ended
+        self.progress.note_step(tokens, 3 * flops.nominal * tokens, result.seconds)  # backward costs two forwards
+        now = time.perf_counter()
+        since_last_step = now - self._last_step_ended
         self._last_step_ended = now
+
         news = job.stream.announcement(step - 1)
-        if not done.finite:
+        if not result.finite:
             news = "It is not finite, and was skipped."
         if news:
             notice(f"Step {step}: {news}")
         if not self.writes:
             return
-        every, rate = job.settings.log_every, done.sums.tokens / done.seconds
-        logged = bool(news or step == job.steps or (every and (step == 1 or step % every == 0)))
-        typical = statistics.median(progress.recent_rates[-20:]) or 1.0
-        self.console.step(step, done.loss, typical, done.sums.tokens / typical, logged)
-        if not (logged or done.watched):
-            return
-        metrics = {"step": step, "loss": done.loss, **job.optimizer.describe(step - 1), "grad_norm": done.grad_norm}
-        metrics |= {"tokens": progress.tokens, "tokens_per_s": rate, "flops": progress.flops}
-        metrics |= {"rows_per_s": job.stream.size(step - 1) / done.seconds, "train_seconds": progress.train_seconds}
-        metrics |= {"step_seconds": done.seconds, "data_seconds": done.data_seconds}
-        metrics |= {"hook_seconds": max(0.0, now - before - done.seconds), "time": time.time()}
-        metrics |= {"peak_memory_mb": devices.peak_memory_mb(self.device)}
-        if self.peak:
-            share, recent = 3 * flops.nominal / self.peak, progress.recent_rates
-            metrics |= {"mfu": rate * share, "mfu_attended": rate * 3 * flops.attended / self.peak}
-            metrics |= {"mfu_mean": statistics.fmean(recent) * share, "mfu_median": statistics.median(recent) * share}
-        terms = done.sums.terms if len(done.sums.terms) > 1 else {}
-        self._write(
-            metrics | terms | described | done.figures | done.watched | ({} if done.finite else {"skipped": True})
-        )
+        logged = bool(news) or self._line_due(step)
+        rate = statistics.median(self.progress.recent_rates[-SMOOTHED_STEPS:]) or 1.0
+        self.console.step(step, result.loss, rate, tokens / rate, logged)
+        if logged or result.watched:
+            self._write(self._metrics(result, flops, since_last_step) | described | result.figures | result.watched)
+
+    def _line_due(self, step: int) -> bool:
+        every = self.job.settings.log_every
+        if step == self.job.steps:
+            return True
+        return every > 0 and (step == 1 or step % every == 0)
+
+    def _metrics(self, result: StepResult, flops: Flops, since_last_step: float) -> dict[str, Any]:
+        progress, step = self.progress, self.progress.step
+        rate = result.sums.tokens / result.seconds
+        metrics = {
+            "step": step,
+            "loss": result.loss,
+            **self.job.optimizer.describe(step - 1),
+            "grad_norm": result.grad_norm,
+            "tokens": progress.tokens,
+            "tokens_per_s": rate,
+            "flops": progress.flops,
+            "rows_per_s": self.job.stream.size(step - 1) / result.seconds,
+            "train_seconds": progress.train_seconds,
+            "step_seconds": result.seconds,
+            "data_seconds": result.data_seconds,
+            "hook_seconds": max(0.0, since_last_step - result.seconds),
+            "time": time.time(),
+            "peak_memory_mb": devices.peak_memory_mb(self.device),
+        }
+        if self.peak_flops:
+            peak = self.peak_flops * collectives.ranks()
+            per_token = 3 * flops.nominal / peak
+            metrics["mfu"] = rate * per_token
+            metrics["mfu_attended"] = rate * 3 * flops.attended / peak
+            metrics["mfu_mean"] = statistics.fmean(progress.recent_rates) * per_token
+            metrics["mfu_median"] = statistics.median(progress.recent_rates) * per_token
+        if len(result.sums.terms) > 1:
+            metrics |= result.sums.terms
+        if not result.finite:
+            metrics["skipped"] = True
+        return metrics
 
     def evaluation(self, results: dict[str, dict[str, Any]]) -> None:
         metrics = {"step": self.progress.step}
@@ -92,4 +124,4 @@ class Monitor:
 
     def _write(self, metrics: dict[str, Any]) -> None:
         self.file.write(metrics)
-        self.mirrors.write(metrics)
+        self.loggers.write(metrics)

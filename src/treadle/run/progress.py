@@ -39,13 +39,19 @@ class Progress:
         self.results = results
         if self.step == 0:
             self.first_results = results
-        loss, best = (main_result(found).get("loss") for found in (results, self.best_results))
+        loss = main_result(results).get("loss")
+        best = main_result(self.best_results).get("loss")
         if loss is not None and (best is None or loss < best):
-            self.best_results, self.best_step, self.since_best = results, self.step, 0
+            self.best_results = results
+            self.best_step = self.step
+            self.since_best = 0
             return True
         self.since_best += 1
         return False
 
 
 def main_result(results: dict[str, Any] | None) -> dict[str, Any]:
-    return next(iter((results or {}).values()), {})
+    """That of the first evaluation, which is the run's."""
+    if not results:
+        return {}
+    return next(iter(results.values()))

@@ -18,7 +18,8 @@ class Watch:
     """Made before the update, when the gradients are not yet clipped, and finished after it."""
 
     def __init__(self, settings: WatchSettings, step: int, optimizer: Optimizer) -> None:
-        self.settings, self.optimizer = settings, optimizer
+        self.settings = settings
+        self.optimizer = optimizer
         self.figures: dict[str, Any] = {}
         self.before: dict[str, Tensor] | None = None
         if not settings.every or (step + 1) % settings.every:

@@ -13,7 +13,10 @@ from treadle.settings.values import Amount, Size, field_types, flag
 
 
 def _named(words: list[str]) -> dict[str, str]:
-    table = {name: value for name, _, value in (word.rpartition("=") for word in words)}
+    table = {}
+    for word in words:
+        name, _, value = word.rpartition("=")
+        table[name] = value
     if "" in table or len(table) < len(words):
         raise SettingsError(f"mixture: expected NAME=VALUE with each name once, found {' '.join(words)!r}.")
     return table
@@ -24,10 +27,20 @@ def _lists(words: list[str]) -> dict[str, list[str]]:
 
 
 def _stages(words: list[str]) -> dict[str, dict[str, str]]:
-    starts = [at for at, word in enumerate(words) if "=" not in word]
-    if words and (starts[:1] != [0] or len({words[at] for at in starts}) < len(starts)):
-        raise SettingsError("mixture.stages: give each stage a start of its own, then its weights: 80% web=1 code=3.")
-    return {words[at]: _named(words[at + 1 : stop]) for at, stop in zip(starts, [*starts[1:], None], strict=False)}
+    stages: dict[str, list[str]] = {}
+    start = None
+    for word in words:
+        is_weight = "=" in word
+        if is_weight and start is not None:
+            stages[start].append(word)
+        elif not is_weight and word not in stages:
+            start = word
+            stages[start] = []
+        else:
+            raise SettingsError(
+                "mixture.stages: give each stage a start of its own, then its weights: 80% web=1 code=3."
+            )
+    return {start: _named(weights) for start, weights in stages.items()}
 
 
 def _short_form(metavar: str, parse: Callable[[list[str]], Any]) -> Any:
@@ -41,7 +54,11 @@ def stage_start(start: str) -> int | Fraction:
         raise SettingsError(
             f"mixture.stages: {start!r} is not a start. Give a step, such as 5000, or a share, such as 80% or 0.8."
         )
-    return int(start) if start.isdigit() else Fraction(start.rstrip("%")) / (100 if "%" in start else 1)
+    if start.isdigit():
+        return int(start)
+    if start.endswith("%"):
+        return Fraction(start.removesuffix("%")) / 100
+    return Fraction(start)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,7 +121,9 @@ class MixtureSettings:
                     f"mixture.exhausted {self.exhausted} lets the data end the run, but mixture.target_tokens and "
                     "stages given as shares need its length in advance. Give stages in steps and no target, or wrap."
                 )
-        for name in self.named if sources else ():
+        if not sources:
+            return
+        for name in self.named:
             if name not in sources:
                 raise SettingsError(
                     f"mixture: there is a weight for {name!r}, but no such source. {suggestion(name, sources)} "

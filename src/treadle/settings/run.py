@@ -172,6 +172,11 @@ class Settings:
         | {"optim.offload", "optim.ns_dtype", "mixture.sources", "mixture.tags"}
     )
     """Keys and sections that say where and how visibly a run happens. The others define the run."""
+    KEPT_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
+        {"data", "eval_data", "tokenizer", "mixture.tags", "eval_rows", "eval_weights"}
+        | {"keep_last", "keep_every", "keep_steps"}
+    )
+    """Those of them that a resume takes from the run unless the command gives them."""
 
     @property
     def run_folder(self) -> Path:

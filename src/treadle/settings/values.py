@@ -45,7 +45,10 @@ def flatten(settings: Any, prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name in field_types(type(settings)):  # type: ignore[arg-type]
         value = getattr(settings, name)
-        flat |= flatten(value, f"{prefix}{name}.") if dataclasses.is_dataclass(value) else {prefix + name: value}
+        if dataclasses.is_dataclass(value):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[prefix + name] = value
     return flat
 
 
@@ -60,7 +63,11 @@ def checked(settings: Any, values: Mapping[str, Any], prefix: str = "") -> dict[
             raise SettingsError(f"unknown setting {key!r}. {suggestion(key, [*flatten(settings, prefix)])}")
         section = getattr(settings, name)
         if dataclasses.is_dataclass(section):
-            inner = {rest: value} if rest else flatten(value) if dataclasses.is_dataclass(value) else value
+            inner = value
+            if rest:
+                inner = {rest: value}
+            elif dataclasses.is_dataclass(value):
+                inner = flatten(value)
             if not isinstance(inner, Mapping):
                 raise SettingsError(
                     f"{prefix}{name} is a section. Set its keys, such as {next(iter(flatten(section)))}."
@@ -97,7 +104,8 @@ def convert(value: Any, hint: Any, key: str) -> Any:
         return value
     if origin in (typing.Union, types.UnionType):
         # TOML has no null, so a file spells it "none".
-        if type(None) in arguments and (value is None or (isinstance(value, str) and value.lower() == "none")):
+        is_none = value is None or (isinstance(value, str) and value.lower() == "none")
+        if is_none and type(None) in arguments:
             return None
         return convert(value, arguments[0], key)
     if origin is Literal:

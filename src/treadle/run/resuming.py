@@ -1,0 +1,68 @@
+"""A run under way keeps its own settings wherever the command is silent, so a new default never changes it."""
+
+import json
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from treadle.errors import notice
+from treadle.run.config_file import CONFIG, read_config
+from treadle.run.record import RECORD, REDACTED, read_record
+from treadle.settings.override import alternatives_of, override
+from treadle.settings.run import Settings
+from treadle.settings.values import checked, flag, flatten
+
+S = TypeVar("S", bound=Settings)
+
+_DATA_KEYS = {"data", "mixture.sources"}
+"""Two ways to name the training data. A run stores the first."""
+
+
+def with_run_settings(settings: S) -> S:
+    """The settings with which to go on in `settings.run_folder`. If no run lies there, they stay as they are."""
+    folder = settings.run_folder
+    if not (folder / RECORD).is_file():
+        return settings
+    record = read_record(folder / RECORD)
+    if _is_another_run(settings, record["definition"]):
+        return settings  # the run folder will refuse it, and show the difference
+    chosen_before = set(record.get("given", ()))
+
+    kept = {}
+    for key, value in _stored_values(settings, record).items():
+        command_says = settings.given & set(alternatives_of(key))
+        if not command_says and REDACTED not in json.dumps(value):
+            kept[key] = value
+    if settings.given & _DATA_KEYS or not chosen_before & _DATA_KEYS:  # in the second case, the recipe brings its own
+        kept.pop("data", None)
+
+    left_out = [flag(key) for key in kept if key in chosen_before]
+    if left_out:
+        notice(f"{folder} holds a run, which keeps its own {', '.join(left_out)}.")
+    resumed = override(settings, kept)
+    if resumed.init is None:
+        return resumed
+    # The architecture is that of --init, but for what was asked for.
+    inherited = {key for key in kept if key.startswith("model.") and key not in chosen_before}
+    return replace(resumed, given=resumed.given - inherited)
+
+
+def _is_another_run(settings: Settings, definition: dict[str, Any]) -> bool:
+    """The settings of a section belong together: one optimizer's make no sense under another."""
+    if definition.get("recipe") != settings.recipe:
+        return True
+    values = json.loads(json.dumps(flatten(settings)))
+    for key in settings.given:
+        if "." in key and definition.get(key) not in (None, values[key]):
+            return True
+    return False
+
+
+def _stored_values(settings: Settings, record: dict[str, Any]) -> dict[str, Any]:
+    known = flatten(settings)
+    values = {key: value for key, value in record["definition"].items() if key in known and key != "recipe"}
+    config = settings.run_folder / CONFIG
+    if config.is_file():
+        for key, value in checked(settings, read_config(config)).items():
+            if key in settings.KEPT_ON_RESUME:
+                values[key] = value
+    return values
