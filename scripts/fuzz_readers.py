@@ -44,10 +44,13 @@ def samples(folder: Path) -> dict[str, bytes]:
 
 def damage_bytes(data: bytes, rng: random.Random) -> bytes:
     for _ in range(rng.randint(1, 3)):
-        at, span = rng.randint(0, len(data)), rng.randint(1, 20)
+        at = rng.randint(0, len(data))
+        span = rng.randint(1, 20)
         before, after = data[:at], data[at:]
         changes = [b"", after[span:], after[:span] * 3 + after, rng.choice(SPLINTERS) + after]
-        data = before + rng.choice([*changes, *[rng.randbytes(1) + after[1:]] * 3])
+        one_wrong_byte = rng.randbytes(1) + after[1:]
+        changes += [one_wrong_byte] * 3  # the likeliest to get past the first checks
+        data = before + rng.choice(changes)
     return data
 
 
@@ -55,7 +58,8 @@ def damage_value(value: Any, rng: random.Random) -> Any:
     """Still JSON, but with a part of another type or name."""
     if not isinstance(value, dict | list) or not value or rng.random() < 0.1:
         return rng.choice(VALUES)
-    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    keys = list(value) if isinstance(value, dict) else range(len(value))
+    key = rng.choice(keys)
     if isinstance(value, dict) and rng.random() < 0.2:
         value[rng.choice(KEYS)] = value.pop(key) if rng.random() < 0.5 else rng.choice(VALUES)
     else:
@@ -84,7 +88,8 @@ def read(path: str, rng: random.Random) -> None:
 
 
 def fuzz(folder: Path, rounds: int, seed: int, hang_seconds: float | None = None) -> Counter[str]:
-    originals, outcomes = list(samples(folder).items()), Counter[str]()
+    originals = list(samples(folder).items())
+    outcomes = Counter[str]()
     for number in range(rounds):
         rng = random.Random(f"{seed}/{number}")
         name, data = rng.choice(originals)
@@ -97,7 +102,10 @@ def fuzz(folder: Path, rounds: int, seed: int, hang_seconds: float | None = None
                 read(str(path), rng)
             outcomes["read"] += 1
         except InputError as error:
-            outcomes["refused" if str(path) in str(error) else f"{path}: not named in {error}"] += 1
+            if str(path) in str(error):
+                outcomes["refused"] += 1
+            else:
+                outcomes[f"{path}: not named in {error}"] += 1
         except Exception as error:
             outcomes[f"{path}: {error!r:.200}"] += 1
             continue
@@ -112,7 +120,8 @@ def main(rounds: int = 20_000, seed: int = 0) -> None:
     faulthandler.cancel_dump_traceback_later()
     for outcome, count in outcomes.most_common():
         print(count, outcome)
-    raise SystemExit(bool(outcomes.keys() - {"read", "refused"}))
+    if outcomes.keys() - {"read", "refused"}:
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

@@ -53,10 +53,10 @@ def holds_only(folder: Path, *patterns: str) -> bool:
     """Whether this is a folder, and each name in it matches one of the patterns, such as "*.bin"."""
     if not folder.is_dir():
         return False
-    for name in os.listdir(folder):
-        if not any(fnmatchcase(name, pattern) for pattern in patterns):
-            return False
-    return True
+    others = set(os.listdir(folder))
+    for pattern in patterns:
+        others -= {name for name in others if fnmatchcase(name, pattern)}
+    return not others
 
 
 @contextmanager

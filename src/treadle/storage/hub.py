@@ -7,6 +7,7 @@ from pathlib import Path
 
 from treadle.errors import InputError, TreadleError
 
+_REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _DESCRIPTION = ["*.json", "*.jinja", "vocab.txt", "merges.txt", "*.py"]  # code runs only with --trust-remote-code
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*", "adapter_model.safetensors"]
 
@@ -16,7 +17,8 @@ def locate(name: str | Path, *, weights: bool) -> Path:
     path = Path(name).expanduser()
     if path.exists():
         return path
-    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(name)) or path.suffix == ".pt" or path.parent.name == "runs":
+    meant_as_path = path.suffix == ".pt" or path.parent.name == "runs"
+    if meant_as_path or not _REPOSITORY.fullmatch(str(name)):
         raise InputError(f"{name}: no such file or folder. Check the path.")
     return _download(str(name), weights)
 
@@ -27,8 +29,10 @@ def _download(name: str, weights: bool) -> Path:
 
     if not sys.stderr.isatty():
         utils.disable_progress_bars()
+    patterns = list(_DESCRIPTION)
+    if weights:
+        patterns += _WEIGHTS
     try:
-        patterns = _DESCRIPTION + _WEIGHTS * weights
         folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except errors.GatedRepoError as error:
         raise InputError(

@@ -41,7 +41,6 @@ def test_show_checks_every_record_and_spells_out_control_characters(tmp_path):
 
 
 def test_prepare_writes_hdf5_up_to_the_document_that_reaches_the_limit(pile, tmp_path):
-    pytest.importorskip("h5py")
     expected, out = [[*text.encode(), 256] for text in TEXTS], tmp_path / "train.h5"
     assert "Skipped 1 record" in run("data", "prepare", pile, "--out", out, "--tokenizer", "bytes").err
     whole = open_token_file(str(out))

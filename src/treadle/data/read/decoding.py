@@ -47,8 +47,8 @@ class Malformed(Exception):
     """One record is wrong, and the next may be sound. The message gives the cause and the fix, without the place."""
 
 
-ModelFiles = Iterator[tuple[int, Any]]
-"""Each row's first line, and the row or a `Malformed` in its stead."""
+NumberedRows = Iterator[tuple[int, Any]]
+"""A file's rows, each after the number of its first line. A `Malformed` stands in for a row that is wrong."""
 
 
 def too_long(place: str) -> InputError:
@@ -68,24 +68,27 @@ def undecodable(encoding: str | None) -> str:
     )
 
 
-class _Expanding(io.RawIOBase):
-    """A decompressor that refuses damage, and growth without end."""
+class _CheckedDecompressor(io.RawIOBase):
+    """Refuses damage, and growth without end."""
 
-    def __init__(self, path: str, stored: BinaryIO, expanded: Any) -> None:
-        self.path, self.stored, self.expanded, self.count = path, stored, expanded, 0
+    def __init__(self, path: str, compressed: BinaryIO, decompressor: Any) -> None:
+        self.path = path
+        self.compressed = compressed
+        self.decompressor = decompressor
+        self.bytes_read = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         try:
-            block = self.expanded.read(len(buffer))
+            block = self.decompressor.read(len(buffer))
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             raise InputError(
                 f"{self.path}: the compressed data is cut off or damaged ({error}). Copy or download it again."
             ) from error
-        self.count += len(block)
-        if self.count > MAX_RECORD and self.count > MAX_EXPANSION * self.stored.tell():
+        self.bytes_read += len(block)
+        if self.bytes_read > MAX_RECORD and self.bytes_read > MAX_EXPANSION * self.compressed.tell():
             raise too_expansive(self.path)
         buffer[: len(block)] = block
         return len(block)
@@ -107,30 +110,42 @@ def _decompressor(file: BinaryIO) -> Any:
     return None
 
 
-def _expanded(path: str, file: BinaryIO) -> BinaryIO:
-    expanded = _decompressor(file)
-    return file if expanded is None else io.BufferedReader(_Expanding(path, file, expanded), 1 << 16)
+def _decompressed(path: str, file: BinaryIO) -> BinaryIO:
+    """The file itself, if it is not compressed."""
+    decompressor = _decompressor(file)
+    if decompressor is None:
+        return file
+    return io.BufferedReader(_CheckedDecompressor(path, file, decompressor), 1 << 16)
 
 
 def _first_bytes(path: str) -> bytes:
     """After decompression. Refuses a file that is known not to be data."""
-    with open_binary(path) as stored:
-        file = _expanded(path, stored)
+    with open_binary(path) as raw:
+        file = _decompressed(path, raw)
         start = file.read(1024)
-        # Run ahead of the parsers, so that a small file which grows without end is refused before any record is made.
-        while file is not stored and stored.tell() * MAX_EXPANSION <= MAX_RECORD and file.read(1 << 18):
-            pass
+        if file is not raw:
+            # Run ahead of the parsers, so that a small file which grows without end is refused before any record.
+            while raw.tell() * MAX_EXPANSION <= MAX_RECORD:
+                if not file.read(1 << 18):
+                    break
     for signature, description in _NOT_TEXT.items():
         if re.match(signature, start, re.DOTALL):
             raise InputError(f"{path} is {description}")
     return start
 
 
+def _marked_encoding(start: bytes) -> str | None:
+    for encoding, marks in _MARKS.items():
+        if start.startswith(marks):
+            return encoding
+    return None
+
+
 @contextmanager
 def open_text(path: str, encoding: str | None) -> Iterator[TextIO]:
     """The file's characters, line ends as stored. A byte order mark overrides `encoding`, and nothing is guessed."""
     start = _first_bytes(path)
-    encoding = next((name for name, marks in _MARKS.items() if start.startswith(marks)), encoding or "utf-8")
+    encoding = _marked_encoding(start) or encoding or "utf-8"
     try:
         start_text = start.decode(encoding, "replace")
     except (LookupError, UnicodeError) as error:
@@ -142,7 +157,7 @@ def open_text(path: str, encoding: str | None) -> Iterator[TextIO]:
         )
     with open_binary(path) as file:
         try:
-            yield io.TextIOWrapper(_expanded(path, file), encoding, errors="treadle-mark", newline="")
+            yield io.TextIOWrapper(_decompressed(path, file), encoding, errors="treadle-mark", newline="")
         except UnicodeError as error:  # some codecs bypass the handler
             raise InputError(f"{path}: {undecodable(encoding)}.") from error
 

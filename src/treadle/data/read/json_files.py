@@ -11,7 +11,7 @@ from treadle.data.read.decoding import (
     MAX_RECORD,
     UNDECODABLE,
     Malformed,
-    ModelFiles,
+    NumberedRows,
     lines,
     open_text,
     read_head,
@@ -24,13 +24,18 @@ MAX_NESTING = 100
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(value := dict(pairs)) < len(pairs):
+    value = dict(pairs)
+    if len(value) < len(pairs):
         repeated = Counter(key for key, _ in pairs).most_common(1)[0][0]
         raise Malformed(f"the JSON has the key {repeated!r} twice. Keep one")
     return value
 
 
 _JSON = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_LENIENT_JSON = json.JSONDecoder(parse_int=len, strict=False)
+"""Only finds where a value ends. `parse_json` then judges the value, so that a bad one can be skipped."""
+_SPANS_LINES = re.compile(r'\[|\{\s*[\r\n]|[^\r\n]*[,\[{][ \t]*[\r\n]+[ \t"]')
+"""The start of an array, or of an object that goes on after its first line."""
 _TOO_DEEP = f"the JSON is nested beyond the limit of {MAX_NESTING} levels. Flatten it"
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -56,87 +61,125 @@ def parse_json(source: str, encoding: str | None = None) -> Any:
 
 
 def _depth(value: Any) -> int:
-    depth, level = 0, [value]
-    while level := [item for item in level if isinstance(item, dict | list)]:
+    depth = 0
+    level = [value]
+    while True:
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return depth
         depth += 1
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    return depth
+        level = []
+        for container in containers:
+            level += container.values() if isinstance(container, dict) else container
 
 
-def _parsed(source: str, encoding: str | None) -> Any:
+def _value_or_problem(source: str, encoding: str | None) -> Any:
     try:
         return parse_json(source, encoding)
     except Malformed as problem:
         return problem
 
 
-def json_rows(path: str, encoding: str | None) -> ModelFiles:
+def json_rows(path: str, encoding: str | None) -> NumberedRows:
     """JSON lines, an array of records, or indented records one after another."""
     head = read_head(path, encoding).lstrip()
     with open_text(path, encoding) as text:
-        if re.match(r'\[|\{\s*[\r\n]|[^\r\n]*[,\[{][ \t]*[\r\n]+[ \t"]', head):
-            for line, source in _json_values(path, text, head.startswith("[")):
-                yield line, _parsed(source, encoding)
+        if _SPANS_LINES.match(head):
+            scanner = _Scanner(path, text)
+            sources = scanner.array_items() if head.startswith("[") else scanner.values()
+            for line, source in sources:
+                yield line, _value_or_problem(source, encoding)
         else:
             for line, source in enumerate(lines(path, text), 1):
-                if source := source.lstrip("\ufeff").strip():  # files joined by `cat` keep their marks
-                    yield line, _parsed(source, encoding)
+                source = source.lstrip("\ufeff").strip()  # files joined by `cat` keep their marks
+                if source:
+                    yield line, _value_or_problem(source, encoding)
 
 
-def _json_values(path: str, text: TextIO, array: bool) -> Iterator[tuple[int, str]]:
-    """The text of each value in an array or a sequence, holding little more than one in memory."""
-    buffer, at, line = "", 0, 1
-    extent = json.JSONDecoder(parse_int=len, strict=False).raw_decode  # lenient: parse_json judges each value
+class _Scanner:
+    """Cuts a file into the text of its JSON values, each with its line, holding little more than one in memory."""
 
-    def read_more() -> bool:
-        nonlocal buffer, at
-        if len(buffer) - at > MAX_RECORD:
-            raise too_long(f"{path}, line {line}")
-        block = text.read(max(HEAD, min(len(buffer) - at, MAX_RECORD // 4)))
-        block += text.read(1) if block.endswith("\r") else ""
-        buffer, at = buffer[at:] + block, 0
-        return bool(block)
+    def __init__(self, path: str, text: TextIO) -> None:
+        self.path = path
+        self.text = text
+        self.buffer = ""
+        self.position = 0  # in the buffer
+        self.line = 1  # of that position
 
-    def take(stop: int) -> str:
-        nonlocal at, line
-        taken, at = buffer[at:stop], stop
-        line += _count_lines(taken)
-        return taken
+    def values(self) -> Iterator[tuple[int, str]]:
+        """Of values that follow one another."""
+        while self._peek():
+            yield self._take_value()
 
-    def next_character() -> str:
+    def array_items(self) -> Iterator[tuple[int, str]]:
+        self._skip_character()  # [
+        while self._peek() != "]":
+            yield self._take_value()
+            following = self._peek()
+            if following == ",":
+                self._skip_character()
+            elif not following:
+                raise self._refusal("the file is cut off", self.line)
+            elif following != "]":
+                raise self._refusal("a comma or ] should follow a record", self.line)
+        self._skip_character()  # ]
+        if self._peek():
+            cause = "there is more after the array's end; a line of JSON lines is an object, not a list"
+            raise self._refusal(cause, self.line)
+
+    def _peek(self) -> str:
+        """Move to the next character that is not blank, and return it. Empty at the end of the file."""
         while True:
-            found = _NOT_BLANK.search(buffer, at)
-            take(found.start() if found else len(buffer))
-            if found or not read_more():
-                return buffer[at : at + 1]
+            match = _NOT_BLANK.search(self.buffer, self.position)
+            if match:
+                self._take_until(match.start())
+                return match[0]
+            self._take_until(len(self.buffer))
+            if not self._read_more():
+                return ""
 
-    def refusal(cause: str, lines_on: int = 0) -> InputError:
-        return InputError(f"{path}, line {line + lines_on}: not valid JSON ({cause}). Mend it, or copy it again.")
+    def _skip_character(self) -> None:
+        self._peek()
+        self._take_until(self.position + 1)
 
-    def value() -> str:
+    def _take_value(self) -> tuple[int, str]:
+        line = self.line
         while True:
             try:
-                return take(extent(buffer, at)[1])
+                _, end = _LENIENT_JSON.raw_decode(self.buffer, self.position)
+                return line, self._take_until(end)
             except json.JSONDecodeError as error:
-                lines_on = _count_lines(buffer[at : error.pos])
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
-                if not (cut_short and read_more()):
-                    raise refusal("the file is cut off" if cut_short else error.msg, lines_on) from None
+                error_line = line + _count_lines(self.buffer[self.position : error.pos])
+                # Near the buffer's end, an error may only mean that a number or an escape goes on in the next block.
+                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - 16
+                if not cut_short:
+                    raise self._refusal(error.msg, error_line) from None
+                if not self._read_more():
+                    raise self._refusal("the file is cut off", error_line) from None
             except RecursionError:
-                raise InputError(f"{path}, line {line}: {_TOO_DEEP}.") from None
+                raise InputError(f"{self.path}, line {line}: {_TOO_DEEP}.") from None
 
-    if array:
-        next_character()
-        take(at + 1)
-    while next_character() != ("]" if array else ""):
-        yield line, value()
-        if array and (after := next_character()) != "]":
-            if after != ",":
-                raise refusal("a comma or ] should follow a record" if after else "the file is cut off")
-            take(at + 1)
-    take(at + 1)
-    if array and next_character():
-        raise refusal("there is more after the array's end; a line of JSON lines is an object, not a list")
+    def _take_until(self, stop: int) -> str:
+        taken = self.buffer[self.position : stop]
+        self.position = stop
+        self.line += _count_lines(taken)
+        return taken
+
+    def _read_more(self) -> bool:
+        """False at the end of the file."""
+        rest = self.buffer[self.position :]
+        if len(rest) > MAX_RECORD:
+            raise too_long(f"{self.path}, line {self.line}")
+        # A value is parsed again after each read, so the buffer doubles.
+        block = self.text.read(max(HEAD, min(len(rest), MAX_RECORD // 4)))
+        if block.endswith("\r"):  # keep CRLF together, to count it as one line end
+            block += self.text.read(1)
+        self.buffer = rest + block
+        self.position = 0
+        return bool(block)
+
+    def _refusal(self, cause: str, line: int) -> InputError:
+        return InputError(f"{self.path}, line {line}: not valid JSON ({cause}). Mend it, or copy it again.")
 
 
 def _count_lines(text: str) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.data.read import formats, tables
-from treadle.data.read.decoding import MAX_RECORD, Malformed, too_long
+from treadle.data.read.decoding import MAX_RECORD, Malformed, NumberedRows, too_long
 from treadle.data.read.json_files import json_rows
 from treadle.data.read.kinds import (
     NEEDS,
@@ -23,7 +23,8 @@ from treadle.data.read.kinds import (
 )
 from treadle.errors import InputError, notice
 
-__all__ = ["Kind", "ReadOptions", "Record", "Tally", "detect_kind", "is_fasta", "read_records"]
+_DIALOGUES = ("chat", "pairs")
+"""The kinds that one file may mix."""
 
 
 @dataclass(frozen=True)
@@ -76,22 +77,28 @@ class Tally:
         self.first.setdefault(reason, place)
 
     def __str__(self) -> str:
-        return "; ".join(
-            f"{count:,} record{'s' * (count > 1)} with {reason} (the first: {self.first[reason]})"
-            for reason, count in self.skipped.items()
-        )
+        parts = []
+        for reason, count in self.skipped.items():
+            noun = "records" if count > 1 else "record"
+            parts.append(f"{count:,} {noun} with {reason} (the first: {self.first[reason]})")
+        return "; ".join(parts)
 
 
 def read_records(files: Sequence[str], options: ReadOptions, tally: Tally | None = None) -> Iterator[Record]:
     """Streams the files' records in order, then tells the user what was skipped."""
-    tally = Tally() if tally is None else tally
-    before, columns = tally.read, Columns(options.columns)
+    if tally is None:
+        tally = Tally()
+    read_before = tally.read
+    columns = Columns(options.columns)
     for path in map(str, files):
         for record in _FileReader(path, options, columns, tally).records():
-            tally.read += not record.continues
+            if not record.continues:
+                tally.read += 1
             yield record
-    if tally.read == before:
-        names = ", ".join(map(str, files[:3])) + ", ..." * (len(files) > 3)
+    if tally.read == read_before:
+        names = ", ".join(map(str, files[:3]))
+        if len(files) > 3:
+            names += ", ..."
         if set(tally.skipped) <= {"an empty file"}:
             raise InputError(f"{names}: the file is empty, or has a header and no records. Give one that holds data.")
         raise InputError(f"{names}: nothing is left to use after skipping {tally}. Check that this is the right data.")
@@ -113,92 +120,115 @@ def is_fasta(path: str) -> bool:
 
 class _FileReader:
     def __init__(self, path: str, options: ReadOptions, columns: Columns, tally: Tally) -> None:
-        self.path, self.options, self.columns, self.tally = path, options, columns, tally
+        self.path = path
+        self.options = options
+        self.columns = columns
+        self.tally = tally
         self.kinds = options.kinds or tuple(NEEDS)
-        self.needs = NEEDS | ({"labelled": (("text",),)} if options.labels_optional else {})
+        self.needs = dict(NEEDS)
+        if options.labels_optional:
+            self.needs["labelled"] = (("text",),)
 
     def records(self) -> Iterator[Record]:
-        path, encoding = self.path, self.options.encoding
-        stored_as = formats.format_of(path, encoding)
-        if stored_as == "text" and "text" in self.kinds:
+        file_format = formats.format_of(self.path, self.options.encoding)
+        if file_format == "text" and "text" in self.kinds:
             yield from self.plain_text()
             return
-        if stored_as == "parquet":
-            rows = tables.parquet_rows(path, self.recognise)
-        elif stored_as == "json":
-            rows = json_rows(path, encoding)
-        elif stored_as == "fasta":
-            rows = formats.fasta_rows(path, encoding)
-        elif stored_as == "table" or not tables.is_prose(path, encoding, self.recognise):
-            rows = tables.table_rows(path, encoding, self.recognise)
-        elif self.options.labels_optional and "labelled" in self.kinds:
-            rows, self.columns = formats.line_rows(path, encoding), Columns(())
-        else:
-            raise InputError(
-                f"{path} is plain text, and a record here needs {expected(self.kinds)}. "
-                "Give JSON lines or a table with those fields, or say which is which with --columns."
-            )
         empty = True
-        for line, stored in rows:
-            for row in rows_within(stored):
+        for line, outer_row in self.rows(file_format):
+            for row in rows_within(outer_row):
                 empty = False
                 try:
                     yield self.record(row, line)
                 except NothingToLearn as lack:
-                    self.tally.skip(str(lack), f"{path}, line {line}")
+                    self.tally.skip(str(lack), f"{self.path}, line {line}")
                 except Malformed as problem:
-                    if not self.options.skip_bad_records:
-                        way_on = ", or pass over such records with --skip-bad-records" * ("--" not in str(problem))
-                        raise InputError(f"{path}, line {line}: {problem}{way_on}.") from None
-                    self.tally.skip("an error", f"{path}, line {line}: {problem}")
+                    self.skip_or_refuse(problem, line)
         if empty:
-            self.tally.skip("an empty file", path)
+            self.tally.skip("an empty file", self.path)
+
+    def rows(self, file_format: formats.Format) -> NumberedRows:
+        path = self.path
+        encoding = self.options.encoding
+        if file_format == "parquet":
+            return tables.parquet_rows(path, self.recognise)
+        if file_format == "json":
+            return json_rows(path, encoding)
+        if file_format == "fasta":
+            return formats.fasta_rows(path, encoding)
+        if file_format == "table" or not tables.is_prose(path, encoding, self.recognise):
+            return tables.table_rows(path, encoding, self.recognise)
+        if self.options.labels_optional and "labelled" in self.kinds:
+            self.columns = Columns(())  # bare lines have no columns for --columns to name
+            return formats.line_rows(path, encoding)
+        raise InputError(
+            f"{path} is plain text, and a record here needs {expected(self.kinds)}. "
+            "Give JSON lines or a table with those fields, or say which is which with --columns."
+        )
+
+    def skip_or_refuse(self, problem: Malformed, line: int) -> None:
+        message = f"{self.path}, line {line}: {problem}"
+        if self.options.skip_bad_records:
+            self.tally.skip("an error", message)
+            return
+        if "--" not in str(problem):  # else it already names the flag that mends it
+            message += ", or pass over such records with --skip-bad-records"
+        raise InputError(f"{message}.") from None
 
     def plain_text(self) -> Iterator[Record]:
         pieces = formats.text_pieces(self.path, self.options.encoding)
-        whole, length = [], 0
-        for (line, text), (_, following) in itertools.pairwise(itertools.chain(pieces, [(0, "")])):
-            if not (length or following or text.strip()):
+        end = (0, "")
+        texts = []
+        length = 0
+        for (line, text), (_, next_text) in itertools.pairwise(itertools.chain(pieces, [end])):
+            is_whole_file = length == 0 and not next_text
+            if is_whole_file and not text.strip():
                 break
             length += len(text)
             if self.options.pieces:
-                yield Record("text", {"text": text}, self.path, line, continues=bool(following))
+                yield Record("text", {"text": text}, self.path, line, continues=bool(next_text))
             elif length > MAX_RECORD:
                 raise too_long(self.path)
             else:
-                whole.append(text)
-        if whole:
-            yield Record("text", {"text": "".join(whole)}, self.path)
-        if not length:
+                texts.append(text)
+        if texts:
+            yield Record("text", {"text": "".join(texts)}, self.path)
+        if length == 0:
             self.tally.skip("an empty file", self.path)
 
-    def kind_of(self, found: Fields) -> Kind | None:
+    def kind_of(self, fields: Fields) -> Kind | None:
         # --columns holds for every file of a run, so it must fit all but those whose kind leaves no doubt.
-        fits = self.columns.given.keys() <= found.keys()
-        kinds = (kind for kind in self.kinds if fits or kind in ("chat", "ids"))
-        return next((kind for kind in kinds if any(found.keys() >= set(needs) for needs in self.needs[kind])), None)
+        columns_fit = self.columns.given.keys() <= fields.keys()
+        for kind in self.kinds:
+            if not columns_fit and kind not in ("chat", "ids"):
+                continue
+            if any(fields.keys() >= set(needs) for needs in self.needs[kind]):
+                return kind
+        return None
 
     def recognise(self, names: Sequence[str]) -> list[str]:
-        found = self.columns.find(tuple({name.strip().casefold(): name for name in names}.values()))
-        return list(dict.fromkeys(found.values())) if self.kind_of(found) else []
+        """Those of a table's column names that make a record, if any do."""
+        distinct = {name.strip().casefold(): name for name in names}
+        column_of = self.columns.find(tuple(distinct.values()))
+        if self.kind_of(column_of) is None:
+            return []
+        return list(dict.fromkeys(column_of.values()))
 
     def record(self, row: Any, line: int) -> Record:
         if isinstance(row, Malformed):
             raise row
         if not isinstance(row, dict):
             raise Malformed(f'a record is a JSON object such as {{"text": ...}}, not {row!r:.40}. Mend it')
-        reached = self.columns.reach_into(row)
-        names = self.columns.find(tuple(reached))
-        values = {name: reached[stored] for name, stored in names.items()}
+        flat_row = self.columns.reach_into(row)
+        column_of = self.columns.find(tuple(flat_row))
+        values = {name: flat_row[column] for name, column in column_of.items()}
         kind = self.kind_of(values)
         if kind is None:
-            raise unrecognised(list(reached), values, self.columns, self.kinds)
-        # A file holds one kind, so that a row which has lost a field is not taken for another kind.
-        dialogues = ("chat", "pairs")
-        self.kinds = tuple(k for k in self.kinds if k == kind or (k in dialogues and kind in dialogues))
+            raise unrecognised(list(flat_row), values, self.columns, self.kinds)
+        self.settle_on(kind)
         if self.options.labels_optional and values.get("label") in (None, ""):
             values.pop("label", None)
-        if kind == "pairs" and names["prompt"].strip().casefold() != "instruction":
+        if kind == "pairs" and column_of["prompt"].strip().casefold() != "instruction":
             values.pop("context", None)  # only beside an instruction is it known to be part of the prompt
         fields = NORMALISE[kind](values)
         if kind == "pairs" and "messages" in fields:
@@ -206,9 +236,22 @@ class _FileReader:
             if kind not in self.kinds:
                 raise Malformed("a pair cannot hold a system prompt or messages. Read the file as chat")
         if kind == "contexts":
-            answered = [item for item in fields["fields"] if item["target"]]
-            for _ in range(len(fields["fields"]) - len(answered)):
-                self.tally.skip("no target", f"{self.path}, line {line}")
-            fields["fields"] = answered
+            fields["fields"] = self.with_targets(fields["fields"], line)
         notes = {key: str(values[key]) for key in ("id", "split", "group") if values.get(key) not in (None, "")}
         return Record(kind, fields, self.path, line, notes.get("id"), notes.get("split"), notes.get("group"), row)
+
+    def settle_on(self, kind: Kind) -> None:
+        """A file holds one kind, so that a row which has lost a field is not taken for another kind."""
+        if kind in _DIALOGUES:
+            self.kinds = tuple(other for other in self.kinds if other in _DIALOGUES)
+        else:
+            self.kinds = (kind,)
+
+    def with_targets(self, fields: list[Fields], line: int) -> list[Fields]:
+        kept = []
+        for item in fields:
+            if item["target"]:
+                kept.append(item)
+            else:
+                self.tally.skip("no target", f"{self.path}, line {line}")
+        return kept

@@ -11,7 +11,7 @@ from treadle.data.read.decoding import (
     MAX_RECORD,
     UNDECODABLE,
     Malformed,
-    ModelFiles,
+    NumberedRows,
     lines,
     open_text,
     read_head,
@@ -26,24 +26,27 @@ Recognise = Callable[[Sequence[str]], list[str]]
 """Those of a file's field names that the reader can use; none if they do not make a record."""
 
 
-def table_rows(path: str, encoding: str | None, recognise: Recognise) -> ModelFiles:
+def table_rows(path: str, encoding: str | None, recognise: Recognise) -> NumberedRows:
     csv.field_size_limit(MAX_RECORD)
-    rows = _cells(path, encoding, *_find_header(read_head(path, encoding), recognise))
+    header_line, dialect = _find_header(read_head(path, encoding), recognise)
+    rows = _cells(path, encoding, header_line, dialect)
     line, header = next(rows, (1, []))
     if any(UNDECODABLE in name for name in header):
         raise InputError(f"{path}, line {line}: {undecodable(encoding)}.")
     header = [name.strip() for name in header]
     while header and not header[-1]:
         header.pop()
-    last = {name: at for at, name in enumerate(header)}
-    names = [name if last[name] == at else f"{name} " for at, name in enumerate(header)]  # so that a repeat shows
+    # A trailing space keeps a repeated name from vanishing in the row's dict, so that it can be refused.
+    last_index = {name: index for index, name in enumerate(header)}
+    names = [name if last_index[name] == index else f"{name} " for index, name in enumerate(header)]
     for line, cells in rows:
         if [cell.lstrip("\ufeff").strip() for cell in cells] == header:
             continue  # tables joined by `cat`
         if any(UNDECODABLE in cell for cell in cells):
             yield line, Malformed(undecodable(encoding))
         elif len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
-            count = f"the row has {len(cells)} field{'s' * (len(cells) > 1)} and the header has {len(header)}"
+            noun = "fields" if len(cells) > 1 else "field"
+            count = f"the row has {len(cells)} {noun} and the header has {len(header)}"
             yield line, Malformed(f"{count}. Fill every column, and put quotes round a cell that holds the separator")
         else:
             yield line, dict(zip(names, cells, strict=False))
@@ -53,30 +56,38 @@ def is_prose(path: str, encoding: str | None, recognise: Recognise) -> bool:
     """True if there is text, and no header in it."""
     head = read_head(path, encoding)
     line, dialect = _find_header(head, recognise)
-    header = next(csv.reader(itertools.islice(io.StringIO(head, newline=""), line - 1, line), **dialect), [])
-    return bool(head.strip()) and len(recognise(header)) < min(line, 2)  # one word further down is chance
+    header_text = itertools.islice(io.StringIO(head, newline=""), line - 1, line)
+    header = next(csv.reader(header_text, **dialect), [])
+    names_needed = 1 if line == 1 else 2  # one known word further down is chance
+    return bool(head.strip()) and len(recognise(header)) < names_needed
 
 
 def _cells(path: str, encoding: str | None, first: int, dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
     """The rows that are not blank, from line `first` on."""
-    line, length, line_end = first, 0, "\n"
+    line = first  # on which the current row begins
+    row_length = 0
+    line_end = "\n"
 
-    def measured(text: TextIO) -> Iterator[str]:
-        nonlocal length, line_end
-        for physical in itertools.islice(lines(path, text), first - 1, None):
-            if (length := length + len(physical)) > MAX_RECORD:
+    def limited_lines(text: TextIO) -> Iterator[str]:
+        """A quoted cell may span any number of lines, so it is the row's length that is limited."""
+        nonlocal row_length, line_end
+        for text_line in itertools.islice(lines(path, text), first - 1, None):
+            row_length += len(text_line)
+            if row_length > MAX_RECORD:
                 raise too_long(f"{path}, line {line}")
-            if line == first:
-                line_end = physical[len(physical.rstrip("\r\n")) :] or line_end
-            yield physical
+            if line == first:  # the header shows how the table's lines end
+                content = text_line.rstrip("\r\n")
+                line_end = text_line[len(content) :] or line_end
+            yield text_line
 
     with open_text(path, encoding) as text:
-        reader = csv.reader(measured(text), strict=True, **dialect)
+        reader = csv.reader(limited_lines(text), strict=True, **dialect)
         try:
             for cells in reader:
                 if any(map(str.strip, cells)):  # whatever changed the rows' line ends changed those in cells too
                     yield line, [cell.replace(line_end, "\n") for cell in cells]
-                line, length = first + reader.line_num, 0
+                line = first + reader.line_num
+                row_length = 0
         except csv.Error as error:  # never skipped: nothing after an unclosed quote can be trusted
             raise InputError(
                 f"{path}, line {line}: a quote is out of place or never closed ({error}). "
@@ -91,17 +102,22 @@ def _find_header(head: str, recognise: Recognise) -> tuple[int, dict[str, Any]]:
     def cells_of(number: int, delimiter: str) -> list[str]:
         return [cell for cell in next(csv.reader([head_lines[number]], delimiter=delimiter)) if cell.strip()]
 
-    def likeness(candidate: tuple[int, str]) -> tuple[int, ...]:
-        """The first row whose names are in use; failing that, the first of several cells."""
+    def score(candidate: tuple[int, str]) -> tuple[int, ...]:
+        """Highest for the first row whose names are in use; failing that, for the first of several cells."""
         skipped, delimiter = candidate
         cells = cells_of(skipped, delimiter)
-        known = len(recognise(cells))
-        if known == 1 and any(len(cells_of(n, delimiter)) >= len(cells) > 1 for n in range(skipped)):
-            known = 0  # a cell that happens to say "text", under a header of other names
+        known_names = len(recognise(cells))
+        if known_names == 1 and len(cells) > 1:
+            widths_above = (len(cells_of(number, delimiter)) for number in range(skipped))
+            if any(width >= len(cells) for width in widths_above):
+                known_names = 0  # a cell that happens to say "text", under a header of other names
+        unknown_cells = 0 if known_names else len(cells)
         # A table of one column has no separator, so its cells may hold any: take one that they do not hold.
-        return min(known, 2), 0 if known else min(len(cells), 2), -skipped, len(cells), delimiter not in head
+        unused_delimiter = delimiter not in head
+        return min(known_names, 2), min(unknown_cells, 2), -skipped, len(cells), unused_delimiter
 
-    skipped, delimiter = max(itertools.product(range(min(len(head_lines), 50)), "\t;,|"), key=likeness)
+    candidates = itertools.product(range(min(len(head_lines), 50)), "\t;,|")
+    skipped, delimiter = max(candidates, key=score)
     dialect: dict[str, Any] = {"delimiter": delimiter}
     if delimiter == "\t":  # many tab-separated files know no quoting: a quote is then a character like any other
         try:
@@ -112,12 +128,13 @@ def _find_header(head: str, recognise: Recognise) -> tuple[int, dict[str, Any]]:
     return skipped + 1, dialect
 
 
-def parquet_rows(path: str, recognise: Recognise) -> ModelFiles:
+def parquet_rows(path: str, recognise: Recognise) -> NumberedRows:
     """Rows count from 1, in place of lines."""
     import pyarrow
     from pyarrow import parquet
 
-    size, line = total_bytes([path]), 1
+    size = total_bytes([path])
+    line = 1
 
     def check_growth(expanded: int) -> None:
         if expanded > max(MAX_RECORD, MAX_EXPANSION * size):
@@ -126,13 +143,15 @@ def parquet_rows(path: str, recognise: Recognise) -> ModelFiles:
     try:
         with open_binary(path) as file, parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table:
             groups = [table.metadata.row_group(n) for n in range(table.num_row_groups)]
-            claimed, expanded = sum(max(group.total_byte_size, group.num_rows) for group in groups), 0
+            claimed = sum(max(group.total_byte_size, group.num_rows) for group in groups)
             check_growth(claimed)
             # A value that is stored once may stand in every row, so the claim is not all: count what comes out, too.
             batch_rows = 64 if claimed < 20 * size else 1
             columns = recognise(table.schema_arrow.names) or None
+            expanded = 0
             for batch in table.iter_batches(batch_rows, columns=columns, use_threads=False):
-                check_growth(expanded := expanded + batch.nbytes)
+                expanded += batch.nbytes
+                check_growth(expanded)
                 for row in batch.to_pylist():
                     yield line, {name: _without_nulls(value) for name, value in row.items()}
                     line += 1
