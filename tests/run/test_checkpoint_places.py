@@ -1,17 +1,21 @@
 """Checkpoints outside the run folder, in a bucket (fsspec's, in memory), and in the background; and `bench`."""
 
+import gc
 import json
 import threading
 import uuid
+from pathlib import Path
 
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 
+from treadle.run import checkpoint_tensors
 from treadle.run import checkpoints as store
-from treadle.run.checkpoint_tensors import read_shards
+from treadle.run.checkpoint_tensors import load_shards, read_shards
 from treadle.run.checkpoints import Checkpoints
-from treadle.storage.remote import Url, locate_folder
+from treadle.storage.remote import locate_folder
 
 from support import assert_identical, attempt, logged, refused, run, story, weights
 
@@ -78,15 +82,50 @@ def test_fault_24_only_a_manifest_that_matches_makes_a_checkpoint_whole(harm, wo
 
 @pytest.mark.parametrize("flags", [(), ("--async-save",)])
 def test_a_failed_upload_fails_the_run_and_keeps_the_earlier_checkpoints(flags, words, bucket, tmp_path, monkeypatch):
-    def upload(self, file, real=Url.upload):
-        if "step-6" in self.address and file.name == "progress.json":
-            raise OSError("connection reset")
-        real(self, file)
+    def put_file(self, file, path, real=MemoryFileSystem.put_file):
+        if path.endswith("step-6/progress.json"):
+            raise RuntimeError("connection reset")  # a store's errors are of classes of its own
+        real(self, file, path)
 
-    monkeypatch.setattr(Url, "upload", upload)
+    monkeypatch.setattr(MemoryFileSystem, "put_file", put_file)
     result = attempt(*words, *flags, "--out", tmp_path, "--checkpoints", bucket)
     assert result.status == 1 and "connection reset" in result.err
-    assert Checkpoints(Url(bucket)).steps() == [2, 4]
+    assert Checkpoints(locate_folder(bucket)).steps() == [2, 4]
+
+
+@pytest.mark.parametrize("request_name", ["info", "ls", "_open"])
+def test_a_store_that_fails_is_not_taken_for_missing_or_damaged(request_name, bucket, monkeypatch):
+    checkpoints = Checkpoints(locate_folder(bucket))
+    checkpoints.save(1, {"model/a": torch.ones(3)}, {}, Path.mkdir)
+
+    def fail(*arguments, **keywords):
+        raise ValueError("token expired")
+
+    monkeypatch.setattr(MemoryFileSystem, request_name, fail)
+    with pytest.raises(OSError, match="token expired"):
+        checkpoints.newest_sound()
+
+
+def test_only_the_files_that_are_needed_leave_the_bucket(bucket, tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path))
+    monkeypatch.setattr(checkpoint_tensors, "FILE_BYTES", 24)
+    state = {name: torch.randn(2, 3) for name in "abc"}
+    checkpoints = Checkpoints(locate_folder(bucket))
+    checkpoints.save(1, state, {}, Path.mkdir)
+    downloads = []
+
+    def get_file(self, path, file, real=MemoryFileSystem.get_file):
+        downloads.append(path.rpartition("-model-")[2])
+        real(self, path, file)
+
+    monkeypatch.setattr(MemoryFileSystem, "get_file", get_file)
+    loaded = {"b": torch.zeros(2, 3)}
+    load_shards(checkpoints.path(1), loaded)
+    assert torch.equal(loaded["b"], state["b"])
+    assert torch.equal(read_shards(checkpoints.path(1))["c"](), state["c"])
+    assert downloads == ["00002-of-00003.safetensors", "00003-of-00003.safetensors"]
+    gc.collect()
+    assert not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_a_save_in_the_background_holds_the_values_of_its_own_step(tmp_path, monkeypatch):

@@ -1,136 +1,172 @@
-"""The tensors of a checkpoint: a PyTorch Distributed Checkpoint in safetensors, which any layout can read.
+"""The tensors of a checkpoint: a PyTorch Distributed Checkpoint (DCP) in safetensors, which any layout can read.
 
-PyTorch's writer shares the work among ranks. Reading is by ranges of bytes, which serves a disk and a bucket alike,
-and lets a rank take only its own rows.
+DCP writes them and loads them into a run. It is slow to import and fills all tensors at once, so commands that only
+read a model take a tensor at a time with safetensors instead.
 """
 
 import json
 import math
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-from safetensors import SafetensorError
+from safetensors import safe_open
 from torch import Tensor
 
 from treadle import collectives
 from treadle.errors import InputError
-from treadle.models.weights import LazyStateDict, write_file
-from treadle.storage.remote import Folder, names_in
+from treadle.models.weights import LazyStateDict
+from treadle.run.checkpoint_mirror import Mirror, fetch_headers
+from treadle.storage.remote import Folder
+
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint import HuggingFaceStorageReader
 
 FILE_BYTES = 2**27
 """The writer holds a file's bytes twice over, so files are kept small."""
 
-_OFFSETS = "DCP_SHARDING_INFO"
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_DTYPES |= {"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8}
-_DTYPES |= {"U8": torch.uint8, "BOOL": torch.bool}
-
-
-class Piece(NamedTuple):
-    """Some rows of one tensor."""
-
-    file: Folder
-    first_byte: int
-    rows: range
-    shape: list[int]
-    dtype: torch.dtype
-
 
 def write_shards(folder: Path, state: Mapping[str, Tensor], group: collectives.Group = None) -> list[Path]:
     """All ranks call it, and each gets the files that it wrote. What several hold is written once."""
-    numbers, size = {}, 0
-    for name, tensor in state.items():
-        numbers[name] = 1 + size // FILE_BYTES
-        size += collectives.local(tensor).nbytes
-    if collectives.ranks() == 1:
-        _write_alone(folder, state, numbers)
-    else:
-        from torch.distributed import checkpoint as dcp
+    from torch.distributed import checkpoint as dcp
 
-        # The writer takes the first rank's numbers for all, and a pipeline's stages have other tensors.
-        numbers = {name: number for found in collectives.gather(numbers, group) for name, number in found.items()}
-        writer = dcp.HuggingFaceStorageWriter(str(folder), numbers, save_distributed=True)
-        try:
-            dcp.save(dict(state), storage_writer=writer, process_group=group)
-        except dcp.CheckpointException as error:  # not an Exception, so nothing else would catch it
-            raise OSError(str(next(iter(error.failures.values()))[0])) from error
+    # The writer takes the first rank's numbers for all, and a pipeline's stages have other tensors.
+    file_numbers: dict[str, int] = {}
+    for of_one_rank in collectives.gather(_file_numbers(state), group):
+        file_numbers.update(of_one_rank)
+    writer = dcp.HuggingFaceStorageWriter(str(folder), file_numbers, save_distributed=True)
+    tensors = {name: tensor.contiguous() for name, tensor in state.items()}  # safetensors takes no others
+    with _calling_dcp():
+        dcp.save(tensors, storage_writer=writer, process_group=group)
     return sorted(folder.glob(f"shard-{collectives.rank() + 1:05d}-*.safetensors"))
 
 
-def _write_alone(folder: Path, state: Mapping[str, Tensor], numbers: Mapping[str, int]) -> None:
-    """The same files without PyTorch's writer, which takes longer to import than a small run takes to train."""
-    for number in set(numbers.values()):
-        tensors = {name: state[name].cpu().contiguous() for name in state if numbers[name] == number}
-        offsets = {name: {"saved_offsets": [0] * tensor.ndim} for name, tensor in tensors.items()}
-        file = folder / f"shard-00001-model-{number:05d}-of-{max(numbers.values()):05d}.safetensors"
-        try:
-            write_file(file, tensors, {"DCP_VERSION": "1.0", _OFFSETS: json.dumps(offsets)})
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
+def _file_numbers(state: Mapping[str, Tensor]) -> dict[str, int]:
+    numbers = {}
+    bytes_before = 0
+    for name, tensor in state.items():
+        numbers[name] = 1 + bytes_before // FILE_BYTES
+        bytes_before += collectives.local(tensor).nbytes
+    return numbers
 
 
 def load_shards(folder: Folder, state: Mapping[str, Tensor]) -> None:
-    """Fill the tensors of `state` in place."""
-    pieces = collectives.on_first_rank(partial(_find_pieces, folder))
+    """All ranks call it. It fills the tensors of `state` in place."""
+    from torch.distributed import checkpoint as dcp
+
+    from treadle.run.checkpoint_reader import BucketReader
+
+    headers = []
+    if not isinstance(folder, Path):
+        headers = collectives.on_first_rank(partial(fetch_headers, folder))
 
     def load() -> None:
-        for name, tensor in state.items():
-            if name not in pieces or _shape(pieces[name]) != tensor.shape:
-                found = f"the shape {list(_shape(pieces[name]))} for" if name in pieces else "no"
-                raise InputError(f"{folder} does not fit this run: it has {found} {name}. Use another --out.")
-            own = collectives.local(tensor)
-            own.copy_(_read(name, pieces[name], collectives.local_rows(tensor)).view(own.shape))
+        if isinstance(folder, Path):
+            reader = dcp.HuggingFaceStorageReader(str(folder))
+        else:
+            reader = BucketReader(Mirror(folder, headers))
+        _check_fit(folder, reader, state)
+        with _calling_dcp():
+            dcp.load(dict(state), storage_reader=reader, no_dist=True)  # a rank needs no other to find its rows
 
     collectives.on_every_rank(load)
 
 
+def _check_fit(folder: Folder, reader: "HuggingFaceStorageReader", state: Mapping[str, Tensor]) -> None:
+    entries: Mapping[str, Any] = reader.read_metadata().state_dict_metadata
+    for name, tensor in state.items():
+        if name not in entries:
+            raise InputError(f"{folder} does not fit this run: it has no {name}. Use another --out.")
+        shape = entries[name].size
+        if shape != tensor.shape:
+            raise InputError(
+                f"{folder} does not fit this run: it has the shape {list(shape)} for {name}. Use another --out."
+            )
+        _check_complete(folder, name, shape, [chunk.sizes for chunk in entries[name].chunks])
+
+
+def _check_complete(folder: Folder, name: str, shape: Sequence[int], piece_shapes: Iterable[Sequence[int]]) -> None:
+    """Rows that no file holds would be left as they are, in silence."""
+    if sum(map(math.prod, piece_shapes)) != math.prod(shape):
+        raise InputError(f"The files in {folder} hold only part of {name}. Use another checkpoint.")
+
+
+@contextmanager
+def _calling_dcp() -> Iterator[None]:
+    from torch.distributed.checkpoint import CheckpointException
+
+    # One process is what we mean. `catch_warnings` is not safe in the thread of a background save.
+    warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
+    try:
+        yield
+    except CheckpointException as error:  # not an Exception, so nothing else would catch it
+        cause, _ = next(iter(error.failures.values()))
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
+        raise OSError(str(cause)) from error
+
+
+class Piece(NamedTuple):
+    """The part of a tensor that one rank wrote."""
+
+    file: Path
+    offsets: list[int]
+    shape: list[int]
+
+    @property
+    def region(self) -> tuple[slice, ...]:
+        """Where it lies in the whole tensor."""
+        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.shape, strict=True))
+
+
 def read_shards(folder: Folder) -> LazyStateDict:
     """In one process: each tensor is put together from its pieces when it is asked for."""
-    return {name: partial(_read, name, found) for name, found in _find_pieces(folder).items()}
+    if isinstance(folder, Path):
+        mirror = None
+        pieces = _find_pieces(folder)
+    else:
+        mirror = Mirror(folder, fetch_headers(folder))
+        pieces = _find_pieces(mirror.folder)
+
+    def read(name: str) -> Tensor:
+        shape = _whole_shape(pieces[name])
+        _check_complete(folder, name, shape, [piece.shape for piece in pieces[name]])
+        if mirror is not None:
+            for piece in pieces[name]:
+                mirror.fill(piece.file)
+        return _join(name, shape, pieces[name])
+
+    return {name: partial(read, name) for name in pieces}
 
 
-def _find_pieces(folder: Folder) -> dict[str, list[Piece]]:
-    def in_file(file: Folder) -> dict[str, Piece]:
-        with file.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            header = json.loads(stream.read(length))
-        offsets, found = json.loads(header.pop("__metadata__")[_OFFSETS]), {}
-        for name, entry in header.items():
-            first, count = (*offsets[name]["saved_offsets"], 0)[0], (*entry["shape"], 1)[0]
-            rows, start = range(first, first + count), 8 + length + entry["data_offsets"][0]
-            found[name] = Piece(file, start, rows, entry["shape"], _DTYPES[entry["dtype"]])
-        return found
-
+def _find_pieces(folder: Path) -> dict[str, list[Piece]]:
     pieces = defaultdict(list)
-    with ThreadPoolExecutor(16) as pool:  # a bucket is slow to answer each request
-        for found in pool.map(in_file, [folder / name for name in names_in(folder) if name.endswith(".safetensors")]):
-            for name, piece in found.items():
-                pieces[name].append(piece)
+    for path in sorted(folder.glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            places = json.loads(file.metadata()["DCP_SHARDING_INFO"])
+            for name in file.keys():  # noqa: SIM118
+                pieces[name].append(Piece(path, places[name]["saved_offsets"], file.get_slice(name).get_shape()))
     return dict(pieces)
 
 
-def _shape(pieces: list[Piece]) -> tuple[int, ...]:
-    return (sum(len(piece.rows) for piece in pieces), *pieces[0].shape[1:]) if pieces[0].shape else ()
+def _whole_shape(pieces: list[Piece]) -> list[int]:
+    shape = []
+    for axis in range(len(pieces[0].shape)):
+        shape.append(max(piece.region[axis].stop for piece in pieces))
+    return shape
 
 
-def _read(name: str, pieces: list[Piece], rows: range | None = None) -> Tensor:
-    shape, dtype = _shape(pieces), pieces[0].dtype
-    rows = range(shape[0] if shape else 1) if rows is None else rows
-    row_bytes, filled = math.prod(shape[1:]) * dtype.itemsize, 0
-    values = torch.empty(len(rows) * row_bytes, dtype=torch.uint8)
+def _join(name: str, shape: list[int], pieces: list[Piece]) -> Tensor:
+    whole = None
     for piece in pieces:
-        first, stop = max(rows.start, piece.rows.start), min(rows.stop, piece.rows.stop)
-        if first < stop:
-            with piece.file.open("rb") as stream:
-                stream.seek(piece.first_byte + (first - piece.rows.start) * row_bytes)
-                filled += stream.readinto(
-                    values.numpy().data[(first - rows.start) * row_bytes : (stop - rows.start) * row_bytes]
-                )
-    if filled != len(values):
-        raise InputError(f"{pieces[0].file} and the files beside it hold only part of {name}. Use another checkpoint.")
-    return values.view(dtype).view((len(rows), *shape[1:]) if shape else ())
+        with safe_open(piece.file, "pt") as file:
+            values = file.get_tensor(name)
+        if whole is None:  # the first piece gives the dtype
+            whole = values.new_empty(shape)
+        whole[piece.region] = values
+    assert whole is not None
+    return whole

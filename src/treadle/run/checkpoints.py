@@ -4,6 +4,7 @@ On a disk it is written under a scratch name and then renamed. A bucket cannot r
 """
 
 import hashlib
+import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -20,8 +21,8 @@ from treadle import collectives
 from treadle.errors import InputError, RunFailed, notice
 from treadle.run.checkpoint_tensors import load_shards, write_shards
 from treadle.storage.cache import digest
-from treadle.storage.files import PARTIAL, cache_folder, check_format, read_json, remove, write_json
-from treadle.storage.remote import Folder, Url, names_in, put_json
+from treadle.storage.files import PARTIAL, cache_folder, check_format, remove, write_json
+from treadle.storage.remote import Folder, delete, exists, get_json, names_in, put_json, rename, store_errors, upload
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -31,33 +32,43 @@ PROGRESS = "progress.json"
 class Checkpoints:
     def __init__(self, folder: Folder, background: bool = False) -> None:
         """With `background`, which all ranks must ask for together, `save` returns once it has copied the tensors."""
-        self.folder, self.background = folder, background
+        self.folder = folder
+        self.background = background
+        self._in_bucket = not isinstance(folder, Path)
         self._pending: Future[None] | None = None
-        # A thread that used the training's own group would mix its messages with the training's.
-        self._group = dist.new_group(backend="gloo") if background and collectives.ranks() > 1 else None
+        self._group: collectives.Group = None
+        if background and collectives.ranks() > 1:
+            # A thread that used the training's own group would mix its messages with the training's.
+            self._group = dist.new_group(backend="gloo")
 
-    def path(self, step: int) -> Any:
+    def path(self, step: int) -> Folder:
         return self.folder / f"step-{step}"
 
     def steps(self) -> list[int]:
-        """Oldest first."""
-        return [n for n in self._begun() if isinstance(self.folder, Path) or (self.path(n) / MANIFEST).exists()]
+        """Those that were written to the end, oldest first."""
+        steps = self._begun_steps()
+        if self._in_bucket:
+            return [step for step in steps if exists(self.path(step) / MANIFEST)]
+        return steps
 
-    def _begun(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", name) for name in names_in(self.folder))
-        return sorted(int(name[1]) for name in names if name)
+    def _begun_steps(self) -> list[int]:
+        matches = [re.fullmatch(r"step-(\d+)", name) for name in names_in(self.folder)]
+        return sorted(int(match[1]) for match in matches if match)
 
     def newest_sound(self, together: bool = False) -> int | None:
-        """Damaged ones are passed over with a notice. If all are damaged, starting afresh would hide the loss."""
+        """Damaged ones are passed over with a notice. If all are damaged, starting afresh would hide the loss.
+
+        With `together` all ranks call it, and they share the work of hashing.
+        """
+        steps = collectives.on_first_rank(self.steps) if together else self.steps()
         problems: list[str] = []
-        own = slice(collectives.rank(), None, collectives.ranks())
-        for step in reversed(collectives.on_first_rank(self.steps) if together else self.steps()):
-            check = partial(damage, self.path(step))
-            if not any(found := collectives.on_every_rank(partial(check, own)) if together else [check()]):
-                for problem in problems:
-                    notice(f"{problem} Using step {step} instead.")
+        for step in reversed(steps):
+            problem = _damage_on_any_rank(self.path(step)) if together else damage(self.path(step))
+            if problem is None:
+                for passed_over in problems:
+                    notice(f"{passed_over} Using step {step} instead.")
                 return step
-            problems.append(next(filter(None, found)))
+            problems.append(problem)
         if problems:
             raise InputError(f"{problems[0]} No sound checkpoint is left. Restore one, or start anew in another --out.")
         return None
@@ -69,12 +80,15 @@ class Checkpoints:
             return None
         load_shards(self.path(step), state)
         collectives.on_first_rank(partial(self._set_aside_after, step))
-        return collectives.on_first_rank(partial(read_json, self.path(step) / PROGRESS))
+        return collectives.on_first_rank(partial(get_json, self.path(step) / PROGRESS))
 
-    def _set_aside_after(self, step: int) -> None:
-        for later in [n for n in self.steps() if n > step]:
-            _remove(aside := self.folder / f"damaged-step-{later}")
-            self.path(later).rename(aside)  # else it would count among those to keep
+    def _set_aside_after(self, sound_step: int) -> None:
+        """Later ones are damaged, and must not count among those to keep."""
+        for step in self.steps():
+            if step > sound_step:
+                name = f"damaged-step-{step}"
+                delete(self.folder / name)
+                rename(self.path(step), name)
 
     def save(
         self,
@@ -89,75 +103,105 @@ class Checkpoints:
         Once this one is whole, those that are not in `keep` are deleted.
         """
         self.wait()
-        with self._explained(step):
+        with self._explaining_errors(step):
             collectives.on_first_rank(self._clear_leftovers)
             collectives.on_every_rank(partial(self._begin, self._scratch(step), progress, describe))
-        if not self.background:
-            return self._write(step, state, keep)
-        frozen, writer = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}, ThreadPoolExecutor(1)
-        self._pending = writer.submit(self._write, step, frozen, keep)
-        writer.shutdown(wait=False)
+        if self.background:
+            self._write_in_background(step, state, keep)
+        else:
+            self._write(step, state, keep)
 
     def wait(self) -> None:
         """Until a save in the background has ended. Its error, if any, is raised here."""
-        pending, self._pending = self._pending, None
+        pending = self._pending
+        self._pending = None
         if pending is not None:
             pending.result()
 
     def _scratch(self, step: int) -> Path:
+        """The local folder in which this rank writes its files."""
         if isinstance(self.folder, Path):
             return self.folder / f".step-{step}{PARTIAL}"
-        return cache_folder() / "uploads" / f"{digest(self.folder.address)[:16]}-{collectives.rank()}"
+        return cache_folder() / "uploads" / f"{digest(str(self.folder))[:16]}-{collectives.rank()}"
 
     def _clear_leftovers(self) -> None:
-        stale = [name for name in names_in(self.folder) if name.startswith(".") and name.endswith(PARTIAL)]
-        for name in stale + [f"step-{step}" for step in set(self._begun()) - set(self.steps())]:
-            _remove(self.folder / name)
+        """What a save or a deletion left when it was killed."""
+        for name in names_in(self.folder):
+            if name.startswith(".") and name.endswith(PARTIAL):
+                delete(self.folder / name)
+        for step in set(self._begun_steps()) - set(self.steps()):
+            delete(self.path(step))
 
     def _begin(self, scratch: Path, progress: Mapping[str, Any], describe: Callable[[Path], None]) -> None:
-        if isinstance(self.folder, Url):
+        if self._in_bucket:
             remove(scratch)
         scratch.mkdir(parents=True, exist_ok=True)
         if collectives.rank() == 0:
             describe(scratch / "model")
             write_json(scratch / PROGRESS, progress)
 
+    def _write_in_background(self, step: int, state: Mapping[str, Tensor], keep: Collection[int] | None) -> None:
+        # Imported here, because two threads that import parts of torch at once can find them half made.
+        import torch.distributed.checkpoint  # noqa: F401
+
+        snapshot = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
+        executor = ThreadPoolExecutor(1)
+        self._pending = executor.submit(self._write, step, snapshot, keep)
+        executor.shutdown(wait=False)
+
     def _write(self, step: int, state: Mapping[str, Tensor], keep: Collection[int] | None) -> None:
-        scratch = self._scratch(step)
-        target = scratch if isinstance(self.folder, Path) else self.path(step)
-
-        def hand_in(files: list[Path]) -> dict[str, str]:
-            if collectives.rank() == 0:
-                files += [scratch / PROGRESS, *(path for path in (scratch / "model").rglob("*") if path.is_file())]
-            return {(name := file.relative_to(scratch).as_posix()): _hand_in(file, target / name) for file in files}
-
-        def finish(files: dict[str, str]) -> None:
-            if unseen := sorted({name for name in files if "/" not in name} - set(names_in(target))):
-                raise RunFailed(
-                    f"Rank 0 cannot see {target / unseen[0]}, which another rank wrote. "
-                    "Give --checkpoints a bucket or a disk that all machines share."
-                )
-            put_json(target / MANIFEST, {"format_version": FORMAT_VERSION, "step": step, "files": files})
-            if target == scratch:
-                scratch.rename(self.path(step))
-
-        with self._explained(step):
-            own = write_shards(scratch, state, self._group)
-            hashes = collectives.on_every_rank(partial(hand_in, own), self._group)
-            collectives.on_first_rank(partial(finish, {k: v for part in hashes for k, v in part.items()}), self._group)
-        if target != scratch:
-            remove(scratch)
+        with self._explaining_errors(step):
+            shards = write_shards(self._scratch(step), state, self._group)
+            hashes: dict[str, str] = {}
+            for of_one_rank in collectives.on_every_rank(partial(self._persist, step, shards), self._group):
+                hashes.update(of_one_rank)
+            collectives.on_first_rank(partial(self._commit, step, hashes), self._group)
+        if self._in_bucket:
+            remove(self._scratch(step))
         if keep is not None:
             collectives.on_first_rank(partial(self.prune, keep), self._group)
 
+    def _persist(self, step: int, shards: list[Path]) -> dict[str, str]:
+        """Upload this rank's files, or flush them to the disk. Returns their hashes by name."""
+        scratch = self._scratch(step)
+        checkpoint = self.path(step)
+        files = list(shards)
+        if collectives.rank() == 0:
+            files.append(scratch / PROGRESS)
+            files += [path for path in (scratch / "model").rglob("*") if path.is_file()]
+        hashes = {}
+        for file in files:
+            name = file.relative_to(scratch).as_posix()
+            if isinstance(checkpoint, Path):
+                with file.open("rb+") as stream:
+                    os.fsync(stream.fileno())
+            else:
+                upload(file, checkpoint / name)
+            hashes[name] = _hash(file)
+        return hashes
+
+    def _commit(self, step: int, hashes: dict[str, str]) -> None:
+        """Make the checkpoint whole, once every rank's files are in place."""
+        folder = self.path(step) if self._in_bucket else self._scratch(step)
+        expected = {name for name in hashes if "/" not in name}
+        unseen = sorted(expected - set(names_in(folder)))
+        if unseen:
+            raise RunFailed(
+                f"Rank 0 cannot see {folder / unseen[0]}, which another rank wrote. "
+                "Give --checkpoints a bucket or a disk that all machines share."
+            )
+        put_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "step": step, "files": hashes})
+        if not self._in_bucket:
+            rename(folder, self.path(step).name)
+
     @contextmanager
-    def _explained(self, step: int) -> Iterator[None]:
+    def _explaining_errors(self, step: int) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             with suppress(OSError):  # other ranks may be removing it too
                 remove(self._scratch(step))
-            fix = "Free some space" if isinstance(self.folder, Path) else "Check the network and your access"
+            fix = "Check the network and your access" if self._in_bucket else "Free some space"
             raise RunFailed(
                 f"Could not write {self.path(step)}: {error}. The earlier checkpoints are intact. "
                 f"{fix} and run the same command again."
@@ -165,49 +209,60 @@ class Checkpoints:
 
     def prune(self, keep: Collection[int]) -> None:
         """A kill in mid-deletion must leave nothing that looks like a checkpoint."""
-        for path in (self.path(step) for step in self.steps() if step not in keep):
-            if isinstance(path, Url):
-                (path / MANIFEST).remove()
-                path.remove()
+        for step in self.steps():
+            if step in keep:
+                continue
+            checkpoint = self.path(step)
+            if self._in_bucket:
+                delete(checkpoint / MANIFEST)
+                delete(checkpoint)
             else:
-                remove(path.rename(path.with_name(f".old-{path.name}{PARTIAL}")))
+                hidden_name = f".old-{checkpoint.name}{PARTIAL}"
+                rename(checkpoint, hidden_name)
+                delete(self.folder / hidden_name)
 
 
-def damage(checkpoint: Any, share: slice = slice(None)) -> str | None:
+def damage(checkpoint: Folder, share: slice = slice(None)) -> str | None:
     """What is wrong with it, or with a share of its files. Loading alone would pass over a flipped bit."""
     try:
-        manifest = read_json(checkpoint / MANIFEST)
-        files = dict(manifest["files"])
-    except (InputError, KeyError, TypeError, ValueError) as error:
-        if isinstance(checkpoint, Url) and type(error.__cause__) is OSError:  # the network's fault, not the file's
-            raise error.__cause__ from None
+        manifest = json.loads(_manifest_bytes(checkpoint))
+        hashes = dict(manifest["files"])
+    except (KeyError, TypeError, ValueError, RecursionError):
         return f"The checkpoint {checkpoint} is damaged: {MANIFEST} is missing or unreadable."
     check_format(manifest, FORMAT_VERSION, checkpoint)
-    for name in sorted(files)[share]:
-        if not (checkpoint / name).exists():
+    for name in sorted(hashes)[share]:
+        if not exists(checkpoint / name):
             return f"The checkpoint {checkpoint} is damaged: {name} is missing."
-        if _hash(checkpoint / name) != files[name]:
+        if _hash(checkpoint / name) != hashes[name]:
             return f"The checkpoint {checkpoint} is damaged: {name} does not match its hash."
     return None
 
 
-def _hand_in(file: Path, target: Folder) -> str:
-    """Make the file last, and give its hash."""
-    if isinstance(target, Url):
-        target.upload(file)
-    else:
-        with file.open("rb+") as stream:
-            os.fsync(stream.fileno())
-    return _hash(file)
+def _damage_on_any_rank(checkpoint: Folder) -> str | None:
+    share = slice(collectives.rank(), None, collectives.ranks())
+    for problem in collectives.on_every_rank(partial(damage, checkpoint, share)):
+        if problem is not None:
+            return problem
+    return None
+
+
+def _manifest_bytes(checkpoint: Folder) -> bytes:
+    """Empty if the file is missing or the disk cannot read it."""
+    try:
+        with store_errors(checkpoint):
+            return (checkpoint / MANIFEST).read_bytes()
+    except FileNotFoundError:
+        return b""
+    except OSError:
+        if isinstance(checkpoint, Path):
+            return b""
+        raise  # the network's fault, for which a sound checkpoint must not be set aside
 
 
 def _hash(file: Folder) -> str:
-    found = hashlib.sha256()
-    with file.open("rb") as stream:
-        while block := stream.read(2**20 if isinstance(file, Path) else 2**25):
-            found.update(block)
-    return found.hexdigest()
-
-
-def _remove(path: Folder) -> None:
-    path.remove() if isinstance(path, Url) else remove(path)
+    block_bytes = 2**20 if isinstance(file, Path) else 2**25  # a bucket is slow to answer each request
+    sha256 = hashlib.sha256()
+    with store_errors(file), file.open("rb") as stream:
+        while block := stream.read(block_bytes):
+            sha256.update(block)
+    return sha256.hexdigest()

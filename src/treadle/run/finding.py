@@ -1,8 +1,8 @@
-"""From what a user calls MODEL (a run, a checkpoint, a model folder, a .pt file or a Hub name) to a stored model."""
+"""From what a user calls MODEL (a run, a checkpoint, a model folder, a .pt file or a Hub name) to its files."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from treadle.errors import InputError
 from treadle.models.folder import LoadOptions, ModelFiles
@@ -11,79 +11,95 @@ from treadle.models.weights import LazyStateDict
 from treadle.run.checkpoint_tensors import read_shards
 from treadle.run.checkpoints import MANIFEST, PROGRESS, Checkpoints, damage
 from treadle.storage.cache import cached, digest
-from treadle.storage.files import read_json
 from treadle.storage.hub import locate
-from treadle.storage.remote import Folder, Url, is_bucket, locate_folder
+from treadle.storage.remote import Folder, download, exists, get_json, is_bucket, locate_folder
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 Which = Literal["last", "best", "ema"]
 
 
-def find_model(name: str | Path, opening: LoadOptions | None = None, which: Which | None = None) -> ModelFiles:
+def find_model(name: str | Path, options: LoadOptions | None = None, which: Which | None = None) -> ModelFiles:
     """For a run, the default is its model/ if it has finished, else its newest checkpoint."""
-    path: Any = locate_folder(name) if is_bucket(name) else locate(name, weights=True)
+    path = locate_folder(name) if is_bucket(name) else locate(name, weights=True)
     try:
-        return _open(name, path, opening, which)
+        path = _choose(name, path, which)
+        if isinstance(path, Path) and not (path / MANIFEST).exists():
+            return open_model(path, options)
+        return _open_checkpoint(path, options or LoadOptions(), ema=which == "ema")
     except OSError as error:
         raise InputError(f"{name} cannot be read ({error}). Check the address and your access.") from error
 
 
-def _open(name: str | Path, path: Any, opening: LoadOptions | None, which: Which | None) -> ModelFiles:
-    if (path / "record.json").exists():
-        path = _within_run(path, which)
-    elif (path / MANIFEST).exists() or (path / PROGRESS).exists():
+def _choose(name: str | Path, path: Folder, which: Which | None) -> Folder:
+    """The model or the sound checkpoint that `path` stands for."""
+    if exists(path / "record.json"):
+        return _choose_in_run(path, which)
+    if exists(path / MANIFEST) or exists(path / PROGRESS):
         if problem := damage(path):
             raise InputError(f"{problem} Use another checkpoint.")
-    elif isinstance(path, Url) or (path / "run.json").exists():  # what --checkpoints named
-        path = _among(Checkpoints(path), name, which)
-    elif which is not None:
+        return path
+    if not isinstance(path, Path) or exists(path / "run.json"):  # what --checkpoints named
+        return _choose_checkpoint(Checkpoints(path), name, which)
+    if which is not None:
         raise InputError(f"{name} is not a run or a checkpoint, so it has no {which} weights. Leave out --weights.")
-    if not (path / MANIFEST).exists():
-        return open_model(path, opening)
-    near = _without_tensors(path) if isinstance(path, Url) else path
-    stored = open_model(near / "model", replace(opening or LoadOptions(), weights_follow=True))
-    return replace(stored, weights=stored.weights | checkpoint_weights(path, ema=which == "ema"), path=near)
+    return path
 
 
-def _without_tensors(checkpoint: Any) -> Path:
-    """A local copy of the configuration and the tokenizer."""
-    files = {name: found for name, found in read_json(checkpoint / MANIFEST)["files"].items() if "/" in name}
+def _choose_in_run(run: Folder, which: Which | None) -> Folder:
+    finished = exists(run / "summary.json") and get_json(run / "summary.json").get("status") == "done"
+    if which is None and finished and exists(run / "model"):
+        if not isinstance(run, Path):
+            raise InputError(f"{run / 'model'} is a model folder in a bucket. Copy it to a disk, and give that folder.")
+        return run / "model"
+    elsewhere = get_json(run / "record.json").get("checkpoints")
+    folder = locate_folder(elsewhere) if elsewhere else run / "checkpoints"
+    return _choose_checkpoint(Checkpoints(folder), run, which)
 
-    def fetch(folder: Path) -> None:
-        for name in files:
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes((checkpoint / name).read_bytes())
 
-    return cached("descriptions", digest(files), fetch)
+def _choose_checkpoint(checkpoints: Checkpoints, run: object, which: Which | None) -> Folder:
+    newest = checkpoints.newest_sound()
+    if newest is None:
+        raise InputError(f"{run} has no checkpoint yet. Wait for its first save, or train it further.")
+    if which != "best":
+        return checkpoints.path(newest)
+    best = get_json(checkpoints.path(newest) / PROGRESS).get("best_step")
+    if best not in checkpoints.steps():
+        raise InputError(f"{run} has not kept its best step ({best}). Train with --keep-best, or take the last.")
+    if problem := damage(checkpoints.path(best)):
+        raise InputError(f"{problem} Take the last weights instead.")
+    return checkpoints.path(best)
+
+
+def _open_checkpoint(checkpoint: Folder, options: LoadOptions, ema: bool) -> ModelFiles:
+    local = checkpoint if isinstance(checkpoint, Path) else _download_description(checkpoint)
+    files = open_model(local / "model", replace(options, weights_follow=True))
+    return replace(files, weights=files.weights | checkpoint_weights(checkpoint, ema), path=local)
+
+
+def _download_description(checkpoint: "UPath") -> Path:
+    """A local copy of the checkpoint's model/: the configuration and the tokenizer."""
+    manifest = get_json(checkpoint / MANIFEST)
+    hashes = {name: sha256 for name, sha256 in manifest["files"].items() if "/" in name}
+
+    def fill(folder: Path) -> None:
+        for name in hashes:
+            download(checkpoint / name, folder / name)
+
+    return cached("descriptions", digest(hashes), fill)
 
 
 def checkpoint_weights(checkpoint: Folder, ema: bool = False) -> LazyStateDict:
     tensors = read_shards(checkpoint)
-    live, averaged = (
-        {name.removeprefix(prefix): read for name, read in tensors.items() if name.startswith(prefix)}
-        for prefix in ("model/", "ema/")
-    )
-    if ema and not averaged:
+    weights = _with_prefix(tensors, "model/")
+    if not ema:
+        return weights
+    averaged = _with_prefix(tensors, "ema/")
+    if not averaged:
         raise InputError(f"{checkpoint} has no EMA weights. Train with --ema DECAY to keep them.")
-    return live | averaged if ema else live
+    return weights | averaged
 
 
-def _within_run(run: Path, which: Which | None) -> Folder:
-    finished = (run / "summary.json").exists() and read_json(run / "summary.json").get("status") == "done"
-    if which is None and finished and (run / "model").exists():
-        return run / "model"
-    elsewhere = read_json(run / "record.json").get("checkpoints")
-    return _among(Checkpoints(locate_folder(elsewhere) if elsewhere else run / "checkpoints"), run, which)
-
-
-def _among(checkpoints: Checkpoints, run: object, which: Which | None) -> Folder:
-    step = checkpoints.newest_sound()
-    if step is None:
-        raise InputError(f"{run} has no checkpoint yet. Wait for its first save, or train it further.")
-    if which == "best":
-        best = read_json(checkpoints.path(step) / PROGRESS).get("best_step")
-        if best not in checkpoints.steps():
-            raise InputError(f"{run} has not kept its best step ({best}). Train with --keep-best, or take the last.")
-        if problem := damage(checkpoints.path(best)):
-            raise InputError(f"{problem} Take the last weights instead.")
-        step = best
-    return checkpoints.path(step)
+def _with_prefix(tensors: LazyStateDict, prefix: str) -> LazyStateDict:
+    return {name.removeprefix(prefix): read for name, read in tensors.items() if name.startswith(prefix)}

@@ -8,17 +8,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
-from treadle.errors import InputError, TreadleError, import_extra, suggestion
+from filelock import FileLock
+
+from treadle.errors import InputError, suggestion
 from treadle.storage.files import cache_folder, replacing, write_text
+from treadle.storage.remote import download, is_remote, remote_path, store_errors
+
+if TYPE_CHECKING:
+    from upath import UPath
 
 COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
-EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
 REMEMBER_ABOVE = 256 << 20
 """Bytes. A larger local file is hashed once, until it is next written to."""
 
-_URL = re.compile(r"([a-z][a-z0-9+]*)://")
 _NAMED = re.compile(r"(\w[^=*?]*)=(.+)", re.DOTALL)
 _WILDCARD = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(
@@ -35,18 +39,24 @@ class Source:
 
 def find_sources(patterns: Sequence[str]) -> list[Source]:
     """A source for each file, folder, glob or URL. NAME=PATH names one, and patterns of one name are joined."""
-    parts = [split_name(pattern) for pattern in patterns]
-    given = {name for name, _ in parts}
-    found: dict[str, list[str]] = {}
-    for name, path in parts:
+    named_paths = [split_name(pattern) for pattern in patterns]
+    given_names = {name for name, _ in named_paths if name is not None}
+    files_by_name: dict[str, list[str]] = {}
+    for name, path in named_paths:
         if name is None:
-            name = stem = _default_name(path)
-            number = 1
-            while name in found or name in given:
-                number += 1
-                name = f"{stem}-{number}"
-        found.setdefault(name, []).extend(_remote_files(path) if is_remote(path) else _local_files(path))
-    return [Source(name, tuple(files)) for name, files in found.items()]
+            name = _unused_name(_default_name(path), given_names | set(files_by_name))
+        files = _remote_files(path) if is_remote(path) else _local_files(path)
+        files_by_name.setdefault(name, []).extend(files)
+    return [Source(name, tuple(files)) for name, files in files_by_name.items()]
+
+
+def _unused_name(stem: str, taken: set[str]) -> str:
+    name = stem
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{stem}-{number}"
+    return name
 
 
 def split_name(pattern: str) -> tuple[str | None, str]:
@@ -61,13 +71,11 @@ def absolute(pattern: str) -> str:
     name, path = split_name(pattern)
     if not is_remote(path):
         path = os.path.expanduser(path)
-        literal = os.path.isabs(path) or os.path.exists(path) or not _WILDCARD.search(path)
-        path = os.path.abspath(path if literal else os.path.join(glob.escape(os.getcwd()), _as_glob(path)))
+        is_relative_glob = not os.path.isabs(path) and not os.path.exists(path) and _WILDCARD.search(path)
+        if is_relative_glob:  # the current folder's name may itself hold a wildcard
+            path = os.path.join(glob.escape(os.getcwd()), _as_glob(path))
+        path = os.path.abspath(path)
     return path if name is None else f"{name}={path}"
-
-
-def is_remote(path: str) -> bool:
-    return bool(_URL.match(path))
 
 
 def suffix(path: str) -> str:
@@ -81,20 +89,27 @@ def _uncompressed(path: str) -> PurePosixPath:
 
 
 def _default_name(path: str) -> str:
-    path = path if is_remote(path) else os.path.abspath(os.path.expanduser(path))
+    """That of the folder or file. For a glob, what precedes the wildcard, or else the last folder without one."""
+    if not is_remote(path):
+        path = os.path.abspath(os.path.expanduser(path))
     if os.path.isdir(path):
         return Path(path).name or "data"
     if os.path.exists(path) or not _WILDCARD.search(path):
         return _uncompressed(path).stem or "data"
     *folders, last = PurePosixPath(path).parts
-    names = [name.replace("[[]", "[") for name in folders if not re.search(r"[*?]", name)]
-    return _WILDCARD.split(last)[0].strip("-_.") or names[-1].strip("/") or "data"
+    prefix = _WILDCARD.split(last)[0].strip("-_.")
+    if prefix:
+        return prefix
+    plain_folders = [name for name in folders if not re.search(r"[*?]", name)]
+    return plain_folders[-1].replace("[[]", "[").strip("/") or "data"
 
 
 def _as_glob(pattern: str) -> str:
     """Brackets are more often part of a folder's name than a set of characters."""
     escaped = pattern.replace("[", "[[]")
-    return escaped if escaped != pattern and glob.glob(escaped, recursive=True) else pattern
+    if escaped != pattern and glob.glob(escaped, recursive=True):
+        return escaped
+    return pattern
 
 
 def _is_data(relative: str) -> bool:
@@ -104,14 +119,18 @@ def _is_data(relative: str) -> bool:
 
 
 def _files_below(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    if (real := os.path.realpath(folder)) in above:
+    real = os.path.realpath(folder)
+    if real in above:
         return  # a link back up would repeat the data
     try:
         entries = [entry for entry in os.scandir(folder) if _is_data(entry.name)]
     except OSError as error:
         raise InputError(f"{folder}: cannot be listed ({error.strerror}). Check its permissions.") from error
     for entry in entries:
-        yield from _files_below(entry.path, above | {real}) if entry.is_dir() else [entry.path]
+        if entry.is_dir():
+            yield from _files_below(entry.path, above | {real})
+        else:
+            yield entry.path
 
 
 def _local_files(pattern: str) -> list[str]:
@@ -120,8 +139,11 @@ def _local_files(pattern: str) -> list[str]:
         if not os.path.isfile(pattern):
             raise InputError(f"{pattern} is a pipe or a device, and data is read more than once. Save it to a file.")
         return [pattern]
+    matches = [pattern]
+    if not os.path.isdir(pattern):
+        matches = sorted(glob.glob(_as_glob(pattern), recursive=True))
     files = []
-    for match in [pattern] if os.path.isdir(pattern) else sorted(glob.glob(_as_glob(pattern), recursive=True)):
+    for match in matches:
         if os.path.isdir(match):
             files += sorted(_files_below(match))
         elif _is_data(os.path.basename(match)):
@@ -139,41 +161,40 @@ def _local_files(pattern: str) -> list[str]:
 
 
 @contextmanager
-def _remote(url: str) -> Iterator[tuple[Any, str]]:
-    """The URL's file system and its path there."""
-    import fsspec
-
-    protocol = url.partition("://")[0]
-    if protocol in EXTRAS:
-        import_extra(*EXTRAS[protocol], f"Reading {url}")
+def _reading(url: str) -> Iterator["UPath"]:
+    """Yields the URL as a path. If the store fails, the user is told which data could not be read."""
     try:
-        yield fsspec.core.url_to_fs(url)
-    except TreadleError:
-        raise
-    except Exception as error:  # every store has errors of its own
-        raise InputError(
-            f"{url}: cannot be read ({type(error).__name__}: {error}). Check the address, the network and your access."
-        ) from error
+        path = remote_path(url)
+        with store_errors(path):
+            yield path
+    except FileNotFoundError as error:
+        raise InputError(f"{url}: cannot be read (not found). Check the address and your access.") from error
+    except (OSError, ValueError) as error:  # ValueError: an unknown protocol
+        raise InputError(f"{url}: cannot be read ({error}). Check the address, the network and your access.") from error
 
 
 def _remote_files(url: str) -> list[str]:
-    with _remote(url) as (store, path):
-        if url.startswith("http") or (not _WILDCARD.search(path) and store.isfile(path)):
+    if url.startswith("http"):  # a web address is one file, and its ? is no wildcard
+        return [url]
+    with _reading(url) as path:
+        names = []
+        if _WILDCARD.search(path.path):
+            for name, info in path.fs.glob(path.path, detail=True).items():
+                if info["type"] == "file" and _is_data(Path(name).name):
+                    names.append(name)
+        elif path.is_file():
             return [url]
-        if _WILDCARD.search(path):
-            matches = store.glob(path, detail=True)
-            names = [name for name in matches if matches[name]["type"] == "file" and _is_data(Path(name).name)]
         else:
-            names = [name for name in store.find(path) if _is_data(os.path.relpath(name, path))]
+            names = [name for name in path.fs.find(path.path) if _is_data(os.path.relpath(name, path.path))]
         if not names:
             raise InputError(f"{url}: no file matches. Check the address and your access.")
-        return [store.unstrip_protocol(name) for name in sorted(names)]
+        return [path.fs.unstrip_protocol(name) for name in sorted(names)]
 
 
 def open_binary(path: str) -> BinaryIO:
     if is_remote(path):
-        with _remote(path) as (store, name):
-            return store.open(name, "rb")
+        with _reading(path) as file:
+            return file.open("rb")
     try:
         return open(path, "rb")
     except OSError as error:
@@ -215,20 +236,18 @@ def _local_digest(path: str) -> str:
 
 
 def _remote_digest(url: str) -> str:
-    with _remote(url) as (store, path):
-        facts = store.info(path)
-        checksum = next((facts[key] for key in ("md5Hash", "crc32c", "ETag", "blob_id") if facts.get(key)), None)
-        if checksum:
-            return f"{facts['size']}:{checksum}"
-        with store.open(path, "rb") as file:
+    with _reading(url) as path:
+        info = path.fs.info(path.path)
+        for key in ("md5Hash", "crc32c", "ETag", "blob_id"):  # the store's own checksum saves a download
+            if info.get(key):
+                return f"{info['size']}:{info[key]}"
+        with path.open("rb") as file:
             return _digest(file)
 
 
 @contextmanager
 def _cache_entry(folder: str, name: str) -> Iterator[Path]:
     """A path in the cache that no other process is filling."""
-    from filelock import FileLock
-
     path = cache_folder() / folder / name
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
@@ -241,6 +260,6 @@ def local_copy(path: str) -> Path:
         return Path(path)
     with _cache_entry("downloads", fingerprint([path]) + suffix(path)) as copy:
         if not copy.exists():
-            with _remote(path) as (store, name), replacing(copy) as scratch:
-                store.get_file(name, str(scratch))
+            with _reading(path) as file, replacing(copy) as scratch:
+                download(file, scratch)
         return copy
