@@ -125,7 +125,9 @@ def test_a_run_changes_its_layout_at_each_of_three_stops(tmp_path):
 @pytest.fixture
 def bucket(monkeypatch):
     """An S3 server of the test's own. Nothing is looked up anywhere else."""
-    s3fs, server = pytest.importorskip("s3fs"), pytest.importorskip("moto.server")
+    import s3fs
+    from moto import server
+
     port = free_port()
     for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
         monkeypatch.delenv(name)

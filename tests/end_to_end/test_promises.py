@@ -1,14 +1,18 @@
 """What users may rely on: the public names and flags, the stored formats, and the tests that the guarantees name."""
 
+import importlib
 import inspect
 import json
 import re
+import runpy
 import shutil
+from unittest import mock
 
 import pytest
 
 import treadle
 from treadle import cli
+from treadle.inference.chat import Conversation
 from treadle.recipes.registry import RECIPES, presets
 from treadle.settings.values import flag, flatten
 
@@ -17,6 +21,11 @@ from support import TESTS, job, logged, run
 ROOT = TESTS.parent
 PUBLIC = ROOT / "docs" / "public.txt"
 SAMPLES = sorted((TESTS / "stored").glob("*/"))
+EMA_LOSS_OF_THE_RELEASE = 5.1577314
+
+
+def members(cls):
+    return {*dir(cls), *inspect.get_annotations(cls)}
 
 
 def surface():
@@ -27,8 +36,10 @@ def surface():
         if inspect.isfunction(value):
             found[f"treadle.{name}"] = set(inspect.signature(value).parameters)
         elif not name.endswith("Settings") and not issubclass(value, Exception):
-            members = {*vars(value), *vars(value).get("__annotations__", ())}
-            found[f"treadle.{name}"] = {member for member in members if not member.startswith("_")}
+            found[f"treadle.{name}"] = members(value)
+    found["treadle.Decoder"] = set(dir(job("dense-tiny").model))
+    found["treadle.LoadedModel"] = set(dir(treadle.load(SAMPLES[0] / "models" / "quick")))
+    found["treadle.inference.chat.Conversation"] = members(Conversation)
     found["every recipe"] = common
     for name in RECIPES:
         settings = presets()[name]
@@ -66,25 +77,40 @@ def test_stored_models_give_the_losses_that_they_gave(expected):
 
 
 def test_a_stored_run_goes_on_as_it_did(expected):
-    assert treadle.load("run", weights="ema").evaluate("lines.jsonl")["loss"] > 0
+    averaged = treadle.load("run", weights="ema").evaluate("lines.jsonl")
+    assert averaged["loss"] == pytest.approx(EMA_LOSS_OF_THE_RELEASE, rel=1e-5)
     assert "after step 2" in run("train", "run/config.toml").err
     assert {str(step): loss for step, loss in logged("run").items()} == pytest.approx(expected["run"], rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["prepared", "prepared.h5"])
 def test_stored_tokens_are_those_of_their_text(name, expected):
-    pytest.importorskip("h5py")
     stored, fresh = (job("quick", data=data, tokenizer="bytes", seq_len=16) for data in (name, "lines.jsonl"))
     assert stored.stream.rows(0, 0, 4).tokens.tolist() == fresh.stream.rows(0, 0, 4).tokens.tolist()
 
 
+def test_editors_see_the_names_that_the_package_gives():
+    """The package imports them on first use, and lists them once more for type checkers."""
+    for name in treadle.__all__:  # so that nothing else is imported while the flag is set
+        getattr(treadle, name)
+    names = runpy.run_path(treadle.__file__)
+    with mock.patch("typing.TYPE_CHECKING", True):
+        seen = runpy.run_path(treadle.__file__)
+    assert seen.keys() - names.keys() == set(treadle.__all__)
+    assert all(seen[name] is getattr(treadle, name) for name in treadle.__all__)
+
+
+def names_in(file):
+    module = importlib.import_module(file.removesuffix(".py").replace("/", "."))
+    return [name for name in vars(module) if name.startswith("test_")]
+
+
 def test_every_guarantee_names_tests_that_exist():
-    assert SAMPLES
     page = (ROOT / "docs" / "guarantees.md").read_text()
-    rows = dict(re.findall(r"^\| (\d+) \|.*\| (`[\w/]*test_.*) \|$", page, re.MULTILINE))
-    assert list(map(int, rows)) == list(range(1, 36))
-    for number, files in rows.items():
+    rows = re.findall(r"^\| (\d+) \|.*\| (`[\w/]*test_.*) \|$", page, re.MULTILINE)
+    assert [int(number) for number, _ in rows] == list(range(1, 36))
+    for number, files in rows:
         for file in re.findall(r"`([\w/]*test_\w+\.py)`", files):
-            assert re.search(rf"def test_\w*fault_{int(number):02}", (TESTS / file).read_text()), (number, file)
-    for file, name in re.findall(r"`([\w/]*test_\w+\.py)(?:::(\w+))?`", page):
-        assert f"def {name}" in (TESTS / file).read_text()
+            assert any(f"fault_{int(number):02}" in name for name in names_in(file)), (number, file)
+    for file, start in re.findall(r"`([\w/]*test_\w+\.py)(?:::(\w+))?`", page):
+        assert any(name.startswith(start) for name in names_in(file)), (file, start)

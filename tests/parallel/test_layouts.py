@@ -20,7 +20,7 @@ from treadle.models.placing import starting_values
 from treadle.ops.twins import slow_twins
 from treadle.optim import rules
 from treadle.optim.optimizer import HIDDEN
-from treadle.parallel import all_reduce
+from treadle.parallel import all_reduce, pipeline
 from treadle.parallel.all_reduce import GradientAllReduce
 from treadle.run.checkpoint_tensors import load_shards, read_shards
 from treadle.run.checkpoints import Checkpoints
@@ -208,14 +208,17 @@ def check_sending_early(alone):
     add_up, early = GradientAllReduce.add_up, []
 
     def noting(self, gradients):
-        early.append(len(self._sent))
+        early.append(all_reduces.call_count)
         add_up(self, gradients)
+        all_reduces.reset_mock()
 
     with (
         slow_twins(),
         mock.patch.object(all_reduce, "BUCKET_BYTES", 2048),
         mock.patch.object(GradientAllReduce, "add_up", noting),
+        mock.patch.object(all_reduce, "dist", wraps=dist) as spy,
     ):
+        all_reduces = spy.all_reduce
         check_against_one_process(alone, "early", "dense", micro_rows=2)
     assert min(early) > 5
 
@@ -223,8 +226,9 @@ def check_sending_early(alone):
 def check_order(schedule):
     """What runs is the order that tests/parallel/test_grid.py counts."""
     trainer, ran = Trainer(small_job("dense", rows=4, layout={"pipeline": 2, "schedule": schedule})), []
-    trainer.backward(0)
-    planned = trainer.layout.schedule
+    with mock.patch.object(pipeline, "make_schedule", wraps=pipeline.make_schedule) as make_schedule:
+        trainer.backward(0)
+    _, stages, _ = make_schedule.call_args.args
 
     def noting(stage, method, kind):
         def call(number, *arguments, real=getattr(stage, method), **keywords):  # noqa: B008
@@ -234,7 +238,7 @@ def check_order(schedule):
 
         setattr(stage, method, call)
 
-    for stage in getattr(planned, "_stages", None) or [planned._stage]:
+    for stage in stages:
         for method, kind in (
             ("forward_one_chunk", "f"),
             ("backward_one_chunk", ""),

@@ -65,7 +65,8 @@ def lose_the_last_steps(words):
 
 
 def test_tensorboard_has_one_chart_across_a_resume(words):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    from tensorboard.backend.event_processing import event_accumulator as events
+
     lose_the_last_steps([*words[:2], "--tensorboard", *words[2:]])
     run(*words, "--tensorboard")
     chart = events.EventAccumulator(str(words[-1] / "tensorboard")).Reload().Scalars("loss")
@@ -103,7 +104,6 @@ def test_a_failing_mirror_does_not_stop_training(failing, words, wandb):
 
 @pytest.mark.slow
 def test_the_real_wandb_client_takes_the_calls(words, tmp_path, monkeypatch):
-    pytest.importorskip("wandb")
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
@@ -201,7 +201,6 @@ def test_a_refused_push_keeps_the_export_and_does_not_stop_training(words, stand
 
 @pytest.mark.parametrize("form", ["http://zoe:SECRET@{}/a.txt", "http://SECRET@{}/a.txt", "http://{}/a.txt?sig=SECRET"])
 def test_no_key_reaches_the_run_folder(form, words, monkeypatch):
-    pytest.importorskip("aiohttp")
     for name in ("HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, "SECRET")
     with serving(lambda *_: (200, story().encode())) as address:
