@@ -7,12 +7,11 @@ import socket
 import subprocess
 import sys
 import time
-from types import SimpleNamespace
 
 import pytest
 
 from treadle.errors import InputError
-from treadle.parallel import failure, launch
+from treadle.parallel import failure
 from treadle.run.checkpoints import Checkpoints
 from treadle.step import Trainer
 from treadle.storage.remote import Url
@@ -94,14 +93,12 @@ def test_the_first_error_is_shown_whichever_rank_has_it(words, tmp_path, monkeyp
     processes = Processes(bad_input_on_rank_1, *words, "--out", tmp_path / "run", ranks=2)
     statuses = processes.wait()
     assert statuses == [1, 2] and "Traceback" not in processes.output  # rank 0 only lost its peer
-    error, lasting = launch._cause(
-        {n: SimpleNamespace(exitcode=s) for n, s in enumerate(statuses)}, tmp_path / "reports"
-    )
+    error, lasting = failure.find_cause(dict(enumerate(statuses)), tmp_path / "reports")
     assert (str(error), error.exit_status, lasting) == ("row 7 is unreadable", 2, True)
 
     min((tmp_path / "reports").iterdir()).unlink()  # a rank that is killed reports nothing
-    ended = {0: SimpleNamespace(exitcode=1), 1: SimpleNamespace(exitcode=-signal.SIGKILL)}
-    error, lasting = launch._cause(ended, tmp_path / "reports")
+    ended = {0: 1, 1: -signal.SIGKILL}
+    error, lasting = failure.find_cause(ended, tmp_path / "reports")
     assert str(error).startswith("Rank 1 was killed by SIGKILL") and not lasting
 
 

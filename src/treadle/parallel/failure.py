@@ -1,6 +1,7 @@
 """How a rank fails: at once, so that no other rank waits for it, and so that the first error is the one shown."""
 
 import os
+import signal
 import sys
 import time
 import traceback
@@ -50,3 +51,18 @@ def first_failure(folder: Path) -> Failure | None:
     error = RunFailed(report["text"])
     error.exit_status = report["status"]
     return Failure(error, report["lasting"])
+
+
+def find_cause(exit_codes: dict[int, int], folder: Path) -> Failure:
+    """A rank that was killed comes first, as all that the others report is that they lost it."""
+    killed = {rank: -code for rank, code in exit_codes.items() if code < 0}
+    # The launcher ends the survivors with SIGTERM, and a backend aborts when it loses a peer.
+    from_outside = [rank for rank, number in killed.items() if number not in (signal.SIGTERM, signal.SIGABRT)]
+    reported = first_failure(folder)
+    if reported is not None and (reported.lasting or not from_outside):
+        return reported
+    rank = min(from_outside or exit_codes)
+    if rank not in killed:
+        return Failure(RunFailed(f"Rank {rank} ended with status {exit_codes[rank]}."), lasting=False)
+    hint = " The system does that when memory runs out." if killed[rank] == signal.SIGKILL else ""
+    return Failure(RunFailed(f"Rank {rank} was killed by {signal.Signals(killed[rank]).name}.{hint}"), lasting=False)

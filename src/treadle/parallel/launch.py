@@ -13,15 +13,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch.distributed as dist
 
 from treadle import collectives
-from treadle.errors import RunFailed, SettingsError, notice
+from treadle.errors import SettingsError, notice
 from treadle.ops import device as devices
-from treadle.parallel.failure import REPORTS, Failure, first_failure
+from treadle.parallel.failure import REPORTS, Failure, find_cause, first_failure
 from treadle.settings.run import Settings
 from treadle.settings.values import flatten
 from treadle.storage.files import write_json
@@ -144,23 +143,8 @@ def _attempt(settings: Settings, command: tuple[str, ...], folder: Path) -> Fail
             failure = first_failure(folder)
             return failure if failure is not None and failure.lasting else None
         except ChildFailedError as error:
-            return _cause(error.failures, folder)
+            return find_cause({rank: failure.exitcode for rank, failure in error.failures.items()}, folder)
     return None
-
-
-def _cause(failures: dict[int, Any], folder: Path) -> Failure:
-    """A rank that was killed comes first, as all that the others report is that they lost it."""
-    killed = {rank: -failure.exitcode for rank, failure in failures.items() if failure.exitcode < 0}
-    # The launcher ends the survivors with SIGTERM, and a backend aborts when it loses a peer.
-    from_outside = [rank for rank, number in killed.items() if number not in (signal.SIGTERM, signal.SIGABRT)]
-    reported = first_failure(folder)
-    if reported is not None and (reported.lasting or not from_outside):
-        return reported
-    rank = min(from_outside or failures)
-    if rank not in killed:
-        return Failure(RunFailed(f"Rank {rank} ended with status {failures[rank].exitcode}."), lasting=False)
-    hint = " The system does that when memory runs out." if killed[rank] == signal.SIGKILL else ""
-    return Failure(RunFailed(f"Rank {rank} was killed by {signal.Signals(killed[rank]).name}.{hint}"), lasting=False)
 
 
 @contextmanager
