@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
-from ops.test_ops import draw, packed
 from treadle.models.parameters import specs
 from treadle.objectives.model_with_loss import ModelWithLoss
 from treadle.ops import attention
@@ -12,6 +11,7 @@ from treadle.ops.twins import slow_twins
 from treadle.step import Trainer
 
 from support import families, relative_error
+from support.ops import draw, packed
 
 META = torch.device("meta")
 
@@ -104,9 +104,10 @@ def test_a_gpu_step_equals_the_slow_twins_on_a_cpu(family, precision, limit, fol
         return loss, gradients
 
     torch.compiler.reset()
-    loss, gradients = first_step(
-        device="cuda", precision=precision, **({"compile": False} if precision == "fp32" else {})
-    )
+    on_gpu = {"device": "cuda", "precision": precision}
+    if precision == "fp32":
+        on_gpu["compile"] = False
+    loss, gradients = first_step(**on_gpu)
     with slow_twins():
         want_loss, want = first_step(device="cpu")
     assert loss == pytest.approx(want_loss, rel=limit / 10)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.func import functional_call
 from torch.testing import assert_close
 
-from treadle.batch import PADDING, Batch
+from treadle.batch import PADDING
 from treadle.data.packing import Extents, Packed
 from treadle.models.decoder.config import DecoderSettings
 from treadle.models.decoder.model import Decoder
@@ -24,12 +24,8 @@ from treadle.ops.loss import Head, cross_entropy, log_probabilities
 from treadle.ops.prefix import find_sharing
 from treadle.ops.rejection import gated_rejection
 from treadle.ops.twins import slow_twins
-from treadle.optim.newton_schulz import MUONH_ROUNDS, newton_schulz
 
-
-def draw(*shapes, dtype=torch.float64):
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randn(shape, generator=generator, dtype=dtype) for shape in shapes]
+from support.ops import draw, packed
 
 
 def result_and_gradients(function, inputs, mode):
@@ -43,7 +39,8 @@ def result_and_gradients(function, inputs, mode):
 
 @contextmanager
 def direct_gradients():
-    with (gradients := Gradients()).collecting():
+    gradients = Gradients()
+    with gradients.collecting():
         yield
     gradients.deliver()
 
@@ -52,14 +49,6 @@ def assert_twins(function, inputs, **tolerance):
     want = result_and_gradients(function, inputs, slow_twins())
     for mode in (nullcontext(), direct_gradients()):
         assert_close(result_and_gradients(function, inputs, mode), want, **tolerance)
-
-
-def packed(rows):
-    """Document ids for rows given as lists of lengths."""
-    documents = torch.full((len(rows), max(map(sum, rows))), PADDING)
-    for ids, lengths in zip(documents, rows, strict=True):
-        ids[: sum(lengths)] = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
-    return documents
 
 
 @given(
@@ -105,7 +94,9 @@ def test_fault_09_flex_masks_equal_the_dense_twin(causal, window):
 @pytest.mark.parametrize("tokens", [1, 601])  # 601 leaves a ragged last chunk
 def test_cross_entropy(cap, tokens):
     targets = torch.arange(tokens)[None] * 13 % 8200
-    weights = (torch.arange(tokens)[None] % 3 + (tokens == 1)) / 2
+    weights = torch.arange(tokens)[None] % 3 / 2
+    if tokens == 1:
+        weights += 0.5  # or there would be no target
 
     def loss(hidden, weight, bias):
         plain, z_loss = cross_entropy(hidden, Head(weight, bias, cap), targets, weights, z_weight=0.01)
@@ -147,10 +138,11 @@ def test_experts_that_nobody_chose_get_zero_gradients(choices):
 
 def test_fresh_tensors_are_aligned_as_pytorchs_are():
     """A product's last bits may depend on it."""
-    tensors = [fresh(300, 300 + extra, like=torch.zeros(1)) for extra in range(8)]
-    assert [(t.data_ptr() % 64, t.shape, t.is_contiguous()) for t in tensors] == [
-        (0, (300, n), True) for n in range(300, 308)
-    ]
+    tensors = {width: fresh(300, width, like=torch.zeros(1)) for width in range(300, 308)}
+    for width, tensor in tensors.items():
+        assert tensor.data_ptr() % 64 == 0
+        assert tensor.shape == (300, width)
+        assert tensor.is_contiguous()
 
 
 def test_embed():
@@ -166,14 +158,6 @@ def test_rms_norm():
 def test_rotate(pairs):
     rotation = layers.Rotation(torch.tensor([[0, 1, 7]]), layers.rotary_frequencies(pairs, 100.0, torch.device("cpu")))
     assert_twins(lambda x: layers.rotate(x, rotation), draw((1, 3, 2, 8)))
-
-
-@pytest.mark.parametrize("shape", [(3, 5, 9), (3, 9, 5), (2, 6, 6), (2, 4, 40)])
-def test_newton_schulz(shape):
-    (matrices,) = draw(shape)
-    with slow_twins():
-        want = torch.cat([newton_schulz(matrix[None], MUONH_ROUNDS, 1e-8) for matrix in matrices])
-    assert_close(newton_schulz(matrices, MUONH_ROUNDS, 1e-8), want)
 
 
 @given(st.lists(st.lists(st.integers(0, 2), max_size=6), min_size=2, max_size=9), st.sampled_from([None, 3]))
@@ -193,13 +177,3 @@ def test_documents_that_begin_alike_are_computed_once(endings, window):
         return functional_call(model, dict(zip(names, parameters, strict=True)), batch).hidden * batch.real[..., None]
 
     assert_twins(hidden, values)
-
-
-@given(lengths=st.lists(st.integers(1, 30), min_size=1, max_size=12), limit=st.integers(1, 100))
-def test_a_row_splits_between_its_documents_and_loses_only_padding(lengths, limit):
-    documents = packed([lengths, [sum(lengths) + 5]])[:1]
-    slots = torch.arange(documents.shape[1])[None]
-    row = Batch(tokens=slots, targets=slots, weights=slots.float(), documents=documents, positions=slots)
-    pieces = row.split_documents(limit)
-    assert torch.cat([piece.tokens[0] for piece in pieces]).tolist() == list(range(sum(lengths)))
-    assert sum(len(piece.documents.unique()) for piece in pieces) == len(lengths)

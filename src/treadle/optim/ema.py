@@ -11,11 +11,14 @@ from treadle.optim.optimizer import Optimizer
 
 class Ema:
     def __init__(self, optimizer: Optimizer, decay: float) -> None:
-        self.optimizer, self.decay = optimizer, decay
+        self.optimizer = optimizer
+        self.decay = decay
         self.weights = {name: master.clone() for name, master in optimizer.masters.items()}
 
     def update(self) -> None:
-        averages, live = ([local(x) for x in group.values()] for group in (self.weights, self.optimizer.masters))
+        """average = decay * average + (1 - decay) * live"""
+        averages = [local(average) for average in self.weights.values()]
+        live = [local(master) for master in self.optimizer.masters.values()]
         torch._foreach_lerp_(averages, live, 1 - self.decay)
 
     @contextmanager
@@ -28,6 +31,7 @@ class Ema:
             self._swap()
 
     def _swap(self) -> None:
+        # One tensor at a time, so that no third copy of the model is needed.
         for name, average in self.weights.items():
             live = local(self.optimizer.masters[name])
             before = live.clone()

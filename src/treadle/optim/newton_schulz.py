@@ -1,4 +1,4 @@
-"""Pushing the singular values of a stack of matrices towards 1."""
+"""Orthogonalising a stack of matrices for Muon: the Newton-Schulz iteration pushes singular values towards 1."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from treadle.ops.twins import slow
 
 Round = tuple[float, float, float]
+"""The coefficients of one iteration, which turns each singular value s into a s + b s^3 + c s^5."""
 
 MUON_ROUNDS: tuple[Round, ...] = ((3.4445, -4.7750, 2.0315),)
 MUONH_ROUNDS: tuple[Round, ...] = (
@@ -20,14 +21,19 @@ MUONH_ROUNDS: tuple[Round, ...] = (
 
 
 def newton_schulz(matrices: Tensor, rounds: Sequence[Round], eps: float, dtype: torch.dtype | None = None) -> Tensor:
-    """[N, rows, columns] -> the same. Each matrix stands alone."""
+    """[N, rows, columns] -> the same. Each matrix is treated on its own, and the products are in `dtype`."""
+    x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + eps)  # no singular value is then above 1
     tall = matrices.shape[-2] > matrices.shape[-1]
-    x = matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + eps)
-    x = (x.mT if tall else x).to(dtype or x.dtype)
+    if tall:  # transposed, it has the smaller Gram matrix
+        x = x.mT
+    if dtype is not None:
+        x = x.to(dtype)
     for a, b, c in rounds:
         gram = x @ x.mT
         if slow():
             x = a * x + (b * gram + c * gram @ gram) @ x
         else:
             x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if tall else x).to(matrices.dtype)
+    if tall:
+        x = x.mT
+    return x.to(matrices.dtype)

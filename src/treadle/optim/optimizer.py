@@ -1,4 +1,4 @@
-"""The optimizer: a rule and a rate for each role, and the state that goes with them."""
+"""The optimizer: an update rule and a learning rate for each parameter role, and the state that goes with them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,6 +18,8 @@ HIDDEN = (Role.MATRIX, Role.EXPERT)
 
 @dataclass
 class ParameterGroup:
+    """The parameters of one role, with their peak learning rate."""
+
     rule: Rule
     lr: float
     names: list[str] = field(default_factory=list)
@@ -29,47 +31,83 @@ class Optimizer:
     def __init__(self, settings: OptimSettings, schedule: ScheduleSettings, steps: int) -> None:
         if settings.lr is None:
             raise SettingsError("optim.lr is not set. Give a peak learning rate.")
-        self.settings, self.schedule, self.steps = settings, resolve_schedule(schedule, steps), steps
+        self.settings = settings
+        self.lr: float = settings.lr
+        """The main peak learning rate."""
+        self.schedule = resolve_schedule(schedule, steps)
+        self.steps = steps
         self.updates = 0
-        """Fewer than the steps taken if some were skipped."""
+        """Updates made so far: fewer than the steps taken if some were skipped."""
 
     def rule(self, role: Role) -> Rule:
-        s = self.settings
-        if s.name in ("muonh", "adamh"):
-            if role in HIDDEN and s.name == "muonh":
-                return MuonH(s)
-            return AdamH(s) if role in (*HIDDEN, Role.HEAD) else AdamW(s)
-        decay = 0.0 if role is Role.VECTOR else s.weight_decay
-        return Muon(s, decay) if role in HIDDEN and s.name == "muon" else AdamW(s, decay)
+        """The update rule for parameters of this role."""
+        settings = self.settings
+        if settings.name in ("muonh", "adamh"):
+            if role in HIDDEN and settings.name == "muonh":
+                return MuonH(settings)
+            if role in HIDDEN or role is Role.HEAD:
+                return AdamH(settings)
+            return AdamW(settings)
+        decay = 0.0 if role is Role.VECTOR else settings.weight_decay
+        if role in HIDDEN and settings.name == "muon":
+            return Muon(settings, decay)
+        return AdamW(settings, decay)
 
     def peak_rate(self, role: Role) -> float:
-        s = self.settings
-        own = {Role.EMBEDDING: s.embed_lr, Role.HEAD: s.head_lr, Role.EXPERT: s.expert_lr, Role.ADAPTER: s.adapter_lr}
-        main = role in HIDDEN or isinstance(self.rule(role), AdamH) or (role is Role.ADAPTER and s.name == "adamw")
-        return next(rate for rate in (own.get(role), None if main else s.adam_lr, s.lr) if rate is not None)
+        """The peak learning rate of this role: its own if it has one, else `lr` or `adam_lr`."""
+        settings = self.settings
+        own_rates = {
+            Role.EMBEDDING: settings.embed_lr,
+            Role.HEAD: settings.head_lr,
+            Role.EXPERT: settings.expert_lr,
+            Role.ADAPTER: settings.adapter_lr,
+        }
+        own_rate = own_rates.get(role)
+        if own_rate is not None:
+            return own_rate
+        if role in HIDDEN or isinstance(self.rule(role), AdamH):
+            return self.lr
+        if role is Role.ADAPTER and settings.name == "adamw":
+            return self.lr
+        return self.lr if settings.adam_lr is None else settings.adam_lr
 
     def bind(self, parameters: Mapping[str, Tensor], specs: Mapping[str, Spec]) -> None:
-        """Take charge of the trainable parameters that this rank holds."""
+        """Take charge of the trainable parameters that this rank holds, and allocate their state."""
         self.parameters = dict(parameters)
-        self.unit_axes = {name: axis for name in parameters if (axis := specs[name].unit_axis) is not None}
         self.groups: dict[Role, ParameterGroup] = {}
+        self.unit_axes: dict[str, int] = {}
         for name in parameters:
-            role = specs[name].role
-            self.groups.setdefault(role, ParameterGroup(self.rule(role), self.peak_rate(role))).names.append(name)
-        offload = self.settings.offload
-        self.masters = {name: _host_copy(p) if offload else p.detach() for name, p in parameters.items()}
-        """What the rules update: the parameters themselves, or their fp32 copies on the host."""
-        self.sums = {name: torch.zeros_like(master) for name, master in self.masters.items() if offload}
-        self.slots = {
-            (name, slot): torch.zeros_like(self.masters[name])
-            for group in self.groups.values()
-            for name in group.names
-            for slot in group.rule.slots
-        }
+            spec = specs[name]
+            if spec.role not in self.groups:
+                self.groups[spec.role] = ParameterGroup(self.rule(spec.role), self.peak_rate(spec.role))
+            self.groups[spec.role].names.append(name)
+            if spec.unit_axis is not None:
+                self.unit_axes[name] = spec.unit_axis
+
+        self.masters: dict[str, Tensor] = {}
+        """What the rules update: the parameters themselves or, when offloading, their fp32 copies on the host."""
+        self.host_gradients: dict[str, Tensor] = {}
+        """The step's gradients in fp32 when offloading; otherwise empty."""
+        for name, parameter in parameters.items():
+            if self.settings.offload:
+                self.masters[name] = _host_copy(parameter)
+                self.host_gradients[name] = torch.zeros_like(self.masters[name])
+            else:
+                self.masters[name] = parameter.detach()
+
+        self.slots: dict[tuple[str, str], Tensor] = {}
+        """The rules' state, by parameter name and slot."""
+        for group in self.groups.values():
+            for name in group.names:
+                for slot in group.rule.slots:
+                    self.slots[name, slot] = torch.zeros_like(self.masters[name])
 
     def check_start(self) -> None:
+        """Refuse a matrix that starts at zero under a rule that keeps its norm."""
         for group in self.groups.values():
-            for name in group.names if isinstance(group.rule, AdamH | MuonH) else ():
+            if not isinstance(group.rule, AdamH | MuonH):
+                continue
+            for name in group.names:
                 if not vector_norms(self.masters[name], MATRIX_AXES).all():
                     raise SettingsError(
                         f"{name} starts at zero, and {self.settings.name} keeps each matrix's norm, so it could "
@@ -77,30 +115,35 @@ class Optimizer:
                     )
 
     def collect(self) -> None:
-        """After each backward pass. When offloading, gradients move to their fp32 sums and leave the device."""
-        for name, total in self.sums.items():
-            if (grad := self.parameters[name].grad) is not None:
-                local(total).add_(local(grad).to("cpu"))
-                self.parameters[name].grad = None
+        """Call after each backward pass. When offloading, it adds the gradients up on the host and frees the device."""
+        for name, total in self.host_gradients.items():
+            parameter = self.parameters[name]
+            if parameter.grad is not None:
+                local(total).add_(local(parameter.grad).to("cpu"))
+                parameter.grad = None
 
     def gradients(self) -> dict[str, Tensor]:
-        """The step's sums. A missing gradient counts as zero, so that momentum still moves its parameter."""
+        """The step's gradients. A missing one counts as zero, so that momentum still moves its parameter."""
         if self.settings.offload:
             self.collect()
-            return self.sums
-        for parameter in self.parameters.values():
+            return self.host_gradients
+        gradients = {}
+        for name, parameter in self.parameters.items():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+            gradients[name] = parameter.grad
+        return gradients
 
     def clear_gradients(self) -> None:
-        for name, parameter in self.parameters.items():
+        for parameter in self.parameters.values():
             parameter.grad = None
-            if name in self.sums:
-                local(self.sums[name]).zero_()
+        for total in self.host_gradients.values():
+            local(total).zero_()
 
     def gradient_norm(self) -> float:
-        return float(torch.stack(list(squared_norms(self.gradients()).values())).sum()) ** 0.5
+        """The L2 norm of all gradients as one vector, over all shards and pipeline stages."""
+        squares = list(squared_norms(self.gradients()).values())
+        return float(torch.stack(squares).sum()) ** 0.5
 
     @torch.no_grad()
     def clip_gradients(self, gradient_norm: float) -> None:
@@ -113,34 +156,46 @@ class Optimizer:
     def update(self, step: int) -> None:
         """Move the parameters at the learning rates of `step`. The gradients are used as scratch space."""
         gradients = self.gradients()
+        factor = self.factor(step)
         for group in self.groups.values():
-            weights, grads = [self.masters[n] for n in group.names], [gradients[n] for n in group.names]
-            state = [[self.slots[name, slot] for name in group.names] for slot in group.rule.slots]
-            group.rule.update(weights, grads, state, group.lr * self.factor(step), self.updates)
+            weights = [self.masters[name] for name in group.names]
+            grads = [gradients[name] for name in group.names]
+            state = []
+            for slot in group.rule.slots:
+                state.append([self.slots[name, slot] for name in group.names])
+            group.rule.update(weights, grads, state, group.lr * factor, self.updates)
         for name, axis in self.unit_axes.items():
-            local(self.masters[name]).div_(vector_norms(self.masters[name], (axis,)).clamp(min=1e-12))
+            lengths = vector_norms(self.masters[name], (axis,))
+            local(self.masters[name]).div_(lengths.clamp(min=1e-12))
         self.updates += 1
         self.publish()
 
     @torch.no_grad()
     def publish(self) -> None:
-        """Round offloaded masters into the weights that compute. Masters are never rebuilt from those."""
-        for name in self.sums:
-            local(self.parameters[name]).copy_(local(self.masters[name]), non_blocking=True)
+        """When offloading, copy the masters to the model's parameters. Never the other way, which would round them."""
+        if not self.settings.offload:
+            return
+        for name, master in self.masters.items():
+            local(self.parameters[name]).copy_(local(master), non_blocking=True)
 
     def factor(self, step: int) -> float:
+        """What the schedule multiplies every peak learning rate by at `step`, from 0."""
         return rate_factor(self.schedule, self.steps, step)
 
     def describe(self, step: int) -> dict[str, float]:
-        """The main rate, and each other one that differs from it."""
-        main = self.settings.lr or 0.0
-        others = {f"lr/{role.value}": group.lr for role, group in self.groups.items() if group.lr != main}
-        figures = {key: lr * self.factor(step) for key, lr in {"lr": main, **others}.items()}
+        """Metrics: the main learning rate, and each other one that differs from it."""
+        factor = self.factor(step)
+        metrics = {"lr": self.lr * factor}
+        for role, group in self.groups.items():
+            if group.lr != self.lr:
+                metrics[f"lr/{role.value}"] = group.lr * factor
         if self.settings.momentum_warmup:
-            figures["momentum"] = Muon(self.settings).momentum(max(0, self.updates - 1))
-        return figures
+            last_update = max(0, self.updates - 1)
+            metrics["momentum"] = Muon(self.settings).momentum(last_update)
+        return metrics
 
     def state(self) -> dict[str, Tensor]:
+        """The rules' state under its names in a checkpoint. The tensors are the live ones, not copies."""
         return {f"{name}/{slot}": tensor for (name, slot), tensor in self.slots.items()}
 
 

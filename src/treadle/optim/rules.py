@@ -6,11 +6,12 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from treadle.collectives import local, map_matrices, owners, vector_norms
 from treadle.ops.device import compute_dtype
 from treadle.ops.twins import slow
-from treadle.optim.newton_schulz import MUON_ROUNDS, MUONH_ROUNDS, newton_schulz
+from treadle.optim.newton_schulz import MUON_ROUNDS, MUONH_ROUNDS, Round, newton_schulz
 from treadle.settings.optim import OptimSettings
 
 MATRIX_AXES = (-2, -1)
@@ -20,13 +21,15 @@ STACK_VALUES = 2**24
 
 class Rule:
     slots: tuple[str, ...] = ()
-    """The tensors of state that each parameter has. They start at zero."""
+    """Names of the state tensors that each parameter has, as checkpoints store them. They start at zero."""
 
     def __init__(self, settings: OptimSettings, decay: float = 0.0) -> None:
-        self.settings, self.decay = settings, decay
+        """`decay` is the decoupled weight decay."""
+        self.settings = settings
+        self.decay = decay
 
     def update(self, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]], lr: float, t: int) -> None:
-        """`state` has a list for each slot; `t` counts the updates before this one."""
+        """`state` has a list for each slot; `t` counts the updates before this one. `grads` may be overwritten."""
         raise NotImplementedError
 
 
@@ -34,71 +37,118 @@ class AdamW(Rule):
     slots = ("exp_avg", "exp_avg_sq")
 
     def update(self, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]], lr: float, t: int) -> None:
-        w, g, m, v = ([local(x) for x in tensors] for tensors in (weights, grads, *state))
-        s = self.settings
+        # Adam treats each value on its own, so a rank needs only its shards.
+        weights = _local_parts(weights)
+        grads = _local_parts(grads)
+        exp_avgs = _local_parts(state[0])
+        exp_avg_sqs = _local_parts(state[1])
         if slow():
-            for weight, grad, mean, square in zip(w, g, m, v, strict=True):
-                weight.mul_(1 - lr * self.decay).sub_(self.direction(grad, mean, square, t), alpha=lr)
+            for weight, grad, exp_avg, exp_avg_sq in zip(weights, grads, exp_avgs, exp_avg_sqs, strict=True):
+                weight.mul_(1 - lr * self.decay)
+                weight.sub_(self.direction(grad, exp_avg, exp_avg_sq, t), alpha=lr)
             return
-        steps = [torch.full((), t + 1.0, device=w[0].device)] * len(w)
-        # Called directly, as importing torch.optim's classes takes longer than a small run's first hundred steps.
-        torch._fused_adamw_(
-            w, g, m, v, [], steps,
-            lr=lr, beta1=s.beta1, beta2=s.beta2, weight_decay=self.decay, eps=s.eps, amsgrad=False, maximize=False,
-        )  # fmt: skip
 
-    def direction(self, grad: Tensor, mean: Tensor, square: Tensor, t: int) -> Tensor:
-        s = self.settings
-        mean.lerp_(grad, 1 - s.beta1)
-        square.mul_(s.beta2).addcmul_(grad, grad, value=1 - s.beta2)
-        return (mean / (1 - s.beta1 ** (t + 1))).div_((square / (1 - s.beta2 ** (t + 1))).sqrt_().add_(s.eps))
+        # PyTorch adds 1 to each parameter's count in place, so they cannot share one.
+        counts = torch.full((len(weights),), t, dtype=torch.float32, device=weights[0].device)
+        adamw(
+            weights,
+            grads,
+            exp_avgs,
+            exp_avg_sqs,
+            max_exp_avg_sqs=[],
+            state_steps=list(counts.unbind()),
+            fused=True,
+            amsgrad=False,
+            beta1=self.settings.beta1,
+            beta2=self.settings.beta2,
+            lr=lr,
+            weight_decay=self.decay,
+            eps=self.settings.eps,
+            maximize=False,
+        )
+
+    def direction(self, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, t: int) -> Tensor:
+        """Update the two moments in place, and return Adam's step at a learning rate of 1."""
+        beta1, beta2 = self.settings.beta1, self.settings.beta2
+        exp_avg.lerp_(grad, 1 - beta1)
+        exp_avg_sq.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        # The moments start at zero, a bias that these divisions correct.
+        mean = exp_avg / (1 - beta1 ** (t + 1))
+        mean_square = exp_avg_sq / (1 - beta2 ** (t + 1))
+        return mean.div_(mean_square.sqrt_().add_(self.settings.eps))
 
 
 class AdamH(AdamW):
+    """Adam's direction, in a step that keeps each matrix's norm."""
+
     def update(self, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]], lr: float, t: int) -> None:
-        for weight, grad, mean, square in zip(weights, grads, *state, strict=True):
-            local(grad).copy_(self.direction(local(grad), local(mean), local(square), t))
+        for weight, grad, exp_avg, exp_avg_sq in zip(weights, grads, *state, strict=True):
+            # The direction goes into the gradient, which knows how it is sharded, so that its whole norm can be taken.
+            local(grad).copy_(self.direction(local(grad), local(exp_avg), local(exp_avg_sq), t))
             sphere_step(weight, grad, lr)
 
 
 class Muon(Rule):
+    """Momentum, orthogonalised matrix by matrix."""
+
     slots = ("momentum",)
     default_rounds = MUON_ROUNDS
 
     def update(self, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]], lr: float, t: int) -> None:
-        s, mu = self.settings, self.momentum(t)
-        g, m = [local(x) for x in grads], [local(x) for x in state[0]]
-        torch._foreach_lerp_(m, g, 1 - mu)
-        torch._foreach_lerp_(g, m, mu if s.nesterov else 1.0)
-        given = s.ns_coefficients or self.default_rounds
-        rounds = [given[min(n, len(given) - 1)] for n in range(s.ns_steps)]
-        dtype = getattr(torch, s.ns_dtype) if s.ns_dtype else compute_dtype(g[0].device)
-        iterate = partial(newton_schulz, rounds=rounds, eps=self.eps(mu), dtype=dtype)
-        for alike in _by_shape(grads):
-            for index, direction in zip(alike, map_matrices(iterate, [grads[i] for i in alike]), strict=True):
+        momentum = self.momentum(t)
+        local_grads = _local_parts(grads)
+        buffers = _local_parts(state[0])
+        torch._foreach_lerp_(buffers, local_grads, 1 - momentum)
+        # Each gradient is replaced by what is to be orthogonalised: Nesterov's look-ahead, or the buffer itself.
+        buffer_share = momentum if self.settings.nesterov else 1.0
+        torch._foreach_lerp_(local_grads, buffers, buffer_share)
+
+        dtype = self._iteration_dtype(local_grads[0].device)
+        orthogonalize = partial(newton_schulz, rounds=self._rounds(), eps=self.eps(momentum), dtype=dtype)
+        for indices in _stacks(grads):
+            directions = map_matrices(orthogonalize, [grads[index] for index in indices])
+            for index, direction in zip(indices, directions, strict=True):
                 self.move(weights[index], direction, lr)
+            del directions  # so that the next stack can take their memory
 
     def momentum(self, t: int) -> float:
-        s = self.settings
-        warmed = min(t / s.momentum_warmup, 1) if s.momentum_warmup else 1
-        return s.momentum - (s.momentum - s.momentum_start) * (1 - warmed)
+        settings = self.settings
+        if t >= settings.momentum_warmup:
+            return settings.momentum
+        remaining = 1 - t / settings.momentum_warmup
+        return settings.momentum - (settings.momentum - settings.momentum_start) * remaining
 
-    def eps(self, mu: float) -> float:
+    def eps(self, momentum: float) -> float:
         return self.settings.ns_eps
 
     def move(self, weight: Tensor, direction: Tensor, lr: float) -> None:
         rows, columns = weight.shape[-2:]
         if self.decay:
             local(weight).mul_(1 - lr * self.decay)
-        local(weight).sub_(local(direction), alpha=lr * max(1, rows / columns) ** 0.5)
+        # An orthogonal matrix that is tall has rows shorter than 1, which this makes up for.
+        shape_factor = max(1, rows / columns) ** 0.5
+        local(weight).sub_(local(direction), alpha=lr * shape_factor)
+
+    def _rounds(self) -> list[Round]:
+        """The coefficients of each iteration. If too few are listed, the last repeat."""
+        listed = self.settings.ns_coefficients or self.default_rounds
+        last = len(listed) - 1
+        return [listed[min(number, last)] for number in range(self.settings.ns_steps)]
+
+    def _iteration_dtype(self, device: torch.device) -> torch.dtype:
+        if self.settings.ns_dtype is None:
+            return compute_dtype(device)
+        return getattr(torch, self.settings.ns_dtype)
 
 
 class MuonH(Muon):
+    """Muon's direction, in a step that keeps each matrix's norm."""
+
     default_rounds = MUONH_ROUNDS
 
-    def eps(self, mu: float) -> float:
-        # MuonH is defined on a sum of gradients. The buffer holds their average, which is 1 - mu times that.
-        return self.settings.ns_eps * (1 - mu)
+    def eps(self, momentum: float) -> float:
+        # MuonH is defined on a sum of gradients. The buffer holds their average, which is 1 - momentum times that.
+        return self.settings.ns_eps * (1 - momentum)
 
     def move(self, weight: Tensor, direction: Tensor, lr: float) -> None:
         sphere_step(weight, direction, lr)
@@ -107,14 +157,27 @@ class MuonH(Muon):
 def sphere_step(weight: Tensor, direction: Tensor, lr: float) -> None:
     """Move each matrix by `lr` times its norm, then scale it back to that norm."""
     radius = vector_norms(weight, MATRIX_AXES)
-    local(weight).addcmul_(local(direction), radius / vector_norms(direction, MATRIX_AXES).clamp(min=1e-10), value=-lr)
-    local(weight).mul_(radius / vector_norms(weight, MATRIX_AXES).clamp(min=1e-10))
+    direction_norm = vector_norms(direction, MATRIX_AXES).clamp(min=1e-10)
+    local(weight).addcmul_(local(direction), radius / direction_norm, value=-lr)
+    moved_norm = vector_norms(weight, MATRIX_AXES).clamp(min=1e-10)
+    local(weight).mul_(radius / moved_norm)
 
 
-def _by_shape(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
-    groups = defaultdict(list)
+def _local_parts(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [local(tensor) for tensor in tensors]
+
+
+def _stacks(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
+    """Indices of tensors to orthogonalise together: of one shape, sharded alike, and within STACK_VALUES a rank."""
+    alike = defaultdict(list)
     for index, tensor in enumerate(tensors):
-        groups[tensor.shape, getattr(tensor, "placements", None)].append(index)
-    for (shape, _), indices in groups.items():
-        size = 1 if slow() else max(1, STACK_VALUES // shape.numel()) * owners(tensors[indices[0]])
-        yield from (indices[start : start + size] for start in range(0, len(indices), size))
+        placements = getattr(tensor, "placements", None)
+        alike[tensor.shape, placements].append(index)
+    for (shape, _), indices in alike.items():
+        if slow():
+            size = 1
+        else:
+            per_rank = max(1, STACK_VALUES // shape.numel())
+            size = per_rank * owners(tensors[indices[0]])
+        for start in range(0, len(indices), size):
+            yield indices[start : start + size]

@@ -1,39 +1,69 @@
-"""The one factor by which every peak rate is multiplied."""
+"""The learning rate schedule: one factor by which every peak learning rate is multiplied."""
 
 import math
 from dataclasses import replace
+from typing import cast
 
 from treadle.errors import SettingsError
 from treadle.settings.optim import ScheduleSettings
 
 
-def resolve_schedule(schedule: ScheduleSettings, steps: int) -> ScheduleSettings:
-    """With its lengths in steps."""
-    least = 0 if schedule.warmup_from_zero or not schedule.warmup_fraction else 1
-    warmup = _length(schedule.warmup_steps, schedule.warmup_fraction, steps, least) or 0
-    decay = _length(schedule.decay_steps, schedule.decay_fraction, steps, 0)
-    if decay is None or schedule.decay_fraction is not None:
-        decay = max(0, min(steps if decay is None else decay, steps - warmup))
+class ResolvedSchedule(ScheduleSettings):
+    """The type of a schedule once its lengths have been worked out in steps. See `resolve_schedule`."""
+
+    warmup_steps: int
+    decay_steps: int
+
+
+def resolve_schedule(schedule: ScheduleSettings, steps: int) -> ResolvedSchedule:
+    """The schedule for a run of `steps`, with its lengths in steps and no fractions."""
+    warmup = _warmup_steps(schedule, steps)
+    decay = _decay_steps(schedule, steps, warmup)
     if warmup + decay > steps:
         raise SettingsError(
             f"A warm-up of {warmup} steps and a decay of {decay} do not fit in {steps} steps. "
             "Lower --schedule.warmup-steps or --schedule.decay-steps, or raise --steps."
         )
-    return replace(schedule, warmup_steps=warmup, decay_steps=decay, warmup_fraction=None, decay_fraction=None)
+    in_steps = replace(schedule, warmup_steps=warmup, decay_steps=decay, warmup_fraction=None, decay_fraction=None)
+    return cast(ResolvedSchedule, in_steps)
 
 
-def _length(count: int | None, fraction: float | None, steps: int, least: int) -> int | None:
-    if fraction is None:
-        return count
-    share = max(least, math.floor(round(fraction * steps, 6)))  # 0.03 * 100 is a hair under 3
-    return share if count is None else min(count, share)
+def _warmup_steps(schedule: ScheduleSettings, steps: int) -> int:
+    if schedule.warmup_fraction is None:
+        return 0 if schedule.warmup_steps is None else schedule.warmup_steps
+    warmup = _fraction_of(steps, schedule.warmup_fraction)
+    # A short run keeps one step of warm-up, unless that step would have a learning rate of 0.
+    if schedule.warmup_fraction > 0 and not schedule.warmup_from_zero:
+        warmup = max(1, warmup)
+    if schedule.warmup_steps is not None:
+        warmup = min(warmup, schedule.warmup_steps)
+    return warmup
 
 
-def rate_factor(schedule: ScheduleSettings, steps: int, step: int) -> float:
-    """At `step`, from 0, of a resolved schedule."""
-    warmup, decay = schedule.warmup_steps or 0, schedule.decay_steps or 0
-    if step < warmup:
-        return (step + (not schedule.warmup_from_zero)) / warmup
-    done = min(1.0, max(0.0, (step - (steps - decay)) / max(1, decay)))
-    left = 1 - done if schedule.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
-    return schedule.floor + (1 - schedule.floor) * left
+def _decay_steps(schedule: ScheduleSettings, steps: int, warmup: int) -> int:
+    after_warmup = max(0, steps - warmup)
+    if schedule.decay_fraction is None:
+        # A length given in steps is never shortened: if it does not fit, the run is refused.
+        return after_warmup if schedule.decay_steps is None else schedule.decay_steps
+    decay = min(_fraction_of(steps, schedule.decay_fraction), after_warmup)
+    if schedule.decay_steps is not None:
+        decay = min(decay, schedule.decay_steps)
+    return decay
+
+
+def _fraction_of(steps: int, fraction: float) -> int:
+    return math.floor(round(fraction * steps, 6))  # 0.29 * 100 is a hair under 29
+
+
+def rate_factor(schedule: ResolvedSchedule, steps: int, step: int) -> float:
+    """The factor at `step`, from 0, in a run of `steps`."""
+    if step < schedule.warmup_steps:
+        if schedule.warmup_from_zero:
+            return step / schedule.warmup_steps
+        return (step + 1) / schedule.warmup_steps
+
+    decay_start = steps - schedule.decay_steps
+    progress = (step - decay_start) / max(1, schedule.decay_steps)
+    progress = min(1.0, max(0.0, progress))
+    remaining = 1 - progress if schedule.decay == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return schedule.floor + (1 - schedule.floor) * remaining
