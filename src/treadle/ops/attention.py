@@ -16,11 +16,13 @@ from treadle.ops.layers import by_hand
 from treadle.ops.twins import slow
 
 BLOCKED_LENGTHS = range(80, 1025)
-"""Below these the fused kernel is as fast. Above them it is nearly so, and needs far less memory."""
+"""For `blocked_attention`. Below these the fused kernel is as fast; above them nearly so, in far less memory."""
+FLEX_MIN_HEAD_SIZE = 16
+"""FlexAttention's kernel refuses smaller heads."""
 
 
 class Buckets(NamedTuple):
-    """Documents of like length, padded to the longest of their bucket and laid end to end."""
+    """Documents of similar length, padded to the longest of their bucket and laid end to end."""
 
     slots: Tensor
     """For each bucketed slot, the flat slot that it reads."""
@@ -31,7 +33,7 @@ class Buckets(NamedTuple):
 
 
 class Mask:
-    """Who sees whom. Made once in a forward pass and shared by the layers, so what it works out is worked out once."""
+    """Which keys each query sees. One is made for a forward pass and shared by the layers, with what it has cached."""
 
     def __init__(
         self, documents: Tensor, *, causal: bool = True, window: int | None = None, earlier: Tensor | None = None
@@ -40,23 +42,35 @@ class Mask:
 
         `earlier` [B, L] tells which cached keys are tokens, if some are padding.
         """
-        self.documents, self.causal, self.window, self.earlier = documents, causal, window, earlier
+        self.documents = documents
+        self.causal = causal
+        self.window = window
+        self.earlier = earlier
         # An accelerator's mask is built here, not on first use, so that it stays outside the compiled blocks.
-        self.blocks = self.block_mask() if has_flex(documents) and earlier is None else None
-        self.square = self.dense() if self.blocks is None and not documents.is_cpu else None
+        self.flex_mask: Any = None
+        self.dense_mask: Tensor | None = None
+        if has_flex(documents) and earlier is None:
+            self.flex_mask = self.block_mask()
+        elif not documents.is_cpu:
+            self.dense_mask = self.dense()
 
     def dense(self, keys: int | None = None) -> Tensor:
-        """[B, 1, T, keys]. More keys than slots are a cache: earlier tokens of the same document."""
+        """[B, 1, T, keys] True where a query sees a key. More keys than slots are a cache of the same document."""
         length = self.documents.shape[1]
-        seen = _by_distance(length, keys or length, self.causal, self.window, self.documents.device)
-        if keys in (None, length):
-            return (seen & (self.documents[:, :, None] == self.documents[:, None, :]))[:, None]
+        if keys is None:
+            keys = length
+        visible = _visible_by_distance(length, keys, self.causal, self.window, self.documents.device)  # [T, keys]
+        if keys == length:
+            same_document = self.documents[:, :, None] == self.documents[:, None, :]  # [B, T, T]
+            return (visible & same_document)[:, None]
         if self.earlier is None:
-            return seen[None, None]
-        return (seen & F.pad(self.earlier, (0, length), value=True)[:, None])[:, None]
+            return visible[None, None]
+        real_keys = F.pad(self.earlier, (0, length), value=True)  # [B, keys]
+        return (visible & real_keys[:, None])[:, None]
 
     def block_mask(self) -> Any:
-        from torch.nn.attention.flex_attention import create_block_mask
+        """The same for FlexAttention, without a cache."""
+        from torch.nn.attention.flex_attention import create_block_mask  # slow to import, and a CPU never needs it
 
         documents, causal = self.documents, self.causal
         rows, length = documents.shape
@@ -73,59 +87,60 @@ class Mask:
     @functools.cached_property
     def whole_rows(self) -> bool:
         """Each row is one document, so documents need no mask. Causal attention never sees trailing padding."""
-        same = self.documents == self.documents[:, :1]
-        return bool((same | (self.documents == PADDING) if self.causal else same).all())
+        in_first_document = self.documents == self.documents[:, :1]
+        if self.causal:
+            in_first_document |= self.documents == PADDING
+        return bool(in_first_document.all())
 
     @functools.cached_property
     def buckets(self) -> Buckets:
-        documents = self.documents
-        begins = F.pad(documents[:, 1:] != documents[:, :-1], (1, 0), value=True).flatten()
-        starts = begins.nonzero()[:, 0]
-        sizes = starts.diff(append=torch.tensor([len(begins)]))
-        real = documents.flatten()[starts] != PADDING
-        sizes, order = sizes[real].sort(descending=True, stable=True)
-        starts = starts[real][order]
-        slots: list[Tensor] = []
-        lengths, places = [], torch.zeros(len(begins), dtype=torch.long)
-        while len(sizes):
-            longest = int(sizes[0])
-            count = int((sizes >= 0.8 * longest - 8).sum())  # a little padding costs less than another call
+        starts, lengths = _documents_longest_first(self.documents)
+        bucket_slots = []
+        bucket_lengths = []
+        places = torch.zeros(self.documents.numel(), dtype=torch.long)
+        filled = 0
+        while len(lengths):
+            longest = int(lengths[0])
+            count = int((lengths >= 0.8 * longest - 8).sum())  # a little padding costs less than another call
             offsets = torch.arange(longest)
-            inside = offsets < sizes[:count, None]
-            read = starts[:count, None] + offsets * inside
-            places[read[inside]] = sum(map(len, slots)) + inside.flatten().nonzero()[:, 0]
-            slots.append(read.flatten())
-            lengths.append(sizes[:count])
-            starts, sizes = starts[count:], sizes[count:]
-        return Buckets(torch.cat(slots), places, lengths)
+            real = offsets < lengths[:count, None]  # [count, longest]
+            slots = starts[:count, None] + offsets.where(real, 0)  # padding repeats the document's first slot
+            places[slots[real]] = filled + real.flatten().nonzero()[:, 0]
+            filled += slots.numel()
+            bucket_slots.append(slots.flatten())
+            bucket_lengths.append(lengths[:count])
+            starts = starts[count:]
+            lengths = lengths[count:]
+        return Buckets(torch.cat(bucket_slots), places, bucket_lengths)
+
+
+def _documents_longest_first(documents: Tensor) -> tuple[Tensor, Tensor]:
+    """Each document's first flat slot, and its length."""
+    is_start = F.pad(documents[:, 1:] != documents[:, :-1], (1, 0), value=True).flatten()
+    starts = is_start.nonzero()[:, 0]
+    lengths = starts.diff(append=torch.tensor([len(is_start)]))
+    real = documents.flatten()[starts] != PADDING
+    lengths, order = lengths[real].sort(descending=True, stable=True)
+    return starts[real][order], lengths
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, *, scale: float | None = None, dropout: float = 0.0) -> Tensor:
     """q [B, T, H, E]; k, v [B, T or more, G, E] -> [B, T, H, E]."""
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    if scale is None:
+        scale = q.shape[-1] ** -0.5
     q, k = q.to(v.dtype), k.to(v.dtype)
-    cached = k.shape[1] > q.shape[1]
     if slow():
         return _definition(q, k, v, mask.dense(k.shape[1]), scale, dropout)
-    if mask.blocks is not None and not cached and not dropout and q.shape[-1] >= 16:
-        return flex(q, k, v, mask.blocks, scale)
-    if cached and q.shape[1] == 1 and mask.earlier is None:  # generating: the one query sees all that its window holds
-        seen = slice(-(mask.window or 0), None)
-        return _fused(q, k[:, seen], v[:, seen], None, scale, dropout)
-    if cached or q.device.type != "cpu":
-        seen_keys = mask.dense(k.shape[1]) if cached or mask.square is None else mask.square
-        return _fused(q, k, v, seen_keys, scale, dropout)
+    if k.shape[1] > q.shape[1]:
+        return _attend_to_cache(q, k, v, mask, scale, dropout)
+    if mask.flex_mask is not None and not dropout and q.shape[-1] >= FLEX_MIN_HEAD_SIZE:
+        return flex(q, k, v, mask.flex_mask, scale)
+    if q.device.type != "cpu":
+        visible = mask.dense() if mask.dense_mask is None else mask.dense_mask
+        return _sdpa(q, k, v, visible, scale, dropout)
     if mask.whole_rows:
-        return _documents(q, k, v, mask, None, scale, dropout)
-    # Cost follows the documents' lengths, not the square of the row's.
-    slots, places, lengths = mask.buckets
-    sizes = [len(bucket) * int(bucket[0]) for bucket in lengths]
-    pieces = [x.flatten(0, 1).index_select(0, slots).split(sizes) for x in (q, k, v)]
-    results = []
-    for bucket, *qkv in zip(lengths, *pieces, strict=True):
-        queries, keys, values = (x.unflatten(0, (len(bucket), -1)) for x in qkv)
-        results.append(_documents(queries, keys, values, mask, bucket, scale, dropout).flatten(0, 1))
-    return torch.cat(results).index_select(0, places).view(q.shape)
+        return _attend_within_rows(q, k, v, mask, None, scale, dropout)
+    return _attend_by_bucket(q, k, v, mask, scale, dropout)
 
 
 def has_flex(tensor: Tensor) -> bool:
@@ -133,47 +148,82 @@ def has_flex(tensor: Tensor) -> bool:
     return tensor.is_cuda and not slow() and not torch.is_inference_mode_enabled()
 
 
-def flex(q: Tensor, k: Tensor, v: Tensor, blocks: Any, scale: float) -> Tensor:
-    from torch.nn.attention.flex_attention import flex_attention
+def flex(q: Tensor, k: Tensor, v: Tensor, block_mask: Any, scale: float) -> Tensor:
+    from torch.nn.attention.flex_attention import flex_attention  # slow to import, and a CPU never needs it
 
-    kernel: Any = _compiled(flex_attention) if q.is_cuda and not torch.compiler.is_compiling() else flex_attention
+    kernel: Any = flex_attention
+    if q.is_cuda and not torch.compiler.is_compiling():  # it has a fused kernel only when compiled
+        kernel = _compiled(flex_attention)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return kernel(q, k, v, block_mask=blocks, scale=scale, enable_gqa=True).transpose(1, 2)
+    return kernel(q, k, v, block_mask=block_mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
-def _documents(
+def _attend_to_cache(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
+    if q.shape[1] > 1 or mask.earlier is not None:
+        return _sdpa(q, k, v, mask.dense(k.shape[1]), scale, dropout)
+    # Generating: the one query sees all that its window holds, so it needs no mask.
+    if mask.window:
+        k, v = k[:, -mask.window :], v[:, -mask.window :]
+    return _sdpa(q, k, v, None, scale, dropout)
+
+
+def _attend_by_bucket(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
+    """Gives each document a row of its own, so that the cost follows the documents' lengths, not the packed row's."""
+    buckets = mask.buckets
+    sizes = [len(lengths) * int(lengths[0]) for lengths in buckets.lengths]
+
+    def by_bucket(x: Tensor) -> tuple[Tensor, ...]:
+        return x.flatten(0, 1).index_select(0, buckets.slots).split(sizes)
+
+    outputs = []
+    for lengths, *qkv in zip(buckets.lengths, by_bucket(q), by_bucket(k), by_bucket(v), strict=True):
+        queries, keys, values = (x.unflatten(0, (len(lengths), -1)) for x in qkv)
+        output = _attend_within_rows(queries, keys, values, mask, lengths, scale, dropout)
+        outputs.append(output.flatten(0, 1))
+    return torch.cat(outputs).index_select(0, buckets.places).view(q.shape)
+
+
+def _attend_within_rows(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask, lengths: Tensor | None, scale: float, dropout: float
 ) -> Tensor:
     """Each row is one document, of the given length if it is padded."""
     length = q.shape[1]
     windowed = mask.window is not None and mask.window < length
-    if mask.causal and by_hand(q) and not dropout and (windowed or length in BLOCKED_LENGTHS):
+    blocked_pays = windowed or length in BLOCKED_LENGTHS
+    if mask.causal and blocked_pays and by_hand(q) and not dropout:
         return blocked_attention(q, k, v, scale, mask.window)
     if mask.causal and not windowed:
-        return _fused(q, k, v, None, scale, dropout, causal=True)
-    seen = _by_distance(length, length, mask.causal, mask.window, q.device) if windowed else None
+        return _sdpa(q, k, v, None, scale, dropout, causal=True)
+
+    visible = None
+    if windowed:
+        visible = _visible_by_distance(length, length, mask.causal, mask.window, q.device)
     if not mask.causal and lengths is not None:
-        real = (torch.arange(length) < lengths[:, None])[:, None, None]
-        seen = real if seen is None else seen & real
-    return _fused(q, k, v, seen, scale, dropout)
+        real_keys = (torch.arange(length) < lengths[:, None])[:, None, None]  # [B, 1, 1, T]
+        visible = real_keys if visible is None else visible & real_keys
+    return _sdpa(q, k, v, visible, scale, dropout)
 
 
-def _fused(
-    q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, scale: float, dropout: float, causal: bool = False
+def _sdpa(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, dropout: float, causal: bool = False
 ) -> Tensor:
+    """PyTorch's fused kernel, which wants the heads before the slots."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    mixed = F.scaled_dot_product_attention(q, k, v, seen, dropout, is_causal=causal, scale=scale, enable_gqa=True)
-    return mixed.transpose(1, 2)
+    output = F.scaled_dot_product_attention(q, k, v, visible, dropout, is_causal=causal, scale=scale, enable_gqa=True)
+    return output.transpose(1, 2)
 
 
-def _definition(q: Tensor, k: Tensor, v: Tensor, seen: Tensor, scale: float, dropout: float) -> Tensor:
-    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
+def _definition(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, dropout: float) -> Tensor:
+    heads_per_group = q.shape[2] // k.shape[2]
+    k = k.repeat_interleave(heads_per_group, dim=2)
+    v = v.repeat_interleave(heads_per_group, dim=2)
     scores = torch.einsum("bihe,bjhe->bhij", q, k) * scale
-    weights = F.dropout(scores.masked_fill(~seen, -torch.inf).softmax(-1), dropout)
-    return torch.einsum("bhij,bjhe->bihe", weights, v)
+    probs = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    probs = F.dropout(probs, dropout)
+    return torch.einsum("bhij,bjhe->bihe", probs, v)
 
 
-def _by_distance(queries: int, keys: int, causal: bool, window: int | None, device: torch.device) -> Tensor:
+def _visible_by_distance(queries: int, keys: int, causal: bool, window: int | None, device: torch.device) -> Tensor:
     """[queries, keys]; the queries are the last of the keys."""
     distance = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
     near = distance.abs() < (window or keys)

@@ -19,8 +19,9 @@ PEAK_FLOPS = {"H100 80GB HBM3": 989.5e12, "H100 SXM": 989.5e12, "H200": 989.5e12
 
 
 def choose(name: str | None = None) -> torch.device:
+    """This rank's device of the named kind, or of the fastest kind present, set up for use."""
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    available = [kind for kind, found in present.items() if found]
+    available = [kind for kind, is_present in present.items() if is_present]
     name = name or available[0]
     if name not in available:
         raise SettingsError(f"--device {name} is not available here. Choose one of: {', '.join(available)}.")
@@ -36,13 +37,19 @@ def choose(name: str | None = None) -> torch.device:
 
 
 def compute_dtype(device: torch.device, precision: str | None = None) -> torch.dtype:
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if precision == "bf16" or (precision is None and native) else torch.float32
+    """Without a `precision`, bf16 where the hardware has it."""
+    if precision is None:
+        use_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        use_bf16 = precision == "bf16"
+    return torch.bfloat16 if use_bf16 else torch.float32
 
 
 def autocast(device: torch.device, precision: str | None = None) -> AbstractContextManager:
     dtype = compute_dtype(device, precision)
-    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+    if dtype == torch.float32:
+        return nullcontext()
+    return torch.autocast(device.type, dtype)
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -68,11 +75,18 @@ def synchronize(device: torch.device) -> None:
 
 
 def describe(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device.type} ({platform.machine()})"
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{device.type} ({platform.machine()})"
 
 
 def peak_flops(name: str) -> float | None:
-    return next((peak for part, peak in PEAK_FLOPS.items() if part in name and "NVL" not in name), None)
+    if "NVL" in name:
+        return None
+    for part, peak in PEAK_FLOPS.items():
+        if part in name:
+            return peak
+    return None
 
 
 def total_memory(device: torch.device, local_ranks: int = 1) -> int:
@@ -81,8 +95,10 @@ def total_memory(device: torch.device, local_ranks: int = 1) -> int:
         return torch.cuda.get_device_properties(device).total_memory
     total = psutil.virtual_memory().total
     container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (limit := container.read_text().strip()).isdigit():
-        total = min(total, int(limit))
+    if container.exists():
+        limit = container.read_text().strip()
+        if limit.isdigit():  # "max" if there is none
+            total = min(total, int(limit))
     return total // local_ranks
 
 
@@ -91,12 +107,15 @@ def peak_memory_mb(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
     if sys.platform == "linux":  # getrusage would report the peak of a larger parent process
-        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**10
+        status = Path("/proc/self/status").read_text()
+        kilobytes = int(status.partition("VmHWM:")[2].split()[0])
+        return kilobytes / 2**10
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset / 2**20
-    import resource
+    import resource  # Windows has no such module
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    units_per_mb = 2**20 if sys.platform == "darwin" else 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_per_mb
 
 
 def forget_peak_memory(device: torch.device) -> None:
@@ -107,9 +126,13 @@ def forget_peak_memory(device: torch.device) -> None:
     elif platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
         with suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")
+            Path("/proc/self/clear_refs").write_text("5")  # Linux's code for resetting the peak
 
 
 def seed(device: torch.device, value: int) -> None:
-    # torch.manual_seed also visits every other kind of device, which takes as long as a small model's layer.
-    (torch.manual_seed if is_accelerator(device) else torch.default_generator.manual_seed)(value)
+    """Seed the global generator that dropout draws from."""
+    if is_accelerator(device):
+        torch.manual_seed(value)
+    else:
+        # torch.manual_seed also visits every other kind of device, which takes as long as a small model's layer.
+        torch.default_generator.manual_seed(value)

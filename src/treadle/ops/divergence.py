@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from treadle.ops.loss import Head, at_targets
 from treadle.ops.twins import slow
@@ -13,17 +14,20 @@ CHUNK = 256
 def divergence(teacher_hidden: Tensor, teacher_head: Head, hidden: Tensor, head: Head, weights: Tensor) -> Tensor:
     """The weighted sum over hidden [B, T, D] of KL(teacher || model). The teacher gets no gradient."""
 
-    def of(weight: Tensor, teacher: Tensor, student: Tensor) -> Tensor:
+    def weighted_sum(weights: Tensor, teacher_hidden: Tensor, hidden: Tensor) -> Tensor:
         with torch.no_grad():
-            wanted = teacher_head.logits(teacher).log_softmax(-1)
-        got, chances = head.logits(student).log_softmax(-1), wanted.exp()
-        # The differences add up to 0 but for the softmaxes' rounding, which they cancel.
-        return (weight * (chances * (wanted - got) + (got.detach().exp() - chances)).sum(-1)).sum()
+            teacher_logprobs = teacher_head.logits(teacher_hidden).log_softmax(-1)
+        logprobs = head.logits(hidden).log_softmax(-1)
+        teacher_probs = teacher_logprobs.exp()
+        terms = teacher_probs * (teacher_logprobs - logprobs)
+        # These differences add up to 0 but for the softmaxes' rounding, which they cancel.
+        terms = terms + (logprobs.detach().exp() - teacher_probs)
+        return (weights * terms.sum(-1)).sum()
 
-    flat = at_targets(weights, teacher_hidden, hidden)
-    if slow() or len(flat[0]) <= CHUNK:
-        return of(*flat)
-    from torch.utils.checkpoint import checkpoint
-
-    chunks = zip(*(values.split(CHUNK) for values in flat), strict=True)
-    return torch.stack([checkpoint(of, *chunk, use_reentrant=False) for chunk in chunks]).sum()
+    weights, teacher_hidden, hidden = at_targets(weights, teacher_hidden, hidden)
+    if slow() or len(weights) <= CHUNK:
+        return weighted_sum(weights, teacher_hidden, hidden)
+    # Each chunk's logits are dropped, and computed again in the backward pass.
+    chunks = zip(weights.split(CHUNK), teacher_hidden.split(CHUNK), hidden.split(CHUNK), strict=True)
+    sums = [checkpoint(weighted_sum, *chunk, use_reentrant=False) for chunk in chunks]
+    return torch.stack(sums).sum()

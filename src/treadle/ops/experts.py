@@ -1,7 +1,6 @@
 """Sending tokens through their experts. N tokens, D width, E experts of inner width I, K choices, R = N * K rows."""
 
 from contextlib import nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,41 +17,47 @@ NONE = -1
 """A choice of no expert: what padding makes, and what a rank makes of another rank's experts."""
 
 
-def run_experts(x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """x [N, D]; choices, weights [N, K]; gate, up [E, I, D]; down [E, D, I] -> the weighted sums [N, D]."""
+def run_experts(x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """Each token's sum of its chosen experts' outputs, each times the router's score for it.
+
+    x [N, D]; choices, scores [N, K]; gate, up [E, I, D]; down [E, D, I] -> [N, D].
+    """
     x = x.to(product_dtype(x))
     if slow() or not _has_grouped_product(x, gate):
-        return _one_by_one(x, choices, weights, gate, up, down)
+        return _one_by_one(x, choices, scores, gate, up, down)
     if torch.compiler.is_compiling() and x.is_cpu:  # the compiler knows only an accelerator's grouped product
-        return torch.compiler.disable(_grouped)(x, choices, weights, gate, up, down)
-    return _grouped(x, choices, weights, gate, up, down)
+        return torch.compiler.disable(_grouped)(x, choices, scores, gate, up, down)
+    return _grouped(x, choices, scores, gate, up, down)
 
 
 def _has_grouped_product(x: Tensor, stack: Tensor) -> bool:
+    if x.is_mps:
+        return False
     has_kernel = x.dtype == torch.bfloat16 or (x.dtype == torch.float32 and x.is_cpu)
-    return has_kernel and not x.is_mps and all(size * x.element_size() % 16 == 0 for size in stack.shape[1:])
+    aligned = all(size * x.element_size() % 16 == 0 for size in stack.shape[1:])  # the kernel wants 16-byte strides
+    return has_kernel and aligned
 
 
-def _one_by_one(x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+def _one_by_one(x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     total = torch.zeros_like(x)
-    for expert, (to_gate, to_up, to_down) in enumerate(zip(gate.unbind(), up.unbind(), down.unbind(), strict=True)):
-        tokens, places = (choices == expert).nonzero(as_tuple=True)
+    experts = zip(gate.unbind(), up.unbind(), down.unbind(), strict=True)
+    for expert, (gate_weight, up_weight, down_weight) in enumerate(experts):
+        tokens, columns = (choices == expert).nonzero(as_tuple=True)
         rows = x[tokens]
-        result = F.linear(F.silu(F.linear(rows, to_gate)) * F.linear(rows, to_up), to_down)
-        total = total.index_add(0, tokens, (weights[tokens, places, None] * result).to(x.dtype))
+        inner = F.silu(F.linear(rows, gate_weight)) * F.linear(rows, up_weight)
+        outputs = scores[tokens, columns, None] * F.linear(inner, down_weight)
+        total = total.index_add(0, tokens, outputs.to(x.dtype))
     return total
 
 
-def _grouped(x: Tensor, choices: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+def _grouped(x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     with profile_range("experts/dispatch"):
-        chosen, experts = choices != NONE, torch.arange(len(gate), device=x.device)
-        keys, order = choices.where(chosen, len(gate)).flatten().sort(stable=True)
-        ends = torch.searchsorted(keys, experts, right=True, out_int32=True)
-        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
-        order = order[: int(ends[-1])] if x.is_cpu else order
-    sorting = _Sorting(chosen, order, order // choices.shape[1], places, ends)
-    gradients = collector_of(gate) if gate.requires_grad == up.requires_grad == down.requires_grad else None
-    return _Grouped.apply(x, weights, gate, up, down, gradients, *sorting)
+        sorting = _sort_by_expert(choices, len(gate))
+    # The three gradients are added directly either all or not at all.
+    gradients = None
+    if gate.requires_grad == up.requires_grad == down.requires_grad:
+        gradients = collector_of(gate)
+    return _Grouped.apply(x, scores, gate, up, down, gradients, *sorting)
 
 
 class _Sorting(NamedTuple):
@@ -80,25 +85,32 @@ class _Sorting(NamedTuple):
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         """[R, m] by [E, m, n] -> [R, n], each row by its expert's matrix; or [m, R] by [R, n] -> [E, m, n]."""
         if not len(self.order):
-            return a.new_zeros(*(() if b.ndim == 3 else (len(self.ends),)), len(a), b.shape[-1])
-        # Cast at each use, as a narrow copy of the experts would otherwise be kept for each microbatch in flight.
+            if b.ndim == 3:
+                return a.new_zeros(len(a), b.shape[-1])
+            return a.new_zeros(len(self.ends), len(a), b.shape[-1])
+        # Cast at each use, as a bf16 copy of the experts would otherwise be kept for each microbatch in flight.
         return F.grouped_mm(a, b.to(a.dtype), offs=self.ends)
 
-    def gradient(self, gradients: Gradients | None, stack: Tensor, outputs: Tensor, inputs: Tensor) -> Tensor | None:
-        """[R, m] and [R, n] -> the stack's gradient [E, m, n], unless it can be added to its sum at once."""
+    def gradient(self, gradients: Gradients | None, stack: Tensor, d_outputs: Tensor, inputs: Tensor) -> Tensor | None:
+        """[R, m] and [R, n] -> the stack's gradient [E, m, n]; or None, having added it to its sum in `gradients`."""
         if gradients is None:
-            return self.product(outputs.T, inputs)
-        if first := stack not in gradients.sums:
+            return self.product(d_outputs.T, inputs)
+        if stack in gradients.sums:
+            beta = 1
+        else:
             gradients.sums[stack] = fresh(*stack.shape, like=inputs)
-        ends = self.ends[:-1].tolist()
-        pairs = zip(outputs.T.tensor_split(ends, 1), inputs.tensor_split(ends), strict=True)
-        for total, (a, b) in zip(gradients.sums[stack], pairs, strict=True):
-            total.addmm_(a, b, beta=not first)
+            beta = 0  # addmm_ then ignores what the new memory holds
+        cuts = self.ends[:-1].tolist()
+        d_outputs_by_expert = d_outputs.T.tensor_split(cuts, 1)
+        inputs_by_expert = inputs.tensor_split(cuts)
+        by_expert = zip(gradients.sums[stack], d_outputs_by_expert, inputs_by_expert, strict=True)
+        for total, expert_d_outputs, expert_inputs in by_expert:
+            total.addmm_(expert_d_outputs, expert_inputs, beta=beta)
         return None
 
     def by_choice(self, rows: Tensor) -> Tensor:
         """[R, m] -> [N, K, m], with zeros for NONE."""
-        if rows.is_cpu:
+        if rows.is_cpu:  # put back the rows that were cut off
             rows = F.pad(rows, (0, 0, 0, len(self.places) - len(rows)))
         return torch.where(self.chosen[..., None], rows[self.places.view_as(self.chosen)], 0)
 
@@ -107,51 +119,92 @@ class _Sorting(NamedTuple):
         if not rows.is_cpu:
             return self.by_choice(rows).sum(1, dtype=rows.dtype)  # autocast would widen it
         counts = self.chosen.sum(1)
-        return F.embedding_bag(self.places[self.chosen.flatten()], rows, counts.cumsum(0) - counts, mode="sum")
+        offsets = counts.cumsum(0) - counts
+        return F.embedding_bag(self.places[self.chosen.flatten()], rows, offsets, mode="sum")
+
+
+def _sort_by_expert(choices: Tensor, experts: int) -> _Sorting:
+    device = choices.device
+    chosen = choices != NONE
+    sorted_choices, order = choices.where(chosen, experts).flatten().sort(stable=True)
+    ends = torch.searchsorted(sorted_choices, torch.arange(experts, device=device), right=True, out_int32=True)
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=device))  # the inverse order
+    if choices.is_cpu:
+        order = order[: int(ends[-1])]
+    tokens = order // choices.shape[1]
+    return _Sorting(chosen, order, tokens, places, ends)
 
 
 class _Grouped(torch.autograd.Function):
-    """Keeps two [R, I] tensors for the backward pass, where autograd would keep four of those and two of [R, D]."""
+    """Keeps two [R, I] tensors for the backward pass, where autograd would keep four of those and two of [R, D].
+
+    Each `del` frees a large temporary before the next is made.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor, *others: Any) -> Any:
-        ctx.gradients, *indices = others
-        sorting, ctx.stacks = _Sorting(*indices), (gate, up, down) if ctx.gradients else (None,) * 3
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        scores: Tensor,
+        gate: Tensor,
+        up: Tensor,
+        down: Tensor,
+        gradients: Gradients | None,
+        *indices: Tensor,
+    ) -> Tensor:
+        sorting = _Sorting(*indices)
+        ctx.gradients = gradients
+        # The sums are looked up by the parameters themselves, which saved tensors need not be.
+        ctx.stacks = (None, None, None) if gradients is None else (gate, up, down)
         with profile_range("experts/dispatch"):
             rows = sorting.rows(x)
-            shares = weights.flatten()[sorting.order, None].to(x.dtype)  # [R, 1]
+            row_scores = scores.flatten()[sorting.order, None].to(x.dtype)  # [R, 1]
         with profile_range("experts/compute"):
-            gates, ups = sorting.product(rows, gate.mT), sorting.product(rows, up.mT)
+            gates = sorting.product(rows, gate.mT)  # [R, I]
+            ups = sorting.product(rows, up.mT)
             del rows
-            results = sorting.product(F.silu(gates).mul_(ups).mul_(shares), down.mT)
-        ctx.save_for_backward(x, shares, gates, ups, gate, up, down, *indices)
+            outputs = sorting.product(F.silu(gates).mul_(ups).mul_(row_scores), down.mT)  # [R, D]
+        ctx.save_for_backward(x, row_scores, gates, ups, gate, up, down, *indices)
         with profile_range("experts/combine"):
-            return sorting.by_token(results)
+            return sorting.by_token(outputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, shares, gates, ups, gate, up, down, *indices = ctx.saved_tensors
-        sorting, trained = _Sorting(*indices), any(ctx.needs_input_grad[2:5])
-        of_gate, of_up, of_down = (partial(sorting.gradient, ctx.gradients, stack) for stack in ctx.stacks)
-        d_results = sorting.rows(grad)
-        d_inner = sorting.product(d_results, down)
-        opened = F.silu(gates)
-        inner = opened * ups
-        d_weights = sorting.by_choice((d_inner * inner).sum(1, keepdim=True))[..., 0]
-        d_down = of_down(d_results, inner.mul_(shares)) if trained else None
-        del d_results, inner
-        d_ups = opened.mul_(d_inner.mul_(shares))
+        x, row_scores, gates, ups, gate, up, down, *indices = ctx.saved_tensors
+        sorting = _Sorting(*indices)
+        gate_stack, up_stack, down_stack = ctx.stacks
+        experts_train = any(ctx.needs_input_grad[2:5])
+        d_gate = d_up = d_down = None
+
+        # Through outputs = (inner * row_scores) @ down.mT
+        d_outputs = sorting.rows(grad)
+        d_inner = sorting.product(d_outputs, down)
+        activated = F.silu(gates)
+        inner = activated * ups
+        d_scores = sorting.by_choice((d_inner * inner).sum(1, keepdim=True))[..., 0]
+        if experts_train:
+            d_down = sorting.gradient(ctx.gradients, down_stack, d_outputs, inner.mul_(row_scores))
+        del d_outputs, inner
+
+        # Through inner = silu(gates) * ups
+        d_inner.mul_(row_scores)
+        d_ups = activated.mul_(d_inner)
         d_gates = torch.ops.aten.silu_backward(d_inner.mul_(ups), gates)
         del d_inner
-        d_x = sorting.by_token(sorting.product(d_gates, gate)).add_(sorting.by_token(sorting.product(d_ups, up)))
-        d_gate = d_up = None
-        if trained:
+
+        # Through gates = rows @ gate.mT and ups = rows @ up.mT
+        d_x = sorting.by_token(sorting.product(d_gates, gate))
+        d_x.add_(sorting.by_token(sorting.product(d_ups, up)))
+        if experts_train:
             rows = sorting.rows(x)
-            d_gate, d_up = of_gate(d_gates, rows), of_up(d_ups, rows)
-        return d_x, d_weights, d_gate, d_up, d_down, None, *[None] * len(indices)
+            d_gate = sorting.gradient(ctx.gradients, gate_stack, d_gates, rows)
+            d_up = sorting.gradient(ctx.gradients, up_stack, d_ups, rows)
+        d_indices = [None] * len(indices)
+        return d_x, d_scores, d_gate, d_up, d_down, None, *d_indices
 
 
 def exact_product(x: Tensor, weight: Tensor) -> Tensor:
     """A projection in fp32, whatever the rest computes in."""
-    with torch.autocast(x.device.type, enabled=False) if not x.is_meta else nullcontext():
+    no_autocast = nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+    with no_autocast:
         return F.linear(at_least_fp32(x), at_least_fp32(weight))

@@ -15,7 +15,7 @@ from treadle.batch import PADDING, Batch
 from treadle.ops.twins import slow
 
 LEAST_SAVING = 0.05
-"""Of the slots. Below it, the copying around attention costs as much."""
+"""The share of the slots that must be saved. Below it, the copying around attention costs as much."""
 
 
 class SharedPrefix(NamedTuple):
@@ -37,22 +37,34 @@ def find_sharing(batch: Batch) -> SharedPrefix | None:
     """None where it would not pay, or on an accelerator, which wants shapes that do not depend on the data."""
     if slow() or not batch.tokens.is_cpu:
         return None
-    ids, width = batch.documents.flatten().numpy(), batch.tokens.shape[1]
-    values = torch.stack([batch.tokens, batch.positions], -1).flatten(0, 1).numpy()
-    slots = np.arange(len(ids))
-    edges = [*np.flatnonzero((slots % width == 0) | (ids != np.roll(ids, 1))).tolist(), len(ids)]
+    documents = batch.documents.flatten().numpy()
+    inputs = torch.stack([batch.tokens, batch.positions], -1).flatten(0, 1).numpy()  # [B*T, 2]
     # In sorted order, a document has the most in common with its neighbour.
-    spans = sorted(
-        ((a, b) for a, b in pairwise(edges) if ids[a] != PADDING), key=lambda s: values[s[0] : s[1]].tobytes()
-    )
-    equals = slots.copy()
-    for (first, first_stop), (second, second_stop) in pairwise(spans):
-        reach = min(first_stop - first, second_stop - second)
-        same = (values[first : first + reach] == values[second : second + reach]).all(1)
-        common = reach if same.all() else same.argmin()
-        equals[second : second + common] = equals[first : first + common]
-    equals[ids == PADDING] = equals[0]
-    distinct, sources = np.unique(equals, return_inverse=True)
-    if len(distinct) > (1 - LEAST_SAVING) * len(ids):
+    spans = _document_spans(documents, width=batch.tokens.shape[1])
+    spans.sort(key=lambda span: inputs[span].tobytes())
+
+    same_as = np.arange(len(documents))  # for each slot, the slot that is computed in its place
+    for first, second in pairwise(spans):
+        common = _common_length(inputs[first], inputs[second])
+        same_as[second.start : second.start + common] = same_as[first.start : first.start + common]
+    same_as[documents == PADDING] = same_as[0]  # results at padding mean nothing, so any slot will do
+
+    distinct, sources = np.unique(same_as, return_inverse=True)
+    if len(distinct) > (1 - LEAST_SAVING) * len(documents):
         return None
     return SharedPrefix(torch.from_numpy(distinct), torch.from_numpy(sources).view(batch.tokens.shape))
+
+
+def _document_spans(documents: np.ndarray, width: int) -> list[slice]:
+    """Where each document lies among the flat slots [B*T] of rows this wide."""
+    starts_row = np.arange(len(documents)) % width == 0
+    id_changes = documents != np.roll(documents, 1)
+    edges = [*np.flatnonzero(starts_row | id_changes).tolist(), len(documents)]
+    return [slice(start, stop) for start, stop in pairwise(edges) if documents[start] != PADDING]
+
+
+def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """For how many slots two documents begin alike."""
+    shorter = min(len(first), len(second))
+    same = (first[:shorter] == second[:shorter]).all(1)
+    return shorter if same.all() else int(same.argmin())

@@ -14,7 +14,8 @@ def slow() -> bool:
 def slow_twins() -> Iterator[None]:
     """Within this block every operator is its plain definition."""
     global _slow
-    before, _slow = _slow, True
+    before = _slow
+    _slow = True
     try:
         yield
     finally:

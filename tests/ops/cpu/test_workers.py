@@ -1,12 +1,16 @@
 """Microbatches side by side on a CPU's cores, against the same ones in turn."""
 
 import threading
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+from treadle.ops.cpu.gradients import Gradients
+from treadle.ops.layers import DIRECT_VALUES
+from treadle.ops.twins import slow_twins
 from treadle.parallel import microbatch
 from treadle.step import Trainer
 
@@ -25,7 +29,8 @@ def cores(monkeypatch):
 def stepped(name, folder, **changes):
     trainer = Trainer(families.tiny_job(name, folder, batch_rows=6, **changes))
     trainer.layout.micro = replace(trainer.layout.micro, rows=trainer.job.model.row_group or 1)
-    generator, threads = torch.Generator().manual_seed(0), set()
+    generator = torch.Generator().manual_seed(0)
+    threads = set()
     with torch.no_grad():
         for weight in trainer.layout.trained().values():  # many start at zero, and would hide what lies behind them
             weight += 0.05 * torch.randn(weight.shape, generator=generator)
@@ -41,14 +46,44 @@ def test_workers_give_the_step_of_one_and_always_the_same_bits(name, cores, tmp_
     want, threads = stepped(name, folder)
     assert threads == 1
     cores(2)
-    (got, threads), (again, _) = stepped(name, folder), stepped(name, folder)
+    got, threads = stepped(name, folder)
+    again, _ = stepped(name, folder)
     assert threads == torch.get_num_threads() == 2
     assert_close(got, want)
     assert_close(again, got, rtol=0, atol=0)
 
 
+def test_large_matrices_are_summed_directly_in_each_worker_and_equal_autograds(cores, tmp_path, monkeypatch):
+    folder = families.prepare(tmp_path)
+    large = {"model.depth": 4, "seq_len": 32}
+    cores(1)
+    with slow_twins():
+        want, _ = stepped("dense", folder, **large)
+
+    products = Counter()
+    add_product = Gradients.add_product
+
+    def counted(gradients, weight, a, b):
+        products[threading.get_ident(), gradients, weight] += 1
+        add_product(gradients, weight, a, b)
+
+    monkeypatch.setattr(Gradients, "add_product", counted)
+    cores(2)
+    got, _ = stepped("dense", folder, **large)
+    # Two threads, each with sums of its own, to which it adds three microbatches for each of the 12 MLP matrices.
+    threads, sums, weights = (set(column) for column in zip(*products, strict=True))
+    assert (len(threads), len(sums), len(weights)) == (2, 2, 12)
+    assert list(products.values()) == [3] * 24
+    assert all(weight.numel() >= DIRECT_VALUES for weight in weights)
+
+    again, _ = stepped("dense", folder, **large)
+    assert_close(got, want)
+    assert_close(again, got, rtol=0, atol=0)
+
+
 def test_dropout_takes_its_microbatches_in_turn(cores, tmp_path):
-    folder, steps = families.prepare(tmp_path), []
+    folder = families.prepare(tmp_path)
+    steps = []
     for count in (1, 2):
         cores(count)
         steps.append(stepped("dense", folder, **{"model.dropout": 0.3})[0])
@@ -58,9 +93,12 @@ def test_dropout_takes_its_microbatches_in_turn(cores, tmp_path):
 def test_a_workers_error_reaches_the_caller(cores, tmp_path):
     cores(2)
     trainer = Trainer(families.tiny_job("dense", families.prepare(tmp_path)))
-    trainer.job.model.register_forward_hook(
-        lambda *_: None if threading.current_thread().name == "MainThread" else 1 / 0
-    )
+
+    def fail_in_other_threads(*_):
+        if threading.current_thread() is not threading.main_thread():
+            raise ZeroDivisionError
+
+    trainer.job.model.register_forward_hook(fail_in_other_threads)
     with pytest.raises(ZeroDivisionError):
         trainer.backward(0)
     assert torch.get_num_threads() == 2

@@ -11,7 +11,7 @@ from treadle.ops.cpu.heap import fresh
 
 
 class Gradients:
-    """A sum for each weight. It takes memory only once the backward pass reaches it, when activations have left."""
+    """A sum for each weight. Each is allocated only when the backward pass reaches it and has freed activations."""
 
     def __init__(self) -> None:
         self.sums: dict[Tensor, Tensor] = {}
@@ -24,6 +24,7 @@ class Gradients:
             self.sums[weight] = gradient
 
     def add_product(self, weight: Tensor, a: Tensor, b: Tensor) -> None:
+        """Add the gradient a @ b without making it."""
         if weight in self.sums:
             self.sums[weight].addmm_(a, b)
         else:
@@ -33,7 +34,10 @@ class Gradients:
         """Moves each sum into its weight's `.grad`."""
         while self.sums:
             weight, total = self.sums.popitem()
-            weight.grad = total if weight.grad is None else weight.grad.add_(total)
+            if weight.grad is None:
+                weight.grad = total
+            else:
+                weight.grad.add_(total)
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
@@ -41,11 +45,11 @@ class Gradients:
 
         Hooks on the weight then do not fire, so sharding and pipelines, which rely on them, do without it.
         """
-        before = collector.set(self)
+        token = collector.set(self)
         try:
             yield
         finally:
-            collector.reset(before)
+            collector.reset(token)
 
 
 collector: ContextVar[Gradients | None] = ContextVar("collector", default=None)

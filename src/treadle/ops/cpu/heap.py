@@ -11,7 +11,12 @@ from torch import Tensor
 
 ALIGNMENT = 64
 SMALL_BYTES = 2**18
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -2, -3, -4  # glibc's numbers for mallopt
+
+# glibc's numbers for the options of mallopt.
+_TRIM_THRESHOLD = -1
+_TOP_PAD = -2
+_MMAP_THRESHOLD = -3
+_MMAP_MAX = -4
 
 
 @functools.cache
@@ -27,19 +32,26 @@ def return_freed_memory() -> None:
 
 
 def _set_allocator(options: dict[int, int]) -> None:
-    for option, value in options.items() if platform.libc_ver()[0] == "glibc" else ():
+    if platform.libc_ver()[0] != "glibc":
+        return
+    for option, value in options.items():
         ctypes.CDLL(None).mallopt(option, value)
 
 
 def fresh(*shape: int, like: Tensor) -> Tensor:
-    """An empty tensor that can take the place of the last one of its size.
+    """Like `like.new_empty(shape)`, but able to reuse the memory of a freed tensor of the same size.
 
     PyTorch asks for aligned memory, which glibc never finds in a hole of just that size. So each temporary of a forward
     pass would leave a hole behind. This asks for a little more, and aligns it afterwards.
     """
-    if not like.is_cpu or type(like) is not Tensor or (count := math.prod(shape)) * like.itemsize < SMALL_BYTES:
+    if not like.is_cpu or type(like) is not Tensor:  # a subclass, such as a fake tensor, must make its own kind
         return like.new_empty(shape)
-    memory = np.empty(count * like.itemsize + 2 * ALIGNMENT, np.uint8)
-    flat = torch.frombuffer(memory, dtype=like.dtype, count=count, offset=-memory.ctypes.data % ALIGNMENT)
-    # Not a view, which autograd would treat apart.
+    count = math.prod(shape)
+    nbytes = count * like.itemsize
+    if nbytes < SMALL_BYTES:
+        return like.new_empty(shape)
+    memory = np.empty(nbytes + 2 * ALIGNMENT, np.uint8)
+    to_next_aligned = -memory.ctypes.data % ALIGNMENT
+    flat = torch.frombuffer(memory, dtype=like.dtype, count=count, offset=to_next_aligned)
+    # Not a view, which autograd would treat differently.
     return like.new_empty(0).set_(flat.untyped_storage(), 0, shape, flat.view(shape).stride())

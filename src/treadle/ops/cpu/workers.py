@@ -23,8 +23,9 @@ Forward = Callable[[Batch], tuple[Tensor, T]]
 
 class Workers:
     def __init__(self, count: int, parameters: Sequence[nn.Parameter]) -> None:
-        self.count, self.parameters = count, parameters
-        self._others = ThreadPoolExecutor(count - 1, "worker")
+        self.count = count
+        self.parameters = parameters
+        self._pool = ThreadPoolExecutor(count - 1, "worker")  # the calling thread is worker 0
 
     def backward(self, batches: Sequence[Batch], forward: Forward[T]) -> list[T] | None:
         """Sets each `.grad`, and returns what else `forward` gave, in order.
@@ -32,36 +33,51 @@ class Workers:
         If the passes draw random numbers, as dropout does, the workers would race for them. Then nothing is changed
         and the answer is None.
         """
-        cores, before = torch.get_num_threads(), torch.get_rng_state()
-        work = partial(self._work, batches, forward, max(1, cores // self.count))
-        others = [self._others.submit(work, worker) for worker in range(1, self.count)]
+        cores = torch.get_num_threads()
+        rng_state = torch.get_rng_state()
+        # The microbatches are dealt out in turn, like cards.
+        dealt = [batches[worker :: self.count] for worker in range(self.count)]
+        work = partial(self._work, forward=forward, cores=max(1, cores // self.count))
+        futures = [self._pool.submit(work, own_batches) for own_batches in dealt[1:]]
         try:
-            done = [work(0), *(other.result() for other in others)]
+            by_worker = [work(dealt[0])]
+            by_worker.extend(future.result() for future in futures)
         finally:
-            wait(others)
+            wait(futures)  # after an error too, so that no thread is still using the model
             torch.set_num_threads(cores)
-        if not torch.equal(before, torch.get_rng_state()):
-            torch.set_rng_state(before)
-            return None
-        for gradients, _ in done:
-            gradients.deliver()
-        return [done[n % self.count][1][n // self.count] for n in range(len(batches))]
 
-    def _work(self, batches: Sequence[Batch], forward: Forward[T], cores: int, own: int) -> tuple[Gradients, list[T]]:
-        if torch.get_num_threads() != cores:  # asking first makes a new thread set itself up, which would undo this
+        if not torch.equal(rng_state, torch.get_rng_state()):
+            torch.set_rng_state(rng_state)
+            return None
+        for gradients, _ in by_worker:
+            gradients.deliver()
+        in_order = []
+        for index in range(len(batches)):
+            turn, worker = divmod(index, self.count)
+            _, results = by_worker[worker]
+            in_order.append(results[turn])
+        return in_order
+
+    def _work(self, batches: Sequence[Batch], forward: Forward[T], cores: int) -> tuple[Gradients, list[T]]:
+        # A new thread sets its own count up when it is first asked. Asking first keeps that from undoing ours.
+        if torch.get_num_threads() != cores:
             torch.set_num_threads(cores)
-        gradients, results = Gradients(), []
+        gradients = Gradients()
+        results = []
         with gradients.collecting():
-            for batch in batches[own :: self.count]:
+            for batch in batches:
                 loss, result = forward(batch)
                 results.append(result)
                 self._backward(loss, gradients)
         return gradients, results
 
     def _backward(self, loss: Tensor, gradients: Gradients) -> None:
-        left = torch.autograd.grad(loss, self.parameters, allow_unused=True)
-        for parameter, grad in zip(self.parameters, left, strict=True):
-            if grad is not None:
-                # A first one is copied, as autograd may give a view, or one tensor for two parameters.
-                first = parameter not in gradients.sums
-                gradients.add(parameter, torch.empty_like(parameter).copy_(grad) if first else grad)
+        # Not loss.backward(), which would add to the `.grad` that all workers share.
+        grads = torch.autograd.grad(loss, self.parameters, allow_unused=True)
+        for parameter, grad in zip(self.parameters, grads, strict=True):
+            if grad is None:  # unused, or added directly by its operator
+                continue
+            if parameter not in gradients.sums:
+                # This one becomes the sum. Copy it, as autograd may give a view, or one tensor for two parameters.
+                grad = torch.empty_like(parameter).copy_(grad)
+            gradients.add(parameter, grad)
