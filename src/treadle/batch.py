@@ -1,9 +1,11 @@
-"""The one shape in which data reaches a model. B rows, T slots."""
+"""The one shape in which data reaches a model. B rows, T slots: a slot is a place for one token."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,6 +19,12 @@ _PER_SLOT = ("tokens", "targets", "weights", "documents", "positions")
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
+    """Rows of tokens with their targets.
+
+    `weights` are loss weights, the field's loss mask: they say how much each target counts. They have nothing to do
+    with a model's weights or with the shares of a mixture.
+    """
+
     tokens: Tensor
     """[B, T] ids."""
     targets: Tensor
@@ -26,7 +34,7 @@ class Batch:
     documents: Tensor
     """[B, T] attention stays within a run of equal ids. PADDING comes at a row's end."""
     positions: Tensor
-    """[B, T]"""
+    """[B, T] position ids, as the model's position encoding reads them."""
     loops: int | None = None
     """Passes through a looped model's middle; None takes the model's own."""
     window: int | None = None
@@ -46,18 +54,21 @@ class Batch:
             row[: len(ids)] = torch.as_tensor(ids)
         slots = torch.arange(tokens.shape[1])
         lengths = torch.tensor([len(ids) for ids in documents])[:, None]
+        real = slots < lengths
         return Batch(
             tokens=tokens,
             targets=tokens.roll(-1, 1),
             weights=(slots < lengths - 1).float(),
-            documents=torch.where(slots < lengths, 0, PADDING),
-            positions=torch.where(slots < lengths, start + slots, 0),
+            documents=torch.where(real, 0, PADDING),
+            positions=torch.where(real, start + slots, 0),
         )
 
     @staticmethod
     def stack(batches: Sequence[Batch]) -> Batch:
         """The rows of several batches of one width, without prefixes."""
-        joined: dict[str, Any] = {name: torch.cat([getattr(b, name) for b in batches]) for name in _PER_SLOT}
+        joined: dict[str, Any] = {}
+        for name in _PER_SLOT:
+            joined[name] = torch.cat([getattr(batch, name) for batch in batches])
         return replace(batches[0], **joined)
 
     def __len__(self) -> int:
@@ -65,7 +76,9 @@ class Batch:
 
     def __getitem__(self, rows: Any) -> Batch:
         picked = self._map(lambda values: values[rows])
-        return picked if self.prefix_rows is None else replace(picked, prefix_rows=self.prefix_rows[rows])
+        if self.prefix_rows is None:
+            return picked
+        return replace(picked, prefix_rows=self.prefix_rows[rows])
 
     @property
     def real(self) -> Tensor:
@@ -74,7 +87,10 @@ class Batch:
 
     def real_tokens(self) -> int:
         """Padding is left out, and a shared context counts once."""
-        return int(self.real.sum()) + (self.prefix.real_tokens() if self.prefix is not None else 0)
+        count = int(self.real.sum())
+        if self.prefix is not None:
+            count += self.prefix.real_tokens()
+        return count
 
     def to(self, device: torch.device) -> Batch:
         if device == self.tokens.device:
@@ -94,22 +110,28 @@ class Batch:
         return self if width == self.tokens.shape[1] else self.slots(0, width)
 
     def split_documents(self, max_tokens: int) -> list[Batch]:
-        """One row as pieces of whole documents. They are of like size, and short of `max_tokens` where they can be."""
+        """A batch of one row, cut between documents into pieces of similar size: about `max_tokens` at most."""
         length = max(1, int(self.real.sum()))
-        ends = self.documents[0, :length].unique_consecutive(return_counts=True)[1].cumsum(0)
-        pieces = -(-length // max_tokens)
-        even = torch.arange(1, pieces + 1) * length / pieces
-        cuts = ends[(ends - even[:, None]).abs().argmin(1)].unique().tolist()
-        return [self.slots(start, stop) for start, stop in zip([0, *cuts], cuts, strict=False)]
+        _, document_lengths = self.documents[0, :length].unique_consecutive(return_counts=True)
+        document_ends = document_lengths.cumsum(0)
+        pieces = math.ceil(length / max_tokens)
+        # Cut evenly, then move each cut to the nearest end of a document.
+        even_cuts = torch.arange(1, pieces + 1) * length / pieces
+        nearest = (document_ends - even_cuts[:, None]).abs().argmin(1)
+        cuts = document_ends[nearest].unique().tolist()
+        return [self.slots(start, stop) for start, stop in pairwise([0, *cuts])]
 
     def slots(self, start: int, stop: int) -> Batch:
         """Slots [start, stop) of each row."""
         return self._map(lambda values: values[:, start:stop])
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Batch:
-        return replace(self, **{name: change(getattr(self, name)) for name in _PER_SLOT})  # type: ignore[arg-type]
+        """Change each [B, T] tensor."""
+        changed: dict[str, Any] = {name: change(getattr(self, name)) for name in _PER_SLOT}
+        return replace(self, **changed)
 
     def _map_all(self, change: Callable[[Tensor], Tensor]) -> Batch:
+        """Change every tensor, those of the prefix too."""
         if self.prefix is None or self.prefix_rows is None:
             return self._map(change)
         return replace(self._map(change), prefix=self.prefix._map_all(change), prefix_rows=change(self.prefix_rows))

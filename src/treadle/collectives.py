@@ -23,7 +23,7 @@ Group: TypeAlias = "dist.ProcessGroup | None"
 
 @dataclass(frozen=True)
 class ProcessGroups:
-    """What a tensor does not say about itself. None where this rank is alone."""
+    """The ranks that a tensor's own device mesh does not tell of. Each is None where this rank is alone."""
 
     stages: Group = None
     """Ranks that hold the other layers."""
@@ -33,13 +33,13 @@ class ProcessGroups:
     """Ranks that hold the same experts."""
 
 
-_neighbours = ProcessGroups()
+_groups = ProcessGroups()
 
 
-def set_groups(neighbours: ProcessGroups) -> None:
+def set_groups(groups: ProcessGroups) -> None:
     """Called by the layout that places a model."""
-    global _neighbours
-    _neighbours = neighbours
+    global _groups
+    _groups = groups
 
 
 def rank() -> int:
@@ -60,24 +60,28 @@ def gather(value: T, group: Group = None) -> list[T]:
 
 
 def on_every_rank(action: Callable[[], T], group: Group = None) -> list[T]:
-    """All act, and all get every result or the first error, so none is left waiting."""
+    """Every rank runs `action` and gets all the results, or the first error, so that none is left waiting."""
     if ranks() == 1:
         return [action()]
-    outcome: Any
+    own_outcome: Any
     try:
-        outcome = action()
+        own_outcome = action()
     except (TreadleError, OSError) as error:
-        outcome = error
-    outcomes = gather(outcome, group)
-    for found in outcomes:
-        if isinstance(found, Exception):
-            raise found
+        own_outcome = error
+    outcomes = gather(own_outcome, group)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
     return outcomes
 
 
 def on_first_rank(action: Callable[[], T], group: Group = None) -> T:
     """Rank 0 acts while the others wait. All get its result, or its error."""
-    return on_every_rank(action if rank() == 0 else lambda: None, group)[0]  # type: ignore[return-value]
+
+    def act_if_first() -> Any:
+        return action() if rank() == 0 else None
+
+    return on_every_rank(act_if_first, group)[0]
 
 
 def add_up(values: Mapping[str, Tensor | float], group: Group = None) -> dict[str, Tensor]:
@@ -93,20 +97,30 @@ def add_up(values: Mapping[str, Tensor | float], group: Group = None) -> dict[st
 
 
 def _on_host(value: Tensor | float) -> Tensor:
-    return value.cpu().double() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
+    if isinstance(value, Tensor):
+        return value.cpu().double()
+    return torch.tensor(value, dtype=torch.float64)
 
 
 def with_other_stages(values: dict[str, Tensor]) -> dict[str, Tensor]:
     """Under a pipeline, the entries of all stages, on the host. One that two stages have counts once."""
-    if _neighbours.stages is None:
+    if _groups.stages is None:
         return values
-    stages = gather({name: value.tolist() for name, value in values.items()}, _neighbours.stages)
-    return {name: torch.tensor(value, dtype=torch.float64) for stage in stages for name, value in stage.items()}
+    own_values = {name: value.tolist() for name, value in values.items()}
+    merged = {}
+    for stage_values in gather(own_values, _groups.stages):
+        for name, value in stage_values.items():
+            merged[name] = torch.tensor(value, dtype=torch.float64)
+    return merged
 
 
 def local(tensor: Tensor) -> Tensor:
     """The part of a tensor that this rank holds, sharing its memory."""
-    return getattr(tensor, "_local_tensor", tensor)
+    # A DTensor is told by its attributes, as importing its class would slow down the start of every run.
+    if not hasattr(tensor, "to_local"):
+        return tensor
+    with torch.no_grad():
+        return tensor.to_local()
 
 
 def chunk(rows: range, parts: int, index: int) -> range:
@@ -118,56 +132,68 @@ def chunk(rows: range, parts: int, index: int) -> range:
 def local_rows(tensor: Tensor) -> range:
     """Where `local(tensor)` lies in the whole. A scalar has one row."""
     rows = range(len(tensor) if tensor.ndim else 1)
-    for group in reversed(_shards(tensor)):  # experts are dealt out first, and each rank's are then sharded
+    for group in reversed(_shard_groups(tensor)):  # experts are dealt out first, and each rank's are then sharded
         rows = chunk(rows, group.size(), group.rank())
     return rows
 
 
-def _shards(tensor: Tensor) -> tuple[dist.ProcessGroup, ...]:
+def _shard_groups(tensor: Tensor) -> tuple[dist.ProcessGroup, ...]:
     """The groups over which the tensor is cut. Its mesh has no axis of copies."""
-    return tuple(tensor.device_mesh.get_all_groups()) if hasattr(tensor, "device_mesh") else ()
+    if not hasattr(tensor, "device_mesh"):
+        return ()
+    return tuple(tensor.device_mesh.get_all_groups())
 
 
 def vector_norms(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
     """L2 norms of the whole tensor over `axes`, shaped to broadcast against `local(tensor)`."""
     norms = torch.linalg.vector_norm(local(tensor), dim=axes, keepdim=True)
-    for group in _shards(tensor) if {0, -tensor.ndim} & set(axes) else ():
-        dist.all_reduce(norms.square_(), group=group)
-        norms.sqrt_()
+    crosses_shards = 0 in axes or -tensor.ndim in axes
+    if crosses_shards:
+        for group in _shard_groups(tensor):
+            dist.all_reduce(norms.square_(), group=group)
+            norms.sqrt_()
     return norms
 
 
 def squared_norms(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The squared L2 norm of each whole tensor, those of other stages included, on every rank."""
-    parts = [local(tensor) for tensor in tensors.values()]
-    return _of_whole(tensors, torch.stack(torch._foreach_norm(parts)).square().unbind() if parts else ())
+    if not tensors:  # this stage must still join the others' collective
+        return with_other_stages({})
+    norms = torch._foreach_norm([local(tensor) for tensor in tensors.values()])
+    return _sum_over_shards(tensors, torch.stack(norms).square().unbind())
 
 
 def totals(measure: Callable[[Tensor], Tensor], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The same for any measure that adds up over rows, such as a histogram."""
-    return _of_whole(tensors, [measure(local(tensor)) for tensor in tensors.values()])
+    return _sum_over_shards(tensors, [measure(local(tensor)) for tensor in tensors.values()])
 
 
-def _of_whole(tensors: Mapping[str, Tensor], parts: Sequence[Tensor]) -> dict[str, Tensor]:
-    found, cut = dict(zip(tensors, parts, strict=True)), defaultdict(list)
+def _sum_over_shards(tensors: Mapping[str, Tensor], local_values: Sequence[Tensor]) -> dict[str, Tensor]:
+    """From a value for this rank's part of each tensor to one for the whole, by one collective for each group."""
+    values = dict(zip(tensors, local_values, strict=True))
+    names_by_group = defaultdict(list)
     for name, tensor in tensors.items():
-        for group in _shards(tensor):
-            cut[group].append(name)
-    for group, names in cut.items():
-        sums = torch.stack([found[name] for name in names])
+        for group in _shard_groups(tensor):
+            names_by_group[group].append(name)
+    for group, names in names_by_group.items():
+        sums = torch.stack([values[name] for name in names])
         dist.all_reduce(sums, group=group)
-        found |= zip(names, sums, strict=True)
-    return with_other_stages(found)
+        values.update(zip(names, sums, strict=True))
+    return with_other_stages(values)
 
 
 def owners(tensor: Tensor) -> int:
     """Among how many ranks `map_matrices` shares out tensors like this one."""
-    copies = _copies(tensor)
-    return math.prod(group.size() for group in _shards(tensor)) * (1 if copies is None else copies.size())
+    count = math.prod(group.size() for group in _shard_groups(tensor))
+    copies = _copy_group(tensor)
+    if copies is not None:
+        count *= copies.size()
+    return count
 
 
-def _copies(tensor: Tensor) -> Group:
-    return _neighbours.expert_copies if tensor.ndim > 2 else _neighbours.copies
+def _copy_group(tensor: Tensor) -> Group:
+    is_expert_stack = tensor.ndim > 2
+    return _groups.expert_copies if is_expert_stack else _groups.copies
 
 
 def map_matrices(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -175,44 +201,59 @@ def map_matrices(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]
 
     One rank computes each matrix. The results are sharded as the tensors are, and may have taken their memory.
     """
-    like, stacked = tensors[0], torch.stack([local(tensor) for tensor in tensors])
-    if like.ndim > 2 or not _shards(like):
-        results = list(_among_copies(function, stacked.flatten(0, -3), _copies(like)).view_as(stacked))
-    else:
-        results = list(_among_shards(function, stacked, like))
-    if not _shards(like):
-        return results
-    torch._foreach_copy_([local(tensor) for tensor in tensors], results)
+    like = tensors[0]
+    parts = [local(tensor) for tensor in tensors]
+    stacked = torch.stack(parts)
+    sharded = bool(_shard_groups(like))
+    if sharded and like.ndim <= 2:
+        results = _among_shards(function, stacked, like)
+    else:  # the matrices are whole here, as a stack of experts is cut between them
+        results = _among_copies(function, stacked.flatten(0, -3), _copy_group(like)).view_as(stacked)
+    if not sharded:
+        return list(results)
+    torch._foreach_copy_(parts, list(results))
     return list(tensors)
 
 
 def _among_shards(function: Callable[[Tensor], Tensor], stacked: Tensor, like: Tensor) -> Tensor:
-    """Each rank has some rows of all these matrices."""
-    (group,), count, height = _shards(like), len(stacked), len(like)
-    shards, own = group.size(), len(chunk(range(count), group.size(), group.rank()))
-    each, rows = math.ceil(count / shards), math.ceil(height / shards)
+    """Each rank has some rows of all these matrices. It trades them for all rows of some, computes, and trades back."""
+    (group,) = _shard_groups(like)
+    shards = group.size()
+    matrices, own_rows, _ = stacked.shape
+    whole_rows = len(like)
+    own_matrices = len(chunk(range(matrices), shards, group.rank()))
 
-    def swap(parts: Tensor) -> Tensor:
-        dist.all_to_all_single(received := parts.new_empty(parts.shape), parts.contiguous(), group=group)
-        return received
+    # All ranks must send parts of one size, so those with fewer rows or matrices pad them.
+    rows_per_rank = math.ceil(whole_rows / shards)
+    matrices_per_rank = math.ceil(matrices / shards)
+    padded = F.pad(stacked, (0, 0, 0, rows_per_rank - own_rows, 0, shards * matrices_per_rank - matrices))
 
-    # [matrices, my rows, C] is traded for [my matrices, rows, C], and back.
-    padded = F.pad(stacked, (0, 0, 0, rows - stacked.shape[1], 0, shards * each - count))
-    whole = swap(padded.unflatten(0, (shards, each))).transpose(0, 1).flatten(1, 2)
-    whole[:own, :height] = _among_copies(function, whole[:own, :height], _copies(like))
-    returned = swap(whole.unflatten(1, (shards, rows)).transpose(0, 1)).flatten(0, 1)
-    return returned[:count, : stacked.shape[1]]
+    # [shards, matrices_per_rank, rows_per_rank, columns] -> [matrices_per_rank, shards * rows_per_rank, columns]
+    whole = _all_to_all(padded.unflatten(0, (shards, matrices_per_rank)), group).transpose(0, 1).flatten(1, 2)
+    unpadded = whole[:own_matrices, :whole_rows]
+    unpadded.copy_(_among_copies(function, unpadded, _copy_group(like)))
+    returned = _all_to_all(whole.unflatten(1, (shards, rows_per_rank)).transpose(0, 1), group).flatten(0, 1)
+    return returned[:matrices, :own_rows]
+
+
+def _all_to_all(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Send parts[n] to rank n of the group. The result's [n] is what rank n sent."""
+    received = parts.new_empty(parts.shape)
+    dist.all_to_all_single(received, parts.contiguous(), group=group)
+    return received
 
 
 def _among_copies(function: Callable[[Tensor], Tensor], matrices: Tensor, group: Group) -> Tensor:
-    """All ranks of the group have these same matrices."""
-    if not len(matrices):
+    """All ranks of the group have these same matrices. Each computes some, and all get every result."""
+    if len(matrices) == 0:
         return matrices
     if group is None:
         return function(matrices)
-    own = matrices.new_zeros(math.ceil(len(matrices) / group.size()), *matrices.shape[1:])
-    if mine := chunk(range(len(matrices)), group.size(), group.rank()):
-        own[: len(mine)] = function(matrices[mine.start : mine.stop])
-    results = own.new_empty(group.size(), *own.shape)
-    dist.all_gather(list(results), own, group)
+    matrices_per_rank = math.ceil(len(matrices) / group.size())
+    own_results = matrices.new_zeros(matrices_per_rank, *matrices.shape[1:])
+    own = chunk(range(len(matrices)), group.size(), group.rank())
+    if own:
+        own_results[: len(own)] = function(matrices[own.start : own.stop])
+    results = own_results.new_empty(group.size(), *own_results.shape)
+    dist.all_gather(list(results), own_results, group)
     return results.flatten(0, 1)[: len(matrices)]

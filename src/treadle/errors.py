@@ -30,7 +30,9 @@ class RunFailed(TreadleError):
 
 def notice(message: str) -> None:
     """Tell the user something, once however many ranks there are."""
-    if os.environ.get("RANK", "0") == "0" and "TREADLE_HEARD" not in os.environ:  # the launcher said it already
+    first_rank = os.environ.get("RANK", "0") == "0"
+    said_by_launcher = "TREADLE_HEARD" in os.environ
+    if first_rank and not said_by_launcher:
         print(message, file=sys.stderr, flush=True)
 
 
@@ -45,7 +47,8 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        package = module.partition(".")[0]
         raise InputError(
             f"{purpose} needs the '{extra}' extra ({error}). "
-            f'Run: pip install {module.partition(".")[0]} (or, in treadle\'s folder: pip install ".[{extra}]")'
+            f'Run: pip install {package} (or, in treadle\'s folder: pip install ".[{extra}]")'
         ) from error

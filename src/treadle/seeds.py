@@ -7,8 +7,10 @@ import torch
 
 
 def derive(seed: int, *names: object) -> int:
-    digest = hashlib.sha256("/".join(map(str, (seed, *names))).encode()).digest()
-    return int.from_bytes(digest[:8], "little") >> 1
+    """A seed of its own for the draw that `names` describe."""
+    label = "/".join(str(part) for part in (seed, *names))
+    digest = hashlib.sha256(label.encode()).digest()
+    return int.from_bytes(digest[:8], "little") >> 1  # 63 bits, to fit a signed integer
 
 
 def numpy_generator(seed: int, *names: object) -> np.random.Generator:

@@ -20,7 +20,10 @@ Order = Callable[[np.ndarray], np.ndarray]
 
 
 class Rows:
-    """A finite data set whose rows can be read in any order."""
+    """A finite data set whose rows can be read in any order.
+
+    In PyTorch's terms it is a map-style dataset, which gives a whole batch for an array of indices.
+    """
 
     indivisible: bool = False
     """True if one row expands to a batch that must stay together, such as questions that share a context."""
@@ -29,6 +32,7 @@ class Rows:
         raise NotImplementedError
 
     def take(self, indices: np.ndarray) -> Batch:
+        """These rows, in this order."""
         raise NotImplementedError
 
 
@@ -43,6 +47,7 @@ class Stream:
         raise NotImplementedError
 
     def rows(self, step: int, start: int, stop: int) -> Batch:
+        """Rows [start, stop) of the step's global batch."""
         raise NotImplementedError
 
     def describe(self, step: int) -> dict[str, Any]:
@@ -58,19 +63,24 @@ class Stream:
 
 
 class BatchSizes:
-    """Rows a step, which may change on a schedule of (steps done, rows)."""
+    """The global batch size in rows, which may change on a schedule of (steps done, rows)."""
 
     def __init__(self, rows: int, schedule: Sequence[tuple[int, int]] = ()) -> None:
         self.starts, self.sizes = zip((0, rows), *schedule, strict=True)
-        if any(a >= b for a, b in itertools.pairwise(self.starts)):
+        if any(earlier >= later for earlier, later in itertools.pairwise(self.starts)):
             raise SettingsError(f"batch_schedule has the steps {list(self.starts[1:])}. List them in rising order.")
 
     def size(self, step: int) -> int:
         return self.sizes[bisect.bisect_right(self.starts, step) - 1]
 
     def rows_before(self, step: int) -> int:
+        """Rows that all earlier steps take."""
         stops = (*self.starts[1:], step)
-        return sum(n * max(0, min(b, step) - a) for a, b, n in zip(self.starts, stops, self.sizes, strict=True))
+        rows = 0
+        for start, stop, size in zip(self.starts, stops, self.sizes, strict=True):
+            if start < step:
+                rows += size * (min(stop, step) - start)
+        return rows
 
     def steps_for(self, rows: float) -> int:
         """The fewest steps that take this many rows."""
@@ -81,13 +91,21 @@ class Epochs:
     """An `Order`: one permutation after another, each fixed by the seed and its number."""
 
     def __init__(self, count: int, seed: int, shuffle: bool = True) -> None:
-        self.count, self.shuffle = count, shuffle
-        self._permutation = functools.lru_cache(2)(lambda n: numpy_generator(seed, "epoch", n).permutation(count))
+        self.count = count
+        self.seed = seed
+        self.shuffle = shuffle
+        self._permutation = functools.lru_cache(2)(self._draw_permutation)  # a step can straddle two epochs
+
+    def _draw_permutation(self, epoch: int) -> np.ndarray:
+        return numpy_generator(self.seed, "epoch", epoch).permutation(self.count)
 
     def __call__(self, places: np.ndarray) -> np.ndarray:
         epochs, indices = np.divmod(places, self.count)
-        for epoch in sorted(set(epochs.tolist())) if self.shuffle else ():
-            indices[epochs == epoch] = self._permutation(int(epoch))[indices[epochs == epoch]]
+        if not self.shuffle:
+            return indices
+        for epoch in sorted(set(epochs.tolist())):
+            in_epoch = epochs == epoch
+            indices[in_epoch] = self._permutation(int(epoch))[indices[in_epoch]]
         return indices
 
 
@@ -95,7 +113,9 @@ class CyclingStream(Stream):
     """Each step takes the next rows of an order, across the ends of epochs too."""
 
     def __init__(self, data: Rows, sizes: BatchSizes, order: Order) -> None:
-        self.data, self.sizes, self.order = data, sizes, order
+        self.data = data
+        self.sizes = sizes
+        self.order = order
         self.indivisible = data.indivisible
 
     def first_row(self, step: int) -> int:
@@ -105,13 +125,16 @@ class CyclingStream(Stream):
         return self.first_row(step + 1) - self.first_row(step)
 
     def rows(self, step: int, start: int, stop: int) -> Batch:
-        return self.data.take(self.order(self.first_row(step) + np.arange(start, stop)))
+        places = self.first_row(step) + np.arange(start, stop)
+        return self.data.take(self.order(places))
 
     def describe(self, step: int) -> dict[str, Any]:
         return {"epoch": round(self.first_row(step + 1) / len(self.data), 4)}
 
     def announcement(self, step: int) -> str | None:
-        return f"The batch now has {self.sizes.size(step)} rows." if step in self.sizes.starts[1:] else None
+        if step in self.sizes.starts[1:]:
+            return f"The batch now has {self.sizes.size(step)} rows."
+        return None
 
     def steps_for(self, epochs: float) -> int:
         return max(1, self.sizes.steps_for(epochs * len(self.data)))
@@ -125,27 +148,38 @@ class ByEpoch(CyclingStream):
         self._first_rows = [0]
 
     def first_row(self, step: int) -> int:
-        rows, count = self._first_rows, len(self.data)
-        while len(rows) <= step:
-            rows.append(rows[-1] + min(self.sizes.size(len(rows) - 1), count - rows[-1] % count))
-        return rows[step]
+        # Each step's start follows from the one before, so they are worked out in order and kept.
+        while len(self._first_rows) <= step:
+            last_step = len(self._first_rows) - 1
+            first = self._first_rows[last_step]
+            left_in_epoch = len(self.data) - first % len(self.data)
+            self._first_rows.append(first + min(self.sizes.size(last_step), left_in_epoch))
+        return self._first_rows[step]
 
     def ends_epoch(self, step: int) -> bool:
         return self.first_row(step + 1) % len(self.data) == 0
 
     def steps_for(self, epochs: float) -> int:
-        def steps_in(whole: int) -> int:
-            return next(step for step in itertools.count() if self.first_row(step) >= whole * len(self.data))
+        """The steps of the whole epochs, and the fraction's share of the next one's, rounded down."""
+        whole_steps = self._steps_in(int(epochs))
+        next_epoch_steps = self._steps_in(int(epochs) + 1) - whole_steps
+        fraction = epochs % 1
+        part_steps = math.floor(round(fraction * next_epoch_steps, 6))  # as a float, it may be a hair too low
+        return max(1, whole_steps + part_steps)
 
-        before, after = steps_in(int(epochs)), steps_in(int(epochs) + 1)
-        return max(1, before + math.floor(round(epochs % 1 * (after - before), 6)))
+    def _steps_in(self, epochs: int) -> int:
+        step = 0
+        while self.first_row(step) < epochs * len(self.data):
+            step += 1
+        return step
 
 
 class ConcatRows(Rows):
     """Several data sets, one after another."""
 
     def __init__(self, parts: Sequence[Rows]) -> None:
-        self.parts, self.indivisible = parts, any(part.indivisible for part in parts)
+        self.parts = parts
+        self.indivisible = any(part.indivisible for part in parts)
         self.starts = np.cumsum([0, *map(len, parts)])
 
     def __len__(self) -> int:
@@ -157,15 +191,21 @@ class ConcatRows(Rows):
         owners = np.searchsorted(self.starts, indices, side="right") - 1
         if (owners == owners[0]).all():
             return self.parts[owners[0]].take(indices - self.starts[owners[0]])
-        batches = [self.parts[n].take(indices[owners == n] - self.starts[n]) for n in np.unique(owners)]
-        return Batch.stack(batches)[np.argsort(np.argsort(owners, kind="stable"))]
+        batches = []
+        for part in np.unique(owners):
+            batches.append(self.parts[part].take(indices[owners == part] - self.starts[part]))
+        # The rows are now sorted by part. The inverse of that sorting puts them back in the order asked for.
+        by_part = np.argsort(owners, kind="stable")
+        return Batch.stack(batches)[np.argsort(by_part)]
 
 
 class SubsampledRows(Rows):
     """At most `limit` rows, evenly spaced: a sample that depends on the data alone."""
 
     def __init__(self, data: Rows, limit: int | None) -> None:
-        self.data, self.count, self.indivisible = data, min(len(data), limit or len(data)), data.indivisible
+        self.data = data
+        self.count = min(len(data), limit) if limit else len(data)
+        self.indivisible = data.indivisible
 
     def __len__(self) -> int:
         return self.count

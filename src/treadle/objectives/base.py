@@ -24,11 +24,16 @@ class Objective:
         raise NotImplementedError
 
     def measure(self, model: Model, batch: Batch, output: Output) -> dict[str, Tensor]:
-        """Sums for evaluation: `loss`, its divisor `weight`, and whatever else `summarize` reads."""
+        """Sums for evaluation: `loss`, its divisor `weight`, and whatever else `summarize` reads.
+
+        By default the loss is the first term.
+        """
         loss = next(iter(self.terms(model, batch, output).values()))
-        return {"loss": loss, "weight": loss.new_tensor(next(iter(self.counts(batch).values())))}
+        count = next(iter(self.counts(batch).values()))
+        return {"loss": loss, "weight": loss.new_tensor(count)}
 
     def summarize(self, sums: Mapping[str, Tensor]) -> dict[str, Any]:
         """Figures from what `measure` gave, added up over a data set. `loss` is the one that picks the best step."""
-        weight = float(sums["weight"])
-        return {"loss": float(sums["loss"]) / weight if weight else None, "tokens": round(weight)}
+        count = float(sums["weight"])
+        loss = float(sums["loss"]) / count if count else None
+        return {"loss": loss, "tokens": round(count)}

@@ -13,29 +13,57 @@ from treadle.objectives.base import Objective
 def summarize_sets(
     objective: Objective, sums: Mapping[str, Mapping[str, Tensor]], tags: Mapping[str, Sequence[str]] | None = None
 ) -> dict[str, Any]:
-    """Plain figures pool the sets' sums; macro ones give each set that has targets one vote."""
-    each = {name: objective.summarize(found) for name, found in sums.items()}
+    """The figures of all sets together, with each set's under `sources` and each tag's under `tags`."""
+    result = _pooled(objective, list(sums.values()))
+    result["sources"] = {name: objective.summarize(set_sums) for name, set_sums in sums.items()}
+    by_tag = {}
+    for tag, names in _sets_by_tag(list(sums), tags or {}).items():
+        figures = _pooled(objective, [sums[name] for name in names])
+        by_tag[tag] = {"micro_loss": figures["loss"], **figures}
+    if by_tag:
+        result["tags"] = by_tag
+    return result
 
-    def pooled(names: Sequence[str]) -> dict[str, Any]:
-        figures = objective.summarize({key: sum(sums[n][key] for n in names) for key in sums[names[0]]})  # type: ignore[misc]
-        for key in [key for key in ("loss", "bpb") if key in figures]:
-            values = [each[name][key] for name in names if each[name][key] is not None]
+
+def _pooled(objective: Objective, sets: Sequence[Mapping[str, Tensor]]) -> dict[str, Any]:
+    """Plain figures add the sets' sums up; macro ones give each set that has targets one vote."""
+    totals: dict[str, Any] = {}
+    for key in sets[0]:
+        totals[key] = sum(set_sums[key] for set_sums in sets)
+    figures = objective.summarize(totals)
+
+    by_set = [objective.summarize(set_sums) for set_sums in sets]
+    for key in ("loss", "bpb"):
+        if key in figures:
+            values = [set_figures[key] for set_figures in by_set if set_figures[key] is not None]
             figures[f"macro_{key}"] = statistics.fmean(values) if values else None
-        return figures
+    return figures
 
+
+def _sets_by_tag(names: Sequence[str], tags: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    """Names and tags are paths: a set that is named or tagged "a/b/c" also has the tags "a" and "a/b"."""
     members = defaultdict(list)
-    for name in sums:
-        paths = [tag.split("/") for tag in (name, *(tags or {}).get(name, ()))]
-        for tag in sorted({"/".join(path[: n + 1]) for path in paths for n in range(len(path))} - {name}):
+    for name in names:
+        own_tags = set()
+        for path in (name, *tags.get(name, ())):
+            parts = path.split("/")
+            for depth in range(1, len(parts) + 1):
+                own_tags.add("/".join(parts[:depth]))
+        for tag in sorted(own_tags - {name}):
             members[tag].append(name)
-    by_tag = {tag: pooled([tag] * (tag in sums) + names) for tag, names in members.items()}
-    by_tag = {tag: {"micro_loss": figures["loss"], **figures} for tag, figures in by_tag.items()}
-    return {**pooled(list(sums)), "sources": each, **({"tags": by_tag} if by_tag else {})}
+    for tag, tagged in members.items():
+        if tag in names:  # a set whose name others have as a tag belongs with them
+            tagged.insert(0, tag)
+    return members
 
 
 def as_metrics(prefix: str, result: Mapping[str, Any]) -> dict[str, Any]:
     """The numbers of a result under flat keys: eval/loss, eval/TAG/loss, and so on."""
-    metrics = {f"{prefix}/{key}": value for key, value in result.items() if not isinstance(value, dict | list)}
-    for name, figures in (result.get("sources", {}) | result.get("tags", {})).items():
+    metrics = {}
+    for key, value in result.items():
+        if not isinstance(value, dict | list):
+            metrics[f"{prefix}/{key}"] = value
+    parts = result.get("sources", {}) | result.get("tags", {})
+    for name, figures in parts.items():
         metrics |= as_metrics(f"{prefix}/{name}", figures)
     return metrics

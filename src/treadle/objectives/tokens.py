@@ -18,9 +18,13 @@ class TokenObjective(Objective):
     def __init__(
         self, byte_lengths: np.ndarray | None = None, z_weight: float = 0.0, penalty_weight: float = 0.0
     ) -> None:
-        """`byte_lengths`, by token id, gives bits per byte. `penalty_weight` weighs the model's penalty."""
+        """`byte_lengths`, by token id, gives bits per byte.
+
+        `z_weight` multiplies the z-loss of the logits, and `penalty_weight` the model's penalty (a router's z-loss).
+        """
         self.byte_lengths = None if byte_lengths is None else torch.as_tensor(byte_lengths, dtype=torch.long)
-        self.z_weight, self.penalty_weight = z_weight, penalty_weight
+        self.z_weight = z_weight
+        self.penalty_weight = penalty_weight
 
     def counts(self, batch: Batch) -> dict[str, float]:
         targets = float(batch.weights.sum(dtype=torch.float64))
@@ -44,16 +48,21 @@ class TokenObjective(Objective):
     def measure(self, model: Model, batch: Batch, output: Output) -> dict[str, Tensor]:
         weights, hidden, targets = at_targets(batch.weights, output.hidden, batch.targets)
         losses = -log_probabilities(hidden, model.head(), targets).cpu().double()
-        weights, targets = weights.cpu().double(), targets.cpu()
+        weights = weights.cpu().double()
+        targets = targets.cpu()
         sums = {"loss": weights @ losses, "weight": weights.sum()}
         if self.byte_lengths is not None:
-            known = targets < len(self.byte_lengths)
+            known = targets < len(self.byte_lengths)  # a model's vocabulary may be larger than its tokenizer's
             sums["bytes"] = weights[known] @ self.byte_lengths[targets[known]].double()
         return sums
 
     def summarize(self, sums: Mapping[str, Tensor]) -> dict[str, Any]:
         figures = super().summarize(sums)
-        size, loss = float(sums.get("bytes", 0)), figures["loss"]
-        figures["bpb"] = float(sums["loss"]) / (size * math.log(2)) if size else None
-        figures["perplexity"] = math.exp(min(loss, 700)) if loss is not None else None
+        byte_count = float(sums.get("bytes", 0))
+        figures["bpb"] = None
+        if byte_count:
+            figures["bpb"] = float(sums["loss"]) / (byte_count * math.log(2))
+        figures["perplexity"] = None
+        if figures["loss"] is not None:
+            figures["perplexity"] = math.exp(min(figures["loss"], 700))  # exp overflows a little above 700
         return figures
