@@ -5,45 +5,15 @@ import math
 import random
 
 import pytest
-import tomli_w
 
 from treadle.analysis import laws
 
-from support import attempt, refused, run, write_jsonl
-
-BUDGETS = (3.82e17, 2.81e18, 1.16e19, 3.46e19)
-LOSSES = (3.5422, 3.2273, 3.0195, 2.8857)
-SPEEDS = (433_986, 294_726, 219_720, 171_912)
-
-
-def write_run(folder, loss, *, speed=1000, budget=1e12, tokens=10**6, size=1000, status="done", **more):
-    """Its first hundred steps are slow, so only a speed taken from the last hundred is `speed`."""
-    prints = {"eval_data": more.pop("text", "a" * 32), "tokenizer": more.pop("tokenizer", "b" * 32)}
-    device, scored, config = more.pop("device", "cpu"), more.pop("scored", 1000), more.pop("config", {})
-    figures = {"loss": loss, "tokens": scored, "bpb": loss * scored / 4000 / math.log(2)}
-    result = figures | {"macro_loss": 9 - loss, "sources": {"web/news": figures | {"loss": loss + 1}}}
-    definition = {"seed": 0, "seq_len": 64, "holdout": 0.05, "steps": 200, "optim.name": "adamw"} | more
-    definition |= {f"{key} (by content)": value for key, value in prints.items()}
-    summary = {"status": status, "tokens": tokens, "flops": 1.5 * budget, "budget": budget, "train_seconds": 7.0}
-    summary |= {"active_parameters": size, "tokens_per_s": 1, "eval": result}
-    record = {"definition": definition, "fingerprints": prints, "hardware": {"device": device}, "given": list(more)}
-    folder.mkdir(parents=True)
-    (folder / "record.json").write_text(json.dumps(record))
-    (folder / "summary.json").write_text(json.dumps(summary))
-    (folder / "config.toml").write_text(tomli_w.dumps(config))
-    times = {1: 50, 100: 90, 200: 90 + tokens / 2 / speed}
-    lines = [{"step": n, "loss": loss, "tokens": tokens * n // 200, "train_seconds": t} for n, t in times.items()]
-    write_jsonl(folder / "metrics.jsonl", lines)
-    return folder
+from support import attempt, refused, run
+from support.logged_runs import BUDGETS, LOSSES, SPEEDS, write_run, write_scales
 
 
 def compared(*words):
     return json.loads(run("compare", *words, "--json").out)
-
-
-def write_scales(folder, name, losses, speeds=SPEEDS):
-    for n, (budget, loss, speed) in enumerate(zip(BUDGETS, losses, speeds, strict=False)):
-        write_run(folder / f"{name}{n}", loss, speed=speed, budget=budget, width=512 + 256 * n, **{"optim.name": name})
 
 
 @pytest.mark.parametrize(
@@ -171,11 +141,11 @@ def test_one_seed_run_twice_says_nothing_about_noise(tmp_path):
 def test_the_test_of_noise_agrees_with_tables_and_with_chance():
     # Student's t at 5%, two-sided: 2.7764 with 4 degrees of freedom, 12.7062 with 1.
     shift = 2.7764 * math.sqrt(2 / 3)
-    assert laws.chance_of_difference([-1, 0, 1], [shift - 1, shift, shift + 1]) == pytest.approx(0.05, abs=1e-5)
-    assert laws.chance_of_difference([12.7062 * math.sqrt(3)], [-1, 1]) == pytest.approx(0.05, abs=1e-5)
+    assert laws.p_value([-1, 0, 1], [shift - 1, shift, shift + 1]) == pytest.approx(0.05, abs=1e-5)
+    assert laws.p_value([12.7062 * math.sqrt(3)], [-1, 1]) == pytest.approx(0.05, abs=1e-5)
     draw = random.Random(0)
-    chances = [laws.chance_of_difference(*([draw.gauss() for _ in range(3)] for _ in "ab")) for _ in range(1000)]
-    assert 20 < sum(chance < 0.05 for chance in chances) < 60
+    p_values = [laws.p_value(*([draw.gauss() for _ in range(3)] for _ in "ab")) for _ in range(1000)]
+    assert 20 < sum(p < 0.05 for p in p_values) < 60
 
 
 def test_the_isoflop_parabola_names_the_best_size(tmp_path):

@@ -4,11 +4,11 @@ from html.parser import HTMLParser
 
 import pytest
 
-from analysis.test_compare import LOSSES, write_run, write_scales
 from treadle.analysis import page_charts
 from treadle.analysis.runs import find_runs
 
 from support import refused, run, story, write_jsonl
+from support.logged_runs import LOSSES, write_run, write_scales
 
 MARKUP = "<script>alert(1)<!-- $a_$"
 
@@ -71,12 +71,13 @@ def test_sources_tags_and_loop_counts_are_told_apart(tmp_path):
         line |= {f"{name}/web/{key}": loss for key in ("loss", "macro_loss", "micro_loss")}
     write_jsonl(write_run(tmp_path / "run", 3.0) / "metrics.jsonl", [line])
     (looped,) = find_runs([tmp_path / "run"])
-    by_source, by_loops = page_charts.Figure().subplots(2)
-    page_charts._by_source(by_source, {looped: "red"})
-    page_charts._by_loops(by_loops, {looped: "red"})
+    by_source = page_charts.loss_by_source({looped: "red"})
+    by_loops = page_charts.loss_by_loops({looped: "red"})
     assert [label.get_text() for label in by_source.get_yticklabels()] == ["web/news"]
     assert by_source.lines[0].get_xdata() == pytest.approx([4.0])
     assert by_loops.lines[0].get_xydata().tolist() == [[1, 3.5], [4, 2.9]]
+    texts = Page(tmp_path / "run", out=tmp_path / "page.html").texts
+    assert {"Loss by source", "web/news", "Loss by loop count"} <= set(texts)
 
 
 def test_a_run_with_no_step_yet_and_a_wrong_file(tmp_path):

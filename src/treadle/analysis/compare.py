@@ -1,62 +1,34 @@
 """Finished runs side by side: seeds grouped, ranked if they were scored on the same text, and judged against noise."""
 
 import math
-import os
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from treadle.analysis import laws
-from treadle.analysis.runs import SEEDS, LoggedRun, brief, differing
-from treadle.errors import InputError, SettingsError, suggestion
-from treadle.settings.values import Amount
+from treadle.analysis.baselines import Baselines, choose_baselines, fitted_laws, speedup
+from treadle.analysis.method import Method
+from treadle.analysis.run_groups import RunGroup, by_interest, finite_score, group_by, scales_of, tells_more_apart
+from treadle.analysis.runs import LoggedRun, differing, find_runs, is_run
+from treadle.errors import InputError, SettingsError, notice, suggestion
 
 FORMAT_VERSION = 1
-SAME_SCALE = 1.25
-"""Budgets within this ratio are one scale: steps are whole, and a change moves the cost of a token a little."""
-NOISE = 0.05
+SIGNIFICANCE = 0.05
+"""A difference with a higher p-value is called noise."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Method:
-    baseline: tuple[str, ...] = ()
-    """The runs to judge the others against: their folders, or settings that pick them, such as optim.name=adamw."""
-    metric: str | None = None
-    """A held-out figure of which less is better, such as macro_loss or SOURCE/bpb. Default: loss, or bpb."""
-    scales: tuple[Amount, ...] = ()
-    """Budgets in FLOPs; a run counts at the nearest. Default: runs within 25% of each other are one scale."""
-    asymptote: Amount = laws.ASYMPTOTE
-    """The loss that endless compute would reach."""
-    exponent: Amount = laws.EXPONENT
-    """Of the scaling law that turns a lower loss into a speedup."""
-    horizons: tuple[Amount, ...] = (1e21, 1e23)
-    """Budgets at which gate 2 compares the fitted laws."""
-
-    @property
-    def baseline_folders(self) -> list[str]:
-        return [name for name in self.baseline if os.path.exists(name)]
-
-
-class RunGroup:
-    """Runs that differ only in their seeds."""
-
-    def __init__(self, runs: list[LoggedRun], metric: str) -> None:
-        self.runs, self.settings = runs, {key: value for key, value in runs[0].settings.items() if key not in SEEDS}
-        # A repeat of one seed says nothing about noise.
-        by_seed = {tuple(run.settings.get(key) for key in SEEDS): run for run in runs}
-        self.scores = [score for run in by_seed.values() if (score := _score(run, metric)) is not None]
-        self.score = statistics.fmean(self.scores) if self.scores else math.nan
-        self.budget = self.scale = statistics.fmean(run.budget for run in runs)
-
-    def mean(self, figure: Callable[[LoggedRun], float | None]) -> Any:
-        values = [value for run in self.runs if (value := figure(run)) is not None]
-        return statistics.fmean(values) if values else None
-
-    def total(self, key: str) -> Any:
-        return self.mean(lambda run: run.summary.get(key))
+def runs_to_compare(paths: Sequence[str | Path], method: Method) -> list[LoggedRun]:
+    """A sweep's unfinished runs need not hide the rest, so they are named and left out."""
+    runs = find_runs(paths, method.baseline_folders)
+    finished = [run for run in runs if run.status == "done"]
+    # Not so against a baseline, where dropping a bad seed would flatter a change, nor if the user named single runs.
+    if method.baseline or any(map(is_run, paths)) or not finished:
+        return runs
+    for run in runs:
+        if run.status != "done":
+            notice(f"{run.name} is left out: it has not finished ({run.status}).")
+    return finished
 
 
 def compare(runs: Sequence[LoggedRun], method: Method) -> dict[str, Any]:
@@ -67,165 +39,119 @@ def compare(runs: Sequence[LoggedRun], method: Method) -> dict[str, Any]:
     if not all(number > 0 for number in (method.exponent, *method.scales, *method.horizons)):
         raise SettingsError("--exponent, --scales and --horizons must be above 0.")
     metric = _metric(runs, method)
-    obstacle = _obstacle(runs, metric)
+    why_not_ranked = _why_not_ranked(runs, metric)
+    ranked = why_not_ranked is None
     if method.baseline:
-        _refuse_unlike(runs, obstacle, metric, method.asymptote)
-    groups = [RunGroup(members, metric) for members in _by(runs, lambda run: run.kind)]
-    for group, scale in zip(groups, _scales([group.budget for group in groups], method.scales), strict=True):
+        _check_speedups_possible(runs, why_not_ranked, metric, method.asymptote)
+
+    groups = [RunGroup(members, metric) for members in group_by(runs, lambda run: run.group_key)]
+    scales = scales_of([group.budget for group in groups], method.scales)
+    for group, scale in zip(groups, scales, strict=True):
         group.scale = scale
-    baselines = _baselines(groups, method)
-    if not obstacle:
-        groups.sort(key=lambda group: (group.scale if baselines else 0, group.score))
+    baselines = choose_baselines(groups, method)
+    if baselines:
+        groups.sort(key=lambda group: (group.scale, group.score))
+    elif ranked:
+        groups.sort(key=lambda group: group.score)
+
     keys = differing([group.settings for group in groups])
-    rows = [_row(group, keys) for group in groups]
-    for group, row in zip(groups, rows, strict=True) if not obstacle else ():
-        reference = baselines.get(group.scale) if baselines else groups[0]
-        if reference is group:
-            row["verdict"] = "baseline" if baselines else "best"
-        elif reference is not None:
-            row |= _verdict(group, reference) | (_speedup(group, reference, method) if baselines else {})
+    rows = []
+    for group in groups:
+        row = _row(group, keys)
+        if ranked:
+            row |= _judged(group, groups[0], baselines, method)
+        rows.append(row)
     return {
         "format_version": FORMAT_VERSION,
         "metric": metric,
-        "ranked": not obstacle,
-        "why_not_ranked": obstacle,
-        "telling_settings": _telling(groups, keys),
+        "ranked": ranked,
+        "why_not_ranked": why_not_ranked,
+        "telling_settings": _telling_settings(groups, keys),
         "groups": rows,
-        "laws": _laws(groups, baselines, method) if baselines else [],
-        "isoflop": [] if obstacle else _isoflops(groups, method),
+        "laws": fitted_laws(groups, baselines, method),
+        "isoflop": _isoflops(groups, method) if ranked else [],
     }
-
-
-def _by(items: Iterable[Any], key: Callable[[Any], Any]) -> list[list[Any]]:
-    found = defaultdict(list)
-    for item in items:
-        found[key(item)].append(item)
-    return list(found.values())
-
-
-def _score(run: LoggedRun, metric: str) -> float | None:
-    score = run.scores.get(metric)
-    return score if score is not None and math.isfinite(score) else None
 
 
 def _metric(runs: Sequence[LoggedRun], method: Method) -> str:
     if method.metric is None:
-        return "loss" if _one_tokenizer(runs) else "bpb"
+        return "loss" if _share_tokenizer(runs) else "bpb"
     metric = method.metric.removeprefix("eval/")
-    known = [key for run in runs for key in run.scores if key.endswith(("loss", "bpb", "perplexity"))]
+    known = []
+    for run in runs:
+        known += [key for key in run.scores if key.endswith(("loss", "bpb", "perplexity"))]
     if metric not in known:
         raise SettingsError(f"--metric {metric} is not a held-out loss of these runs. {suggestion(metric, known)}")
     return metric
 
 
-def _one_tokenizer(runs: Sequence[LoggedRun]) -> bool:
+def _share_tokenizer(runs: Sequence[LoggedRun]) -> bool:
     return len({run.fingerprints.get("tokenizer") for run in runs}) == 1
 
 
 def _scored_on(run: LoggedRun) -> tuple[Any, ...]:
     """The text, the share of it that was held out, and if only some of its rows were scored, what picked them."""
-    limit, length = run.config.get("eval_rows"), run.settings.get("seq_len") or 1
-    largest = max((source.get("tokens", 0) for source in run.result.get("sources", {}).values()), default=0)
-    sampled = isinstance(limit, int) and largest > (limit - 1) * (length - 1)
-    share = None if run.config.get("eval_data") else run.settings.get("holdout")
-    return run.fingerprints.get("eval_data"), share, sampled and (limit, length, run.fingerprints.get("tokenizer"))
+    holdout = None if run.config.get("eval_data") else run.settings.get("holdout")
+    eval_rows = run.config.get("eval_rows")
+    seq_len = run.settings.get("seq_len", 1)
+    sample = None
+    if isinstance(eval_rows, int):
+        sources = run.result.get("sources", {}).values()
+        most_tokens = max((source.get("tokens", 0) for source in sources), default=0)
+        reached_the_limit = most_tokens > (eval_rows - 1) * (seq_len - 1)
+        if reached_the_limit:
+            sample = (eval_rows, seq_len, run.fingerprints.get("tokenizer"))
+    return run.fingerprints.get("eval_data"), holdout, sample
 
 
-def _obstacle(runs: Sequence[LoggedRun], metric: str) -> str | None:
+def _why_not_ranked(runs: Sequence[LoggedRun], metric: str) -> str | None:
     """Why the runs' scores cannot be set against each other."""
     for run in runs:
-        if _score(run, metric) is None:
+        if finite_score(run, metric) is None:
             return f"{run.name} has no held-out {metric}"
-    if not metric.endswith("bpb") and not _one_tokenizer(runs):
+    share_tokenizer = _share_tokenizer(runs)
+    if not share_tokenizer and not metric.endswith("bpb"):
         return f"their tokenizers differ, and {metric} is per token"
 
-    def amount(run: LoggedRun) -> float:
-        """Targets scored, or a multiple of their bytes."""
+    def amount_scored(run: LoggedRun) -> float:
         tokens = run.result.get("tokens", 0)
-        return tokens if _one_tokenizer(runs) else tokens * run.result["loss"] / run.result["bpb"]
+        if share_tokenizer:
+            return tokens
+        return tokens * run.result["loss"] / run.result["bpb"]  # the bytes, times ln 2
 
-    for run in runs[1:]:
-        if _scored_on(run) != _scored_on(runs[0]) or not math.isclose(amount(run), amount(runs[0]), rel_tol=0.02):
-            return f"{runs[0].name} and {run.name} were scored on different text"
+    first, *others = runs
+    for run in others:
+        same_text = _scored_on(run) == _scored_on(first)
+        if not same_text or not math.isclose(amount_scored(run), amount_scored(first), rel_tol=0.02):
+            return f"{first.name} and {run.name} were scored on different text"
     return None
 
 
-def _refuse_unlike(runs: Sequence[LoggedRun], obstacle: str | None, metric: str, asymptote: float) -> None:
-    if not _one_tokenizer(runs):
+def _check_speedups_possible(runs: Sequence[LoggedRun], obstacle: str | None, metric: str, asymptote: float) -> None:
+    seq_lens = {run.settings.get("seq_len") for run in runs}
+    if not _share_tokenizer(runs):
         obstacle = "the runs' tokenizers differ"
-    elif len(lengths := {run.settings.get("seq_len") for run in runs}) > 1:
-        obstacle = f"the runs differ in --seq-len ({', '.join(map(str, lengths))})"
+    elif len(seq_lens) > 1:
+        obstacle = f"the runs differ in --seq-len ({', '.join(map(str, seq_lens))})"
     if obstacle:
         raise InputError(
             f"No speedup can be given: {obstacle}. "
             "Train them with one --tokenizer, --eval-data and --seq-len, or leave out --baseline."
         )
     for run in runs:
-        if (score := _score(run, metric) or 0) <= asymptote:
+        score = run.scores[metric]
+        if score <= asymptote:
             raise SettingsError(
                 f"{run.name} has a {metric} of {score:.4f}, which is not above the asymptote of {asymptote}. "
                 "Give a lower --asymptote."
             )
 
 
-def _scales(budgets: Sequence[float], given: Sequence[float]) -> list[float]:
-    """The scale at which each budget counts."""
-    if given:
-        return [min(given, key=lambda scale: abs(math.log(scale / budget))) for budget in budgets]
-    found, scale = {}, 0.0
-    for budget in sorted(budgets):
-        found[budget] = scale = budget if budget > SAME_SCALE * scale else scale
-    return [found[budget] for budget in budgets]
-
-
-def _baselines(groups: Sequence[RunGroup], method: Method) -> dict[float, RunGroup]:
-    """By scale, to the nearest of which the other groups move. Any of the folders picks a run, and all the settings."""
-    if not (names := method.baseline):
-        return {}
-    folders = {Path(name).resolve() for name in method.baseline_folders}
-    wanted = [name.partition("=") for name in names if name not in method.baseline_folders]
-
-    def picked(run: LoggedRun) -> bool:
-        found = all(_equal(run.settings.get(key.replace("-", "_"), ...), value) for key, _, value in wanted)
-        return found and (not folders or bool(folders & {run.path, run.path.parent}))
-
-    chosen = [group for group in groups if any(map(picked, group.runs))]
-    if not chosen:
-        raise SettingsError(f"--baseline {' '.join(names)} picks no run. Give a run's folder, or SETTING=VALUE.")
-    for same in _by(chosen, lambda group: group.scale):
-        if len(same) > 1:
-            raise SettingsError(
-                f"--baseline picks both {same[0].runs[0].name} and {same[1].runs[0].name}, which have one budget and "
-                "differ in more than the seed. Name it more narrowly."
-            )
-    for group, scale in zip(groups, _scales([g.budget for g in groups], [g.scale for g in chosen]), strict=True):
-        group.scale = group.scale if group in chosen else scale
-    return {group.scale: group for group in sorted(chosen, key=lambda group: group.scale)}
-
-
-def _equal(value: object, typed: str) -> bool:
-    try:
-        return value == float(typed)
-    except ValueError:
-        return brief(value) == typed
-
-
-def _by_interest(groups: Sequence[RunGroup], keys: Iterable[str]) -> list[str]:
-    """The settings that the user chose come before those that followed from them."""
-    given = {key for group in groups for run in group.runs for key in run.record.get("given", ())}
-    length = {"steps"} if given & {"steps", "epochs", "tokens"} else set()  # it may follow from a budget, so comes last
-    return sorted(keys, key=lambda key: (key != "recipe", key not in given | length, key in length))
-
-
-def _split(groups: Sequence[RunGroup], keys: Sequence[str]) -> list[list[RunGroup]]:
-    return _by(groups, lambda group: repr([group.settings.get(key) for key in keys]))
-
-
-def _telling(groups: Sequence[RunGroup], keys: Sequence[str]) -> list[str]:
+def _telling_settings(groups: Sequence[RunGroup], keys: Sequence[str]) -> list[str]:
     """Enough of the differing settings to tell the groups apart."""
     telling: list[str] = []
-    for key in _by_interest(groups, keys):
-        if len(_split(groups, [*telling, key])) > len(_split(groups, telling)):
+    for key in by_interest(groups, keys):
+        if tells_more_apart(groups, telling, key):
             telling.append(key)
     return telling
 
@@ -237,91 +163,79 @@ def _row(group: RunGroup, keys: Sequence[str]) -> dict[str, Any]:
         "seeds": len(group.scores) or len(group.runs),
         "score": group.score if group.scores else None,
         "spread": statistics.stdev(group.scores) if len(group.scores) > 1 else None,
-        **{key: group.mean(lambda run, key=key: _score(run, key)) for key in ("loss", "bpb", "accuracy")},  # type: ignore[misc]
-        **{key: group.total(key) for key in ("active_parameters", "tokens", "flops", "train_seconds")},
+        "loss": group.mean_score("loss"),
+        "bpb": group.mean_score("bpb"),
+        "accuracy": group.mean_score("accuracy"),
+        "active_parameters": group.mean_summary("active_parameters"),
+        "tokens": group.mean_summary("tokens"),
+        "flops": group.mean_summary("flops"),
+        "train_seconds": group.mean_summary("train_seconds"),
         "budget": group.budget,
-        "tokens_per_s": group.mean(lambda run: run.speed),
+        "tokens_per_s": group.speed,
         "verdict": None,
     }
 
 
+def _judged(group: RunGroup, best: RunGroup, baselines: Baselines, method: Method) -> dict[str, Any]:
+    """A group against the baseline of its scale, or without baselines against the best."""
+    if baselines:
+        baseline = baselines[group.scale]
+        if group is baseline:
+            return {"verdict": "baseline"}
+        return _verdict(group, baseline) | speedup(group, baseline, method)
+    if group is best:
+        return {"verdict": "best"}
+    return _verdict(group, best)
+
+
 def _verdict(group: RunGroup, reference: RunGroup) -> dict[str, Any]:
-    difference, chance = group.score - reference.score, laws.chance_of_difference(group.scores, reference.scores)
-    verdict = "better" if difference < 0 else "worse"
-    verdict = "noise unknown" if chance is None else "within noise" if chance > NOISE else verdict
-    return {"difference": difference, "p": chance, "verdict": verdict}
-
-
-def _speedup(variant: RunGroup, baseline: RunGroup, method: Method) -> dict[str, Any]:
-    """The baseline's time to the variant's loss, over the variant's. Times on unlike hardware say nothing."""
-    factor = laws.loss_factor(baseline.score, variant.score, method.asymptote, method.exponent)
-    found = {"loss_factor": factor, "budget_ratio": variant.budget / baseline.budget}
-    if len({repr(run.record.get("hardware")) for run in (*variant.runs, *baseline.runs)}) > 1:
-        return found | {"speedup": None}
-    before, after = (group.total("tokens") / group.mean(lambda run: run.speed) for group in (baseline, variant))
-    return found | {"speedup": factor * before / after}
-
-
-def _variants(groups: Sequence[RunGroup], baselines: dict[float, RunGroup]) -> dict[str, list[RunGroup]]:
-    """Each change, followed over the scales, under a name that says what it is."""
-    others = [group for group in groups if group not in baselines.values()]
-    growing = differing([group.settings for group in baselines.values()])
-    changed = {key: 0 for g in others for key in differing([g.settings, baselines[g.scale].settings])}
-    keys: list[str] = []
-    # A setting that the baseline itself changes with scale, such as its rate, is the last to tell variants apart.
-    for key in sorted(_by_interest(groups, changed), key=lambda key: key in growing):
-        if not keys or len(_split(others, [*keys, key])) > len(_split(others, keys)):
-            keys.append(key)
-        if all(len({group.scale for group in series}) == len(series) for series in _split(others, keys)):
-            break
-    return {
-        " ".join(f"{k}={brief(series[0].settings.get(k))}" for k in keys): series for series in _split(others, keys)
-    }
-
-
-def _laws(groups: Sequence[RunGroup], baselines: dict[float, RunGroup], method: Method) -> list[dict[str, Any]]:
-    """The baseline's fit, then each variant's, made the same way, with its gates. None is "cannot be said"."""
-
-    def fitted(name: str, series: Sequence[RunGroup]) -> dict[str, Any]:
-        budgets, scores = [group.budget for group in series], [group.score for group in series]
-        law = laws.fit_law(budgets, scores, method.asymptote) if len(set(budgets)) > 1 else None
-        predicted = [{"budget": budget, "score": law(budget)} for budget in method.horizons] if law else []
-        return {"name": name, "budgets": budgets, "scores": scores, "law": law and asdict(law), "predicted": predicted}
-
-    fits, scales = [fitted("baseline", list(baselines.values()))], sorted(method.scales or baselines)
-    for name, series in _variants(groups, baselines).items():
-        fit = fitted(name, series)
-        figures = {group.scale: _speedup(group, baselines[group.scale], method) for group in series}
-        faster = {scale: (found["speedup"] or found["loss_factor"]) > 1 for scale, found in figures.items()}
-        lower = [a["score"] < b["score"] for a, b in zip(fit["predicted"], fits[0]["predicted"], strict=False)]
-        for gate, needed, least, more in (
-            ("gate_1", scales[:2], 2, []),
-            ("gate_2", scales, 2 if method.scales else 4, lower),
-        ):
-            wins = [faster[scale] for scale in needed if scale in faster]
-            complete = len(wins) == len(needed) >= least
-            fit[gate] = all(wins + more) if complete else None if all(wins) else False
-        fits.append(fit)
-    return fits
+    difference = group.score - reference.score
+    p = laws.p_value(group.scores, reference.scores)
+    if p is None:
+        verdict = "noise unknown"
+    elif p > SIGNIFICANCE:
+        verdict = "within noise"
+    elif difference < 0:
+        verdict = "better"
+    else:
+        verdict = "worse"
+    return {"difference": difference, "p": p, "verdict": verdict}
 
 
 def _isoflops(groups: Sequence[RunGroup], method: Method) -> list[dict[str, Any]]:
-    """In a small model the head is much of the work, so runs may have been matched with it or without."""
-    for scales in ([g.scale for g in groups], _scales([g.total("flops") for g in groups], method.scales)):
-        at_one = {scale: [g for g, own in zip(groups, scales, strict=True) if own == scale] for scale in sorted(scales)}
-        if fits := [{"budget": scale, **fit} for scale, same in at_one.items() if (fit := _isoflop(same))]:
-            return fits
-    return []
+    """In a small model the head is much of the work, so runs may have been matched without it or with it."""
+    without_head = [group.scale for group in groups]
+    with_head = scales_of([group.mean_summary("flops") for group in groups], method.scales)
+    return _isoflops_at(groups, without_head) or _isoflops_at(groups, with_head)
 
 
-def _isoflop(groups: Sequence[RunGroup]) -> dict[str, Any] | None:
-    """Over the sizes at one budget, each at its best."""
-    best = [min(same, key=lambda g: g.score) for same in _by(groups, lambda g: g.total("active_parameters"))]
-    if len(best) < 3:
-        return None
-    best.sort(key=lambda group: group.total("active_parameters"))
-    sizes, scores = [group.total("active_parameters") for group in best], [group.score for group in best]
-    parabola, lowest = laws.best_size(sizes, scores)
-    winner = min(best, key=lambda group: group.score)
-    fit = {"sizes": sizes, "scores": scores, "parabola": parabola, "best_size": lowest}
-    return fit | {"best_size_tried": winner.total("active_parameters"), "best_run": winner.runs[0].name}
+def _isoflops_at(groups: Sequence[RunGroup], scales: Sequence[float]) -> list[dict[str, Any]]:
+    fits = []
+    for budget in sorted(set(scales)):
+        peers = [group for group, scale in zip(groups, scales, strict=True) if scale == budget]
+        best_by_size = []
+        for same_size in group_by(peers, _size):
+            best_by_size.append(min(same_size, key=lambda group: group.score))
+        if len(best_by_size) >= 3:  # a parabola needs three points
+            fits.append(_isoflop(budget, sorted(best_by_size, key=_size)))
+    return fits
+
+
+def _isoflop(budget: float, groups: Sequence[RunGroup]) -> dict[str, Any]:
+    sizes = [_size(group) for group in groups]
+    scores = [group.score for group in groups]
+    parabola, best_size = laws.best_size(sizes, scores)
+    winner = min(groups, key=lambda group: group.score)
+    return {
+        "budget": budget,
+        "sizes": sizes,
+        "scores": scores,
+        "parabola": parabola,
+        "best_size": best_size,
+        "best_size_tried": _size(winner),
+        "best_run": winner.name,
+    }
+
+
+def _size(group: RunGroup) -> float:
+    return group.mean_summary("active_parameters")

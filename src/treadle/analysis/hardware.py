@@ -25,30 +25,46 @@ class Hardware:
     """Bytes a rank."""
     peak_flops: float | None
     here: bool
+    """Whether it is this machine."""
     cores: int = 1
     """A rank's."""
 
 
 def this_machine(settings: Settings) -> Hardware:
     device = devices.choose(settings.device)
-    name, memory = devices.describe(device), devices.total_memory(device, settings.ranks)
-    peak, cores = settings.peak_flops or devices.peak_flops(name), max(1, torch.get_num_threads() // settings.ranks)
-    return Hardware(name, settings.ranks, device, memory, peak, here=True, cores=cores)
+    name = devices.describe(device)
+    return Hardware(
+        name=name,
+        ranks=settings.ranks,
+        device=device,
+        memory=devices.total_memory(device, settings.ranks),
+        peak_flops=settings.peak_flops or devices.peak_flops(name),
+        here=True,
+        cores=max(1, torch.get_num_threads() // settings.ranks),
+    )
 
 
 def elsewhere(settings: Settings, description: str, gibibytes: float | None) -> Hardware:
-    """`description` is such as 64xH100."""
-    found = re.fullmatch(r"(?:([1-9]\d{0,5})\s*[X×]\s*)?([A-Z][\w -]*)", description.strip().upper())
-    if not found:
+    """`description` is such as 64xH100. `gibibytes` is each device's memory, if the user gave it."""
+    match = re.fullmatch(r"(?:(?P<count>[1-9]\d{0,5})\s*[X×]\s*)?(?P<name>[A-Z][\w -]*)", description.strip().upper())
+    if not match:
         raise SettingsError(f"--devices {description} is not a count and a name. Write it as 64xH100.")
-    ranks, name = int(found[1] or 1), found[2]
-    memory, full_name = GPUS.get(name, (None, ""))
-    if not (memory := gibibytes or memory):  # type: ignore[assignment]
+    ranks = int(match["count"] or 1)
+    name = match["name"]
+    known_gibibytes, full_name = GPUS.get(name, (None, ""))
+    gibibytes = gibibytes or known_gibibytes
+    if not gibibytes:
         raise SettingsError(
             f"--devices names {name}, which is not one of {', '.join(GPUS)}. "
             "Give its memory with --device-memory GIB, and for the hours its rate with --peak-flops."
         )
     if settings.device not in (None, "cuda") or settings.ranks not in (1, ranks):
         raise SettingsError(f"--devices {description} already says where the run is. Leave out --device and --ranks.")
-    peak = settings.peak_flops or devices.peak_flops(full_name)
-    return Hardware(name, ranks, torch.device("cuda"), int(memory * 2**30), peak, here=False)
+    return Hardware(
+        name=name,
+        ranks=ranks,
+        device=torch.device("cuda"),
+        memory=int(gibibytes * 2**30),
+        peak_flops=settings.peak_flops or devices.peak_flops(full_name),
+        here=False,
+    )

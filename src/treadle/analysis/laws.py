@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-ASYMPTOTE, EXPONENT = 1.6, 0.0941
-"""Marin's, for the Paloma macro loss under the Llama 3 tokenizer."""
+# Marin's fit, for the Paloma macro loss under the Llama 3 tokenizer.
+ASYMPTOTE = 1.6
+EXPONENT = 0.0941
 
 
 @dataclass(frozen=True)
@@ -25,42 +26,50 @@ class Law:
 
 def fit_law(budgets: Sequence[float], losses: Sequence[float], asymptote: float = ASYMPTOTE) -> Law:
     """Least squares of ln(loss - asymptote) on ln(budget)."""
-    slope, intercept = statistics.linear_regression(
-        [math.log(budget) for budget in budgets], [math.log(loss - asymptote) for loss in losses]
-    )
+    log_budgets = [math.log(budget) for budget in budgets]
+    log_losses = [math.log(loss - asymptote) for loss in losses]
+    slope, intercept = statistics.linear_regression(log_budgets, log_losses)
     return Law(math.exp(intercept), -slope, asymptote)
 
 
 def loss_factor(baseline: float, variant: float, asymptote: float = ASYMPTOTE, exponent: float = EXPONENT) -> float:
     """How many times its compute the baseline would need to reach the variant's loss, along a law through its own."""
-    return math.exp(min(math.log((baseline - asymptote) / (variant - asymptote)) / exponent, 700))
+    log_factor = math.log((baseline - asymptote) / (variant - asymptote)) / exponent
+    return math.exp(min(log_factor, 700))  # a float overflows just beyond
 
 
 def best_size(sizes: Sequence[float], losses: Sequence[float]) -> tuple[list[float], float | None]:
     """The parabola of loss in ln(size), highest power first, and its lowest point if that lies among the sizes."""
     a, b, c = np.polyfit(np.log(sizes), losses, 2).tolist()
-    inside = a > 0 and math.log(min(sizes)) <= -b / (2 * a) <= math.log(max(sizes))
-    return [a, b, c], math.exp(-b / (2 * a)) if inside else None
+    parabola = [a, b, c]
+    if a > 0:
+        log_lowest = -b / (2 * a)
+        if math.log(min(sizes)) <= log_lowest <= math.log(max(sizes)):
+            return parabola, math.exp(log_lowest)
+    return parabola, None
 
 
-def chance_of_difference(ours: Sequence[float], theirs: Sequence[float]) -> float | None:
-    """Welch's two-sided p-value. A lone seed borrows the other side's spread; two lone seeds have none."""
+def p_value(ours: Sequence[float], theirs: Sequence[float]) -> float | None:
+    """Of Welch's two-sided t-test. A lone seed borrows the other side's variance; two lone seeds have none."""
     few, many = sorted((ours, theirs), key=len)
     if len(many) < 2:
         return None
-    errors = [statistics.variance(side if len(side) > 1 else many) / len(side) for side in (few, many)]
+    # The variance of each side's mean.
+    variance_many = statistics.variance(many) / len(many)
+    variance_few = statistics.variance(few if len(few) > 1 else many) / len(few)
+    variance = variance_few + variance_many
     difference = abs(statistics.fmean(few) - statistics.fmean(many))
-    if not sum(errors):
+    if variance == 0:
         return 0.0 if difference else 1.0
     freedom = len(many) - 1.0
     if len(few) > 1:
-        freedom = sum(errors) ** 2 / (errors[0] ** 2 / (len(few) - 1) + errors[1] ** 2 / freedom)
+        freedom = variance**2 / (variance_few**2 / (len(few) - 1) + variance_many**2 / freedom)
     # With t = sqrt(freedom) * tan(angle), Student's density is proportional to cos(angle) ** (freedom - 1).
-    edge = math.atan(difference / math.sqrt(sum(errors) * freedom))
+    angle = math.atan(difference / math.sqrt(variance * freedom))
     midpoints = (np.arange(1000) + 0.5) / 1000
 
-    def beyond(start: float) -> float:
+    def area_beyond(start: float) -> float:
         width = math.pi / 2 - start
         return width * float(np.mean(np.cos(start + width * midpoints) ** (freedom - 1)))
 
-    return beyond(edge) / beyond(0.0)
+    return area_beyond(angle) / area_beyond(0.0)

@@ -2,12 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Final
+
+from torch import nn
 
 from treadle.analysis.hardware import BYTES_A_SECOND, GPUS_A_MACHINE, Hardware
-from treadle.analysis.memory import Sizes, rank_memory
+from treadle.analysis.memory import FP32_BYTES, Sizes, rank_memory
 from treadle.errors import SettingsError
 from treadle.job import Job
 from treadle.ops import device as devices
@@ -20,6 +23,7 @@ from treadle.settings.run import ShapedSettings
 USABLE = 0.9
 """Of a GPU's memory. The rest goes to its context, to communication buffers and to gaps between tensors."""
 DEEPEST_PIPELINE = 16
+SCHEDULES: Final = ("1f1b", "zero-bubble", "dualpipe-v")
 UNCOMPILED = 1.1
 """A guess at the price of the schedules under which PyTorch cannot compile the layers."""
 
@@ -40,107 +44,171 @@ class Placement:
     @cached_property
     def microbatches(self) -> tuple[int, int]:
         """Their count and their rows, at the run's largest batch."""
-        s = self.settings
-        largest = max(self.job.stream.size(0), *(rows for _, rows in s.batch_schedule), 1)
-        return self.grid.microbatches(largest, self.micro.rows, fixed=s.micro_rows is not None)
+        scheduled_rows = [rows for _, rows in self.settings.batch_schedule]
+        largest = max(self.job.stream.size(0), *scheduled_rows, 1)
+        return self.grid.microbatches(largest, self.micro.rows, fixed=self.settings.micro_rows is not None)
 
     @cached_property
     def memory(self) -> dict[str, int]:
         """Bytes by use, on the rank that needs most."""
-        ranks = range(0, self.grid.ranks, self.grid.peers)
-        uses = (rank_memory(self.sizes, self.settings, self.grid, self.micro, self.microbatches, r) for r in ranks)
-        return max(uses, key=lambda use: sum(use.values()))
+        by_rank = []
+        for rank in self._pipeline_ranks:
+            by_rank.append(rank_memory(self.sizes, self.settings, self.grid, self.micro, self.microbatches, rank))
+        return max(by_rank, key=lambda uses: sum(uses.values()))
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.memory.values())
 
     @property
     def fits(self) -> bool:
         usable = USABLE if devices.is_accelerator(self.hardware.device) else 1
-        return self.refusal is None and sum(self.memory.values()) <= usable * self.hardware.memory
+        return self.refusal is None and self.peak_bytes <= usable * self.hardware.memory
 
     @property
     def idle_share(self) -> float:
-        return self.grid.idle_share(self.microbatches[0], recompute=self.micro.recompute != "none")
+        count, _ = self.microbatches
+        return self.grid.idle_share(count, recompute=self.micro.recompute != "none")
 
     @cached_property
     def sent(self) -> dict[str, int]:
         """Bytes that the rank with most layers sends in a step, along each axis of the grid."""
-        grid, model, (count, rows) = self.grid, self.job.model, self.microbatches
-        pipeline, replicas, shards, experts = grid.shape
-        rank = max(range(0, grid.ranks, grid.peers), key=self._layers)
-        stacks, held = self.sizes.routed, grid.held(rank)
-        tokens, width = count * rows * self.job.seq_len, model.head().weight.shape[1]
-
-        def summed(copies: int, routed: bool) -> float:
-            values = sum(n for p, n in held.items() if p.requires_grad and (p in stacks) == routed)
-            return 2 * 4 * values * (copies - 1) / copies
-
-        # Weights are gathered for both passes of each microbatch, but in a pipeline only once a step.
-        gathers, sums = (2 * count, count) if pipeline == 1 else (1, 1)
-        sharded = (shards - 1) * sum(n * 4 * (gathers + sums * p.requires_grad) for p, n in held.items())
-        trips = 2 * (3 if self.micro.recompute == "all" else 2)  # there and back, in each pass
-        others = self.sizes.ranks_visited(grid.layout) * (experts - 1) / experts
-        routed = trips * others * tokens * width * self.sizes.value * self._layers(rank)
-        links = min(2, pipeline - 1) * len(grid.stages(0))  # activations go one way, gradients the other
+        rank = max(self._pipeline_ranks, key=self._layers)
+        count, rows = self.microbatches
+        width = self.job.model.head().weight.shape[1]
+        hidden_values = count * rows * self.job.seq_len * width
+        local_sizes = self.grid.held(rank)
         amounts = (
-            links * tokens * width * 4,
-            summed(replicas * experts, False) + summed(replicas, True),
-            sharded,
-            routed,
+            self._sent_between_stages(hidden_values),
+            self._sent_between_replicas(local_sizes),
+            self._sent_between_shards(local_sizes),
+            self._sent_to_experts(hidden_values, self._layers(rank)),
         )
-        return dict(zip(AXES, map(round, amounts), strict=True))
+        return {axis: round(amount) for axis, amount in zip(AXES, amounts, strict=True)}
 
     def seconds(self, flops_a_second: float) -> float:
         """A rough step time, for ranking: the busiest rank's arithmetic, its sends, and its idle time."""
-        grid, (count, rows) = self.grid, self.microbatches
-        layers = max(map(self._layers, range(0, grid.ranks, grid.peers))) / max(1, sum(grid.layers)) or 1
-        passes = (3 if self.micro.recompute == "none" else 4) * (1 if grid.layout.schedule == "1f1b" else UNCOMPILED)
-        flops = passes * self.job.model.flops(self.job.seq_len).attended * layers * count * rows * self.job.seq_len
-        spans = [math.prod(grid.shape[axis:]) for axis in range(len(AXES))]
-        rates = [BYTES_A_SECOND["within" if span <= GPUS_A_MACHINE else "between"] for span in spans]
-        sending = sum(amount / rate for amount, rate in zip(self.sent.values(), rates, strict=True))
-        return (flops / flops_a_second + sending) / (1 - self.idle_share)
+        count, rows = self.microbatches
+        seq_len = self.job.seq_len
+        most_layers = max(self._layers(rank) for rank in self._pipeline_ranks)
+        share_of_model = most_layers / sum(self.grid.layers) if most_layers else 1
+        # A backward pass costs two forward passes.
+        passes: float = 3 if self.micro.recompute == "none" else 4
+        if self.grid.layout.schedule != "1f1b":
+            passes *= UNCOMPILED
+        flops = passes * self.job.model.flops(seq_len).attended * share_of_model * count * rows * seq_len
+
+        send_times = []
+        for index, amount in enumerate(self.sent.values()):
+            ranks_spanned = math.prod(self.grid.shape[index:])
+            link = "within" if ranks_spanned <= GPUS_A_MACHINE else "between"
+            send_times.append(amount / BYTES_A_SECOND[link])
+        return (flops / flops_a_second + sum(send_times)) / (1 - self.idle_share)
+
+    @property
+    def _pipeline_ranks(self) -> range:
+        """One rank for each place in the pipeline. Its peers hold and send as much as it does."""
+        return range(0, self.grid.ranks, self.grid.peers)
 
     def _layers(self, rank: int) -> int:
         return sum(self.grid.layers[stage] for stage in self.grid.stages(rank))
+
+    def _sent_between_stages(self, hidden_values: int) -> int:
+        neighbours = min(2, self.grid.layout.pipeline - 1)  # activations go one way, gradients the other
+        return neighbours * len(self.grid.stages(0)) * hidden_values * FP32_BYTES
+
+    def _sent_between_replicas(self, local_sizes: Mapping[nn.Parameter, int]) -> float:
+        _, replicas, _, expert_ranks = self.grid.shape
+        dense_values = 0
+        routed_values = 0
+        for parameter, size in local_sizes.items():
+            if not parameter.requires_grad:
+                continue
+            if parameter in self.sizes.routed:
+                routed_values += size
+            else:
+                dense_values += size
+        # The ranks of an expert group hold different experts, and a copy each of all the rest.
+        return _all_reduce_bytes(dense_values, replicas * expert_ranks) + _all_reduce_bytes(routed_values, replicas)
+
+    def _sent_between_shards(self, local_sizes: Mapping[nn.Parameter, int]) -> int:
+        count, _ = self.microbatches
+        # Weights are gathered for both passes of each microbatch, but in a pipeline only once a step.
+        if self.grid.layout.pipeline == 1:
+            gathers = 2 * count
+            reductions = count
+        else:
+            gathers = 1
+            reductions = 1
+        values = 0
+        for parameter, size in local_sizes.items():
+            values += size * gathers
+            if parameter.requires_grad:
+                values += size * reductions
+        return (self.grid.layout.shard - 1) * values * FP32_BYTES
+
+    def _sent_to_experts(self, hidden_values: int, layers: int) -> float:
+        layout = self.grid.layout
+        passes = 3 if self.micro.recompute == "all" else 2
+        other_ranks = self.sizes.ranks_visited(layout) * (layout.expert - 1) / layout.expert
+        return 2 * passes * other_ranks * hidden_values * self.sizes.value_bytes * layers  # there and back
+
+
+def _all_reduce_bytes(values: int, ranks: int) -> float:
+    """What each rank of a ring sends."""
+    return 2 * FP32_BYTES * values * (ranks - 1) / ranks
 
 
 def place(job: Job, hardware: Hardware, settings: ShapedSettings, sizes: Sizes | None = None) -> Placement:
     """With the microbatches that `train` would choose there. A layout that cannot work is refused, as it would be."""
     if not hardware.here:
         settings = replace(settings, ranks=hardware.ranks, precision=settings.precision or "bf16")
-    grid, refusal = make_grid(settings, job.model), None
+    if sizes is None:
+        sizes = Sizes(job, hardware.device, settings.precision)
+    grid = make_grid(settings, job.model)
+    refusal = None
     try:
         state = state_bytes(job.model, settings, device=hardware.device)
         micro = choose_microbatching(job.model, settings, hardware.device, hardware.memory, state, hardware.cores)
     except SettingsError as error:
+        # Too little memory is an answer, not an error: plan the leanest microbatches.
         micro = Microbatching(settings.micro_rows or grid.group, recompute=settings.recompute or "all")
         refusal = str(error)
-    return Placement(
-        job, sizes or Sizes(job, hardware.device, settings.precision), hardware, settings, grid, micro, refusal
-    )
+    return Placement(job, sizes, hardware, settings, grid, micro, refusal)
 
 
 def fitting(job: Job, hardware: Hardware, flops_a_second: float) -> list[Placement]:
-    found, sizes = [], Sizes(job, hardware.device, job.settings.precision or "bf16")
-    for layout in _layouts(job, hardware.ranks):
+    """The layouts that fit in memory, the fastest first."""
+    sizes = Sizes(job, hardware.device, job.settings.precision or "bf16")
+    placements = []
+    for layout in _candidate_layouts(job, hardware.ranks):
         settings = replace(job.settings, layout=layout)
         try:
             placement = place(job, hardware, settings, sizes)
-            if not (placement.fits or placement.refusal or settings.recompute):
+            may_recompute = placement.refusal is None and settings.recompute is None
+            if may_recompute and not placement.fits:
                 placement = place(job, hardware, replace(settings, recompute="all"), sizes)
         except SettingsError:
             continue
-        found += [placement] * placement.fits
-    return sorted(found, key=lambda placement: (placement.seconds(flops_a_second), placement.grid.layout.degree))
+        if placement.fits:
+            placements.append(placement)
+    return sorted(placements, key=lambda placement: (placement.seconds(flops_a_second), placement.grid.layout.degree))
 
 
-def _layouts(job: Job, ranks: int) -> Iterator[LayoutSettings]:
+def _candidate_layouts(job: Job, ranks: int) -> Iterator[LayoutSettings]:
     divisors = [n for n in range(1, ranks + 1) if ranks % n == 0]
     for shard, expert, pipeline in itertools.product(divisors, repeat=3):
-        # Shards fill a machine or all that is left: the degrees between rarely win, and would make ranking slow.
-        left = ranks // (expert * pipeline)
-        useful = shard * expert <= GPUS_A_MACHINE or shard == left or pipeline == 1
-        for schedule in ("1f1b", "zero-bubble", "dualpipe-v") if pipeline > 1 else ("1f1b",):
+        if expert > GPUS_A_MACHINE or pipeline > DEEPEST_PIPELINE:
+            continue
+        # In a pipeline, shards stay within a machine or take all the ranks that are left.
+        # The degrees between rarely win, and would make ranking slow.
+        within_machine = shard * expert <= GPUS_A_MACHINE
+        takes_the_rest = shard == ranks // (expert * pipeline)
+        if pipeline > 1 and not within_machine and not takes_the_rest:
+            continue
+        for schedule in SCHEDULES:
+            if pipeline == 1 and schedule != "1f1b":
+                continue
             layout = LayoutSettings(shard=shard, expert=expert, pipeline=pipeline, schedule=schedule)
-            within = useful and expert <= GPUS_A_MACHINE and pipeline <= DEEPEST_PIPELINE
-            if within and find_problem(Grid(layout, ranks, job.model), job.settings) is None:
+            if find_problem(Grid(layout, ranks, job.model), job.settings) is None:
                 yield layout

@@ -1,6 +1,7 @@
 """A rank's memory at the peak of a step. Weights, gradients and state are exact; the rest is a formula."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,6 +20,8 @@ from treadle.parallel.microbatch import Microbatching
 from treadle.settings.layout import LayoutSettings
 from treadle.settings.run import Settings
 
+FP32_BYTES = 4
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -28,44 +31,63 @@ class Sizes:
     device: torch.device
     precision: str | None
 
+    @property
+    def on_accelerator(self) -> bool:
+        return devices.is_accelerator(self.device)
+
     @cached_property
-    def value(self) -> int:
-        """Bytes of a value in the forward pass."""
+    def value_bytes(self) -> int:
+        """Of one value in the forward pass."""
         return devices.compute_dtype(self.device, self.precision).itemsize
 
     @cached_property
     def rules(self) -> dict[nn.Parameter, Rule]:
         """Of the parameters that are trained."""
-        roles, named = specs(self.job.model), self.job.model.named_parameters()
-        return {p: self.job.optimizer.rule(roles[name].role) for name, p in named if p.requires_grad}
+        parameter_specs = specs(self.job.model)
+        rules = {}
+        for name, parameter in self.job.model.named_parameters():
+            if parameter.requires_grad:
+                rules[parameter] = self.job.optimizer.rule(parameter_specs[name].role)
+        return rules
 
     @cached_property
     def routed(self) -> set[nn.Parameter]:
-        roles, named = specs(self.job.model), self.job.model.named_parameters()
-        return {p for name, p in named if roles[name].role is Role.EXPERT and p.ndim == 3}
+        """The stacked weights of the routed experts, each with an expert along its first axis."""
+        parameter_specs = specs(self.job.model)
+        stacks = set()
+        for name, parameter in self.job.model.named_parameters():
+            if parameter_specs[name].role is Role.EXPERT and parameter.ndim == 3:
+                stacks.add(parameter)
+        return stacks
+
+    @cached_property
+    def expert_stack_shape(self) -> torch.Size:
+        return next(iter(self.routed)).shape
 
     @cached_property
     def chosen_experts(self) -> float:
-        resting = self.job.model.parameter_count() - self.job.model.active_parameter_count()
-        return (1 - resting / sum(p.numel() for p in self.routed)) * len(next(iter(self.routed)))
+        """How many experts a token goes to."""
+        inactive = self.job.model.parameter_count() - self.job.model.active_parameter_count()
+        active_share = 1 - inactive / sum(stack.numel() for stack in self.routed)
+        return active_share * self.expert_stack_shape[0]
 
     @cached_property
     def layer_activations(self) -> float:
         """Values that one token leaves in one layer for the backward pass."""
-        model, length, keys = self.job.model, self.job.seq_len, 0.0
-        config = getattr(model, "config", None)
-        # On a CPU, short or windowed causal attention keeps its weights, where other kernels recompute them.
-        if config is not None and hasattr(config, "window") and not devices.is_accelerator(self.device):
-            reaches = [min(config.window(layer) or length, length) for layer in range(config.num_hidden_layers)]
-            kept = [reach for reach in reaches if reach < length or length in BLOCKED_LENGTHS]
-            keys = config.num_attention_heads * sum(reach - reach**2 / (2 * length) + BLOCK / 2 for reach in kept)
-        return (model.activation_size() + keys) / max(1, len(model.blocks()))
+        model = self.job.model
+        return (model.activation_size() + self._saved_attention_probs()) / max(1, len(model.blocks()))
 
     @cached_property
     def layer_casts(self) -> int:
-        """Bytes of the narrow copies of its weights that a layer keeps under autocast. Experts are cast anew."""
-        block = [p for first in self.job.model.blocks()[:1] for p in first.parameters() if p.requires_grad]
-        return self.value * sum(p.numel() for p in block if p not in self.routed) * (self.value < 4)
+        """Bytes of the low-precision copies of its weights that a layer keeps under autocast. Experts are cast anew."""
+        blocks = self.job.model.blocks()
+        if self.value_bytes >= FP32_BYTES or not blocks:
+            return 0
+        values = 0
+        for parameter in blocks[0].parameters():
+            if parameter.requires_grad and parameter not in self.routed:
+                values += parameter.numel()
+        return self.value_bytes * values
 
     def ranks_visited(self, layout: LayoutSettings) -> float:
         """How many ranks of an expert group a token goes to, its own counted, if routing is even."""
@@ -73,75 +95,178 @@ class Sizes:
             return layout.expert
         return layout.expert * (1 - (1 - 1 / layout.expert) ** self.chosen_experts)
 
+    def _saved_attention_probs(self) -> float:
+        """For a token, over all layers. On a CPU, short or windowed causal attention keeps them; others recompute."""
+        config = getattr(self.job.model, "config", None)
+        if config is None or not hasattr(config, "window") or self.on_accelerator:
+            return 0.0
+        seq_len = self.job.seq_len
+        keys_by_layer = []
+        for layer in range(config.num_hidden_layers):
+            window = min(config.window(layer) or seq_len, seq_len)
+            if window < seq_len or seq_len in BLOCKED_LENGTHS:
+                # The mean over a row, whose first tokens see less than a window. Keys come in whole blocks.
+                keys_by_layer.append(window - window**2 / (2 * seq_len) + BLOCK / 2)
+        return config.num_attention_heads * sum(keys_by_layer)
+
 
 def rank_memory(
     sizes: Sizes, settings: Settings, grid: Grid, micro: Microbatching, microbatches: tuple[int, int], rank: int
 ) -> dict[str, int]:
-    """Bytes of tensors on the device, by use."""
-    held = grid.held(rank)
-    trained = {p: sizes.rules[p] for p in held if p in sizes.rules}
-    values = sum(held[p] for p in trained)
-    uses = {
-        "weights": 4 * values + sizes.value * (sum(held.values()) - values),
-        "gradients": 4 * values * micro.workers,
-        "optimizer": 4 * sum(held[p] * len(rule.slots) for p, rule in trained.items()),
-        "ema": 4 * values * (settings.ema is not None),
-    }
-    # Newton-Schulz works on a stack of like matrices, of which it holds about five copies.
-    shapes = Counter((p.shape, held[p]) for p, rule in trained.items() if isinstance(rule, Muon))
-    stack = max((min(n, max(1, STACK_VALUES // s.numel())) * own for (s, own), n in shapes.items()), default=0)
-    if settings.optim.offload and devices.is_accelerator(sizes.device):
-        uses, stack = dict.fromkeys(uses, 0), 0
-        uses |= {"weights": sizes.value * sum(held.values()), "gradients": sizes.value * values}
-    elif settings.optim.offload:  # the host is this device, so masters and sums come on top
-        uses["optimizer"] += 8 * values
-    passes = _passes(sizes, grid, micro, microbatches, rank, held)
+    """Bytes of tensors on the device, by use. `microbatches` is their count and their rows."""
+    local_sizes = grid.held(rank)
+    trained = {parameter: size for parameter, size in local_sizes.items() if parameter in sizes.rules}
+    trained_values = sum(trained.values())
+    frozen_values = sum(local_sizes.values()) - trained_values
+
+    if settings.optim.offload and sizes.on_accelerator:  # the host keeps the rest, and makes the update
+        state = {
+            "weights": sizes.value_bytes * (trained_values + frozen_values),
+            "gradients": sizes.value_bytes * trained_values,
+            "optimizer": 0,
+            "ema": 0,
+        }
+        update = 0
+    else:
+        slot_values = sum(size * len(sizes.rules[parameter].slots) for parameter, size in trained.items())
+        state = {
+            "weights": FP32_BYTES * trained_values + sizes.value_bytes * frozen_values,
+            "gradients": FP32_BYTES * trained_values * micro.workers,
+            "optimizer": FP32_BYTES * slot_values,
+            "ema": 0 if settings.ema is None else FP32_BYTES * trained_values,
+        }
+        if settings.optim.offload:  # the host is this device, so master weights and gradient sums come on top
+            state["optimizer"] += 2 * FP32_BYTES * trained_values
+        update = _muon_bytes(sizes, trained)
+
+    passes = _pass_memory(sizes, grid, micro, microbatches, rank, local_sizes)
     # A GPU reuses the passes' memory for the update. A CPU's heap has it in pieces too small for that.
-    reused = sum(passes.values()) * devices.is_accelerator(sizes.device)
-    return uses | passes | {"update": max(0, stack * (8 + 3 * sizes.value) - reused)}
+    if sizes.on_accelerator:
+        update = max(0, update - sum(passes.values()))
+    return state | passes | {"update": update}
 
 
-def _passes(
+def _muon_bytes(sizes: Sizes, trained: Mapping[nn.Parameter, int]) -> int:
+    """Newton-Schulz works on a stack of like matrices, of which it holds about five copies."""
+    counts: Counter[tuple[torch.Size, int]] = Counter()
+    for parameter, local_size in trained.items():
+        if isinstance(sizes.rules[parameter], Muon):
+            counts[parameter.shape, local_size] += 1
+    largest_stack = 0
+    for (shape, local_size), count in counts.items():
+        most_at_once = max(1, STACK_VALUES // shape.numel())
+        largest_stack = max(largest_stack, min(count, most_at_once) * local_size)
+    return largest_stack * (2 * FP32_BYTES + 3 * sizes.value_bytes)
+
+
+def _pass_memory(
     sizes: Sizes,
     grid: Grid,
     micro: Microbatching,
     microbatches: tuple[int, int],
     rank: int,
-    held: dict[nn.Parameter, int],
+    local_sizes: Mapping[nn.Parameter, int],
 ) -> dict[str, int]:
-    """At the worst of three moments: in the loss, going back through the first layer after it, and at the end."""
-    (count, rows), layout, head = microbatches, grid.layout, sizes.job.model.head()
-    tokens, (vocabulary, width) = rows * sizes.job.seq_len, head.weight.shape
-    arrived = tokens * width * sizes.value * sizes.ranks_visited(layout) * (layout.expert > 1)
-    layer = tokens * sizes.value * sizes.layer_activations + sizes.layer_casts + arrived
-    sorting = 0.0
-    if sizes.routed and devices.is_accelerator(sizes.device):
-        # There each choice of each token that arrives has a row, even if its expert is on another rank.
-        choices, inner = tokens * sizes.chosen_experts, next(iter(sizes.routed)).shape[1:].numel() // width
-        layer += choices * (sizes.ranks_visited(layout) - 1) * 2 * inner * sizes.value
-        sorting = choices * sizes.ranks_visited(layout) * 3 * (width + inner) * sizes.value
-    inputs = tokens * width * 4
-    kept = {"none": layer, "all": inputs, "keep-dispatch": inputs + 2 * arrived}[micro.recompute]
-    # A stage holds a microbatch until it has been through all later stages and back,
-    in_flight = {stage: min(count, layout.stages - stage) for stage in grid.stages(rank)}
-    if layout.schedule == "zero-bubble" and micro.recompute == "none":  # or until its weight gradients are taken
-        in_flight = dict.fromkeys(in_flight, min(count, layout.stages))
-    activations = kept * sum(n * max(1, grid.layers[stage]) for stage, n in in_flight.items())
+    """What the forward and backward passes add, at the worst of three moments."""
+    count, rows = microbatches
+    layout = grid.layout
+    tokens = rows * sizes.job.seq_len
+    layer = _layer_bytes(sizes, layout, tokens)
+    in_flight = _microbatches_in_flight(grid, micro, count, rank)
+
+    if micro.recompute == "none":
+        saved_a_layer = layer.activations
+        backward_work = 0.25 * layer.activations + layer.sorting
+    else:
+        saved_a_layer = layer.inputs
+        if micro.recompute == "keep-dispatch":
+            saved_a_layer += 2 * layer.dispatched
+        backward_work = layer.activations + layer.sorting
+    saved_layers = sum(waiting * max(1, grid.layers[stage]) for stage, waiting in in_flight.items())
+    saved = saved_a_layer * saved_layers
+
     loss = 0
-    if layout.stages - 1 in in_flight:
-        like = torch.empty(1, device="meta" if devices.is_accelerator(sizes.device) else "cpu")
-        logits = min(tokens, next(chunks(like, head)).stop) * vocabulary
-        # The head's gradient is taken with the loss, kept, and scaled into a copy.
-        gradients = 4 * head.weight.numel() * head.weight.requires_grad * (1 + in_flight[layout.stages - 1])
-        loss = logits * (4 + sizes.value) + 3 * inputs + gradients
-    ends = block = stages = 0
-    if layout.shard > 1 and layout.pipeline > 1:  # its stages stay whole for the step, and so do their gradients
-        stages = 2 * 4 * layout.shard * sum(held.values())
-    elif layout.shard > 1:
-        blocks = [4 * layout.shard * sum(held[p] for p in one.parameters()) for one in sizes.job.model.blocks()]
-        ends, block = 4 * layout.shard * sum(held.values()) - sum(blocks), max(blocks)
+    last_stage = layout.stages - 1
+    if last_stage in in_flight:
+        loss = _loss_bytes(sizes, tokens, in_flight[last_stage])
+
+    # Sharded weights that are gathered whole: those outside the blocks, the largest block, or whole stages.
+    ends = 0
+    block = 0
+    stages = 0
+    if layout.shard > 1:
+        gathered_a_value = FP32_BYTES * layout.shard
+        whole = gathered_a_value * sum(local_sizes.values())
+        if layout.pipeline > 1:  # its stages stay whole for the step, and so do their gradients
+            stages = 2 * whole
+        else:
+            blocks = []
+            for module in sizes.job.model.blocks():
+                blocks.append(gathered_a_value * sum(local_sizes[parameter] for parameter in module.parameters()))
+            ends = whole - sum(blocks)
+            block = max(blocks)
+
+    # Each is (activations, loss, gathered weights).
+    in_the_loss = (saved, loss, ends + block)
     # Going back, there are the layer in hand, its gradients, the next one arriving and the last one's leaving.
-    working = layer * (1 if micro.recompute != "none" else 0.25) + sorting
-    moments = [(activations, loss, ends + block), (activations + working, 0, 1.5 * ends + 4 * block), (0, 0, 3 * ends)]
-    activations, loss, gathered = map(round, max(moments, key=sum))
+    in_the_last_layer = (saved + backward_work, 0, 1.5 * ends + 4 * block)
+    at_the_end = (0, 0, 3 * ends)
+    activations, loss, gathered = map(round, max([in_the_loss, in_the_last_layer, at_the_end], key=sum))
     return {"activations": activations * micro.workers, "loss": loss * micro.workers, "gathered": gathered + stages}
+
+
+@dataclass(frozen=True)
+class _LayerBytes:
+    """Of one microbatch in one layer."""
+
+    inputs: float
+    dispatched: float
+    """Tokens that arrive from the ranks of an expert group."""
+    activations: float
+    """All that it keeps for the backward pass, unless it is recomputed."""
+    sorting: float
+    """Temporaries of sorting tokens by expert."""
+
+
+def _layer_bytes(sizes: Sizes, layout: LayoutSettings, tokens: int) -> _LayerBytes:
+    width = sizes.job.model.head().weight.shape[1]
+    ranks_visited = sizes.ranks_visited(layout)
+    dispatched = 0.0
+    if layout.expert > 1:
+        dispatched = tokens * width * sizes.value_bytes * ranks_visited
+    activations = tokens * sizes.value_bytes * sizes.layer_activations + sizes.layer_casts + dispatched
+    sorting = 0.0
+    if sizes.routed and sizes.on_accelerator:
+        # There each choice of each token that arrives has a row, even if its expert is on another rank.
+        choices = tokens * sizes.chosen_experts
+        expert_width = sizes.expert_stack_shape[1:].numel() // width
+        activations += choices * (ranks_visited - 1) * 2 * expert_width * sizes.value_bytes
+        sorting = choices * ranks_visited * 3 * (width + expert_width) * sizes.value_bytes
+    return _LayerBytes(tokens * width * FP32_BYTES, dispatched, activations, sorting)
+
+
+def _microbatches_in_flight(grid: Grid, micro: Microbatching, count: int, rank: int) -> dict[int, int]:
+    """By stage of this rank."""
+    layout = grid.layout
+    in_flight = {}
+    for stage in grid.stages(rank):
+        if layout.schedule == "zero-bubble" and micro.recompute == "none":
+            # A stage holds a microbatch until its weight gradients are taken, which this schedule puts off.
+            in_flight[stage] = min(count, layout.stages)
+        else:
+            # A stage holds a microbatch until it has been through all later stages and back.
+            in_flight[stage] = min(count, layout.stages - stage)
+    return in_flight
+
+
+def _loss_bytes(sizes: Sizes, tokens: int, in_flight: int) -> int:
+    head = sizes.job.model.head()
+    vocab_size, width = head.weight.shape
+    # The size of a chunk depends on the device. A meta tensor stands in for one on an accelerator.
+    hidden = torch.empty(1, device="meta" if sizes.on_accelerator else "cpu")
+    chunk_tokens = min(tokens, next(chunks(hidden, head)).stop)
+    total = chunk_tokens * vocab_size * (FP32_BYTES + sizes.value_bytes)  # the logits
+    total += 3 * tokens * width * FP32_BYTES  # the hidden states and their gradients
+    if head.weight.requires_grad:  # its gradient is taken with the loss, kept, and scaled into a copy
+        total += FP32_BYTES * head.weight.numel() * (1 + in_flight)
+    return total

@@ -1,5 +1,6 @@
-"""`--minutes`: time a few steps here, and choose the length of the run, and for `quick` its depth."""
+"""`--minutes`: time a few steps here, and choose the length of the run, and the depth if the model has that dial."""
 
+import bisect
 import io
 import math
 import tempfile
@@ -21,7 +22,7 @@ from treadle.ops import device as devices
 from treadle.parallel import launch
 from treadle.parallel.choose import check_job
 from treadle.settings.override import override
-from treadle.settings.run import Settings
+from treadle.settings.run import Settings, ShapedSettings
 from treadle.settings.values import flatten
 from treadle.step import Trainer
 
@@ -33,7 +34,9 @@ DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 MOST_TOKENS_PER_PARAMETER = 25
 MOST_PARAMETERS_PER_TOKEN = 10
 """Of the data. A larger model would only learn it by heart sooner."""
-GOOD_EPOCHS, MOST_EPOCHS = 4, 10
+GOOD_EPOCHS = 4
+MOST_EPOCHS = 10
+MOST_STEPS = 2**40
 TRIAL_STEPS = 10_000
 """The length of the run whose steps are timed."""
 
@@ -44,32 +47,31 @@ clock = time.perf_counter
 class Pace:
     """Times on this machine, in seconds."""
 
-    settings: Settings
-    row: float
-    once: float
+    settings: ShapedSettings
+    row_seconds: float
+    fixed_seconds: float
     """Placing the weights, compiling, and the last save."""
     evaluated_rows: int
     parameters: int
     data_tokens: float
 
     def rows(self, steps: int) -> int:
-        return BatchSizes(self.settings.batch_rows or 1, self.settings.batch_schedule).rows_before(steps)
+        return BatchSizes(self.settings.batch_rows, self.settings.batch_schedule).rows_before(steps)
 
     def tokens(self, steps: int) -> int:
-        return self.rows(steps) * (self.settings.seq_len or 1)
+        return self.rows(steps) * self.settings.seq_len
 
     def seconds(self, steps: int) -> float:
-        every = self.settings.eval_every
-        evaluations = -(-steps // every) if every else 1
+        evaluations = 1
+        if self.settings.eval_every:
+            evaluations = math.ceil(steps / self.settings.eval_every)
         # A forward pass is a third of a step.
-        return self.once + self.row * (self.rows(steps) + evaluations * self.evaluated_rows / 3)
+        return self.fixed_seconds + self.row_seconds * (self.rows(steps) + evaluations * self.evaluated_rows / 3)
 
     def steps_in(self, seconds: float) -> int:
-        low, high = 1, 2**40
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (middle, high) if self.seconds(middle) <= seconds else (low, middle)
-        return low
+        """The most steps that fit in this time, and one at least."""
+        fitting = bisect.bisect_right(range(1, MOST_STEPS), seconds, key=self.seconds)
+        return max(1, fitting)
 
 
 def choose_length(settings: Settings, out: Path, build: Build) -> Settings:
@@ -78,13 +80,13 @@ def choose_length(settings: Settings, out: Path, build: Build) -> Settings:
     deadline = clock() + 60 * settings.minutes
     free_depth = DEPTH in flatten(settings) and DEPTH not in settings.given and settings.init is None
     if is_run(out):
-        choice = _stored(out, free_depth)
+        choice = _choice_of_run(out, free_depth)
         notice(f"{out} holds a run of {choice['steps']:,} steps, which keeps its length whatever --minutes says.")
         return override(settings, choice)
     if launch.needs_launcher(settings):
-        choice = _chosen_by_ranks(settings, build, free_depth)
+        choice = _choose_on_ranks(settings, build, free_depth)
     else:
-        choice = _timed(settings, build, free_depth, deadline)
+        choice = _choose_here(settings, build, free_depth, deadline)
     depth = f" at depth {choice[DEPTH]}" if free_depth else ""
     notice(f"{settings.minutes:g} minutes here are {choice['steps']:,} steps{depth}.")
     return override(settings, choice)
@@ -97,65 +99,43 @@ def measure_pace(settings: Settings, build: Build, seconds: float) -> Pace:
     started = clock()
     trainer = Trainer(job)
     trainer.step(0)
-    warm, steps, rows = clock(), 0, 0
-    while not steps or collectives.on_first_rank(lambda: clock() - warm < seconds):
-        # From all over the run, whose windows, loop counts or mixture may change as it goes.
+    warmed_up = clock()
+    steps = 0
+    rows = 0
+    while steps == 0 or collectives.on_first_rank(lambda: clock() - warmed_up < seconds):
         steps += 1
+        # Multiples of the golden ratio spread the steps over the run, whose windows, loops or mixture may change.
         step = int(job.steps * (steps * 0.618034 % 1))
         trainer.step(step)
         rows += job.stream.size(step)
-    first, rest = collectives.on_first_rank(lambda: (warm - started, clock() - warm))
-    evaluated = sum(len(part) for evaluation in job.evaluations for part in evaluation.sets.values())
-    once = 2 * max(0.0, first - rest / steps)
-    data_tokens = job.facts.get("rows", math.inf) * job.seq_len
-    return Pace(job.settings, rest / rows, once, evaluated, job.model.parameter_count(), data_tokens)
+    warmup_seconds, timed_seconds = collectives.on_first_rank(lambda: (warmed_up - started, clock() - warmed_up))
+
+    setup_seconds = max(0.0, warmup_seconds - timed_seconds / steps)
+    evaluated_rows = 0
+    for evaluation in job.evaluations:
+        evaluated_rows += sum(map(len, evaluation.sets.values()))
+    return Pace(
+        settings=job.settings,
+        row_seconds=timed_seconds / rows,
+        fixed_seconds=2 * setup_seconds,  # the last save is taken to cost as much again
+        evaluated_rows=evaluated_rows,
+        parameters=job.model.parameter_count(),
+        data_tokens=job.facts.get("rows", math.inf) * job.seq_len,
+    )
 
 
 def trial_job(settings: Settings, build: Build) -> Job:
     """A job like the run's, for a run whose length is not yet known."""
-    steps = settings.steps or TRIAL_STEPS + (settings.schedule.warmup_steps or 0) + (settings.schedule.decay_steps or 0)
-    # One stage with all the sources, as later stages and a target length would not fit the trial's.
-    weights = {name: int(name in settings.mixture.trained) for name in settings.mixture.named}
-    timeless = {"mixture": {"weights": weights, "stages": {}, "target_tokens": None, "exhausted": "wrap"}}
+    steps = settings.steps
+    if steps is None:
+        steps = TRIAL_STEPS + (settings.schedule.warmup_steps or 0) + (settings.schedule.decay_steps or 0)
+    changes: dict[str, Any] = {"steps": steps}
+    if settings.mixture.weights:
+        # One stage with all the sources, as later stages and a target length would not fit the trial's.
+        weights = {name: 1 if name in settings.mixture.trained else 0 for name in settings.mixture.named}
+        changes["mixture"] = {"weights": weights, "stages": {}, "target_tokens": None, "exhausted": "wrap"}
     with redirect_stderr(io.StringIO()):  # its warnings are about a length that no run will have
-        return build(override(settings, {"steps": steps} | (timeless if settings.mixture.weights else {})))
-
-
-def _timed(settings: Settings, build: Build, free_depth: bool, deadline: float) -> dict[str, Any]:
-    def left() -> float:
-        return collectives.on_first_rank(lambda: deadline - clock())
-
-    choice: dict[str, Any] = {DEPTH: _depth(settings, build, left)} if free_depth else {}
-    pace = measure_pace(override(settings, choice), build, min(30.0, left() / 25))
-    devices.forget_peak_memory(devices.choose(settings.device))
-    steps = pace.steps_in(seconds := left())
-    if pace.seconds(1) > seconds:
-        notice(f"Warning: even one step does not fit in --minutes {settings.minutes:g}.")
-    elif free_depth and (epochs := pace.tokens(steps) / pace.data_tokens) > MOST_EPOCHS:
-        steps = math.ceil(steps * GOOD_EPOCHS / epochs)
-        notice(
-            f"In that time the model would read its data {epochs:,.0f} times and learn it by heart, so the run ends "
-            f"early, after {GOOD_EPOCHS} epochs. Add data, or give --model.depth to use all the time."
-        )
-    return choice | {"steps": steps}
-
-
-def _depth(settings: Settings, build: Build, left: Callable[[], float]) -> int:
-    """The first at which the model can use all the tokens that there is time for, and does not see them too often."""
-    chosen, data_tokens = 0, 0.0
-    for depth in DEPTHS:
-        try:
-            pace = measure_pace(override(settings, {DEPTH: depth}), build, min(1.0, left() / 400))
-        except SettingsError:
-            if not chosen:
-                raise
-            break  # it does not fit in memory
-        chosen, data_tokens, tokens = depth, data_tokens or pace.data_tokens, pace.tokens(pace.steps_in(left()))
-        large_enough = tokens <= min(MOST_TOKENS_PER_PARAMETER * pace.parameters, GOOD_EPOCHS * data_tokens)
-        if large_enough or pace.parameters > MOST_PARAMETERS_PER_TOKEN * data_tokens:
-            break
-        settings = without_data(settings)  # or each depth would learn a vocabulary of its own
-    return chosen
+        return build(override(settings, changes))
 
 
 def without_data(settings: Settings) -> Settings:
@@ -163,20 +143,83 @@ def without_data(settings: Settings) -> Settings:
     return override(settings, {"data": (), "eval_data": (), "mixture.sources": {}})
 
 
-def _chosen_by_ranks(settings: Settings, build: Build, free_depth: bool) -> dict[str, Any]:
+def _seconds_until(deadline: float) -> float:
+    """By the first rank's clock, so that all ranks choose alike."""
+    return collectives.on_first_rank(lambda: deadline - clock())
+
+
+def _choose_here(settings: Settings, build: Build, free_depth: bool, deadline: float) -> dict[str, Any]:
+    choice = {}
+    if free_depth:
+        choice[DEPTH] = _choose_depth(settings, build, deadline)
+    trial_seconds = min(30.0, _seconds_until(deadline) / 25)
+    pace = measure_pace(override(settings, choice), build, trial_seconds)
+    devices.forget_peak_memory(devices.choose(settings.device))
+    seconds = _seconds_until(deadline)
+    steps = pace.steps_in(seconds)
+    if pace.seconds(1) > seconds:
+        notice(f"Warning: even one step does not fit in --minutes {settings.minutes:g}.")
+    elif free_depth:
+        epochs = pace.tokens(steps) / pace.data_tokens
+        if epochs > MOST_EPOCHS:
+            steps = math.ceil(steps * GOOD_EPOCHS / epochs)
+            notice(
+                f"In that time the model would read its data {epochs:,.0f} times and learn it by heart, so the run "
+                f"ends early, after {GOOD_EPOCHS} epochs. Add data, or give --model.depth to use all the time."
+            )
+    choice["steps"] = steps
+    return choice
+
+
+def _choose_depth(settings: Settings, build: Build, deadline: float) -> int:
+    """The first at which the model can use all the tokens that there is time for, and does not see them too often."""
+    chosen = DEPTHS[0]
+    data_tokens = 0.0
+    for depth in DEPTHS:
+        is_first = depth == DEPTHS[0]
+        trial_seconds = min(1.0, _seconds_until(deadline) / 400)
+        try:
+            pace = measure_pace(override(settings, {DEPTH: depth}), build, trial_seconds)
+        except SettingsError:
+            if is_first:
+                raise
+            break  # it does not fit in memory
+        chosen = depth
+        if is_first:
+            data_tokens = pace.data_tokens
+            settings = without_data(settings)  # or each depth would learn a vocabulary of its own
+        tokens = pace.tokens(pace.steps_in(_seconds_until(deadline)))
+        large_enough = tokens <= min(MOST_TOKENS_PER_PARAMETER * pace.parameters, GOOD_EPOCHS * data_tokens)
+        too_large_for_data = pace.parameters > MOST_PARAMETERS_PER_TOKEN * data_tokens
+        if large_enough or too_large_for_data:
+            break
+    return chosen
+
+
+def _choose_on_ranks(settings: Settings, build: Build, free_depth: bool) -> dict[str, Any]:
     """Only the ranks themselves can time their layout. They choose, take one step of a throwaway run, and leave."""
     assert settings.minutes is not None
-    # About what it takes a rank to start, which happens twice.
-    starting = time.time() - psutil.Process().create_time()
-    job = trial_job(settings, build)
-    check_job(job)  # refuses what it can before any process starts
+    # A rank takes about as long to start as this process did. That is paid here, by the trial and by the run.
+    startup_seconds = min(time.time() - psutil.Process().create_time(), 5)
+    minutes = settings.minutes - min(3 * startup_seconds / 60, settings.minutes / 4)
+    check_job(trial_job(settings, build))
     with tempfile.TemporaryDirectory() as scratch:
-        quiet = {"checkpoints": None, "push_to": None, "wandb.project": None, "wandb.entity": None, "save": True}
-        minutes = settings.minutes - min(3 * min(starting, 5) / 60, settings.minutes / 4)
-        launch.launch(override(settings, quiet | {"out": scratch, "stop_after": 1, "minutes": minutes}), "train")
-        return _stored(Path(scratch), free_depth)
+        throwaway = {
+            "minutes": minutes,
+            "stop_after": 1,
+            "out": scratch,
+            "save": True,
+            "checkpoints": None,
+            "push_to": None,
+            "wandb.project": None,
+            "wandb.entity": None,
+        }
+        launch.launch(override(settings, throwaway), "train")
+        return _choice_of_run(Path(scratch), free_depth)
 
 
-def _stored(out: Path, free_depth: bool) -> dict[str, Any]:
-    defined = LoggedRun(out, out.name).settings
-    return {key: defined[key] for key in ("steps", DEPTH)[: 1 + free_depth] if key in defined}
+def _choice_of_run(out: Path, free_depth: bool) -> dict[str, Any]:
+    """What a run that has begun chose."""
+    run_settings = LoggedRun(out, out.name).settings
+    keys = ["steps", DEPTH] if free_depth else ["steps"]
+    return {key: run_settings[key] for key in keys if key in run_settings}

@@ -1,44 +1,79 @@
 """One HTML page about some runs. It loads nothing and has no script, and the template escapes all that users wrote."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib import resources
-from typing import Any
 
 import jinja2
 
+from treadle.analysis.compare import compare
 from treadle.analysis.compare_text import comparison_table, findings
+from treadle.analysis.formatting import brief
+from treadle.analysis.method import Method
 from treadle.analysis.page_charts import PALETTE, sections
-from treadle.analysis.runs import LoggedRun, brief, differing
+from treadle.analysis.runs import LoggedRun, differing
 
 
-def render(runs: Sequence[LoggedRun], comparison: Mapping[str, Any] | None) -> str:
-    """`comparison` is of those that have finished."""
-    kinds = list(dict.fromkeys(run.kind for run in runs))
-    colours = {run: PALETTE[kinds.index(run.kind) % len(PALETTE)] for run in runs}
-    by_name = {run.name: colour for run, colour in colours.items()}
-    header, *rows = comparison_table(comparison) if comparison else [[]]
-    settings = [{k: v for k, v in (run.config | run.settings).items() if k != "out"} for run in runs]
-    unlike = differing(settings)
+def render(runs: Sequence[LoggedRun], method: Method) -> str:
+    """All runs are drawn, and those that have finished are compared."""
+    # Against a baseline an unfinished run is refused, as dropping a bad seed would flatter a change.
+    compared = runs if method.baseline else [run for run in runs if run.status == "done"]
+    comparison = compare(compared, method) if compared else None
+    colours = _colours(runs)
+
+    header: list[str] = []
+    groups = []
+    remarks = []
+    if comparison:
+        colour_by_name = {run.name: colour for run, colour in colours.items()}
+        header, *rows = comparison_table(comparison)
+        for group, cells in zip(comparison["groups"], rows, strict=True):
+            groups.append((colour_by_name[group["runs"][0]], cells))
+        if len(runs) > 1:
+            remarks = findings(comparison)
+
+    unfinished = []
+    samples = []
+    all_settings = []
+    for run in runs:
+        if run.status != "done":
+            unfinished.append((colours[run], run.name, _progress(run)))
+        for text in run.summary.get("epilogue", {}).get("samples", ()):
+            samples.append((run.name, text))
+        settings = run.config | run.settings
+        settings.pop("out", None)
+        all_settings.append(settings)
+
+    differing_keys = differing(all_settings)
+    differing_rows = []
+    for run, settings in zip(runs, all_settings, strict=True):
+        cells = [brief(settings.get(key)) for key in differing_keys]
+        differing_rows.append((colours[run], run.name, cells))
+    shared = {key: brief(value) for key, value in all_settings[0].items() if key not in differing_keys}
+
     template = resources.files("treadle.analysis").joinpath("page.html").read_text(encoding="utf-8")
     return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         title=runs[0].name if len(runs) == 1 else f"{len(runs)} runs",
         header=header,
-        groups=list(zip((by_name[g["runs"][0]] for g in (comparison or {}).get("groups", ())), rows, strict=True)),
-        findings=findings(comparison) if comparison and len(runs) > 1 else [],
-        unfinished=[(colours[run], run.name, _progress(run)) for run in runs if run.status != "done"],
+        groups=groups,
+        findings=remarks,
+        unfinished=unfinished,
         sections=sections(colours, comparison),
-        samples=[(run.name, text) for run in runs for text in run.summary.get("epilogue", {}).get("samples", ())],
-        unlike=unlike,
-        own=[
-            (colours[run], run.name, [brief(s.get(k)) for k in unlike]) for run, s in zip(runs, settings, strict=True)
-        ],
-        shared={key: brief(value) for key, value in settings[0].items() if key not in unlike},
+        samples=samples,
+        differing_keys=differing_keys,
+        differing_rows=differing_rows,
+        shared=shared,
     )
+
+
+def _colours(runs: Sequence[LoggedRun]) -> dict[LoggedRun, str]:
+    """Runs that differ only in their seeds share one."""
+    group_keys = list(dict.fromkeys(run.group_key for run in runs))
+    return {run: PALETTE[group_keys.index(run.group_key) % len(PALETTE)] for run in runs}
 
 
 def _progress(run: LoggedRun) -> str:
-    last = next((line for line in reversed(run.metrics) if line.get("loss") is not None), None)
-    where = (
-        f"step {last['step']:,} of {run.settings.get('steps', 0):,}, loss {last['loss']:.4f}" if last else "no step yet"
-    )
-    return f"{run.status}: {where}"
+    for line in reversed(run.metrics):
+        if line.get("loss") is not None:
+            steps = run.settings.get("steps", 0)
+            return f"{run.status}: step {line['step']:,} of {steps:,}, loss {line['loss']:.4f}"
+    return f"{run.status}: no step yet"

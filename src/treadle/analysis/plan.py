@@ -2,23 +2,24 @@
 
 import copy
 import statistics
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import psutil
+from torch import nn
 
 from treadle.analysis.hardware import Hardware
 from treadle.analysis.layouts import Placement, fitting, place
+from treadle.analysis.memory import FP32_BYTES
 from treadle.data.stream import CyclingStream
 from treadle.errors import InputError
 from treadle.job import Job
 from treadle.models.parameters import initial_values, specs
 from treadle.ops import device as devices
 from treadle.parallel.grid import AXES, expert_stacks
-from treadle.recipes.registry import preset
 from treadle.run.folder import RunFolder
 from treadle.run.record import definition
+from treadle.settings.run import Settings
 from treadle.settings.values import flatten
 from treadle.storage.cache import digest
 
@@ -27,92 +28,143 @@ MB = 2**20
 LIBRARIES_MB = 60
 """Code and buffers of PyTorch that a process first touches when it trains."""
 SHOWN_LAYOUTS = 8
+ASSUMED_PEAK_FLOPS = 1e15
+"""For ranking layouts on a device whose rate is unknown."""
 
 
-def plan(job: Job, hardware: Hardware, mfu: float) -> dict[str, Any]:
-    """On hardware that is not here and with no layout given, it is the plan of the best layout that fits."""
+def plan_job(job: Job, hardware: Hardware, mfu: float, defaults: Settings) -> dict[str, Any]:
+    """On hardware that is not here and with no layout given, it is the plan of the best layout that fits.
+
+    `defaults` are the settings of the job's preset, which tell a default from a derived value.
+    """
     _check_start(job)
-    rate = (hardware.peak_flops or 1e15) * mfu
-    free = not hardware.here and not any(key.startswith("layout.") for key in job.settings.given)
-    ranked = fitting(job, hardware, rate) if free else []
+    flops_a_second = (hardware.peak_flops or ASSUMED_PEAK_FLOPS) * mfu
+    layout_given = any(key.startswith("layout.") for key in job.settings.given)
+    ranked = []
+    layouts = None
+    if not hardware.here and not layout_given:
+        ranked = fitting(job, hardware, flops_a_second)
+        layouts = [_layout_figures(other, ranked[0], flops_a_second) for other in ranked[:SHOWN_LAYOUTS]]
     placement = ranked[0] if ranked else place(job, hardware, job.settings)
+
     work = _work(job)
+    hours = None
+    if hardware.peak_flops:
+        hours = work["flops"] / (flops_a_second * hardware.ranks) / 3600
+    data = None
+    if job.settings.data:
+        data = {key: value for key, value in job.facts.items() if key != "heuristic"}
     return {
         "format_version": FORMAT_VERSION,
         "recipe": job.settings.recipe,
         "fingerprint": digest(definition(job)),
         "parameters": job.model.parameter_count(),
         "active_parameters": job.model.active_parameter_count(),
-        "optimizer_groups": _groups(job),
+        "optimizer_groups": _optimizer_groups(job),
         **work,
-        "rate_curve": [[step + 1, (job.settings.optim.lr or 0) * job.optimizer.factor(step)] for step in _turns(job)],
-        "data": {key: value for key, value in job.facts.items() if key != "heuristic"} if job.settings.data else None,
+        "rate_curve": _rate_curve(job),
+        "data": data,
         "mixture": job.facts.get("mixture"),
         "hardware": {"name": hardware.name, "ranks": hardware.ranks, "memory_mb": hardware.memory / MB},
         "mfu": mfu if hardware.peak_flops else None,
-        "hours": work["flops"] / (rate * hardware.ranks) / 3600 if hardware.peak_flops else None,
-        **_placed(placement),
+        "hours": hours,
+        **_placement_figures(placement),
         **_disk(job),
-        "layouts": [_ranked(other, ranked[0], rate) for other in ranked[:SHOWN_LAYOUTS]] if free else None,
+        "layouts": layouts,
         "warnings": _warnings(job, placement),
-        "settings": _origins(job),
+        "settings": _origins(job, defaults),
         "tensors": _tensors(placement),
     }
 
 
 def _check_start(job: Job) -> None:
-    """The optimizer's own check of the starting weights, on a corner of each."""
-    optimizer, roles, shapes = copy.copy(job.optimizer), specs(job.model), dict(job.model.named_parameters())
-    fresh = {name: spec.init for name, spec in roles.items() if name not in job.weights and shapes[name].requires_grad}
-    corners = {
-        name: initial_values(init, (8, 8), 0, name) for name, init in fresh.items() if init and shapes[name].ndim > 1
-    }
-    optimizer.bind(corners, roles)
+    """The optimizer's own check of the starting weights, on a small stand-in for each freshly initialised matrix."""
+    parameter_specs = specs(job.model)
+    parameters = dict(job.model.named_parameters())
+    stand_ins = {}
+    for name, spec in parameter_specs.items():
+        if name in job.weights or spec.init is None:
+            continue
+        if parameters[name].requires_grad and parameters[name].ndim > 1:
+            stand_ins[name] = initial_values(spec.init, (8, 8), 0, name)
+    optimizer = copy.copy(job.optimizer)
+    optimizer.bind(stand_ins, parameter_specs)
     optimizer.check_start()
 
 
-def _spread(steps: int, count: int) -> Sequence[int]:
+def _evenly_spaced(steps: int, count: int) -> list[int]:
+    """At most `count` steps, from the first to the last."""
     return sorted({(steps - 1) * n // (count - 1) for n in range(count)})
 
 
-def _turns(job: Job) -> Sequence[int]:
-    """Steps that show the schedule's shape."""
+def _rate_curve(job: Job) -> list[list[float]]:
+    """Pairs of step (from 1) and learning rate, enough to show the schedule's shape."""
     schedule = job.optimizer.schedule
-    corners = (schedule.warmup_steps or 0, job.steps - (schedule.decay_steps or 0))
-    return sorted({*_spread(job.steps, 41), *(step for step in corners if step < job.steps)})
+    steps = set(_evenly_spaced(job.steps, 41))
+    warmup_end = schedule.warmup_steps or 0
+    decay_start = job.steps - (schedule.decay_steps or 0)
+    for step in (warmup_end, decay_start):
+        if step < job.steps:
+            steps.add(step)
+    peak = job.settings.optim.lr or 0
+    return [[step + 1, peak * job.optimizer.factor(step)] for step in sorted(steps)]
 
 
 def _work(job: Job) -> dict[str, Any]:
-    stream, model = job.stream, job.model
-    rows = stream.first_row(job.steps) if isinstance(stream, CyclingStream) else sum(map(stream.size, range(job.steps)))
-    # Packed rows hold some padding, which a sample shows.
-    sample = [stream.rows(step, 0, min(4, stream.size(step))) for step in _spread(job.steps, 16)]
-    taken = sum(min(4, stream.size(step)) for step in _spread(job.steps, 16))
-    tokens = round(rows * sum(batch.real_tokens() for batch in sample) / taken)
-    loops = [stream.describe(step).get("loops") for step in _spread(job.steps, 200 if model.looped else 2)]
-    costs = {count: model.flops(job.seq_len, count) for count in set(loops)}
-    nominal, attended = (
-        3 * tokens * statistics.fmean(kind) for kind in zip(*map(costs.__getitem__, loops), strict=True)
-    )
+    tokens = _real_tokens(job)
+    # A looped model's cost follows each step's loop count.
+    sampled_steps = _evenly_spaced(job.steps, 200 if job.model.looped else 2)
+    loop_counts = [job.stream.describe(step).get("loops") for step in sampled_steps]
+    costs = {loops: job.model.flops(job.seq_len, loops) for loops in set(loop_counts)}
+    # Forward and backward together cost three forward passes.
+    nominal = 3 * tokens * statistics.fmean(costs[loops].nominal for loops in loop_counts)
+    attended = 3 * tokens * statistics.fmean(costs[loops].attended for loops in loop_counts)
+    head_flops = 6 * job.model.head().weight.numel() * tokens
     return {
-        **{"steps": job.steps, "batch_rows": job.settings.batch_rows, "seq_len": job.seq_len, "tokens": tokens},
-        **{"flops": nominal, "flops_attended": attended, "budget": nominal - 6 * model.head().weight.numel() * tokens},
+        "steps": job.steps,
+        "batch_rows": job.settings.batch_rows,
+        "seq_len": job.seq_len,
+        "tokens": tokens,
+        "flops": nominal,
+        "flops_attended": attended,
+        "budget": nominal - head_flops,
     }
 
 
-def _groups(job: Job) -> dict[str, dict[str, Any]]:
+def _real_tokens(job: Job) -> int:
+    """Of the whole run. Packed rows hold some padding, so this is estimated from a sample of them."""
+    stream = job.stream
+    if isinstance(stream, CyclingStream):
+        rows = stream.first_row(job.steps)
+    else:
+        rows = sum(stream.size(step) for step in range(job.steps))
+    sampled_rows = 0
+    sampled_tokens = 0
+    for step in _evenly_spaced(job.steps, 16):
+        count = min(4, stream.size(step))
+        sampled_rows += count
+        sampled_tokens += stream.rows(step, 0, count).real_tokens()
+    return round(rows * sampled_tokens / sampled_rows)
+
+
+def _optimizer_groups(job: Job) -> dict[str, dict[str, Any]]:
+    parameter_specs = specs(job.model)
     groups: dict[str, dict[str, Any]] = {}
-    roles, optimizer = specs(job.model), job.optimizer
     for name, parameter in job.model.named_parameters():
-        role = roles[name].role
-        rule = {"rule": type(optimizer.rule(role)).__name__, "lr": optimizer.peak_rate(role)}
-        key, how = (role.value, rule) if parameter.requires_grad else ("frozen", {})
-        groups.setdefault(key, {"parameters": 0, **how})["parameters"] += parameter.numel()
+        if parameter.requires_grad:
+            role = parameter_specs[name].role
+            rule = type(job.optimizer.rule(role)).__name__
+            group = groups.setdefault(role.value, {"parameters": 0, "rule": rule, "lr": job.optimizer.peak_rate(role)})
+        else:
+            group = groups.setdefault("frozen", {"parameters": 0})
+        group["parameters"] += parameter.numel()
     return groups
 
 
-def _placed(placement: Placement) -> dict[str, Any]:
-    grid, (count, rows), memory = placement.grid, placement.microbatches, dict(placement.memory)
+def _placement_figures(placement: Placement) -> dict[str, Any]:
+    grid = placement.grid
+    count, rows = placement.microbatches
+    memory = dict(placement.memory)
     if not devices.is_accelerator(placement.hardware.device):
         # A CPU run reports all that is resident. This process has already loaded what that one would.
         memory["process"] = psutil.Process().memory_info().rss + LIBRARIES_MB * MB
@@ -134,65 +186,108 @@ def _placed(placement: Placement) -> dict[str, Any]:
 
 
 def _disk(job: Job) -> dict[str, Any]:
-    s, roles, borrowed = job.settings, specs(job.model), job.model.borrowed()
-    weights = {name: p for name, p in job.model.named_parameters() if name not in borrowed}
-    trained = {name: p for name, p in weights.items() if p.requires_grad}
-    model = 4 * sum(p.numel() for p in weights.values())
-    slots = {name: len(job.optimizer.rule(roles[name].role).slots) + (s.ema is not None) for name in trained}
-    checkpoint = model + 4 * sum(p.numel() * slots[name] for name, p in trained.items())
-    for_good = len([step for step in s.keep_steps if step < job.steps]) + s.tracks_best
-    for_good += (job.steps - 1) // s.keep_every if s.keep_every else 0
-    kept = min(job.steps, for_good + s.keep_last + 1)  # the oldest goes only once the newest is whole
-    return {"checkpoint_bytes": checkpoint, "checkpoints_at_once": kept, "disk_bytes": kept * checkpoint + model}
+    parameter_specs = specs(job.model)
+    borrowed = job.model.borrowed()
+    model_bytes = 0
+    state_bytes = 0
+    for name, parameter in job.model.named_parameters():
+        if name in borrowed:
+            continue
+        size = FP32_BYTES * parameter.numel()
+        model_bytes += size
+        if parameter.requires_grad:
+            state_bytes += size * len(job.optimizer.rule(parameter_specs[name].role).slots)
+            if job.settings.ema is not None:
+                state_bytes += size
+    checkpoint_bytes = model_bytes + state_bytes
+    checkpoints = _most_checkpoints_at_once(job)
+    return {
+        "checkpoint_bytes": checkpoint_bytes,
+        "checkpoints_at_once": checkpoints,
+        "disk_bytes": checkpoints * checkpoint_bytes + model_bytes,
+    }
 
 
-def _ranked(placement: Placement, best: Placement, rate: float) -> dict[str, Any]:
-    flags = placement.grid.flags().split()[2:]
+def _most_checkpoints_at_once(job: Job) -> int:
+    settings = job.settings
+    count = settings.keep_last + 1  # the oldest goes only once the newest is whole
+    count += len([step for step in settings.keep_steps if step < job.steps])
+    if settings.keep_every:
+        count += (job.steps - 1) // settings.keep_every
+    if settings.tracks_best:
+        count += 1
+    return min(count, job.steps)
+
+
+def _layout_figures(placement: Placement, best: Placement, flops_a_second: float) -> dict[str, Any]:
+    flags = placement.grid.flags().split()[2:]  # without --ranks N
     if placement.settings.recompute != placement.job.settings.recompute:
         flags += ["--recompute", placement.micro.recompute]
     return {
         "flags": flags,
-        "relative_time": placement.seconds(rate) / best.seconds(rate),
-        "peak_memory_mb": sum(placement.memory.values()) / MB,
+        "relative_time": placement.seconds(flops_a_second) / best.seconds(flops_a_second),
+        "peak_memory_mb": placement.peak_bytes / MB,
         "idle_share": placement.idle_share,
         "bytes_sent_per_step": sum(placement.sent.values()),
     }
 
 
 def _warnings(job: Job, placement: Placement) -> list[str]:
-    found = [job.facts.get("heuristic", {}).get("warning"), placement.refusal]
+    warnings = []
+    heuristic = job.facts.get("heuristic", {})
+    if heuristic.get("warning"):
+        warnings.append(heuristic["warning"])
+    if placement.refusal:
+        warnings.append(placement.refusal)
     if not placement.fits and placement.micro.recompute == "none":
-        lean = place(job, placement.hardware, replace(job.settings, recompute="all"))
-        found.append(f"With --recompute all it fits, in {sum(lean.memory.values()) / 2**30:.1f} GiB." * lean.fits)
+        recomputing = place(job, placement.hardware, replace(job.settings, recompute="all"))
+        if recomputing.fits:
+            warnings.append(f"With --recompute all it fits, in {recomputing.peak_bytes / 2**30:.1f} GiB.")
     try:
         RunFolder(job.settings.run_folder, job).check()
     except InputError as error:
-        found.append(f"train would refuse: {error}")
-    return [warning for warning in found if warning]
+        warnings.append(f"train would refuse: {error}")
+    return warnings
 
 
-def _origins(job: Job) -> dict[str, dict[str, Any]]:
-    defaults, fitted = flatten(preset(job.settings.recipe)), job.facts.get("heuristic", {}).get("derived", ())
-
-    def origin(key: str, value: object) -> str:
+def _origins(job: Job, defaults: Settings) -> dict[str, dict[str, Any]]:
+    """Each setting's value, and where it came from."""
+    default_values = flatten(defaults)
+    from_heuristic = job.facts.get("heuristic", {}).get("derived", ())
+    origins = {}
+    for key, value in flatten(job.settings).items():
         if key in job.settings.given:
-            return "user"
-        return "heuristic" if key in fitted else "default" if value == defaults.get(key) else "derived"
-
-    return {key: {"value": value, "from": origin(key, value)} for key, value in flatten(job.settings).items()}
+            origin = "user"
+        elif key in from_heuristic:
+            origin = "heuristic"
+        elif value == default_values.get(key):
+            origin = "default"
+        else:
+            origin = "derived"
+        origins[key] = {"value": value, "from": origin}
+    return origins
 
 
 def _tensors(placement: Placement) -> dict[str, dict[str, Any]]:
     """Each parameter's shape, the stages that use it, and the axes of the grid over which its rows are split."""
-    grid, model = placement.grid, placement.job.model
-    stacks, whole = expert_stacks(model), grid.never_sharded()
-    stages = [{p for module in grid.modules(n) for p in module.parameters()} for n in range(grid.layout.stages)]
-    return {
-        name: {
-            "shape": list(p.shape),
-            "stages": [stage for stage, used in enumerate(stages) if p in used],
-            "split_over": ["expert"] * (p in stacks and grid.layout.expert > 1)
-            + ["shard"] * (p not in whole and grid.layout.shard > 1),
-        }
-        for name, p in model.named_parameters()
-    }
+    grid = placement.grid
+    model = placement.job.model
+    stacks = expert_stacks(model)
+    never_sharded = grid.never_sharded()
+    parameters_by_stage = []
+    for stage in range(grid.layout.stages):
+        used: set[nn.Parameter] = set()
+        for module in grid.modules(stage):
+            used.update(module.parameters())
+        parameters_by_stage.append(used)
+
+    tensors = {}
+    for name, parameter in model.named_parameters():
+        split_over = []
+        if grid.layout.expert > 1 and parameter in stacks:
+            split_over.append("expert")
+        if grid.layout.shard > 1 and parameter not in never_sharded:
+            split_over.append("shard")
+        stages = [stage for stage, used in enumerate(parameters_by_stage) if parameter in used]
+        tensors[name] = {"shape": list(parameter.shape), "stages": stages, "split_over": split_over}
+    return tensors

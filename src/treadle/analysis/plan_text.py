@@ -1,116 +1,153 @@
 """A plan, to be read at a glance."""
 
 import bisect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from treadle.analysis.compare_text import aligned
-from treadle.analysis.runs import brief
+from treadle.analysis.formatting import aligned, brief, counted, in_bytes
 
 _BARS = "▁▂▃▄▅▆▇█"
-_FEW = 8
-"""Of a mixture's components."""
+_CURVE_BARS = 41
+_SHOWN_COMPONENTS = 8
+"""Of a mixture, without --verbose."""
+
+Row = tuple[str, str]
+"""A label and its text."""
 
 
 def plan_text(plan: Mapping[str, Any], verbose: bool) -> str:
-    rows = [*_run(plan), *_data(plan, verbose), *_machine(plan)]
-    parts = [aligned([[label, text] for label, text in rows if text])]
+    rows = [*_run_rows(plan), *_data_rows(plan, verbose), *_machine_rows(plan)]
+    parts = [aligned(rows)]
     if plan["layouts"]:
-        table = [["time", "memory", "idle", "sent", "layouts that fit, the best first"]]
-        for layout in plan["layouts"]:
-            figures = [f"{layout['relative_time']:.2f}", _bytes(layout["peak_memory_mb"] * 2**20)]
-            figures += [f"{layout['idle_share']:.0%}", _bytes(layout["bytes_sent_per_step"])]
-            table.append([*figures, " ".join(layout["flags"]) or "a whole copy on each rank"])
-        parts += [aligned(table), plan["command"]]
+        parts.append(_layouts_table(plan["layouts"]))
+        parts.append(plan["command"])
     elif plan["layouts"] is not None:
         parts.append("No layout fits. Add devices, or lower --seq-len.")
     if verbose:
-        parts.append(aligned([[key, brief(s["value"]), s["from"]] for key, s in plan["settings"].items()]))
-        parts.append(aligned([_tensor(name, tensor) for name, tensor in plan["tensors"].items()]))
+        settings = [[key, brief(setting["value"]), setting["from"]] for key, setting in plan["settings"].items()]
+        tensors = [_tensor_cells(name, tensor) for name, tensor in plan["tensors"].items()]
+        parts += [aligned(settings), aligned(tensors)]
     return "\n\n".join([*parts, *plan["warnings"]])
 
 
-def _run(plan: Mapping[str, Any]) -> list[tuple[str, str]]:
-    active = plan["active_parameters"]
-    rows = [
-        ("Run", f"{plan['recipe']}, fingerprint {plan['fingerprint'][:12]}"),
-        ("Model", f"{plan['parameters']:,} parameters" + f", {active:,} active" * (active != plan["parameters"])),
-    ]
+def _run_rows(plan: Mapping[str, Any]) -> list[Row]:
+    size = f"{plan['parameters']:,} parameters"
+    if plan["active_parameters"] != plan["parameters"]:
+        size += f", {plan['active_parameters']:,} active"
+    rows = [("Run", f"{plan['recipe']}, fingerprint {plan['fingerprint'][:12]}"), ("Model", size)]
     for role, group in plan["optimizer_groups"].items():
-        rule = f" by {group['rule']} at {group['lr']:.3g}" if "rule" in group else ""
-        rows.append((f"  {role}", f"{group['parameters']:,}{rule}"))
-    steps, rates = zip(*plan["rate_curve"], strict=True)
-    evenly = [rates[bisect.bisect_left(steps, steps[-1] * n / 40)] for n in range(41)]
-    curve = "".join(_BARS[round(7 * rate / (max(rates) or 1))] for rate in evenly)
-    batch = f"{_count(plan['batch_rows'], 'row')} of {plan['seq_len']:,}"
-    length = f"{_count(plan['steps'], 'step')} of {batch}: {plan['tokens']:,} tokens"
+        text = f"{group['parameters']:,}"
+        if "rule" in group:
+            text += f" by {group['rule']} at {group['lr']:.3g}"
+        rows.append((f"  {role}", text))
+    batch = f"{counted(plan['batch_rows'], 'row')} of {plan['seq_len']:,}"
+    rows.append(("Length", f"{counted(plan['steps'], 'step')} of {batch}: {plan['tokens']:,} tokens"))
     flops = f"{plan['flops']:.3g} nominal, {plan['flops_attended']:.3g} attended, {plan['budget']:.3g} without the head"
-    return [
-        *rows,
-        ("Length", length),
-        ("FLOPs", flops),
-        ("Rate", f"{curve} peak {max(rates):.3g}, last {rates[-1]:.3g}"),
-    ]
-
-
-def _data(plan: Mapping[str, Any], verbose: bool) -> list[tuple[str, str]]:
-    data, mixture = plan["data"], plan["mixture"]
-    rows = [
-        ("Data", "none read" if data is None else f"{data.get('rows', 0):,} rows, {data.get('epochs', 0):.3g} epochs")
-    ]
-    if mixture:
-        starts = ", ".join(f"{stage['first_step']:,}" for stage in mixture["stages"])
-        rows.append(("Mixture", f"blocks of {mixture['block_rows']:,} rows; stages begin after step {starts}"))
-        largest = sorted(mixture["components"].items(), key=lambda item: -item[1]["tokens"])
-        for name, figures in largest if verbose else largest[:_FEW]:
-            counts = ", then ".join(str(stage["rows_per_block"][name]) for stage in mixture["stages"])
-            epochs = f", {figures['epochs']:.3g} epochs" if "epochs" in figures else ""
-            rows.append((f"  {name}", f"{counts} rows a block; {figures['tokens']:,} tokens{epochs}"))
-        rows.append(("", f"and {len(largest) - _FEW} more" * (len(largest) > _FEW and not verbose)))
+    rows.append(("FLOPs", flops))
+    rows.append(("Rate", _rate_curve(plan["rate_curve"])))
     return rows
 
 
-def _machine(plan: Mapping[str, Any]) -> list[tuple[str, str]]:
-    hardware, peak = plan["hardware"], _bytes(plan["peak_memory_mb"] * 2**20)
+def _rate_curve(points: Sequence[Sequence[float]]) -> str:
+    steps, rates = zip(*points, strict=True)
+    peak = max(rates)
+    bars = ""
+    for n in range(_CURVE_BARS):
+        step = steps[-1] * n / (_CURVE_BARS - 1)
+        rate = rates[bisect.bisect_left(steps, step)]
+        height = round((len(_BARS) - 1) * rate / peak) if peak else 0
+        bars += _BARS[height]
+    return f"{bars} peak {peak:.3g}, last {rates[-1]:.3g}"
+
+
+def _data_rows(plan: Mapping[str, Any], verbose: bool) -> list[Row]:
+    data = plan["data"]
+    if data is None:
+        rows = [("Data", "none read")]
+    else:
+        rows = [("Data", f"{data.get('rows', 0):,} rows, {data.get('epochs', 0):.3g} epochs")]
+    if plan["mixture"]:
+        rows += _mixture_rows(plan["mixture"], verbose)
+    return rows
+
+
+def _mixture_rows(mixture: Mapping[str, Any], verbose: bool) -> list[Row]:
+    starts = ", ".join(f"{stage['first_step']:,}" for stage in mixture["stages"])
+    rows = [("Mixture", f"blocks of {mixture['block_rows']:,} rows; stages begin after step {starts}")]
+    largest_first = sorted(mixture["components"].items(), key=lambda item: -item[1]["tokens"])
+    shown = largest_first if verbose else largest_first[:_SHOWN_COMPONENTS]
+    for name, figures in shown:
+        counts = ", then ".join(str(stage["rows_per_block"][name]) for stage in mixture["stages"])
+        text = f"{counts} rows a block; {figures['tokens']:,} tokens"
+        if "epochs" in figures:
+            text += f", {figures['epochs']:.3g} epochs"
+        rows.append((f"  {name}", text))
+    if len(shown) < len(largest_first):
+        rows.append(("", f"and {len(largest_first) - len(shown)} more"))
+    return rows
+
+
+def _machine_rows(plan: Mapping[str, Any]) -> list[Row]:
+    hardware = plan["hardware"]
+    machines = f"{hardware['ranks']} x {hardware['name']}"
     grid = " x ".join(f"{axis} {size}" for axis, size in plan["grid"].items() if size > 1)
-    pipeline = f"{plan['schedule']}, idle {plan['idle_share']:.1%}; layers {brief(plan['layers_per_stage'])}"
-    micro = f"{plan['microbatches']} of {_count(plan['micro_rows'], 'row')} on a rank"
-    micro += f", {plan['workers']} at a time" * (plan["workers"] > 1) + f"; recompute {plan['recompute']}"
-    disk = f"{_bytes(plan['disk_bytes'])} at most; a checkpoint is {_bytes(plan['checkpoint_bytes'])}"
-    time = "add --time to measure it here"
+    if grid:
+        machines += f": {grid}"
+    rows = [("Hardware", machines)]
+
+    if plan["schedule"]:
+        layers = brief(plan["layers_per_stage"])
+        rows.append(("Pipeline", f"{plan['schedule']}, idle {plan['idle_share']:.1%}; layers {layers}"))
+
+    microbatches = f"{plan['microbatches']} of {counted(plan['micro_rows'], 'row')} on a rank"
+    if plan["workers"] > 1:
+        microbatches += f", {plan['workers']} at a time"
+    rows.append(("Microbatches", f"{microbatches}; recompute {plan['recompute']}"))
+
+    needed = in_bytes(plan["peak_memory_mb"] * 2**20)
+    available = in_bytes(hardware["memory_mb"] * 2**20)
+    verdict = "fits" if plan["fits"] else "DOES NOT FIT"
+    rows.append(("Memory", f"{needed} of {available} a rank: {verdict}"))
+    rows.append(("", _breakdown(plan["memory_bytes"])))
+    if plan["bytes_sent_per_step"]:
+        rows.append(("Sent a step", _breakdown(plan["bytes_sent_by_axis"])))
+    disk = f"{in_bytes(plan['disk_bytes'])} at most; a checkpoint is {in_bytes(plan['checkpoint_bytes'])}"
+    rows.append(("Disk", disk))
+    rows.append(("Time", _duration(plan)))
+    return rows
+
+
+def _duration(plan: Mapping[str, Any]) -> str:
     if "seconds" in plan:
-        time = f"{timedelta(seconds=round(plan['seconds']))}, from a few steps timed here"
-    elif plan["hours"] is not None:
-        time = f"{plan['hours']:,.{1 if plan['hours'] >= 1 else 3}f} hours at a nominal MFU of {plan['mfu']:.1%}"
-    return [
-        ("Hardware", f"{hardware['ranks']} x {hardware['name']}" + f": {grid}" * bool(grid)),
-        ("Pipeline", pipeline if plan["schedule"] else ""),
-        ("Microbatches", micro),
-        (
-            "Memory",
-            f"{peak} of {_bytes(hardware['memory_mb'] * 2**20)} a rank: {'fits' if plan['fits'] else 'DOES NOT FIT'}",
-        ),
-        ("", _parts(plan["memory_bytes"])),
-        ("Sent a step", _parts(plan["bytes_sent_by_axis"])),
-        ("Disk", disk),
-        ("Time", time),
-    ]
+        return f"{timedelta(seconds=round(plan['seconds']))}, from a few steps timed here"
+    if plan["hours"] is None:
+        return "add --time to measure it here"
+    decimals = 1 if plan["hours"] >= 1 else 3
+    return f"{plan['hours']:,.{decimals}f} hours at a nominal MFU of {plan['mfu']:.1%}"
 
 
-def _tensor(name: str, tensor: Mapping[str, Any]) -> list[str]:
-    split = f"split over {' and '.join(tensor['split_over'])}" if tensor["split_over"] else "whole"
-    return [name, "x".join(map(str, tensor["shape"])), f"stage {brief(tensor['stages'])}", split]
+def _layouts_table(layouts: Sequence[Mapping[str, Any]]) -> str:
+    table = [["time", "memory", "idle", "sent", "layouts that fit, the best first"]]
+    for layout in layouts:
+        cells = [
+            f"{layout['relative_time']:.2f}",
+            in_bytes(layout["peak_memory_mb"] * 2**20),
+            f"{layout['idle_share']:.0%}",
+            in_bytes(layout["bytes_sent_per_step"]),
+            " ".join(layout["flags"]) or "a whole copy on each rank",
+        ]
+        table.append(cells)
+    return aligned(table)
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+def _tensor_cells(name: str, tensor: Mapping[str, Any]) -> list[str]:
+    shape = "x".join(map(str, tensor["shape"]))
+    split = "whole"
+    if tensor["split_over"]:
+        split = f"split over {' and '.join(tensor['split_over'])}"
+    return [name, shape, f"stage {brief(tensor['stages'])}", split]
 
 
-def _parts(amounts: Mapping[str, int]) -> str:
-    return ", ".join(f"{name} {_bytes(amount)}" for name, amount in amounts.items() if amount)
-
-
-def _bytes(amount: float) -> str:
-    power = min(4, max(1, (int(amount).bit_length() - 1) // 10))
-    return f"{amount / 1024**power:,.1f} {' KMGT'[power]}iB"
+def _breakdown(amounts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {in_bytes(amount)}" for name, amount in amounts.items() if amount)

@@ -1,27 +1,116 @@
 """The command line: a module for each command, which parses, calls and prints. torch is imported only after parsing."""
 
-import importlib
 import os
 import sys
+from collections.abc import Callable
+from typing import NamedTuple
 
 from treadle import __version__
 from treadle.errors import SettingsError, TreadleError, notice, suggestion
 from treadle.parallel.failure import fail
 
+
+class Command(NamedTuple):
+    run: Callable[[list[str]], None]
+    """Takes the words after the command's name."""
+    summary: str
+
+
+# Each imports its module only when it runs, so that `treadle --help` need not load tyro, numpy and the recipes.
+
+
+def _train(words: list[str]) -> None:
+    from treadle.cli.train import main
+
+    main(words)
+
+
+def _sample(words: list[str]) -> None:
+    from treadle.cli.sample import main
+
+    main(words)
+
+
+def _chat(words: list[str]) -> None:
+    from treadle.cli.chat import main
+
+    main(words)
+
+
+def _eval(words: list[str]) -> None:
+    from treadle.cli.eval import main
+
+    main(words)
+
+
+def _score(words: list[str]) -> None:
+    from treadle.cli.score import main
+
+    main(words)
+
+
+def _data(words: list[str]) -> None:
+    from treadle.cli.data import main
+
+    main(words)
+
+
+def _export(words: list[str]) -> None:
+    from treadle.cli.export import main
+
+    main(words)
+
+
+def _plan(words: list[str]) -> None:
+    from treadle.cli.plan import main
+
+    main(words)
+
+
+def _check(words: list[str]) -> None:
+    from treadle.cli.check import main
+
+    main(words)
+
+
+def _bench(words: list[str]) -> None:
+    from treadle.cli.bench import main
+
+    main(words)
+
+
+def _sweep(words: list[str]) -> None:
+    from treadle.cli.sweep import main
+
+    main(words)
+
+
+def _compare(words: list[str]) -> None:
+    from treadle.cli.compare import main
+
+    main(words)
+
+
+def _report(words: list[str]) -> None:
+    from treadle.cli.report import main
+
+    main(words)
+
+
 COMMANDS = {
-    "train": "Train a model. The same command again resumes.",
-    "sample": "Continue a prompt.",
-    "chat": "Talk to a fine-tuned model.",
-    "eval": "Loss and bits per byte, or accuracy, over a data set.",
-    "score": "Log-probabilities or a label for each record.",
-    "data": "Show records as they were understood, or tokenize them ahead of time.",
-    "export": "Write a model folder from a run.",
-    "plan": "What train would do: size, memory and time.",
-    "check": "Compare each fast path with its slow twin, on your model and data.",
-    "bench": "Time the training step under a layout.",
-    "sweep": "Train a grid of runs.",
-    "compare": "Set runs side by side.",
-    "report": "Write a page of plots.",
+    "train": Command(_train, "Train a model. The same command again resumes."),
+    "sample": Command(_sample, "Continue a prompt."),
+    "chat": Command(_chat, "Talk to a fine-tuned model."),
+    "eval": Command(_eval, "Loss and bits per byte, or accuracy, over a data set."),
+    "score": Command(_score, "Log-probabilities or a label for each record."),
+    "data": Command(_data, "Show records as they were understood, or tokenize them ahead of time."),
+    "export": Command(_export, "Write a model folder from a run."),
+    "plan": Command(_plan, "What train would do: size, memory and time."),
+    "check": Command(_check, "Compare each fast path with its slow twin, on your model and data."),
+    "bench": Command(_bench, "Time the training step under a layout."),
+    "sweep": Command(_sweep, "Train a grid of runs."),
+    "compare": Command(_compare, "Set runs side by side."),
+    "report": Command(_report, "Write a page of plots."),
 }
 
 
@@ -51,11 +140,11 @@ def _run(words: list[str]) -> None:
 
 def _dispatch(words: list[str]) -> None:
     if not words or words[0] in ("-h", "--help"):
-        listing = "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
+        listing = "\n".join(f"  {name:9}{command.summary}" for name, command in COMMANDS.items())
         print(f"usage: treadle COMMAND [--help]\n\n{listing}\n\nTo begin: treadle train quick --data book.txt")
     elif words[0] == "--version":
         print(__version__)
     elif words[0] not in COMMANDS:
         raise SettingsError(f"unknown command {words[0]!r}. {suggestion(words[0], COMMANDS)}")
     else:
-        importlib.import_module(f"treadle.cli.{words[0]}").main(words[1:])
+        COMMANDS[words[0]].run(words[1:])

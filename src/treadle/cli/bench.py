@@ -2,14 +2,14 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
 
+from treadle.analysis.bench_text import bench_text
 from treadle.cli.parsing import parse_recipe
 from treadle.errors import SettingsError
 from treadle.settings.override import override
 from treadle.settings.values import Count
 
-STEPS = 4
+DEFAULT_STEPS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,57 +25,40 @@ class Options:
 def main(words: list[str]) -> None:
     settings, options = parse_recipe("bench", words, Options)
     # A file's length is that of a whole run, which nobody wants to wait for here.
-    typed = any(word.partition("=")[0] == "--steps" for word in words)
-    steps = settings.steps if typed and settings.steps else STEPS
+    steps_typed = any(word.partition("=")[0] == "--steps" for word in words)
+    steps = DEFAULT_STEPS
+    if steps_typed and settings.steps:
+        steps = settings.steps
     if steps <= options.warmup:
         raise SettingsError(f"--warmup {options.warmup} leaves none of {steps} steps to time. Raise --steps.")
-    if options.bf16_parameters and settings.precision == "fp32":
-        raise SettingsError("--bf16-parameters computes in bf16. Leave out --precision fp32.")
     if options.bf16_parameters:
+        if settings.precision == "fp32":
+            raise SettingsError("--bf16-parameters computes in bf16. Leave out --precision fp32.")
         settings = override(settings, {"precision": "bf16"})
-    if settings.minutes is not None:
-        settings = override(settings, {"steps": steps})
     from treadle import collectives
-    from treadle.analysis.bench import bench, narrow_parameters
+    from treadle.analysis.bench import bench, job_to_bench
     from treadle.parallel import launch
     from treadle.parallel.choose import check_job
     from treadle.recipes import registry
 
-    job = registry.build(settings)
-    if job.steps < steps:
-        raise SettingsError(f"This run has only {job.steps} steps. Say how many to time with --steps.")
-    if options.bf16_parameters:
-        narrow_parameters(job)
+    job = job_to_bench(settings, registry.build, steps, options.bf16_parameters)
     if launch.needs_launcher(settings):
-        check_job(job)  # refuses before any process starts
-        own = [f"--warmup={options.warmup}", *[f"--steps={steps}"] * typed]
-        switches = {"--bf16-parameters": options.bf16_parameters, "--json": options.json}
-        return launch.launch(settings, "bench", *own, *(flag for flag, on in switches.items() if on))
+        check_job(job)
+        launch.launch(settings, "bench", *_flags_for_ranks(options, steps if steps_typed else None))
+        return
     launch.join(settings)
     result = bench(job, steps, options.warmup)
     if collectives.rank() == 0:
-        print(json.dumps(result) if options.json else _table(result))
+        print(json.dumps(result) if options.json else bench_text(result))
 
 
-def _table(r: dict[str, Any]) -> str:
-    s, narrow = r["settings"], r["parameter_dtype"] == "bfloat16"
-    rows = "the data" if s["data"] else "distinct seeded tokens"
-    mfu = r["mfu"] and f"{r['mfu']:.2%} nominal (mean {r['mean_mfu']:.2%}), {r['mfu_attended']:.2%} attended"
-    facts = {
-        "Model": f"{s['recipe']}, {r['parameters']:,} parameters, {r['optimizer']}",
-        "Precision": f"{r['parameter_dtype']} parameters{' (training keeps float32)' * narrow}, "
-        f"{r['compute_dtype']} compute",
-        "Batch": f"{s['batch_rows']} rows of {s['seq_len']} from {rows}",
-        "Layout": f"{r['layout']} on {r['device']}",
-        "Microbatches": f"{r['microbatches']} of {r['micro_rows']} rows a rank, recompute {r['recompute']}",
-        "Set-up": f"{r['setup_seconds']:.2f} s, then {r['compile_seconds']:.2f} s more in compiling and warming up",
-        **{
-            f"Step {step['step']}": f"{step['seconds']:.3f} s, loss {step['loss']:.4f}{' (warm-up)' * step['warmup']}"
-            for step in r["steps"]
-        },
-        "Step time": f"{r['median_step_seconds']:.3f} s median, {r['mean_step_seconds']:.3f} s mean",
-        "Tokens/s": f"{r['tokens_per_s']:,.0f} median, {r['mean_tokens_per_s']:,.0f} mean",
-        "MFU": mfu or "unknown for this device; give --peak-flops",
-        "Peak memory": f"{', '.join(f'{peak:,.0f}' for peak in r['peak_memory_mb'])} MB, by rank",
-    }
-    return "\n".join(f"{name:14}{fact}" for name, fact in facts.items())
+def _flags_for_ranks(options: Options, typed_steps: int | None) -> list[str]:
+    """The ranks get the settings in a file, and this command's own flags as words."""
+    flags = [f"--warmup={options.warmup}"]
+    if typed_steps is not None:
+        flags.append(f"--steps={typed_steps}")
+    if options.bf16_parameters:
+        flags.append("--bf16-parameters")
+    if options.json:
+        flags.append("--json")
+    return flags

@@ -29,21 +29,27 @@ def main(words: list[str]) -> None:
     from treadle.inference.chat import Conversation
 
     conversation = Conversation(arguments.load(), arguments.system, **arguments.template_kwargs)  # type: ignore[arg-type]
-    for turn, line in enumerate(_lines()):
-        for piece in conversation.reply(line, **values_of(arguments, Sampling) | {"seed": arguments.seed + turn}):
+    sampling = values_of(arguments, Sampling)
+    for turn, message in enumerate(_messages()):
+        sampling["seed"] = arguments.seed + turn
+        for piece in conversation.reply(message, **sampling):
             print(piece, end="", flush=True)
         print(flush=True)
 
 
-def _lines() -> Iterator[str]:
-    typed = sys.stdin.isatty()
+def _messages() -> Iterator[str]:
+    """The lines of stdin that are not blank."""
+    interactive = sys.stdin.isatty()
     with contextlib.suppress(AttributeError):  # a stream that holds text already
         sys.stdin.reconfigure(errors="replace")  # type: ignore[union-attr]
-    if typed:
+    if interactive:
         notice("Type a message and press Enter. Ctrl-D ends the conversation.")
     while True:
-        print("> " * typed, end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        if interactive:
+            print("> ", end="", file=sys.stderr, flush=True)
+        line = sys.stdin.readline()
+        if not line:
             return
-        if (text := line.removeprefix("\ufeff").rstrip("\r\n")).strip():
+        text = line.removeprefix("\ufeff").rstrip("\r\n")
+        if text.strip():
             yield text

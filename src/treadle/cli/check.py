@@ -18,20 +18,31 @@ def main(words: list[str]) -> None:
     settings, options = parse_recipe("check", words, Options)
     from treadle import api, checks
 
-    lines = api.check(settings)
+    results = api.check(settings)
     if checks.is_silent():
         return
-    print(json.dumps(lines) if options.json else _table(lines))
-    if any(line["status"] == "fail" for line in lines):
+    print(json.dumps(results) if options.json else _table(results))
+    if any(result["status"] == "fail" for result in results):
         sys.exit(1)
 
 
-def _table(lines: list[dict[str, Any]]) -> str:
-    def figure(value: float | None) -> str:
-        return "" if value is None else f"{value:.1e}" if value else "0"
+def _table(results: list[dict[str, Any]]) -> str:
+    lines = [_line("", "", "difference", "limit", "")]
+    for result in results:
+        status = "FAIL" if result["status"] == "fail" else result["status"]
+        difference = _figure(result["difference"])
+        limit = _figure(result["limit"])
+        lines.append(_line(status, result["name"], difference, limit, result["detail"]))
+    return "\n".join(lines)
 
-    rows = [("", "", "difference", "limit", "")]
-    for line in lines:
-        status = "FAIL" if line["status"] == "fail" else line["status"]
-        rows.append((status, line["name"], figure(line["difference"]), figure(line["limit"]), line["detail"]))
-    return "\n".join("{:6}{:15}{:12}{:9}{}".format(*row).rstrip() for row in rows)
+
+def _line(status: str, name: str, difference: str, limit: str, detail: str) -> str:
+    return f"{status:6}{name:15}{difference:12}{limit:9}{detail}".rstrip()
+
+
+def _figure(value: float | None) -> str:
+    if value is None:
+        return ""
+    if value == 0:
+        return "0"
+    return f"{value:.1e}"

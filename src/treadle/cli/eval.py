@@ -23,12 +23,17 @@ def main(words: list[str]) -> None:
     arguments = parse(Arguments, "eval", words)
     from treadle.run.console import confusions, in_words
 
-    options = values_of(arguments, ReadArguments) | ({"seq_len": arguments.seq_len} if arguments.seq_len else {})
+    options = values_of(arguments, ReadArguments)
     del options["data"]
+    if arguments.seq_len:
+        options["seq_len"] = arguments.seq_len
     result = arguments.load().evaluate(*arguments.data, loops=arguments.loops, **options)
     if arguments.json:
         print(json.dumps(result))
         return
-    print(f"{in_words(result)}, over {result['tokens']:,} targets", *confusions(result), sep="\n")
-    for name, figures in result["sources"].items() if len(result["sources"]) > 1 else ():
-        print(f"  {name}: {in_words(figures)}")
+    print(f"{in_words(result)}, over {result['tokens']:,} targets")
+    for line in confusions(result):
+        print(line)
+    if len(result["sources"]) > 1:
+        for name, figures in result["sources"].items():
+            print(f"  {name}: {in_words(figures)}")

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn, TypeVar
 
 import tyro
 
@@ -63,50 +63,74 @@ def values_of(arguments: object, part: type) -> dict[str, Any]:
 
 def parse(arguments: type[T], command: str, words: Sequence[str]) -> T:
     parsed = tyro.cli(arguments, args=words, prog=f"treadle {command}")
-    return changed(parsed, flatten(parsed))  # checks the ranges
+    return _range_checked(parsed)
 
 
 @dataclass(frozen=True)
-class _Nothing:
+class _NoOptions:
     pass
 
 
-def parse_recipe(command: str, words: Sequence[str], options: type[T] = _Nothing) -> tuple[Settings, T]:  # type: ignore[assignment]
+def parse_recipe(command: str, words: Sequence[str], options: type[T] = _NoOptions) -> tuple[Settings, T]:  # type: ignore[assignment]
     """`RECIPE [flags]`: the settings, and the command's own options, all of which have defaults."""
     if not words or words[0].startswith("-"):
-        usage = (
-            f"usage: treadle {command} RECIPE [flags]\n\nRECIPE is a .toml or .json file, or one of: "
-            f"{', '.join(presets())}.\nFor its flags: treadle {command} RECIPE --help"
-        )
-        if not {"-h", "--help"} & set(words):
-            raise SettingsError(f"name a recipe first.\n{usage}")
-        print(usage)
-        sys.exit(0)
-    defaults = load_settings(words[0])
-    keys = {flag(key): key for key in flatten(defaults) if key != "recipe"}
-    named = [_setting_named(word, keys, options) for word in words[1:] if word.startswith("--")]
-    both = dataclasses.make_dataclass(
+        _exit_with_usage(command, words)
+    recipe, *flags = words
+    defaults = load_settings(recipe)
+    typed_keys = _typed_settings(flags, defaults, options)
+    unprefixed = tyro.conf.arg(name="")
+    arguments = dataclasses.make_dataclass(
         "Arguments",
         [
-            ("settings", Annotated[type(defaults), tyro.conf.arg(name="")], dataclasses.field(default=defaults)),
-            ("options", Annotated[options, tyro.conf.arg(name="")], dataclasses.field(default_factory=options)),
+            ("settings", Annotated[type(defaults), unprefixed], dataclasses.field(default=defaults)),
+            ("options", Annotated[options, unprefixed], dataclasses.field(default_factory=options)),
         ],
+        # --help describes a recipe by the docstring of the module that holds its settings.
         namespace={"__doc__": sys.modules[type(defaults).__module__].__doc__},
     )
-    parsed: Any = tyro.cli(
-        both, args=words[1:], prog=f"treadle {command} {words[0]}", config=(tyro.conf.AvoidSubcommands,)
-    )
+    program = f"treadle {command} {recipe}"
+    parsed: Any = tyro.cli(arguments, args=flags, prog=program, config=(tyro.conf.AvoidSubcommands,))
     values = flatten(parsed.settings)
-    settings = override(defaults, {key: values[key] for key in named if key is not None})
-    return settings, changed(parsed.options, flatten(parsed.options))
+    settings = override(defaults, {key: values[key] for key in typed_keys})
+    return settings, _range_checked(parsed.options)
 
 
-def _setting_named(word: str, keys: dict[str, str], options: type) -> str | None:
-    """Which setting a flag sets. tyro gives values, but cannot say whether one was typed or is a default."""
-    name = word.partition("=")[0].replace("_", "-")
+def _range_checked(arguments: T) -> T:
+    """tyro checks the types, but not the ranges."""
+    return changed(arguments, flatten(arguments))
+
+
+def _exit_with_usage(command: str, words: Sequence[str]) -> NoReturn:
+    usage = (
+        f"usage: treadle {command} RECIPE [flags]\n\nRECIPE is a .toml or .json file, or one of: "
+        f"{', '.join(presets())}.\nFor its flags: treadle {command} RECIPE --help"
+    )
+    if "-h" in words or "--help" in words:
+        print(usage)
+        sys.exit(0)
+    raise SettingsError(f"name a recipe first.\n{usage}")
+
+
+def _typed_settings(words: Sequence[str], defaults: Settings, options: type) -> list[str]:
+    """The keys that flags set. tyro gives values, but cannot say whether one was typed or is a default."""
+    key_by_flag = {flag(key): key for key in flatten(defaults) if key != "recipe"}
+    own_flags = [flag(key) for key in flatten(options())] + ["--help"]
+    keys = []
+    for word in words:
+        if not word.startswith("--"):
+            continue
+        name = word.partition("=")[0].replace("_", "-")
+        positive = _without_no(name)
+        if name in key_by_flag:
+            keys.append(key_by_flag[name])
+        elif positive in key_by_flag:
+            keys.append(key_by_flag[positive])
+        elif name not in own_flags and positive not in own_flags:
+            raise SettingsError(f"unknown flag {name}. {suggestion(name, [*key_by_flag, *own_flags])}")
+    return keys
+
+
+def _without_no(name: str) -> str:
+    """--no-save gives --save, and --optim.no-offload gives --optim.offload."""
     section, dot, last = name.removeprefix("--").rpartition(".")
-    spellings = (name, f"--{section}{dot}{last.removeprefix('no-')}")
-    own = [flag(key) for key in flatten(options())] + ["--help"]
-    if not {*keys, *own} & set(spellings):
-        raise SettingsError(f"unknown flag {name}. {suggestion(name, [*keys, *own])}")
-    return next((keys[spelling] for spelling in spellings if spelling in keys), None)
+    return f"--{section}{dot}{last.removeprefix('no-')}"

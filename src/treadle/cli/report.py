@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tyro
 
-from treadle.analysis.compare import Method, compare
+from treadle.analysis.method import Method
 from treadle.analysis.runs import find_runs
 from treadle.cli.parsing import parse
 from treadle.errors import InputError
@@ -28,9 +28,7 @@ def main(words: list[str]) -> None:
     if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} is not an HTML file. Give a name such as report.html.")
     runs = find_runs(arguments.runs, arguments.baseline_folders)
-    judged = [run for run in runs if run.status == "done" or arguments.baseline]
-    comparison = compare(judged, arguments) if judged else None
     from treadle.analysis.page import render
 
-    write_text(out, render(runs, comparison))
+    write_text(out, render(runs, arguments))
     print(out)

@@ -21,7 +21,8 @@ class Arguments(Sampling, LoadArguments):
 
 def main(words: list[str]) -> None:
     arguments = parse(Arguments, "sample", words)
-    loaded, options = arguments.load(), values_of(arguments, Sampling)
+    loaded = arguments.load()
+    options = values_of(arguments, Sampling)
     if arguments.context is not None:
         if loaded.model.task != "writer":
             raise SettingsError("--context is for writer models, and this is not one. Put the text in --prompt.")

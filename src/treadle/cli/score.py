@@ -18,5 +18,6 @@ class Arguments(ReadArguments, LoadArguments):
 def main(words: list[str]) -> None:
     arguments = parse(Arguments, "score", words)
     options = values_of(arguments, ReadArguments)
-    for result in arguments.load().score(*options.pop("data"), loops=arguments.loops, **options):
+    del options["data"]
+    for result in arguments.load().score(*arguments.data, loops=arguments.loops, **options):
         print(json.dumps(result, ensure_ascii=False), flush=True)
