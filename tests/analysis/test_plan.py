@@ -9,7 +9,7 @@ from treadle.analysis.hardware import this_machine
 from treadle.analysis.layouts import place
 from treadle.step import Trainer
 
-from support import job, logged, refused, run, story, summary
+from support import job, logged, refused, run, story, summary, tiny_runs
 from support.forking import Processes
 
 SNOWBALL = "moe-snowball --devices 64xH100 --layout.pipeline 8 --layout.expert 8 --layout.schedule dualpipe-v"
@@ -107,6 +107,14 @@ def against_a_dry_run():
 @pytest.mark.slow
 def test_the_formula_agrees_with_a_dry_run_of_64_ranks():
     Processes(against_a_dry_run).succeed()
+
+
+def test_a_looped_model_is_planned_as_it_trains(tmp_path):
+    flags = (*tiny_runs.words("looped", tiny_runs.prepare(tmp_path)), "--out", "run")
+    plan = planned(*flags)
+    run("train", *flags)
+    assert plan["fits"] and plan["memory_bytes"]["activations"] > 0
+    assert (plan["parameters"], plan["steps"]) == (summary("run")["parameters"], summary("run")["steps"])
 
 
 def test_the_fingerprint_leaves_out_layout_paths_and_logging():

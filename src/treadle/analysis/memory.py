@@ -102,7 +102,7 @@ class Sizes:
             return 0.0
         seq_len = self.job.seq_len
         keys_by_layer = []
-        for layer in range(config.num_hidden_layers):
+        for layer in range(len(self.job.model.blocks())):
             window = min(config.window(layer) or seq_len, seq_len)
             if window < seq_len or seq_len in BLOCKED_LENGTHS:
                 # The mean over a row, whose first tokens see less than a window. Keys come in whole blocks.
