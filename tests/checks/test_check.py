@@ -1,16 +1,18 @@
 """`treadle check` passes on every recipe, and each of its lines fails once the fault that it looks for is put in."""
 
 import json
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import asdict, replace
 
 import pytest
 import torch
 
 import treadle
 from treadle import loop
-from treadle.checks import outputs, runs, steps
-from treadle.checks.subject import CheckedJob
+from treadle.checks.checked_job import CheckedJob
+from treadle.checks.example import check_example
+from treadle.checks.outputs import check_outputs
+from treadle.checks.runs import check_layout, check_short_run
+from treadle.checks.steps import check_gradients, check_optimizer
 from treadle.cli.parsing import parse_recipe
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.data.windows import Windows
@@ -22,7 +24,7 @@ from treadle.ops import loss
 from treadle.optim import rules
 from treadle.parallel import layout
 
-from support import attempt, run, spawn, tiny_runs
+from support import attempt, job, run, spawn, tiny_runs
 from support.forking import Processes
 
 NO_DECODER = {"causality", "cache"}
@@ -36,18 +38,22 @@ def data(tmp_path_factory):
     return tiny_runs.prepare(tmp_path_factory.mktemp("data"))
 
 
-def having(status, lines):
-    return {line["name"] for line in lines if line["status"] == status}
+def having(status, results):
+    return {result["name"] for result in results if result["status"] == status}
+
+
+def checked_job(words):
+    settings, _ = parse_recipe("check", words)
+    return CheckedJob(lambda: treadle.build(settings))
 
 
 @pytest.mark.parametrize("name", tiny_runs.RUNS)
 def test_every_recipe_passes_and_nothing_is_written(name, data, tmp_path, monkeypatch):
-    pytest.importorskip("transformers")
     monkeypatch.chdir(tmp_path)
     flags = ["--out", "run", "--checkpoints", "kept", "--tensorboard", "--json"]
-    lines = json.loads(run("check", *tiny_runs.words(name, data), *flags).out)
-    assert having("skip", lines) == SKIPPED.get(name, set()) | {"precision", "layout", "layout update"}
-    assert all(line["difference"] <= line["limit"] for line in lines if line["status"] != "skip")
+    results = json.loads(run("check", *tiny_runs.words(name, data), *flags).out)
+    assert having("skip", results) == SKIPPED.get(name, set()) | {"precision", "layout", "layout update"}
+    assert all(result["difference"] <= result["limit"] for result in results if result["status"] != "skip")
     assert not list(tmp_path.iterdir())
 
 
@@ -142,17 +148,23 @@ def export_loses_the_end_token(monkeypatch):
     monkeypatch.setattr(Tokenizer, "save", lambda t, to: save(Tokenizer(t.backend, {"eos_token": "e"}, ""), to))
 
 
-PARTS = {
-    "example": lambda subject, _: [outputs.example(subject)],
-    **dict.fromkeys(("packing", "causality", "cache"), lambda subject, _: outputs.of_model(subject)),
-    **dict.fromkeys(("operators", "microbatches", "recomputation", "precision"), lambda s, _: steps.gradients(s)),
-    "optimizer": lambda subject, _: [steps.optimizer(subject)],
-    **dict.fromkeys(("resume", "reload", "export", "tokenizer"), runs.alone),
-}
+def status_of(check, checked, scratch):
+    """Runs only the checks that share their work with this one."""
+    if check == "example":
+        results = [check_example(checked)]
+    elif check in ("packing", "causality", "cache"):
+        results = check_outputs(checked)
+    elif check in ("operators", "microbatches", "recomputation", "precision"):
+        results = check_gradients(checked)
+    elif check == "optimizer":
+        results = [check_optimizer(checked)]
+    else:
+        results = check_short_run(checked, scratch)
+    return next(result.status for result in results if result.name == check)
 
 
 @pytest.mark.parametrize(
-    ("name", "line", "fault"),
+    ("name", "check", "fault"),
     [
         ("dense", "example", targets_shifted_twice),
         ("dense", "example", nothing_is_trained),
@@ -173,30 +185,30 @@ PARTS = {
     ],
     ids=lambda value: getattr(value, "__name__", value),
 )
-def test_a_line_fails_with_its_fault_put_in(name, line, fault, data, tmp_path, monkeypatch):
-    pytest.importorskip("transformers")
-    flags = ["--precision", "bf16"] * (line == "precision") + ["--optim.lr", "0.01"]
-    settings = parse_recipe("check", [*tiny_runs.words(name, data), *flags])[0]
-    subject = CheckedJob(lambda: treadle.build(settings))
-    if line == "precision":
-        assert next(found for found in steps.gradients(subject) if found.name == line).status == "pass"
+def test_a_line_fails_with_its_fault_put_in(name, check, fault, data, tmp_path, monkeypatch):
+    flags = ["--optim.lr", "0.01"]
+    if check == "precision":
+        flags += ["--precision", "bf16"]
+    checked = checked_job([*tiny_runs.words(name, data), *flags])
+    if check == "precision":  # every other check is seen to pass above
+        assert status_of(check, checked, tmp_path) == "pass"
     fault(monkeypatch)
-    assert next(found for found in PARTS[line](subject, tmp_path) if found.name == line).status == "fail"
+    assert status_of(check, checked, tmp_path) == "fail"
 
 
 def test_a_large_model_on_a_cpu_gets_shorter_rows():
-    subject = CheckedJob(lambda: treadle.recipes.build(treadle.DenseSettings()))
-    assert (subject.rows, subject.width, subject.batches()[0].tokens.shape) == (2, 128, (2, 128))
+    checked = CheckedJob(lambda: job("dense"))
+    assert (checked.rows, checked.seq_len, checked.batches()[0].tokens.shape) == (2, 128, (2, 128))
 
 
-def only_the_layout(words, result, fault=None):
-    treadle.checks._alone = lambda *_: ()
+def only_the_layout(words, scratch, fault=None):
     with pytest.MonkeyPatch.context() as monkeypatch:
         if fault is not None:
             fault(monkeypatch)
-        lines = treadle.check(parse_recipe("check", words)[0])
-    if not treadle.checks.is_silent():
-        Path(result).write_text(json.dumps(lines))
+        checked = checked_job(words)
+        results = check_layout(checked, scratch)
+    if checked.is_first_rank:
+        (scratch / "results.json").write_text(json.dumps([asdict(result) for result in results]))
 
 
 def gradients_stay_on_their_rank(monkeypatch):
@@ -222,9 +234,9 @@ def muon_sees_only_its_shard(monkeypatch):
 )
 def test_a_layout_is_compared_with_one_process(name, flags, fault, failing, data, tmp_path):
     words = [*tiny_runs.words(name, data), *flags.split()]
-    Processes(only_the_layout, words, tmp_path / "lines.json", fault, ranks=2).succeed()
-    lines = json.loads((tmp_path / "lines.json").read_text())
-    assert (having("fail", lines), having("skip", lines)) == (failing, set()), lines
+    Processes(only_the_layout, words, tmp_path, fault, ranks=2).succeed()
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert (having("fail", results), having("skip", results)) == (failing, set()), results
 
 
 @pytest.mark.slow

@@ -4,14 +4,14 @@ import importlib.util
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from treadle.batch import Batch
-from treadle.checks.lines import CheckResult, measured, skipped, worst_slot
-from treadle.checks.subject import CheckedJob, longest_document, quiet
+from treadle.checks.checked_job import CheckedJob, quiet
+from treadle.checks.documents import longest_document
+from treadle.checks.results import CheckResult, measured, skipped, worst_distance
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.job import Job
 from treadle.models.base import Model
@@ -20,7 +20,7 @@ from treadle.models.placing import place
 from treadle.models.registry import BY_FILE, open_model
 from treadle.storage.files import read_json
 
-LONGEST = 512
+MOST_TOKENS = 512
 AUTO_CLASSES = {
     "decoder": "AutoModelForCausalLM",
     "encoder": "AutoModelForMaskedLM",
@@ -29,37 +29,39 @@ AUTO_CLASSES = {
 AWKWARD_TEXT = " Zoë's  1234\n\n日本語 e\u0301"
 
 
-def lines(subject: CheckedJob, job: Job, folder: Path) -> Iterator[CheckResult]:
+def check_exports(checked: CheckedJob, job: Job, folder: Path) -> Iterator[CheckResult]:
+    """`job` has been trained, and `folder` is its run's model/."""
     if not any((folder / name).exists() for name in ("config.json", *BY_FILE)):
-        yield from (skipped(name, "this model writes no configuration") for name in ("reload", "export", "tokenizer"))
+        for name in ("reload", "export", "tokenizer"):
+            yield skipped(name, "this model writes no configuration")
         return
-    trusted = subject.settings.trust_remote_code
-    document = replace(longest_document(subject.batches()[0], LONGEST), loops=None, window=None)
+    trusted = checked.settings.trust_remote_code
+    document = longest_document(checked.batches()[0], MOST_TOKENS)
+    document = replace(document, loops=None, window=None)  # a model folder runs at its own defaults
     with quiet():
-        live, stored = _logits(job.model, document), open_model(folder, LoadOptions(trust_remote_code=trusted))
-        merged, weights = stored.model.merged(stored.weights)
-        if merged is not stored.model:
-            write_model(folder := folder.with_name("merged"), replace(stored, model=merged, weights=weights))
-    place(stored.model, stored.weights, subject.device)
-    what = "logits of model/ opened by treadle, and of the live model"
-    yield measured("reload", worst_slot(_logits(stored.model.float(), document), live), what)
-    del stored, merged
-    if reason := _why_not(folder, trusted):
-        yield from (skipped(name, reason) for name in ("export", "tokenizer"))
-        return
-    import transformers
+        live_logits = _logits(job.model, document)
+        files = open_model(folder, LoadOptions(trust_remote_code=trusted))
+        merged, merged_weights = files.model.merged(files.weights)
+        if merged is not files.model:  # transformers gets the adapter folded in, as from `treadle export`
+            folder = folder.with_name("merged")
+            write_model(folder, replace(files, model=merged, weights=merged_weights))
+    place(files.model, files.weights, checked.device)
+    difference = worst_distance(_logits(files.model.float(), document), live_logits)
+    yield measured("reload", difference, "logits of model/ opened by treadle, and of the live model")
+    del files, merged  # makes room for transformers' copy
 
-    with quiet():
-        opener = getattr(transformers, AUTO_CLASSES[job.model.task])
-        theirs = opener.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trusted).to(subject.device)
-    with torch.no_grad():
-        logits = theirs(**_inputs(job.model, document)).logits.reshape(-1, live.shape[-1])
+    reason = _why_transformers_cannot_open(folder, trusted)
+    if reason:
+        yield skipped("export", reason)
+        yield skipped("tokenizer", reason)
+        return
+    logits = _logits_in_transformers(checked, job.model, folder, document).reshape(-1, live_logits.shape[-1])
     what = "logits of the export opened by transformers, and of the live model"
-    yield measured("export", worst_slot(logits, live), what)
-    yield _tokenizer(job.tokenizer, transformers, folder, document)
+    yield measured("export", worst_distance(logits, live_logits), what)
+    yield _check_tokenizer(job.tokenizer, folder, document)
 
 
-def _why_not(folder: Path, trusted: bool) -> str | None:
+def _why_transformers_cannot_open(folder: Path, trusted: bool) -> str | None:
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     if "architectures" in config:
         if importlib.util.find_spec("transformers") is None:
@@ -74,26 +76,40 @@ def _why_not(folder: Path, trusted: bool) -> str | None:
 @torch.no_grad()
 def _logits(model: Model, document: Batch) -> Tensor:
     hidden = model.eval()(document).hidden[0]
-    return model.head().logits(hidden[:1] if model.task == "classifier" else hidden)
+    if model.task == "classifier":  # it reads the first token alone
+        hidden = hidden[:1]
+    return model.head().logits(hidden)
 
 
-def _inputs(model: Model, document: Batch) -> dict[str, Tensor]:
+def _logits_in_transformers(checked: CheckedJob, model: Model, folder: Path, document: Batch) -> Tensor:
+    import transformers
+
     inputs = {"input_ids": document.tokens}
-    if (separator := getattr(model, "separator", None)) is not None:  # the second text of a pair is of another type
-        ends = (document.tokens == separator).long()
-        inputs["token_type_ids"] = (ends.cumsum(1) - ends).clamp(max=1)
-    return inputs
+    separator = getattr(model, "separator", None)
+    if separator is not None:  # the second text of a pair is of another type
+        is_separator = (document.tokens == separator).long()
+        separators_before = is_separator.cumsum(1) - is_separator
+        inputs["token_type_ids"] = separators_before.clamp(max=1)
+    trusted = checked.settings.trust_remote_code
+    with quiet():
+        auto_class = getattr(transformers, AUTO_CLASSES[model.task])
+        theirs = auto_class.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trusted).to(checked.device)
+    with torch.no_grad():
+        return theirs(**inputs).logits
 
 
-def _tokenizer(ours: Tokenizer | None, transformers: Any, folder: Path, document: Batch) -> CheckResult:
+def _check_tokenizer(ours: Tokenizer | None, folder: Path, document: Batch) -> CheckResult:
+    """The difference is how many of the three disagree."""
     if ours is None:
         return skipped("tokenizer", "the data is ids")
+    from transformers import AutoTokenizer
+
     with quiet():
-        theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     text = ours.decode(document.tokens[0].tolist()) + AWKWARD_TEXT
-    same = [
-        theirs(text, add_special_tokens=False, verbose=False).input_ids == ours.encode(text),
-        ours.eos_id in (None, theirs.eos_token_id),
-        not isinstance(template := ours.config.get("chat_template"), str) or theirs.chat_template == template,
-    ]
-    return measured("tokenizer", float(same.count(False)), "ids, end token and template under AutoTokenizer", 0.0)
+    template = ours.config.get("chat_template")
+    same_ids = theirs(text, add_special_tokens=False, verbose=False).input_ids == ours.encode(text)
+    same_end_token = ours.eos_id in (None, theirs.eos_token_id)
+    same_template = not isinstance(template, str) or theirs.chat_template == template
+    disagreements = [same_ids, same_end_token, same_template].count(False)
+    return measured("tokenizer", float(disagreements), "ids, end token and template under AutoTokenizer", limit=0.0)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from treadle import collectives, loop
-from treadle.checks import exports
-from treadle.checks.lines import ROUNDING, UPDATES, CheckResult, compared, distance, measured, skipped
-from treadle.checks.subject import CheckedJob, quiet
+from treadle.checks.checked_job import CheckedJob, quiet
+from treadle.checks.exports import check_exports
+from treadle.checks.results import ROUNDING, UPDATES, CheckResult, compared, distance, failed, measured, skipped
 from treadle.errors import RunFailed
 from treadle.job import Job
 from treadle.ops import device as devices
@@ -19,65 +19,80 @@ from treadle.run.checkpoints import Checkpoints
 from treadle.run.metrics import read_metrics
 
 
-def alone(subject: CheckedJob, scratch: Path) -> Iterator[CheckResult]:
+def check_short_run(checked: CheckedJob, scratch: Path) -> Iterator[CheckResult]:
+    """In one process: its model folder, and the same run stopped and resumed after every step."""
+    unbroken = scratch / "unbroken"
+    resumed = scratch / "resumed"
+    job = checked.job(dropout=True)
     try:
-        job = _train(subject.job(dropout=True), scratch / "unbroken")
+        _train(job, unbroken)
     except RunFailed as error:
-        yield CheckResult("resume", None, 0.0, "fail", str(error))
+        yield failed("resume", str(error))
         return
-    yield from exports.lines(subject, job, scratch / "unbroken" / "model")
-    del job
-    if subject.steps == 1:
+    yield from check_exports(checked, job, unbroken / "model")
+    del job  # makes room for the next
+    if checked.steps == 1:
         yield skipped("resume", "the run has one step")
         return
-    for stop in range(1, subject.steps + 1):
-        _train(subject.job(dropout=True, stop_after=stop), scratch / "resumed")
-    got, want = (_state(scratch / name, subject.steps) for name in ("resumed", "unbroken"))
-    limit = 10 * ROUNDING if devices.is_accelerator(subject.device) else 0.0  # its kernels add in no fixed order
+    for stop in range(1, checked.steps + 1):
+        _train(checked.job(dropout=True, stop_after=stop), resumed)
+    got = _checkpoint(resumed, checked.steps)
+    want = _checkpoint(unbroken, checked.steps)
+    limit = 10 * ROUNDING if devices.is_accelerator(checked.device) else 0.0  # its kernels add in no fixed order
     yield compared("resume", got, want, "weights and optimizer state after a stop, and without", limit)
 
 
-def layout(subject: CheckedJob, scratch: Path, first: bool) -> list[CheckResult]:
-    """On all ranks, of which the first compares."""
-    if subject.ranks == 1:
+def check_layout(checked: CheckedJob, scratch: Path) -> list[CheckResult]:
+    """The run on all ranks, against one process. Every rank must call it, and gets the first's results."""
+    if checked.ranks == 1:
         return [skipped(name, "the run has one process") for name in ("layout", "layout update")]
-    if first:
-        _train(subject.job(keep_steps=(1,)), scratch / "one")
-    job = subject.job(alone=False, keep_steps=(1,))
-    launch.join(subject.settings)
-    scratch, what = collectives.on_first_rank(lambda: scratch), f"on {collectives.ranks()} ranks, and in one process"
-    _train(job, scratch / "all")
-
-    def compare() -> list[CheckResult]:
-        (got, moved), (want, wanted) = (_outcome(subject, scratch / name) for name in ("all", "one"))
-        update = measured("layout update", distance(moved, wanted), f"the change of the weights {what}", UPDATES)
-        return [compared("layout", got, want, f"losses and gradients {what}"), update]
-
-    lines = collectives.on_first_rank(compare)
+    if checked.is_first_rank:
+        _train(checked.job(keep_steps=(1,)), scratch / "one")
+    job = checked.job(single_process=False, keep_steps=(1,))
+    launch.join(checked.settings)
+    shared = collectives.on_first_rank(lambda: scratch)
+    _train(job, shared / "all")
+    results = collectives.on_first_rank(lambda: _compare_layouts(checked, shared / "all", shared / "one"))
     launch.leave()
-    return lines
+    return results
 
 
-def _outcome(subject: CheckedJob, run: Path) -> tuple[dict[str, Tensor], Tensor]:
-    """After one step the optimizer's state is the gradient, which a checkpoint so gives whole under any layout."""
-    state, metrics = _state(run, 1), read_metrics(run)
-    found = {f"loss {line['step']}": torch.tensor(line["loss"]) for line in metrics}
-    found["gradient norm"] = torch.tensor(metrics[0]["grad_norm"])
-    for key in (key for key in state if key.startswith("optimizer/")):
-        name, _, slot = key.removeprefix("optimizer/").rpartition("/")
-        found[f"{slot}/{name}"] = state[key]
-    weights = {key.removeprefix("model/"): state[key] for key in sorted(state) if key.startswith("model/")}
-    moves = [
-        values - subject.weights[name]() if name in subject.weights else values for name, values in weights.items()
+def _compare_layouts(checked: CheckedJob, on_ranks: Path, in_one_process: Path) -> list[CheckResult]:
+    got, got_update = _outcome(checked, on_ranks)
+    want, wanted_update = _outcome(checked, in_one_process)
+    where = f"on {collectives.ranks()} ranks, and in one process"
+    return [
+        compared("layout", got, want, f"losses and gradients {where}"),
+        measured("layout update", distance(got_update, wanted_update), f"the change of the weights {where}", UPDATES),
     ]
-    return found, torch.cat([move.flatten() for move in moves])
 
 
-def _train(job: Job, out: Path) -> Job:
+def _outcome(checked: CheckedJob, run: Path) -> tuple[dict[str, Tensor], Tensor]:
+    """A run's losses and gradients by name, and the first step's change of the weights as one vector."""
+    metrics = read_metrics(run)
+    figures = {f"loss {line['step']}": torch.tensor(line["loss"]) for line in metrics}
+    figures["gradient norm"] = torch.tensor(metrics[0]["grad_norm"])
+    # After one step the optimizer's state is the gradient, which a checkpoint so gives whole under any layout.
+    state = _checkpoint(run, 1)
+    for key, tensor in state.items():
+        if key.startswith("optimizer/"):
+            name, _, slot = key.removeprefix("optimizer/").rpartition("/")
+            figures[f"{slot}/{name}"] = tensor
+    updates = []
+    for key in sorted(state):
+        if key.startswith("model/"):
+            name = key.removeprefix("model/")
+            update = state[key]
+            if name in checked.weights:
+                update = update - checked.weights[name]()
+            updates.append(update.flatten())
+    return figures, torch.cat(updates)
+
+
+def _train(job: Job, out: Path) -> None:
     with quiet():
         loop.train(job, out)
-    return job
 
 
-def _state(run: Path, step: int) -> dict[str, Tensor]:
+def _checkpoint(run: Path, step: int) -> dict[str, Tensor]:
     return {name: read() for name, read in read_shards(Checkpoints(run / "checkpoints").path(step)).items()}

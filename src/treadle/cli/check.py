@@ -16,10 +16,11 @@ class Options:
 
 def main(words: list[str]) -> None:
     settings, options = parse_recipe("check", words, Options)
-    from treadle import api, checks
+    from treadle import api
+    from treadle.checks.suite import is_silent
 
     results = api.check(settings)
-    if checks.is_silent():
+    if is_silent():
         return
     print(json.dumps(results) if options.json else _table(results))
     if any(result["status"] == "fail" for result in results):
