@@ -1,6 +1,6 @@
 """One rank of many, through the real sharded layout, on tensors that have no memory and a group that sends nothing.
 
-python tests/dry_run.py prints the comparison for a model of 6.7 billion parameters.
+In tests/, python -m support.dry_run prints the comparison for a model of 6.7 billion parameters.
 """
 
 from unittest import mock
@@ -15,11 +15,12 @@ from treadle.analysis.hardware import Hardware
 from treadle.analysis.layouts import place
 from treadle.models.parameters import specs
 from treadle.ops import attention, loss
-from treadle.parallel import sharded
+from treadle.parallel.choose import make_layout
 from treadle.step import accumulate_gradients
 
 from support import job
 
+MEMORY = 2**40
 LLAMA = {"gated_mlp": True, "activation": "silu", "norm": "rms", "positions": "rotary", "vocab_size": 32000}
 
 
@@ -30,8 +31,8 @@ def planned_over_tracked(width, layers, recompute, ranks=64):
     settings |= {"precision": "fp32"} | {f"model.{key}": value for key, value in shape.items()}
     built = job("dense", ranks=ranks, **settings)
     # As many CPUs, because the tracker sees the tensors of the CPU's kernels.
-    hardware = Hardware("cpu", ranks, torch.device("cpu"), 2**40, None, here=False)
-    planned = sum(place(built, hardware, built.settings).memory.values()) / 2**20
+    hardware = Hardware("cpu", ranks, torch.device("cpu"), MEMORY, None, here=False)
+    planned = place(built, hardware, built.settings).peak_bytes / 2**20
     tracked = tracked_peak(built) / 2**20
     print(f"{width} x {layers}, recompute {recompute}: planned {planned:,.0f} MiB, tracked {tracked:,.0f} MiB")
     return planned / tracked
@@ -39,27 +40,22 @@ def planned_over_tracked(width, layers, recompute, ranks=64):
 
 def tracked_peak(job):
     dist.init_process_group("fake", rank=0, world_size=job.settings.ranks, store=FakeStore())
-    batch, roles = job.stream.rows(0, 0, 1), specs(job.model)
-    mesh = sharded.init_device_mesh("cpu", (1, 1, job.settings.ranks, 1), mesh_dim_names=sharded.AXES)
+    batch = job.stream.rows(0, 0, 1)
+    roles = specs(job.model)
+    with mock.patch("treadle.ops.device.total_memory", return_value=MEMORY):
+        layout = make_layout(job.settings, job.model, job.objective)
+    layout.place({})  # this rank's shards are real, and small
     with (
-        mock.patch("treadle.ops.device.total_memory", return_value=2**40),
-        mock.patch.object(sharded, "init_device_mesh", return_value={name: mesh[name] for name in sharded.AXES}),
-        mock.patch.object(sharded.Sharded, "_along", return_value=dist.group.WORLD),
-        mock.patch.object(sharded, "_become", lambda tensor, values: None),
-        mock.patch.object(sharded, "starting_values", lambda *_: torch.empty(0)),
-        # These look at values, which fake tensors lack.
+        # These two look at values, which fake tensors lack.
         mock.patch.object(attention.Mask, "whole_rows", True),
         mock.patch.object(loss, "at_targets", lambda *parts: [part.flatten(0, 1) for part in parts]),
+        FakeTensorMode(allow_non_fake_inputs=True),
     ):
-        layout = sharded.Sharded(job.settings, job.model, job.objective)
-        layout.tensors = lambda: {}
-        layout.place({})
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            job.model.to_empty(device="cpu")
-            job.optimizer.bind(dict(job.model.named_parameters()), roles)
-            tracker = FSDPMemTracker(layout.model_with_loss)
-            with tracker:
-                accumulate_gradients(layout, job.optimizer, [batch], {"cross_entropy": 1.0})
+        job.model.to_empty(device="cpu")
+        job.optimizer.bind(dict(job.model.named_parameters()), roles)
+        tracker = FSDPMemTracker(layout.model_with_loss)
+        with tracker:
+            accumulate_gradients(layout, job.optimizer, [batch], {"cross_entropy": 1.0})
     dist.destroy_process_group()
     state = sum(4 * slot.to_local().numel() for slot in job.optimizer.slots.values())
     return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"] + state
