@@ -16,6 +16,7 @@ from unittest.mock import patch
 from common import show, write_config
 
 from treadle.models.base import Output
+from treadle.models.writer.model import Writer
 from treadle.recipes import registry
 from treadle.recipes.loading import load_settings
 from treadle.step import Trainer
@@ -52,6 +53,7 @@ def main() -> None:
         shape = {"seq_len": arguments.seq_len, "batch_rows": 1, "steps": arguments.steps + 1, "recompute": "none"}
         trainer = Trainer(registry.build(load_settings("writer", {"init": init, "data": arguments.data, **shape})))
     model = trainer.job.model
+    assert isinstance(model, Writer)
     shared = []
     whole = []
     trainer.step(arguments.steps)  # warming up

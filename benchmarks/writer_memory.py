@@ -59,9 +59,10 @@ class Peak(TorchDispatchMode):
 def peak_gib(model: Any, passages: list[Passage]) -> float:
     """Of one group's passes and gradients."""
     batch = as_batch(passages).to(torch.device("meta"))
+    assert batch.prefix is not None
     model.zero_grad()
     with Peak() as peak:
-        _, state = read(model.reader, batch.prefix)
+        state = read(model.reader, batch.prefix)[1]
         hidden = follow(model.writer, batch, state)
         with torch.no_grad():
             # The base's state gets no name, so that it is freed before the backward pass, as in training.

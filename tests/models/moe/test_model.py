@@ -1,6 +1,7 @@
 """The parts of the mixture of experts against worked numbers, slow twins and properties."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from treadle.models.moe.model import Moe
 from treadle.models.moe.router import Router
 from treadle.models.parameters import Role, constant, specs
 from treadle.models.placing import place
-from treadle.ops.experts import _has_grouped_product, run_experts
+from treadle.ops.experts import run_experts
 from treadle.ops.layers import rotate
 from treadle.ops.twins import slow_twins
 from treadle.step import Trainer
@@ -114,8 +115,9 @@ def expert_case(tokens, experts, chosen, absent, seed):
 @given(st.integers(0, 20), st.integers(1, 9), st.integers(1, 3), st.sampled_from([0, 0.4, 1]), st.integers(0, 99))
 def test_grouped_experts_match_the_loop(tokens, experts, chosen, absent, seed):
     case = expert_case(tokens, experts, chosen, absent, seed)
-    assert _has_grouped_product(case[0][0], case[0][-1])
-    got = result_and_gradients(*case)
+    with mock.patch("torch.nn.functional.grouped_mm", wraps=torch.nn.functional.grouped_mm) as grouped_mm:
+        got = result_and_gradients(*case)
+    assert grouped_mm.called or (case[1] == -1).all()  # with no choice there is nothing to multiply
     with slow_twins():
         torch.testing.assert_close(got, result_and_gradients(*case), atol=2e-5, rtol=1e-5)
 

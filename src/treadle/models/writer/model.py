@@ -80,7 +80,7 @@ class Writer(Model):
             state = None
             hidden = self.whole(batch)
         else:
-            _, state = read(self.reader, batch.prefix)
+            state = read(self.reader, batch.prefix)[1]  # the contexts' hidden states are freed at once
             hidden = follow(self.writer, batch, state)
         if not (self.hold_base and self.training):
             return Output(hidden)
@@ -97,7 +97,7 @@ class Writer(Model):
             return _as_one_text(lambda items, _: base(items).hidden, batch)
         if base is self.reader:
             return follow(base, batch, reader_state)
-        _, base_state = read(base, batch.prefix)
+        base_state = read(base, batch.prefix)[1]
         return follow(base, batch, base_state)
 
     def whole(self, batch: Batch) -> Tensor:
