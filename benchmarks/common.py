@@ -24,11 +24,11 @@ def python(*words: object) -> Finished:
     with subprocess.Popen([sys.executable, *map(str, words)], stdout=subprocess.PIPE, text=True) as child:
         assert child.stdout is not None
         output = child.stdout.read()
-        _, status, inference_defaults = os.wait4(child.pid, 0)
+        _, status, usage = os.wait4(child.pid, 0)
         child.returncode = os.waitstatus_to_exitcode(status)
     if child.returncode:
         raise SystemExit(f"failed: python {' '.join(map(str, words))}")
-    return Finished(output, time.perf_counter() - started, inference_defaults.ru_maxrss / 1024)
+    return Finished(output, time.perf_counter() - started, usage.ru_maxrss / 1024)
 
 
 def train(folder: Path, *words: object) -> dict[str, Any]:
@@ -58,8 +58,11 @@ def library_text(size: int) -> str:
         text += file.read_text(encoding="utf-8", errors="ignore")
         if len(text) >= size:
             break
-    return (text * (size // len(text) + 1))[:size]
+    repeats = size // len(text) + 1
+    return (text * repeats)[:size]
 
 
 def show(**figures: object) -> None:
-    print(json.dumps({key: round(v, 3) if isinstance(v, float) else v for key, v in figures.items()}), flush=True)
+    """Print one line of JSON."""
+    rounded = {key: round(value, 3) if isinstance(value, float) else value for key, value in figures.items()}
+    print(json.dumps(rounded), flush=True)

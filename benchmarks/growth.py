@@ -40,19 +40,25 @@ def row(folder: Path, scale: int) -> tuple[float, float]:
 
 
 def _one_step(folder: Path, recipe: str, config: dict, length: int, rows: int) -> tuple[float, float]:
-    flags = [
-        "--init",
-        write_config(folder / "model", config),
-        "--data",
-        write_ids(folder / "ids.jsonl", 2000, 100, 1024),
-    ]
+    """The seconds of a median step, and the peak memory."""
+    model = write_config(folder / "model", config)
+    ids = write_ids(folder / "ids.jsonl", 2000, 100, 1024)
+    flags = ["--init", model, "--data", ids]
     flags += ["--seq-len", length, "--batch-rows", rows, "--steps", 7, "--holdout", 0, "--optim.name", "adamw"]
     summary = train(folder, recipe, *flags, "--isolate-documents")
     return length * rows / summary["tokens_per_s"], summary["peak_memory_mb"]
 
 
+CASES = {"data": data, "steps": steps, "experts": experts, "row": row}
+
+
+def main() -> None:
+    for name in sys.argv[1:] or CASES:
+        with tempfile.TemporaryDirectory() as small, tempfile.TemporaryDirectory() as large:
+            small_seconds, small_memory = CASES[name](Path(small), 1)
+            large_seconds, large_memory = CASES[name](Path(large), 10)
+        show(tenfold=name, time=large_seconds / small_seconds, memory=large_memory / small_memory)
+
+
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ("data", "steps", "experts", "row"):
-        with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
-            small, large = globals()[name](Path(first), 1), globals()[name](Path(second), 10)
-        show(tenfold=name, time=large[0] / small[0], memory=large[1] / small[1])
+    main()

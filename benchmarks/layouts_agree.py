@@ -28,6 +28,7 @@ CHANGING = [f"{LAYOUTS[4]} --stop-after 2", f"{LAYOUTS[7]} --stop-after 4", "--r
 
 
 def train(data: str, *legs: str) -> list[dict]:
+    """The training lines of one run, started or resumed with each leg's flags in turn."""
     with tempfile.TemporaryDirectory() as out:
         for flags in legs:
             words = ["train", "moe-laptop", "--data", data, "--out", out, *f"--steps 8 --log-every 1 {flags}".split()]
@@ -38,15 +39,21 @@ def train(data: str, *legs: str) -> list[dict]:
 
 
 def main(data: str) -> None:
-    alone, agree = train(data, ""), True
+    cases = {f"`{flags}`": [flags] for flags in LAYOUTS}
+    cases["Changed at three stops"] = CHANGING
+    alone = train(data, "")
+    agree = True
     print("| Layout | First loss | First gradient norm | Later losses |\n|---|---|---|---|")
-    for name, legs in {**{f"`{flags}`": [flags] for flags in LAYOUTS}, "Changed at three stops": CHANGING}.items():
+    for name, legs in cases.items():
         lines = train(data, *legs)
-        first, *later = (abs(got["loss"] / want["loss"] - 1) for got, want in zip(lines, alone, strict=True))
-        norm = abs(lines[0]["grad_norm"] / alone[0]["grad_norm"] - 1)
-        print(f"| {name} | {first:.0e} | {norm:.0e} | {max(later):.0e} |", flush=True)
-        agree &= max(first, norm) <= 1e-4 and max(later) <= 1e-3
-    sys.exit(not agree)
+        loss_errors = [abs(got["loss"] / want["loss"] - 1) for got, want in zip(lines, alone, strict=True)]
+        first_error = loss_errors[0]
+        later_error = max(loss_errors[1:])
+        norm_error = abs(lines[0]["grad_norm"] / alone[0]["grad_norm"] - 1)
+        print(f"| {name} | {first_error:.0e} | {norm_error:.0e} | {later_error:.0e} |", flush=True)
+        within_limits = max(first_error, norm_error) <= 1e-4 and later_error <= 1e-3
+        agree = agree and within_limits
+    sys.exit(0 if agree else 1)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,8 @@ def main() -> None:
         figures = {"planned_mb": round(planned["peak_memory_mb"]), "measured_mb": round(measured["peak_memory_mb"])}
         parts = {use: round(size / 2**20) for use, size in planned["memory_bytes"].items() if size}
         show(case=name, parameters=planned["parameters"], **figures, ratio=ratios[-1], parts=parts)
-    sys.exit(any(abs(ratio - 1) > 0.2 for ratio in ratios))
+    if any(abs(ratio - 1) > 0.2 for ratio in ratios):
+        sys.exit(1)
 
 
 if __name__ == "__main__":

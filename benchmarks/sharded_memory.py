@@ -21,11 +21,14 @@ def measure(shards: int, model: str) -> tuple[int, float]:
 
 
 def main() -> None:
-    rows, alone = [], None
+    rows = []
+    above_floor = {}
     for shards in (1, 2, 4):
-        (parameters, peak), (_, floor) = measure(shards, MODEL), measure(shards, "")
-        alone = alone or peak - floor
-        rows.append(f"| {shards} | {peak:,.0f} | {peak - floor:,.0f} | {(peak - floor) / alone:.2f} |")
+        parameters, peak = measure(shards, MODEL)
+        _, floor = measure(shards, "")
+        above_floor[shards] = peak - floor
+        ratio = above_floor[shards] / above_floor[1]
+        rows.append(f"| {shards} | {peak:,.0f} | {above_floor[shards]:,.0f} | {ratio:.2f} |")
     print(f"{parameters:,} parameters\n")
     print("| Shards | Peak a rank, MB | Above a tiny model, MB | Against one process |", "|---|---|---|---|", sep="\n")
     print(*rows, sep="\n")

@@ -23,14 +23,17 @@ STEPS, WARMUP, ROWS, LENGTH, WIDTH = 2000, 100, 12, 64, 128
 class Gpt(nn.Module):
     def __init__(self, symbols: int) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(symbols, WIDTH), nn.Embedding(LENGTH, WIDTH)
+        self.tokens = nn.Embedding(symbols, WIDTH)
+        self.positions = nn.Embedding(LENGTH, WIDTH)
         layer = nn.TransformerEncoderLayer(
             WIDTH, 4, 4 * WIDTH, 0, "gelu", batch_first=True, norm_first=True, bias=False
         )
         self.body = nn.TransformerEncoder(layer, 4, nn.LayerNorm(WIDTH, bias=False), enable_nested_tensor=False)
         for name, parameter in self.named_parameters():
             if parameter.ndim == 2:
-                nn.init.normal_(parameter, std=0.02 / 8**0.5 if "out_proj" in name or "linear2" in name else 0.02)
+                writes_residual = "out_proj" in name or "linear2" in name
+                std = 0.02 / 8**0.5 if writes_residual else 0.02  # 8 matrices add to the residual stream
+                nn.init.normal_(parameter, std=std)
 
     def forward(self, windows: Tensor) -> Tensor:
         causal = nn.Transformer.generate_square_subsequent_mask(LENGTH)
@@ -42,8 +45,11 @@ def recipe(text: bytes, cut: int) -> tuple[float, float]:
     """Bits per byte, and seconds of training."""
     torch.manual_seed(0)
     symbols, ids = torch.tensor(list(text)).unique(return_inverse=True)
-    model, windows = Gpt(len(symbols)), ids[:cut].unfold(0, LENGTH + 1, 1)
-    groups = [{"params": [p for p in model.parameters() if p.ndim == n], "weight_decay": (n - 1) / 10} for n in (1, 2)]
+    model = Gpt(len(symbols))
+    windows = ids[:cut].unfold(0, LENGTH + 1, 1)
+    vectors = [parameter for parameter in model.parameters() if parameter.ndim == 1]
+    matrices = [parameter for parameter in model.parameters() if parameter.ndim == 2]
+    groups = [{"params": vectors, "weight_decay": 0.0}, {"params": matrices, "weight_decay": 0.1}]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99))
     started = time.perf_counter()
     for step in range(STEPS):
@@ -63,7 +69,9 @@ def recipe(text: bytes, cut: int) -> tuple[float, float]:
 
 def main() -> None:
     text = Path(sys.argv[1]).read_text(encoding="utf-8") if len(sys.argv) > 1 else library_text(2**20)
-    first, last = text[: len(text) * 9 // 10].encode(), text[len(text) * 9 // 10 :].encode()
+    cut = len(text) * 9 // 10
+    first = text[:cut].encode()
+    last = text[cut:].encode()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "first.txt").write_bytes(first)

@@ -34,7 +34,8 @@ def help_time(_: Path) -> None:
 def start(folder: Path) -> None:
     """With an empty cache, so learning the tokenizer and tokenizing a megabyte are part of it."""
     (folder / "text.txt").write_text(library_text(2**20), encoding="utf-8")
-    waits, shares = [], []
+    waits = []
+    shares = []
     for attempt in range(3):
         began = time.time()
         # Without the interpreter's exit, which a first step does not wait for either.
@@ -42,7 +43,9 @@ def start(folder: Path) -> None:
         imported = time.time()
         train(folder / str(attempt), "quick", "--data", folder / "text.txt")
         steps = [line for line in read_metrics(folder / str(attempt) / "run") if "loss" in line]
-        waits.append(steps[0]["time"] - imported - (imported - began))
+        import_seconds = imported - began
+        first_step_seconds = steps[0]["time"] - imported
+        waits.append(first_step_seconds - import_seconds)
         shares += [line["data_seconds"] / line["step_seconds"] for line in steps]
     show(first_step_after_import_torch=statistics.median(waits), share_waiting_for_data=statistics.median(shares))
 
@@ -55,7 +58,8 @@ def tokenize(folder: Path) -> None:
     text = library_text(2**23)
     (folder / "text.txt").write_text(text, encoding="utf-8")
     pieces = [text[start : start + 8192] for start in range(0, len(text), 8192)]
-    tokenizer, options = Tokenizer.learn(pieces[:128], 8192), ReadOptions(kinds=("text",), pieces=True)
+    tokenizer = Tokenizer.learn(pieces[:128], 8192)
+    options = ReadOptions(kinds=("text",), pieces=True)
     library = seconds(lambda: tokenizer.backend.encode_batch_fast(pieces))
     ours = seconds(lambda: write_store(folder, [str(folder / "text.txt")], tokenizer, options))
     show(share_of_tokenizer_rate=library / ours, megabytes_per_s=len(text) / ours / 2**20)
@@ -67,9 +71,11 @@ def sample(_: Path) -> None:
 
     import treadle
 
-    ours, theirs = treadle.load(CHAT_MODEL), AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=torch.float32)
+    ours = treadle.load(CHAT_MODEL)
+    theirs = AutoModelForCausalLM.from_pretrained(CHAT_MODEL, dtype=torch.float32)
     theirs.to(ours.device)
-    prompt, count = ours.tokenizer.encode("A loom weaves cloth. Its main parts are"), 64
+    prompt = ours.tokenizer.encode("A loom weaves cloth. Its main parts are")
+    count = 64
     assert len(list(ours.generate_ids(prompt, max_tokens=count, temperature=0))) == count
     ids = torch.tensor([prompt], device=ours.device)
     peer = seconds(lambda: theirs.generate(ids, max_new_tokens=count, min_new_tokens=count, do_sample=False))

@@ -102,7 +102,8 @@ def test_blocks_hold_exact_counts_and_components_carry_on_and_wrap():
     assert [step for step in range(22) if stream.announcement(step)] == [0, 2, 10]
     assert "b 50.0%, c 50.0%" in stream.announcement(10)
     assert stream.describe(9) == {"mixture/stage": 0}
-    assert stream.describe(10) == {"mixture/stage": 1} | {f"mixture/weight/{n}": 0.5 * (n != "a") for n in "abc"}
+    shares = {"mixture/weight/a": 0.0, "mixture/weight/b": 0.5, "mixture/weight/c": 0.5}
+    assert stream.describe(10) == {"mixture/stage": 1} | shares
 
 
 def test_a_run_can_end_with_its_first_or_last_component():
@@ -117,7 +118,7 @@ def test_a_run_can_end_with_its_first_or_last_component():
 
 def test_168_components_that_hold_ten_trillion_tokens():
     shares = np.geomspace(2.2e-5, 0.05, 168)
-    lengths = {f"c{n}": int(weight * 2.5e9) for n, weight in enumerate(shares)}
+    lengths = {f"c{n}": int(share * 2.5e9) for n, share in enumerate(shares)}
     stages = [dict(zip(lengths, each.tolist(), strict=True)) for each in (shares, shares[::-1])]
     stream = mixture(
         lengths, 120_000, 1024, seq_len=8192, weights=stages[0], stages={"80%": stages[1]}, block_rows=49_152

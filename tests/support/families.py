@@ -24,4 +24,5 @@ def tiny_job(name, folder, **changes):
         "classifier": ("classifier", "labels.csv", {"model": encoder}),
         "writer": ("writer", "questions.json", {"init": folder / "decoder", "kl_base": 0.5, "seq_len": 512}),
     }[name]
-    return job(recipe, **{"data": folder / data, "steps": 6, "seq_len": 256, "batch_rows": 2} | settings | changes)
+    common = {"data": folder / data, "steps": 6, "seq_len": 256, "batch_rows": 2}
+    return job(recipe, **(common | settings | changes))
