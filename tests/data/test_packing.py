@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.data.packing import Extents, Packed, first_fit_decreasing
+from treadle.data.documents import Extents
+from treadle.data.packing import Packed, first_fit_decreasing
 from treadle.data.stream import Stream
 from treadle.recipes.chat.loop_counts import LoopCounts
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from treadle.data.documents import DocumentRows, Documents
+from treadle.data.documents import Extents
+from treadle.data.packing import DocumentRows
 from treadle.models.encoder.config import EncoderModelSettings
 from treadle.models.encoder.model import Encoder
 from treadle.models.placing import place
@@ -41,7 +42,7 @@ def documents(lengths, seed=0):
 
 
 def packed(ids, seq_len, labels=-1):
-    rows = DocumentRows(Documents.of(ids, labels), seq_len)
+    rows = DocumentRows(Extents.of(ids).with_labels(np.broadcast_to(labels, len(ids))), seq_len)
     return rows.take(np.arange(len(rows)))
 
 

@@ -2,32 +2,14 @@
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from treadle.batch import PADDING, Batch
+from treadle.data.documents import NO_LABEL, Extents
 from treadle.data.stream import Rows
-
-
-@dataclass(frozen=True)
-class Extents:
-    """Document n is ids[starts[n] : starts[n] + lengths[n]]."""
-
-    ids: Any
-    """Slices to numpy arrays."""
-    starts: np.ndarray
-    lengths: np.ndarray
-    trained: np.ndarray | None = None
-    """Beside `ids`: True for a token that is a target. Without it, every token is."""
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def __getitem__(self, chosen: Any) -> "Extents":
-        return replace(self, starts=self.starts[chosen], lengths=self.lengths[chosen])
 
 
 def first_fit_decreasing(lengths: np.ndarray, seq_len: int) -> list[list[int]]:
@@ -37,17 +19,33 @@ def first_fit_decreasing(lengths: np.ndarray, seq_len: int) -> list[list[int]]:
     order = np.argsort(-lengths.astype(np.int64), kind="stable")
     rows: list[list[int]] = []
     # Lengths only fall, so a row with room for one document has room for the next. No row is ever searched for.
-    roomy: list[tuple[int, int]] = []  # (row, room)
-    tight: list[tuple[int, int]] = []  # (-room, row)
+    roomy: list[tuple[int, int]] = []  # (row, room): the earliest comes first
+    tight: list[tuple[int, int]] = []  # (-room, row): the emptiest comes first
     for document, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
         while tight and -tight[0][0] >= length:
-            room, row = heapq.heappop(tight)
-            heapq.heappush(roomy, (row, -room))
-        row, room = heapq.heappop(roomy) if roomy else (len(rows), seq_len)
-        if row == len(rows):
+            negative_room, row = heapq.heappop(tight)
+            heapq.heappush(roomy, (row, -negative_room))
+        if roomy:
+            row, room = heapq.heappop(roomy)
+        else:
+            row, room = len(rows), seq_len
             rows.append([])
         rows[row].append(document)
         heapq.heappush(tight, (length - room, row))
+    return rows
+
+
+def next_fit(lengths: np.ndarray, seq_len: int) -> list[range]:
+    """Each row's documents, in their own order. A row takes documents until one does not fit."""
+    ends = np.cumsum(lengths)
+    rows = []
+    first = 0
+    tokens_before = 0
+    while first < len(ends):
+        stop = int(ends.searchsorted(tokens_before + seq_len, side="right"))
+        rows.append(range(first, stop))
+        first = stop
+        tokens_before = ends[stop - 1]
     return rows
 
 
@@ -58,24 +56,35 @@ class Packed(Rows):
         self, documents: Extents, seq_len: int, pad_id: int = 0, rows: Sequence[Sequence[int]] | None = None
     ) -> None:
         """`rows` lists each row's documents. Default: first-fit decreasing."""
-        self.documents, self.seq_len, self.pad_id = documents, seq_len, pad_id
+        self.documents = documents
+        self.seq_len = seq_len
+        self.pad_id = pad_id
         self.rows = first_fit_decreasing(documents.lengths, seq_len) if rows is None else rows
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, indices: np.ndarray) -> Batch:
-        source, shape = self.documents, (len(indices), self.seq_len)
-        tokens, documents = np.full(shape, self.pad_id, np.int64), np.full(shape, PADDING, np.int64)
-        positions, weights = np.zeros(shape, np.int64), np.zeros(shape, np.float32)
+        source = self.documents
+        shape = (len(indices), self.seq_len)
+        tokens = np.full(shape, self.pad_id, np.int64)
+        documents = np.full(shape, PADDING, np.int64)
+        positions = np.zeros(shape, np.int64)
+        weights = np.zeros(shape, np.float32)
         for row, index in enumerate(indices.tolist()):
             slot = 0
             for number, document in enumerate(self.rows[index]):
-                start, length = int(source.starts[document]), int(source.lengths[document])
+                start = int(source.starts[document])
+                length = int(source.lengths[document])
                 slots = np.s_[row, slot : slot + length]
-                tokens[slots], documents[slots] = source.ids[start : start + length], number
+                tokens[slots] = source.ids[start : start + length]
+                documents[slots] = number
                 positions[slots] = np.arange(length)
-                weights[slots][:-1] = 1 if source.trained is None else source.trained[start + 1 : start + length]
+                # A slot's weight is that of the next token, so the last slot has none.
+                if source.trained is None:
+                    weights[slots][:-1] = 1
+                else:
+                    weights[slots][:-1] = source.trained[start + 1 : start + length]
                 slot += length
         return Batch(
             tokens=torch.from_numpy(tokens),
@@ -85,3 +94,21 @@ class Packed(Rows):
             positions=torch.from_numpy(positions),
             begin_alike=True,
         )
+
+
+class DocumentRows(Packed):
+    """An encoder's rows. Documents keep their order, and a label is the target of its document's first slot."""
+
+    def __init__(self, documents: Extents, seq_len: int) -> None:
+        documents = documents.cut(seq_len)
+        room_needed = np.where(documents.pieces(), seq_len, documents.lengths)  # a piece has a row to itself
+        super().__init__(documents, seq_len, rows=next_fit(room_needed, seq_len))
+        self.labels = documents.label_numbers()
+
+    def take(self, indices: np.ndarray) -> Batch:
+        batch = super().take(indices)
+        documents = [document for index in indices for document in self.rows[index]]
+        first_slots = batch.real & (batch.positions == 0)
+        targets = torch.full_like(batch.tokens, NO_LABEL)
+        targets[first_slots] = torch.from_numpy(self.labels[documents])
+        return replace(batch, targets=targets.clamp(min=0), weights=(targets != NO_LABEL).float())

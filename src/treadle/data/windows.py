@@ -1,13 +1,17 @@
-"""Rows cut from a long array of tokens."""
+"""Rows cut from a long array of tokens, and random rows that stand in for them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from treadle.batch import PADDING, Batch
-from treadle.data.stream import Rows
+from treadle.data.documents import Extents
+from treadle.data.packing import DocumentRows
+from treadle.data.stream import ConcatRows, Rows
 from treadle.data.tokens.store import Tokens
+from treadle.errors import InputError, SettingsError
 from treadle.seeds import numpy_generator
 
 MAX_HELD_OUT = 2**22
@@ -28,6 +32,13 @@ class Span:
         return self.stop - self.start
 
 
+def check_length(seq_len: int, context_length: int | None) -> None:
+    if context_length is not None and seq_len > context_length:
+        raise SettingsError(
+            f"--seq-len {seq_len} is longer than the model's context of {context_length}. Give that or less."
+        )
+
+
 class Windows(Rows):
     """Row i holds tokens iT to iT + T: its last target is the next row's first input. The tail is unused."""
 
@@ -36,34 +47,45 @@ class Windows(Rows):
 
         With `self_contained` it does predict the next one's first, and it is a row's last token that predicts nothing.
         """
-        self.span, self.seq_len, self.isolate, self.self_contained = span, seq_len, isolate, self_contained
+        self.span = span
+        self.seq_len = seq_len
+        self.isolate = isolate
+        self.self_contained = self_contained
+        self.overlap = 0 if self_contained else 1
+        """Tokens that a row shares with the next."""
 
     def __len__(self) -> int:
-        return max(0, len(self.span) - (not self.self_contained)) // self.seq_len
+        return max(0, len(self.span) - self.overlap) // self.seq_len
 
     def bounds(self, index: int) -> tuple[int, int]:
         start = self.span.start + index * self.seq_len
-        return start, start + self.seq_len + (not self.self_contained)
+        return start, start + self.seq_len + self.overlap
 
     def take(self, indices: np.ndarray) -> Batch:
-        width, tokens = self.seq_len, self.span.tokens
-        ids = np.zeros((len(indices), width + 1), dtype=np.int64)
-        begins = np.zeros(ids.shape, dtype=bool)
+        tokens = self.span.tokens
+        ids = np.zeros((len(indices), self.seq_len + 1), dtype=np.int64)  # [B, T + 1]
+        begins_document = np.zeros(ids.shape, dtype=bool)
         lengths = np.empty((len(indices), 1), dtype=np.int64)
         for row, index in enumerate(indices.tolist()):
             start, stop = self.bounds(index)
-            ids[row, : stop - start], lengths[row] = tokens.ids[start:stop], stop - start
+            ids[row, : stop - start] = tokens.ids[start:stop]
+            lengths[row] = stop - start
             if self.isolate:
-                begins[row, tokens.ends_within(start, stop - 1) - start] = True
-        slots = np.arange(width)
-        trained = (slots < lengths - 1) & (self.self_contained | ~begins[:, 1:])
-        real, begins = slots < lengths, begins[:, :-1]
+                begins_document[row, tokens.ends_within(start, stop - 1) - start] = True
+
+        slots = np.arange(self.seq_len)
+        real = slots < lengths
+        trained = slots < lengths - 1
+        if not self.self_contained:
+            trained &= ~begins_document[:, 1:]
+        begins_document = begins_document[:, :-1]
+        document_starts = np.maximum.accumulate(np.where(begins_document, slots, 0), axis=1)
         return Batch(
             tokens=torch.from_numpy(ids[:, :-1].copy()),
             targets=torch.from_numpy(ids[:, 1:].copy()),
             weights=torch.from_numpy(trained).float(),
-            documents=torch.from_numpy(np.where(real, begins.cumsum(1), PADDING)),
-            positions=torch.from_numpy((slots - np.maximum.accumulate(slots * begins, axis=1)) * real),
+            documents=torch.from_numpy(np.where(real, begins_document.cumsum(1), PADDING)),
+            positions=torch.from_numpy(np.where(real, slots - document_starts, 0)),
         )
 
 
@@ -72,12 +94,18 @@ class EvalWindows(Windows):
 
     def __init__(self, span: Span, seq_len: int, *, isolate: bool = False) -> None:
         super().__init__(span, seq_len, isolate=isolate)
-        self.rows, start = [], span.start
+        self.rows = []
+        start = span.start
         while start < span.stop - 1:
             stop = min(start + seq_len + 1, span.stop)
-            ends = span.tokens.ends_within(start, stop) if isolate and stop < span.stop else np.empty(0)
-            self.rows.append((start, int(ends[-1]) if len(ends) else stop))
-            start = int(ends[-1]) if len(ends) else stop - 1
+            next_start = stop - 1
+            if isolate and stop < span.stop:
+                ends = span.tokens.ends_within(start, stop)
+                if len(ends):
+                    stop = int(ends[-1])
+                    next_start = stop
+            self.rows.append((start, stop))
+            start = next_start
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -86,34 +114,50 @@ class EvalWindows(Windows):
         return self.rows[index]
 
 
+def eval_windows(spans: Sequence[Span], seq_len: int, isolate: bool) -> Rows:
+    rows = ConcatRows([EvalWindows(span, seq_len, isolate=isolate) for span in spans])
+    if not len(rows):
+        raise InputError(f"{spans[0].tokens.place}: too little text to evaluate on. It needs at least two tokens.")
+    return rows
+
+
 def hold_out(tokens: Tokens, share: float, byte_lengths: np.ndarray | None) -> tuple[Span, Span]:
     """Cut off the end. It is measured in bytes, so that runs with different tokenizers are scored on the same text."""
     count = len(tokens.ids)
 
     def sizes_before(stop: int) -> np.ndarray:
+        """Of the tokens before `stop`, from the last backwards."""
         ids = tokens.ids[max(0, stop - MAX_HELD_OUT) : stop][::-1]
-        known = byte_lengths is not None and tokens.largest[0] < len(byte_lengths)
-        return byte_lengths[ids] if byte_lengths is not None and known else np.ones(len(ids), np.int64)
+        if byte_lengths is None or tokens.largest[0] >= len(byte_lengths):
+            return np.ones(len(ids), np.int64)
+        return byte_lengths[ids]
 
     total = 0
     for stop in range(count, 0, -MAX_HELD_OUT):  # a piece at a time, and no further than can matter
         total += int(sizes_before(stop).sum())
         if share * total >= MAX_HELD_OUT:
             break
-    held = max(2, int(np.searchsorted(sizes_before(count).cumsum(), min(share * total, MAX_HELD_OUT))))
-    cut = max(0, count - held)
+    wanted_size = min(share * total, MAX_HELD_OUT)
+    held_out_tokens = max(2, int(np.searchsorted(sizes_before(count).cumsum(), wanted_size)))
+    cut = max(0, count - held_out_tokens)
     return Span(tokens, 0, cut), Span(tokens, cut, count)
 
 
 class RandomRows(Rows):
-    """Distinct seeded rows that stand in for data in a plan or a benchmark."""
+    """Distinct seeded rows of one document each, which stand in for data in a plan or a benchmark."""
 
-    def __init__(self, vocab_size: int, seq_len: int) -> None:
-        self.vocab_size, self.seq_len = vocab_size, seq_len
+    def __init__(self, vocab_size: int, seq_len: int, classes: int = 0) -> None:
+        """With `classes`, a row's target is a label and not its next tokens."""
+        self.vocab_size = vocab_size
+        self.seq_len = seq_len
+        self.classes = classes
 
     def __len__(self) -> int:
         return 2**20
 
     def take(self, indices: np.ndarray) -> Batch:
         rows = [numpy_generator(0, "row", n).integers(self.vocab_size, size=self.seq_len) for n in indices.tolist()]
-        return Batch.of_documents(rows)  # type: ignore[arg-type]
+        if not self.classes:
+            return Batch.of_documents(rows)  # type: ignore[arg-type]
+        documents = Extents.of(rows).with_labels(indices % self.classes)
+        return DocumentRows(documents, self.seq_len).take(np.arange(len(rows)))

@@ -20,16 +20,14 @@ from treadle.settings.values import changed
 class LoadedModel:
     """A model with its tokenizer, ready to use. `options` are those of the commands: columns, encoding and so on."""
 
-    def __init__(self, stored: ModelFiles, device: str | None = None) -> None:
-        if not stored.weights and any(p.is_meta for p in stored.model.parameters()):
-            raise InputError(f"{stored.path} has a configuration but no weights. Train it first, with --init.")
-        self.model, self.tokenizer, self.inference_defaults = (
-            stored.model,
-            stored.tokenizer,
-            dict(stored.inference_defaults),
-        )
+    def __init__(self, files: ModelFiles, device: str | None = None) -> None:
+        if not files.weights and any(p.is_meta for p in files.model.parameters()):
+            raise InputError(f"{files.path} has a configuration but no weights. Train it first, with --init.")
+        self.model = files.model
+        self.tokenizer = files.tokenizer
+        self.inference_defaults = dict(files.inference_defaults)
         self.device = devices.choose(device)
-        place(self.model, stored.weights, self.device)
+        place(self.model, files.weights, self.device)
         self.model.eval()
 
     def generate(self, prompt: str, **sampling: Any) -> str:

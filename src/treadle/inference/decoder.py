@@ -1,6 +1,8 @@
 """Generating with a decoder, and scoring text with it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,19 +11,21 @@ import torch
 from tokenizers.decoders import DecodeStream
 
 from treadle.batch import Batch
+from treadle.data.chat import conversations
+from treadle.data.chat.targets import messages_of
+from treadle.data.chat.templates import Template
+from treadle.data.packing import Packed
 from treadle.data.read.records import Kind, ReadOptions, Record, read_records
 from treadle.data.read.sources import Source, find_sources
 from treadle.data.stream import Rows
 from treadle.data.tokens.store import open_source, record_files
-from treadle.data.windows import Span
-from treadle.errors import InputError
+from treadle.data.windows import Span, check_length, eval_windows
+from treadle.errors import InputError, notice
 from treadle.generate import generate
 from treadle.inference.base import LoadedModel
 from treadle.objectives.tokens import TokenObjective
 from treadle.ops.loss import log_probabilities
-from treadle.recipes.common import check_length
-from treadle.recipes.pretrain.corpus import eval_windows
-from treadle.settings.run import Settings
+from treadle.settings.run import ShapedSettings
 from treadle.settings.sampling import Sampling
 from treadle.settings.values import changed
 
@@ -46,67 +50,110 @@ class LoadedDecoder(LoadedModel):
 
     def generate_ids(self, prompt: Sequence[int], **sampling: Any) -> Iterator[int]:
         """The new ids, with the stop id if one was drawn."""
-        chosen, size = changed(Sampling(), sampling), self.tokenizer.size if self.tokenizer else None
+        chosen = changed(Sampling(), sampling)
         self._check_loops(chosen.loops)
-        return generate(self.model, prompt, chosen, stop_ids=self.stop_ids(), vocab_size=size)
+        vocab_size = self.tokenizer.size if self.tokenizer else None
+        return generate(self.model, prompt, chosen, stop_ids=self.stop_ids(), vocab_size=vocab_size)
 
     def stop_ids(self) -> list[int]:
-        eos = self.tokenizer.eos_id if self.tokenizer else None
-        return self.inference_defaults.get("stop_ids") or ([] if eos is None else [eos])
+        if self.inference_defaults.get("stop_ids"):
+            return self.inference_defaults["stop_ids"]
+        if self.tokenizer is None or self.tokenizer.eos_id is None:
+            return []
+        return [self.tokenizer.eos_id]
+
+    def make_template(self, variables: Mapping[str, Any]) -> Template:
+        """The chat template, with these variables beside those that the model was trained with."""
+        if self.tokenizer is None:
+            raise InputError("Conversations are text, and the model has no tokenizer. Name one with --tokenizer.")
+        return Template(self.tokenizer, {**self.inference_defaults.get("template_kwargs", {}), **variables})
+
+    @functools.cached_property
+    def _template(self) -> Template:
+        return self.make_template({})
 
     def as_text(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """A character that spans several tokens comes once it is whole."""
         assert self.tokenizer is not None
-        backend, decoder, stops = self.tokenizer.backend, DecodeStream(skip_special_tokens=True), self.stop_ids()
+        backend = self.tokenizer.backend
+        stop_ids = self.stop_ids()
+        decoder = DecodeStream(skip_special_tokens=True)
         for token in after:
             decoder.step(backend, token)
-        held = []
-        for token in (token for token in ids if token not in stops):
-            held.append(token)
-            if (text := decoder.step(backend, token)) is not None:
-                held.clear()
+        pending = []
+        for token in ids:
+            if token in stop_ids:
+                continue
+            pending.append(token)
+            text = decoder.step(backend, token)
+            if text is not None:
+                pending.clear()
                 yield text
-        yield self.tokenizer.decode(held)
+        yield self.tokenizer.decode(pending)
 
     def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
-        seq_len = self.inference_defaults.get("seq_len") or min(self.model.context_length or 10**9, LONGEST_DEFAULT_ROW)
+        seq_len = self.inference_defaults.get("seq_len")
+        if not seq_len:
+            seq_len = min(self.model.context_length or sys.maxsize, LONGEST_DEFAULT_ROW)
         settings = self._settings(data, options, seq_len)
-        check_length(self.model, settings.seq_len or 1)
+        check_length(settings.seq_len, self.model.context_length)
         sets = {source.name: self._rows(source, settings) for source in find_sources(settings.data)}
         objective = TokenObjective(self.tokenizer.byte_lengths if self.tokenizer else None)
         return self._measure(objective, sets, settings, loops)
 
     def score(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[dict[str, Any]]:
-        settings = self._settings(data, options, 1)
+        settings = self._settings(data, options, seq_len=1)  # unused: each record is read whole
         files = [file for source in find_sources(settings.data) for file in source.files]
         for record in read_records(files, ReadOptions.of(settings, *KINDS)):
-            yield {"logprobs": self.logprobs(self._in_vocabulary(self._ids(record), record.place), loops)}
+            ids = self._in_vocabulary(self._ids(record), record.place)
+            yield {"logprobs": self.logprobs(ids, loops)}
 
     @torch.inference_mode()
     def logprobs(self, ids: Sequence[int], loops: int | None = None) -> list[float]:
         """Of each token after the first. A text longer than the context is read in windows that overlap by half."""
         self._check_loops(loops)
-        reach, found = self.model.context_length or len(ids), []  # type: ignore[var-annotated]
-        while len(found) < len(ids) - 1:
-            start = max(0, len(found) - reach // 2)
-            batch = replace(Batch.of_documents([ids[start : start + reach]]), loops=loops).to(self.device)
-            targets = torch.tensor(ids[len(found) + 1 : start + reach + 1], device=self.device)
-            hidden = self.model(batch).hidden[0, len(found) - start :][: len(targets)]
-            found += log_probabilities(hidden, self.model.head(), targets).tolist()
-        return found
+        window = self.model.context_length or len(ids)
+        logprobs: list[float] = []
+        while len(logprobs) < len(ids) - 1:
+            done = len(logprobs)
+            start = max(0, done - window // 2)
+            batch = replace(Batch.of_documents([ids[start : start + window]]), loops=loops).to(self.device)
+            targets = torch.tensor(ids[done + 1 : start + window + 1], device=self.device)
+            hidden = self.model(batch).hidden[0, done - start :][: len(targets)]
+            logprobs += log_probabilities(hidden, self.model.head(), targets).tolist()
+        return logprobs
 
-    def _rows(self, source: Source, settings: Settings) -> Rows:
-        options, files = ReadOptions.of(settings, *KINDS), record_files(source)
-        if files and next(read_records(files, replace(options, pieces=True))).kind in ("chat", "pairs"):
-            from treadle.inference import chat
+    def _rows(self, source: Source, settings: ShapedSettings) -> Rows:
+        options = ReadOptions.of(settings, *KINDS)
+        files = record_files(source)
+        if files:
+            first_record = next(read_records(files, replace(options, pieces=True)))
+            if first_record.kind in conversations.KINDS:
+                return self._conversation_rows(source, settings)
+        spans = []
+        for tokens in open_source(source, self.tokenizer, options):
+            tokens.check_vocabulary(self.model.vocab_size)
+            if self.inference_defaults.get("eos_id") is not None:
+                tokens = replace(tokens, eos_id=self.inference_defaults["eos_id"])
+            spans.append(Span.whole(tokens))
+        return eval_windows(spans, settings.seq_len, self.inference_defaults.get("isolate_documents", True))
 
-            return chat.conversation_rows(self, source, settings)
-        parts = open_source(source, self.tokenizer, options)
-        for part in parts:
-            part.check_vocabulary(self.model.vocab_size)
-        eos_id = self.inference_defaults.get("eos_id")
-        spans = [Span.whole(part if eos_id is None else replace(part, eos_id=eos_id)) for part in parts]
-        return eval_windows(spans, settings.seq_len or 1, self.inference_defaults.get("isolate_documents", True))
+    def _conversation_rows(self, source: Source, settings: ShapedSettings) -> Rows:
+        options = ReadOptions.of(settings, *conversations.KINDS)
+        examples = conversations.open_conversations(source, self._template, options)
+        limit = settings.seq_len
+        if settings.seq_len == self.inference_defaults.get("seq_len"):
+            # No other length was asked for. Keep all that the model can take, unless its run dropped examples too.
+            limit = self.inference_defaults.get("max_example_len", sys.maxsize)
+        limit = min(limit, self.model.context_length or limit)
+        kept = examples.usable(limit).documents
+        counts, dropped = conversations.count_dropped([examples], limit)
+        advice = " A longer --seq-len keeps more, up to the model's context." if counts["too_long"] else ""
+        if not len(kept):
+            raise InputError(f"{source.name} has no example left to score: dropped {dropped}.{advice}")
+        if dropped:
+            notice(f"Scoring {len(kept):,} examples of {source.name}; dropped {dropped}.{advice}")
+        return Packed(kept, max(settings.seq_len, int(kept.lengths.max())))
 
     def _ids(self, record: Record) -> list[int]:
         if record.kind == "ids":
@@ -115,9 +162,7 @@ class LoadedDecoder(LoadedModel):
             raise InputError(f"{record.place} is text, and the model has no tokenizer. Name one with --tokenizer.")
         if record.kind == "text":
             return self.tokenizer.start_ids + self.tokenizer.encode(record.fields["text"])
-        from treadle.inference import chat
-
-        return chat.conversation_ids(self, record)
+        return self._template.ids(messages_of(record), record.fields.get("tools"), place=record.place)
 
     def _in_vocabulary(self, ids: list[int], place: str) -> list[int]:
         if max(ids, default=0) >= self.model.vocab_size:

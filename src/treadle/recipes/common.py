@@ -1,25 +1,32 @@
 """The steps that every recipe takes in putting a job together."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from treadle.data.read.records import ReadOptions
 from treadle.data.read.sources import absolute
+from treadle.data.stream import Stream
+from treadle.data.tokens.choose import TokenizerRules, resolve_tokenizer
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import SettingsError
-from treadle.job import Job
+from treadle.job import Evaluation, Job
 from treadle.models.base import Model
 from treadle.models.folder import LoadOptions, ModelFiles
+from treadle.models.weights import LazyStateDict
+from treadle.objectives.base import Objective
 from treadle.optim.optimizer import Optimizer
 from treadle.run.finding import find_model
 from treadle.settings.optim import RATES, OptimSettings
 from treadle.settings.run import Settings, resolved
 from treadle.settings.values import flatten
+from treadle.storage.cache import digest
 
-S = TypeVar("S", bound=Settings)
+Rates = Mapping[str, Mapping[str, float]]
+"""A recipe's default learning rates: by the optimizer's name, and then by the setting's."""
 
-USUAL_RATES: dict[str, dict[str, float]] = {
+USUAL_RATES: Rates = {
     "adamw": {"lr": 3e-4},
     "muon": {"lr": 0.02, "adam_lr": 3e-3},
     "muonh": {"lr": 0.01, "adam_lr": 2.3e-3},
@@ -32,24 +39,25 @@ def open_init(settings: Settings) -> ModelFiles | None:
     """The model of --init, with the user's --model.* settings."""
     if settings.init is None:
         return None
-    changes = {k.removeprefix("model."): v for k, v in flatten(settings).items() if k.startswith("model.")}
-    changes = {name: value for name, value in changes.items() if f"model.{name}" in settings.given}
-    start = find_model(settings.init, LoadOptions(changes, settings.trust_remote_code))
-    if start.model.task == "writer" and settings.recipe != "writer":
+    changes = {}
+    for key, value in flatten(settings).items():
+        if key.startswith("model.") and key in settings.given:
+            changes[key.removeprefix("model.")] = value
+    init = find_model(settings.init, LoadOptions(changes, settings.trust_remote_code))
+    if init.model.task == "writer":
         raise SettingsError(f"--init {settings.init} is a writer, which only that recipe can train. Give its reader.")
-    return start
+    return init
 
 
-def model_tokenizer(settings: Settings, start: ModelFiles) -> Tokenizer:
+def model_tokenizer(settings: Settings, init: ModelFiles) -> Tokenizer:
     """For a recipe that cannot change which ids the model of --init knows."""
-    name = settings.tokenizer
-    if name is not None and name.startswith("bpe:"):
-        raise SettingsError(f"--tokenizer {name} would learn ids that the model does not know. Name the model's own.")
-    tokenizer = start.tokenizer if name is None else Tokenizer.named(name, start.model.vocab_size)
+    vocab_size = init.model.vocab_size
+    rules = TokenizerRules(vocab_size=vocab_size)
+    tokenizer = resolve_tokenizer(settings.tokenizer, init.tokenizer, (), ReadOptions(), rules).tokenizer
     if tokenizer is None:
-        raise SettingsError(f"{settings.init} has no tokenizer.json. Name its tokenizer with --tokenizer.")
-    tokenizer.name = name or str(settings.init)
-    check_fits(tokenizer, start.model.vocab_size, "first enlarge the model with transformers' resize_token_embeddings")
+        raise SettingsError("--tokenizer is empty. Give a name, or leave it out.")
+    tokenizer.name = settings.tokenizer or str(settings.init)
+    check_fits(tokenizer, vocab_size, "first enlarge the model with transformers' resize_token_embeddings")
     return tokenizer
 
 
@@ -61,26 +69,57 @@ def check_fits(tokenizer: Tokenizer | None, vocab_size: int, remedy: str = "rais
         )
 
 
-def check_length(model: Model, seq_len: int) -> None:
-    if model.context_length is not None and seq_len > model.context_length:
-        raise SettingsError(
-            f"--seq-len {seq_len} is longer than the model's context of {model.context_length}. Give that or less."
-        )
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
 
 
-def resolve_rates(optim: OptimSettings, rates: Mapping[str, Mapping[str, float]]) -> OptimSettings:
-    """`rates` are the recipe's, by optimizer. Those that the user did not give scale with the main one."""
-    usual = rates.get(optim.name, USUAL_RATES[optim.name])
-    scale = 1.0 if optim.lr is None else optim.lr / usual["lr"]
-    chosen: dict[str, Any] = {key: usual[key] * scale for key in RATES if key in usual and getattr(optim, key) is None}
+def resolve_rates(optim: OptimSettings, rates: Rates) -> OptimSettings:
+    """The rates that the user did not give are the recipe's, scaled as the main one is."""
+    defaults = rates.get(optim.name, USUAL_RATES[optim.name])
+    scale = 1.0 if optim.lr is None else optim.lr / defaults["lr"]
+    chosen: dict[str, Any] = {}
+    for key in RATES:
+        if key in defaults and getattr(optim, key) is None:
+            chosen[key] = defaults[key] * scale
     return replace(optim, **chosen)
 
 
-def make_job(settings: Settings, steps: int, rates: Mapping[str, Mapping[str, float]], **parts: Any) -> Job:
-    """Builds the optimizer, and writes what was worked out into the settings. `parts` are the other fields of Job."""
-    parts["model"].adopt(parts.get("weights", {}))
+def make_fingerprints(
+    *, data: tuple[object, ...], eval_data: tuple[object, ...], tokenizer: Tokenizer | None, **models: str
+) -> dict[str, str]:
+    """What a run must find unchanged to resume. `models` are the hashes of frozen models, by their part in the run.
+
+    `data` and `eval_data` hold whatever tells the content of each. Stopped runs have stored the results, so a recipe
+    may not change what it puts there, nor the order.
+    """
+    fingerprints = {"data": digest(*data), "eval_data": digest(*eval_data), **models}
+    if tokenizer is not None:
+        fingerprints["tokenizer"] = tokenizer.fingerprint
+    return fingerprints
+
+
+def make_job(
+    settings: Settings,
+    *,
+    steps: int,
+    rates: Rates,
+    model: Model,
+    weights: LazyStateDict,
+    objective: Objective,
+    stream: Stream,
+    evaluations: Sequence[Evaluation],
+    tokenizer: Tokenizer | None,
+    inference_defaults: Mapping[str, Any],
+    fingerprints: Mapping[str, str],
+    facts: Mapping[str, Any],
+    evaluate_first: bool = False,
+    setup_seconds: float = 0.0,
+    epilogue: Callable[[Any], dict[str, Any]] | None = None,
+) -> Job:
+    """Builds the optimizer, and writes what was worked out into the settings. See Job for the other parameters."""
+    model.adopt(weights)
     optimizer = Optimizer(resolve_rates(settings.optim, rates), settings.schedule, steps)
-    chosen = replace(
+    final_settings = replace(
         settings,
         steps=steps,
         epochs=None,
@@ -89,11 +128,28 @@ def make_job(settings: Settings, steps: int, rates: Mapping[str, Mapping[str, fl
         schedule=optimizer.schedule,
         data=tuple(map(absolute, settings.data)),
         eval_data=tuple(map(absolute, settings.eval_data)),
-        init=_absolute(settings.init),
-        tokenizer=_absolute(settings.tokenizer),
+        init=_absolute_if_local(settings.init),
+        tokenizer=_absolute_if_local(settings.tokenizer),
     )
-    return Job(settings=resolved(chosen), optimizer=optimizer, **parts)
+    return Job(
+        settings=resolved(final_settings),
+        model=model,
+        objective=objective,
+        stream=stream,
+        optimizer=optimizer,
+        evaluations=evaluations,
+        evaluate_first=evaluate_first,
+        weights=weights,
+        tokenizer=tokenizer,
+        inference_defaults=inference_defaults,
+        fingerprints=fingerprints,
+        facts=facts,
+        setup_seconds=setup_seconds,
+        epilogue=epilogue,
+    )
 
 
-def _absolute(name: str | None) -> str | None:
-    return str(Path(name).resolve()) if name and name != "bytes" and Path(name).exists() else name
+def _absolute_if_local(name: str | None) -> str | None:
+    if not name or name == "bytes" or not Path(name).exists():
+        return name
+    return str(Path(name).resolve())

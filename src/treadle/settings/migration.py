@@ -7,7 +7,19 @@ SETTINGS_VERSION = 2
 """Of config.toml and of the definition in record.json. Raise it in a release that adds to the table below."""
 
 ADDED: dict[int, dict[str, dict[str, Any]]] = {
-    2: {},
+    2: {
+        "moe": {"lr_defaults": "large-model"},
+        "moe-laptop": {"lr_defaults": "small-model"},
+        "encoder": {"lr_defaults": "large-model", "default_tokenizer": "modernbert", "reference_steps": 50_000},
+        "encoder-laptop": {"lr_defaults": "small-model", "default_tokenizer": "learned", "reference_steps": 2000},
+        "classifier": {
+            "lr_defaults": "by-width",
+            "default_tokenizer": "learned",
+            "reference_steps": 2000,
+            "muon_weight_decay": 0.1,
+        },
+        "classifier-mnli": {"lr_defaults": "fixed", "default_tokenizer": "modernbert", "muon_weight_decay": 0.0},
+    },
 }
 """By version, the settings that it added, each with the value that does what older versions did.
 

@@ -6,6 +6,7 @@ import sys
 import time
 
 import fsspec
+import h5py
 import numpy as np
 import pytest
 
@@ -15,7 +16,6 @@ from treadle.data.read.sources import Source, absolute, find_sources, fingerprin
 from treadle.data.tokens.token_files import is_token_file, open_token_file, write_bin, write_hdf5
 from treadle.errors import InputError
 
-h5py = pytest.importorskip("h5py")
 IDS = np.random.default_rng(0).integers(0, 50_257, 1000)
 
 

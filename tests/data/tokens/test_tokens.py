@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import treadle
-from treadle.data.read.records import ReadOptions
+from treadle.data.read.records import ReadOptions, Record
 from treadle.data.read.sources import find_sources
-from treadle.data.tokens import store
+from treadle.data.tokens import encode, store
 from treadle.data.tokens.tokenizer import Tokenizer
 
 from support import job, refused, run, story, write_jsonl
@@ -66,8 +66,8 @@ def test_each_document_is_closed_and_empty_ones_are_skipped(tmp_path):
 
 @pytest.mark.parametrize("kind", ["byte level", "metaspace", "prefix space"])
 def test_cutting_a_long_text_into_pieces_changes_no_id(kind, learned, tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "PIECE_CHARACTERS", 64)
-    monkeypatch.setattr("treadle.data.tokens.store.BATCH_CHARACTERS", 1000)
+    monkeypatch.setattr(encode, "PIECE_CHARACTERS", 64)
+    monkeypatch.setattr(encode, "BATCH_CHARACTERS", 1000)
     words = ["The", " wool", " ", "  ", "\n", "\n\n", "\t", "'s", ".", "é", "語", "12"]
     text = "A" + "".join(random.Random(0).choices(words, k=3000)) + "."
     backend = tokenizers.Tokenizer.from_str(learned.backend.to_str())
@@ -84,8 +84,12 @@ def test_cutting_a_long_text_into_pieces_changes_no_id(kind, learned, tmp_path, 
     assert len(sizes) > 5
 
 
-def test_paragraphs_without_spaces_are_cut_too(learned):
-    assert store._safe_cut(("日本語の文。" * 20 + "\n\n") * 9, 200, learned) is not None
+def test_paragraphs_without_spaces_are_cut_too(learned, monkeypatch):
+    monkeypatch.setattr(encode, "PIECE_CHARACTERS", 200)
+    text = ("日本語の文。" * 20 + "\n\n") * 9
+    runs = [ids for ids, _, _ in encode.documents([Record("text", {"text": text})], learned)]
+    assert len(runs) > 1
+    assert sum(runs, []) == [*learned.encode(text), learned.eos_id]
 
 
 def test_preparing_text_learns_a_tokenizer_if_none_is_named(tmp_path):

@@ -1,4 +1,4 @@
-"""Shards, packing, masking and the held-out part."""
+""".bin files, packing, masking and the held-out part."""
 
 import json
 from collections import Counter
@@ -9,11 +9,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.data.documents import DocumentRows
+from treadle.data.packing import DocumentRows
 from treadle.data.tokens.token_files import write_bin
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.recipes.encoder import bin_files as shards
+from treadle.recipes.encoder import bin_files
 from treadle.recipes.encoder.labelled import stratified
 from treadle.recipes.encoder.masking import Masker
 
@@ -24,7 +24,7 @@ TINY = {"model": SHAPE | IDS, "holdout": 0}
 MARK = 65535
 
 
-def shard(path, *ids):
+def bin_file(path, *ids):
     write_bin(path, np.concatenate(ids))
     return path
 
@@ -34,16 +34,16 @@ def real_tokens(batch):
 
 
 def test_a_shards_bytes(tmp_path):
-    shards.write_shards([[CLS, 7, 8, 9, SEP]], tmp_path, "web_train")
+    bin_files.write_bin_files([[CLS, 7, 8, 9, SEP]], tmp_path, "web_train")
     stored = (tmp_path / "web_train_000000.bin").read_bytes()
     assert len(stored) == 1034 and stored[:12].hex(" ") == "88 d8 34 01 01 00 00 00 05 00 00 00"
     assert stored[12:] == bytes(1012) + bytes([0, 0, 7, 0, 8, 0, 9, 0, 1, 0])
 
 
 def test_a_new_shard_begins_before_a_document_that_would_overflow(tmp_path, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_TOKENS", 10)
-    assert shards.write_shards(documents([5, 5, 6, 5]), tmp_path, "a") == 21
-    assert [len(shards.map_shard(str(path))) for path in sorted(tmp_path.iterdir())] == [10, 6, 5]
+    monkeypatch.setattr(bin_files, "FILE_TOKENS", 10)
+    assert bin_files.write_bin_files(documents([5, 5, 6, 5]), tmp_path, "a") == 21
+    assert [len(bin_files.map_bin(str(path))) for path in sorted(tmp_path.iterdir())] == [10, 6, 5]
 
 
 @pytest.mark.parametrize(
@@ -60,24 +60,24 @@ def test_a_new_shard_begins_before_a_document_that_would_overflow(tmp_path, monk
     ],
 )
 def test_a_broken_shard_is_refused(tmp_path, damage, cause):
-    path = shard(tmp_path / "a.bin", *documents([5, 6]))
+    path = bin_file(tmp_path / "a.bin", *documents([5, 6]))
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match=rf"a\.bin.*{cause}"):
         job("encoder", data=path, **TINY)
 
 
 def test_unused_header_words_are_ignored_and_a_pattern_must_match(tmp_path):
-    path = shard(tmp_path / "a.bin", *documents([5, 6]))
+    path = bin_file(tmp_path / "a.bin", *documents([5, 6]))
     path.write_bytes(path.read_bytes()[:40] + b"\7" + path.read_bytes()[41:])
-    assert shards.read_shard(str(path), CLS, 256).lengths.tolist() == [5, 6]
+    assert bin_files.read_bin(str(path), CLS, 256).lengths.tolist() == [5, 6]
     assert "b_*.bin: no file matches" in refused("train", "encoder", "--data", tmp_path / "b_*.bin")
 
 
 def test_labels_are_taken_out_even_when_they_equal_cls(tmp_path):
-    path = shard(
+    path = bin_file(
         tmp_path / "a.bin", [CLS, CLS, MARK, 7, SEP], [CLS, 2, MARK, 8, SEP, 9, SEP], [CLS, MARK, MARK, 5, SEP]
     )
-    batch = DocumentRows(shards.read_shard(str(path), CLS, 256), 12).take(np.arange(1))
+    batch = DocumentRows(bin_files.read_bin(str(path), CLS, 256), 12).take(np.arange(1))
     assert real_tokens(batch) == [CLS, 7, SEP, CLS, 8, SEP, 9, SEP, CLS, 5, SEP]
     assert batch.weights[0].nonzero()[:, 0].tolist() == [0, 3] and batch.targets[0, [0, 3]].tolist() == [0, 2]
 
@@ -94,7 +94,7 @@ def test_labels_are_taken_out_even_when_they_equal_cls(tmp_path):
     ],
 )
 def test_a_broken_labelled_shard_is_refused(tmp_path, document, cause):
-    path = shard(tmp_path / "a.bin", [CLS, 0, MARK, 7, SEP], [CLS, 1, MARK, 7, SEP], document)
+    path = bin_file(tmp_path / "a.bin", [CLS, 0, MARK, 7, SEP], [CLS, 1, MARK, 7, SEP], document)
     with pytest.raises(InputError, match=rf"a\.bin, {cause}"):
         job("classifier", data=path, num_labels=3, seq_len=16, **TINY)
 
@@ -118,7 +118,7 @@ def test_packing_keeps_every_token_in_order(lengths, seq_len):
 def test_an_epoch_has_every_token_once_on_any_number_of_ranks(tmp_path, shuffle):
     ids = documents([5, 9, 33, 4, 16, 7, 3, 12, 6, 20, 5])
     for number in range(3):
-        shard(tmp_path / f"a_{number}.bin", *ids[4 * number : 4 * number + 4])
+        bin_file(tmp_path / f"a_{number}.bin", *ids[4 * number : 4 * number + 4])
     made = job("encoder", data=tmp_path / "*.bin", seq_len=16, batch_rows=5, max_epochs=1, shuffle=shuffle, **TINY)
     seen = {}
     for ranks in (1, 2, 3):
@@ -154,14 +154,14 @@ def test_masking():
 
 
 def test_masks_follow_the_seed_the_step_and_the_row(tmp_path):
-    path = shard(tmp_path / "a.bin", *documents([64]))
+    path = bin_file(tmp_path / "a.bin", *documents([64]))
     streams = [job("encoder", data=path, seq_len=64, steps=3, seed=seed, **TINY).stream for seed in (0, 1)]
     rows = [tuple(row) for stream in streams for step in (0, 1) for row in stream.rows(step, 0, 2).weights.tolist()]
     assert len(set(rows)) == 8
 
 
 def test_held_out_documents_are_not_trained_on_and_do_not_follow_the_seed(tmp_path):
-    path = shard(tmp_path / "a.bin", *documents([16] * 100))
+    path = bin_file(tmp_path / "a.bin", *documents([16] * 100))
     jobs = [job("encoder-laptop", data=path, seq_len=16, batch_rows=8, seed=seed, model=SHAPE | IDS) for seed in (0, 1)]
     first, second = (made.evaluations[0].sets["a"].take(np.arange(5)) for made in jobs)
     assert torch.equal(first.tokens, second.tokens)
@@ -194,7 +194,7 @@ def test_pretraining_reads_both_texts_of_a_pair(tmp_path):
 
 def prepare(data, out, *flags):
     run("data", "prepare", data, "--out", out, "--format", "bin", *flags)
-    return [token for path in sorted(out.glob("*.bin")) for token in shards.map_shard(str(path)).tolist()]
+    return [token for path in sorted(out.glob("*.bin")) for token in bin_files.map_bin(str(path)).tolist()]
 
 
 def test_the_writer_frames_texts_and_pairs(tmp_path):

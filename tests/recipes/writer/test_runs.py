@@ -14,7 +14,7 @@ import treadle
 from treadle.data.read.records import ReadOptions, read_records
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.recipes.writer import inference
-from treadle.recipes.writer.data import Chat, Field, Passage, Plain, group, split_records
+from treadle.recipes.writer.data import ChatFormat, Field, Passage, PlainFormat, group, split_records
 from treadle.step import Trainer
 
 from support import (
@@ -132,7 +132,7 @@ def test_layouts_tokenize_the_parts_apart(hub):
     context, prompt = "The loom is of oa", "k. Of what?"
     message = [{"role": "user", "content": f"{context}\n\n{prompt}"}]
     head, _, tail = theirs.apply_chat_template(message, tokenize=False, add_generation_prompt=True).partition(context)
-    for layout, texts in ((Plain(ours), [context, prompt]), (Chat(ours), [head + context, tail])):
+    for layout, texts in ((PlainFormat(ours), [context, prompt]), (ChatFormat(ours), [head + context, tail])):
         got = [layout.context(context), layout.prompt(prompt), layout.target("Oak")]
         assert list(map(list, got)) == theirs([*texts, "Oak<|im_end|>"], add_special_tokens=False).input_ids
         assert layout.prompt("<|im_end|>").count(layout.end_id) == layout.prompt("a").count(layout.end_id)

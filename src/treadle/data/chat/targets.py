@@ -26,22 +26,33 @@ def messages_of(record: Record) -> list[Message]:
     fields = record.fields
     if record.kind == "pairs":
         return [{"role": "user", "content": fields["prompt"]}, {"role": "assistant", "content": fields["answer"]}]
-    messages, row = [dict(message) for message in fields["messages"]], record.raw or {}
-    stored: list[Message] = next(
-        (row[key] for key in ("messages", "conversations") if isinstance(row.get(key), list)), []
-    )
-    for message, original in zip(reversed(messages), reversed(stored), strict=False):  # a system prompt may lead
-        further = {k: v for k, v in original.items() if v is not None and k.strip().casefold() not in _UNDERSTOOD}
-        message |= further | message
-        if reasoning := next((further[key] for key in ("thinking", "reasoning") if further.get(key)), None):
+    messages = [dict(message) for message in fields["messages"]]
+    # From the end, because the reader may have put a system prompt first.
+    for message, original in zip(reversed(messages), reversed(_raw_messages(record)), strict=False):
+        further = {}
+        for key, value in original.items():
+            if value is not None and key.strip().casefold() not in _UNDERSTOOD:
+                further[key] = value
+                message.setdefault(key, value)
+        reasoning = further.get("thinking") or further.get("reasoning")
+        if reasoning:
             message.setdefault("reasoning_content", str(reasoning))
     return messages
 
 
+def _raw_messages(record: Record) -> list[Message]:
+    row = record.raw or {}
+    for key in ("messages", "conversations"):
+        if isinstance(row.get(key), list):
+            return row[key]
+    return []
+
+
 def examples_of(record: Record, template: Template) -> list[Example]:
     """One for the conversation; or one for each reply, if the template rewrites a turn once others follow it."""
-    messages, tools = messages_of(record), record.fields.get("tools")
-    place = record.place + ("" if record.id is None else f" (id {record.id})")
+    messages = messages_of(record)
+    tools = record.fields.get("tools")
+    place = record.place if record.id is None else f"{record.place} (id {record.id})"
     turns = {}
     for n, message in enumerate(messages):
         if message["role"] != "assistant" or message.get("weight") == 0:
@@ -49,7 +60,7 @@ def examples_of(record: Record, template: Template) -> list[Example]:
         try:
             before = template.render(messages[:n], tools, prompt=True, place=place)
         except InputError:
-            if n:
+            if n > 0:
                 raise
             continue  # an opening greeting, and a template that has no prompt without a message: it stays as context
         through = template.render(messages[: n + 1], tools, place=place)
@@ -60,35 +71,45 @@ def examples_of(record: Record, template: Template) -> list[Example]:
                 "--template-kwargs (template_kwargs), or give another with --template FILE."
             )
         turns[n] = Example(through, [(len(before), len(through.rstrip()))])
-    whole = turns[last].text if (last := len(messages) - 1) in turns else template.render(messages, tools, place=place)
+
+    last = len(messages) - 1
+    if last in turns:
+        whole = turns[last].text
+    else:
+        whole = template.render(messages, tools, place=place)
     if all(whole.startswith(turn.text.rstrip()) for turn in turns.values()):
-        _refuse_losses(messages, tools, list(turns), template, place)
+        _refuse_dropped_parts(messages, tools, list(turns), template, place)
         return [Example(whole, [turn.replies[0] for turn in turns.values()])]
     for n in turns:
-        _refuse_losses(messages[: n + 1], tools, [n], template, place)
+        _refuse_dropped_parts(messages[: n + 1], tools, [n], template, place)
     return list(turns.values())
 
 
 def tokenize(examples: Sequence[Example], template: Template) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each example's ids, and True for each that is a target: it overlaps a reply, and is not the first."""
-    for example, (ids, spans) in zip(examples, template.encode([e.text for e in examples]), strict=True):
+    encoded = template.encode([example.text for example in examples])
+    for example, (ids, spans) in zip(examples, encoded, strict=True):
         trained = np.zeros(len(ids), bool)
         for start, stop in example.replies:
-            trained |= (spans[:, 0] < stop) & (spans[:, 1] > start) & (start < stop)
+            if start < stop:
+                trained |= (spans[:, 0] < stop) & (spans[:, 1] > start)
         trained[:1] = False
         yield ids, trained
 
 
-def _refuse_losses(messages: list[Message], tools: Any, trained: list[int], template: Template, place: str) -> None:
+def _refuse_dropped_parts(
+    messages: list[Message], tools: Any, trained: list[int], template: Template, place: str
+) -> None:
     """Many templates pass over what they do not know. So mark each part, render, and look for the marks."""
-    plain = (m.keys() == {"role", "content"} and m["role"] in ("user", "assistant") for m in messages)
-    if not tools and all(plain) and not any("</think>" in messages[n]["content"] for n in trained):
+    has_reasoning = any("</think>" in messages[n]["content"] for n in trained)
+    if not tools and not has_reasoning and all(map(_is_plain, messages)):
         return
     messages, tools = copy.deepcopy((messages, tools))
     parts: dict[str, str] = {}
 
     def mark(part: str) -> str:
-        parts[word := f"zq{len(parts)}qz"] = part
+        word = f"zq{len(parts)}qz"
+        parts[word] = part
         return word
 
     for n, message in enumerate(messages):
@@ -97,17 +118,24 @@ def _refuse_losses(messages: list[Message], tools: Any, trained: list[int], temp
             call["function"]["arguments"]["mark"] = mark("arguments of the tool calls")
         if n in trained and "reasoning_content" in message:
             message["reasoning_content"] += mark("reasoning")
-            message |= {key: message["reasoning_content"] for key in ("thinking", "reasoning") if key in message}
+            for key in ("thinking", "reasoning"):
+                if key in message:
+                    message[key] = message["reasoning_content"]
         if n in trained and "</think>" in message["content"]:
             message["content"] = message["content"].replace("</think>", mark("reasoning") + "</think>", 1)
         if message["content"].strip() and (n in trained or message["role"] != "assistant"):
             message["content"] += mark(f"text of message {n + 1} ({message['role']})")
     for tool in tools or ():
         described = tool["function"] if isinstance(tool.get("function"), dict) else tool
-        described["description"] = f"{described.get('description') or ''}{mark('list of tools')}"
+        described["description"] = str(described.get("description") or "") + mark("list of tools")
     text = template.render(messages, tools, place=place)
-    if lost := next((part for word, part in parts.items() if word not in text), None):
-        raise InputError(
-            f"{place}: {template.name} would drop the {lost} of this conversation. "
-            "Give one that keeps all of it: --template FILE, or --template default."
-        )
+    for word, part in parts.items():
+        if word not in text:
+            raise InputError(
+                f"{place}: {template.name} would drop the {part} of this conversation. "
+                "Give one that keeps all of it: --template FILE, or --template default."
+            )
+
+
+def _is_plain(message: Message) -> bool:
+    return message.keys() == {"role", "content"} and message["role"] in ("user", "assistant")

@@ -42,7 +42,8 @@ DEFAULT_TEMPLATE = r"""
 
 # Stand-ins for a special token: as the template wrote it, and as a message quoted it. Digits pass through every filter
 # and normaliser unchanged, and these cannot be in the data. They never show in a result.
-_CONTROL, _QUOTED = (str(10**23 + secrets.randbelow(10**23)) for _ in range(2))
+_CONTROL = str(10**23 + secrets.randbelow(10**23))
+_QUOTED = str(10**23 + secrets.randbelow(10**23))
 _ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
 
@@ -50,15 +51,17 @@ def with_template(tokenizer: Tokenizer, file: str | None = None) -> Tokenizer:
     """The tokenizer with the template in `file`, else its own, else the default. It is saved with the tokenizer."""
     if file is None and tokenizer.config.get("chat_template"):
         return tokenizer
-    if file not in (None, "default"):
-        source = read_text(Path(str(file)).expanduser())
+    if file is not None and file != "default":
+        source = read_text(Path(file).expanduser())
     elif tokenizer.eos_id is None:
         raise InputError(
             f"The tokenizer {tokenizer.name} has no end-of-text token, so nothing could end a reply. "
             "Start from a model whose tokenizer has one."
         )
+    elif tokenizer.start_ids == [tokenizer.special_id("bos")]:
+        source = "{{- bos_token }}\n" + DEFAULT_TEMPLATE
     else:
-        source = "{{- bos_token }}\n" * (tokenizer.start_ids == [tokenizer.special_id("bos")]) + DEFAULT_TEMPLATE
+        source = DEFAULT_TEMPLATE
     if file is None:
         notice(
             "The model has no chat template, so it gets treadle's default: a line that names the role, the text, "
@@ -75,15 +78,20 @@ class Template:
         self, tokenizer: Tokenizer, variables: Mapping[str, Any] | None = None, file: str | None = None
     ) -> None:
         """`file` and the default are as for `with_template`."""
-        self.tokenizer = tokenizer = with_template(tokenizer, file)
+        tokenizer = with_template(tokenizer, file)
+        self.tokenizer = tokenizer
         self.name = f"The chat template {file}" if file else f"The chat template of {tokenizer.name}"
-        stored = tokenizer.config["chat_template"]
-        named = {entry["name"]: entry["template"] for entry in stored} if isinstance(stored, list) else stored
-        self.sources: dict[str, str] = {"default": named} if isinstance(named, str) else named
-        if taken := {"messages", "add_generation_prompt"} & set(variables or ()):
-            raise InputError(f"--template-kwargs cannot set {taken.pop()}, which comes from the data. Leave it out.")
-        roles = {f"{role}_token": token for role in _ROLES if (token := tokenizer.special(role))}
-        self.variables = {"tools": None, "documents": None, **roles, **(variables or {})}
+        self.sources = _by_name(tokenizer.config["chat_template"])
+        variables = variables or {}
+        for name in ("messages", "add_generation_prompt"):
+            if name in variables:
+                raise InputError(f"--template-kwargs cannot set {name}, which comes from the data. Leave it out.")
+        roles = {}
+        for role in _ROLES:
+            token = tokenizer.special(role)
+            if token:
+                roles[f"{role}_token"] = token
+        self.variables = {"tools": None, "documents": None, **roles, **variables}
         environment = _environment()
         try:
             self._compiled = {name: environment.from_string(source) for name, source in self.sources.items()}
@@ -92,24 +100,35 @@ class Template:
         self._added = tokenizer.backend.get_added_tokens_decoder()
         self._specials = {token.content: index for index, token in self._added.items() if token.special}
         for token in roles.values():
-            if (index := tokenizer.backend.token_to_id(token)) is not None:
+            index = tokenizer.backend.token_to_id(token)
+            if index is not None:
                 self._specials[token] = index
-        spelled = "|".join(map(re.escape, sorted(self._specials, key=len, reverse=True))) or "(?!)"
-        self._special, self._either = re.compile(spelled), re.compile(rf"{_QUOTED}(\d{{8}})|{spelled}")
+        longest_first = sorted(self._specials, key=len, reverse=True)
+        spelled = "|".join(map(re.escape, longest_first)) or "(?!)"  # without any, a pattern that never matches
+        self._special = re.compile(spelled)
+        self._quoted_or_special = re.compile(rf"{_QUOTED}(?P<quoted>\d{{8}})|{spelled}")
 
     def render(self, messages: Sequence[Message], tools: Any = None, *, prompt: bool = False, place: str = "") -> str:
         """Text for `encode`, with stand-ins for its special tokens. `prompt` adds what opens the assistant's turn."""
-        given = {"messages": [_with_reasoning(message) for message in messages]} | ({"tools": tools} if tools else {})
+        given: dict[str, Any] = {"messages": [_with_reasoning(message) for message in messages]}
+        if tools:
+            given["tools"] = tools
         name = "tool_use" if tools and "tool_use" in self._compiled else "default"
         try:
             text = self._compiled[name].render(self.variables | self._quoted(given), add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and can fail in any way
+            where = f"{place}: " if place else ""
             raise InputError(
-                f"{place + ': ' if place else ''}{self.name} cannot render this conversation: {error}. "
+                f"{where}{self.name} cannot render this conversation: {error}. "
                 "Change the conversation, or give another template with --template FILE."
             ) from error
-        spell: Any = self.tokenizer.backend.id_to_token
-        return self._either.sub(lambda m: spell(int(m[1])) if m[1] else f"{_CONTROL}{self._specials[m[0]]:08}", text)
+        return self._quoted_or_special.sub(self._for_encoding, text)
+
+    def _for_encoding(self, match: re.Match[str]) -> str:
+        """A special token that a message quoted becomes plain text again. One that the template wrote is disguised."""
+        if match["quoted"]:
+            return str(self.tokenizer.backend.id_to_token(int(match["quoted"])))
+        return f"{_CONTROL}{self._specials[match[0]]:08}"
 
     def encode(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each rendered text, its ids [N] and the characters that each covers [N, 2]. Nothing is added."""
@@ -120,16 +139,25 @@ class Template:
     def ids(
         self, messages: Sequence[Message], tools: Any = None, *, prompt: bool = False, place: str = ""
     ) -> list[int]:
-        return next(self.encode([self.render(messages, tools, prompt=prompt, place=place)]))[0].tolist()
+        text = self.render(messages, tools, prompt=prompt, place=place)
+        ids, _ = next(self.encode([text]))
+        return ids.tolist()
 
     @functools.cached_property
     def end_id(self) -> int:
         """The token that ends a reply."""
         text = self.render([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Goodbye"}])
         ids, spans = next(self.encode([text.rstrip()]))
-        after = ids[spans[:, 0] >= text.rfind("Goodbye") + len("Goodbye")].tolist() if "Goodbye" in text else []
-        markers = [i for i in after if i in self._specials.values()] + [i for i in after[-1:] if i in self._added]
-        markers = [i for i in markers if i != self.tokenizer.special_id("unk") or i == self.tokenizer.eos_id]
+        after_reply = []
+        if "Goodbye" in text:
+            reply_end = text.rfind("Goodbye") + len("Goodbye")
+            after_reply = ids[spans[:, 0] >= reply_end].tolist()
+        markers = [token for token in after_reply if token in self._specials.values()]
+        if after_reply and after_reply[-1] in self._added:  # some end markers are not flagged as special
+            markers.append(after_reply[-1])
+        unknown_id = self.tokenizer.special_id("unk")
+        if unknown_id != self.tokenizer.eos_id:
+            markers = [token for token in markers if token != unknown_id]
         if not markers:
             raise InputError(
                 f"{self.name} does not write a reply and then a special token of this vocabulary, so the model could "
@@ -139,35 +167,49 @@ class Template:
 
     def _quoted(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._special.sub(lambda found: f"{_QUOTED}{self._specials[found[0]]:08}", value)
+            return self._special.sub(lambda match: f"{_QUOTED}{self._specials[match[0]]:08}", value)
         if isinstance(value, dict):
             return {self._quoted(key): self._quoted(item) for key, item in value.items()}
-        return [self._quoted(item) for item in value] if isinstance(value, list) else value
+        if isinstance(value, list):
+            return [self._quoted(item) for item in value]
+        return value
 
     @functools.cached_property
     def _encoder(self) -> tuple[tokenizers.Tokenizer, np.ndarray]:
         """A copy of the tokenizer that knows special tokens only by their stand-ins, and the true id of each id."""
-        stored = self.tokenizer.backend.to_str()
-        if isinstance(self.tokenizer.backend.model, tokenizers.models.Unigram):  # it finds any piece that is spelled
-            described = json.loads(stored)
-            pieces = described["model"]["vocab"]
-            pieces[:] = [[piece, -1e6 if piece in self._specials else score] for piece, score in pieces]
-            stored = json.dumps(described)
-        backend = tokenizers.Tokenizer.from_str(stored)
+        serialized = self.tokenizer.backend.to_str()
+        if isinstance(self.tokenizer.backend.model, tokenizers.models.Unigram):
+            # Unigram finds any piece that is spelled out, so the special ones get a score that never wins.
+            described = json.loads(serialized)
+            for entry in described["model"]["vocab"]:  # [piece, score]
+                if entry[0] in self._specials:
+                    entry[1] = -1e6
+            serialized = json.dumps(described)
+        backend = tokenizers.Tokenizer.from_str(serialized)
         backend.post_processor = tokenizers.processors.Sequence([])  # some trim the spaces from a token's span
-        stand_ins, originals = {}, []
+        stand_ins = {}
+        originals = []
         for text, index in self._specials.items():
             token = self._added.get(index, tokenizers.AddedToken(text, normalized=False))
-            manner = {key: getattr(token, key) for key in ("lstrip", "rstrip", "single_word", "normalized")}
-            stand_ins[index] = tokenizers.AddedToken(f"{_CONTROL}{index:08}", **manner)
-            originals.append(tokenizers.AddedToken(text, special=True, **manner))
+            options = {key: getattr(token, key) for key in ("lstrip", "rstrip", "single_word", "normalized")}
+            stand_ins[index] = tokenizers.AddedToken(f"{_CONTROL}{index:08}", **options)
+            originals.append(tokenizers.AddedToken(text, special=True, **options))
         backend.add_special_tokens(originals)
         backend.add_tokens(list(stand_ins.values()))
         backend.encode_special_tokens = True
-        places: list[Any] = [backend.token_to_id(token.content) for token in stand_ins.values()]
-        real_ids = np.arange(max([self.tokenizer.size, *places]) + 1, dtype=np.uint32)
-        real_ids[places] = list(stand_ins)
+        stand_in_ids: list[Any] = [backend.token_to_id(token.content) for token in stand_ins.values()]
+        real_ids = np.arange(max([self.tokenizer.size, *stand_in_ids]) + 1, dtype=np.uint32)
+        real_ids[stand_in_ids] = list(stand_ins)
         return backend, real_ids
+
+
+def _by_name(chat_template: Any) -> dict[str, str]:
+    """A tokenizer has one template, or several in a table or a list."""
+    if isinstance(chat_template, str):
+        return {"default": chat_template}
+    if isinstance(chat_template, list):
+        return {entry["name"]: entry["template"] for entry in chat_template}
+    return chat_template
 
 
 def _with_reasoning(message: Message) -> Message:

@@ -7,83 +7,104 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.data.read.records import ReadOptions, detect_kind, read_records
+from treadle.data.read.records import ReadOptions, read_records
 from treadle.data.read.sources import Source, is_remote, total_bytes
-from treadle.data.tokens.choose import choose_tokenizer
-from treadle.data.tokens.store import MANIFEST, documents, write_store
+from treadle.data.tokens.choose import GPT2_TOKENIZER, TokenizerRules, is_learned, learned_for_size, resolve_tokenizer
+from treadle.data.tokens.encode import documents
+from treadle.data.tokens.store import MANIFEST, write_store
 from treadle.data.tokens.token_files import write_hdf5, written_here
 from treadle.data.tokens.tokenizer import TEMPLATE_FILE, Tokenizer
-from treadle.errors import InputError, SettingsError
-from treadle.recipes.pretrain.settings import GPT2_TOKENIZER
-from treadle.storage.files import replacing
+from treadle.storage.files import check_destination, holds_only, replacing
 
-TOKENIZER_FILES = {"tokenizer.json", "tokenizer_config.json", TEMPLATE_FILE}
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", TEMPLATE_FILE)
 WRITE_TOKENS = 1 << 20
+_EARLIER = "earlier prepared data"
 
 
 def prepare_tokens(
     files: Sequence[str],
     out: Path,
-    name: str | None,
+    tokenizer_name: str | None,
     options: ReadOptions,
-    limit: int | None,
-    own: Callable[[int], str],
+    max_tokens: int | None,
+    name_for_size: Callable[[int], str] = learned_for_size,
 ) -> int:
-    """Returns the number of tokens, having stopped after the document that reaches `limit`.
+    """Returns the number of tokens, having stopped after the document that reaches `max_tokens`.
 
-    `name` is the tokenizer's. Without it, `own` names one for data of so many bytes.
+    `name_for_size` names a folder's default tokenizer, for data of so many bytes.
     """
-    hdf5, beside = out.suffix.lower() in (".h5", ".hdf5"), out.resolve().with_suffix(".tokenizer")
-    if not hdf5:
-        _refuse_to_replace(out, {MANIFEST, "tokens.bin", "ends.bin", *TOKENIZER_FILES}, MANIFEST)
-    elif out.exists() and not written_here(out):
-        raise InputError(f"{out} exists and is not earlier prepared data. Give another --out.")
-    # The output may lie within the input folder, and must not be read when the command is run again.
-    files = [
-        f for f in files if is_remote(f) or not {out.resolve(), beside} & {p := Path(f).resolve(), p.parent}
-    ] or files
+    is_hdf5 = out.suffix.lower() in (".h5", ".hdf5")
+    check_destination(out, _EARLIER, written_here if is_hdf5 else _is_prepared_folder)
+    files = without_outputs(files, [out, _tokenizer_folder(out)])
     options = replace(options, kinds=("text", "ids"), pieces=True)
-    if name is None and detect_kind(files[0], options) == "text":
-        name = GPT2_TOKENIZER if hdf5 else own(total_bytes(files))
-    if name and name.startswith("bpe:") and detect_kind(files[0], options) == "ids":
-        raise SettingsError(f"--tokenizer {name} is learned from text, and {files[0]} holds ids. Leave it out.")
-    tokenizer = choose_tokenizer(name, [Source("data", tuple(files))], options) if name else None
 
-    if not hdf5:
-        with replacing(out.resolve()) as scratch:
-            scratch.mkdir()
-            if tokenizer is not None:
-                tokenizer.save(scratch)
-            return write_store(scratch, files, tokenizer, options, limit)["tokens"]
-    learned = tokenizer is not None and tokenizer.name.startswith("bpe:")
-    if learned:  # its name would not find it again
-        _refuse_to_replace(beside, TOKENIZER_FILES, "tokenizer.json")
-    name = (
-        str(beside) if learned else os.path.abspath(name) if name and name != "bytes" and Path(name).exists() else name
-    )
-    count = write_hdf5(out, _chunks(files, tokenizer, options, limit), name, tokenizer.eos_id if tokenizer else None)
-    if learned and tokenizer is not None:
-        tokenizer.save(beside)
-    return count
+    def default(text_files: Sequence[str]) -> str:
+        return GPT2_TOKENIZER if is_hdf5 else name_for_size(total_bytes(text_files))
+
+    sources = [Source("data", tuple(files))]
+    tokenizer = resolve_tokenizer(tokenizer_name, None, sources, options, TokenizerRules(default=default)).tokenizer
+    if is_hdf5:
+        return _prepare_hdf5(files, out, tokenizer, options, max_tokens)
+    with replacing(out.resolve()) as scratch:
+        scratch.mkdir()
+        if tokenizer is not None:
+            tokenizer.save(scratch)
+        return write_store(scratch, files, tokenizer, options, max_tokens)
 
 
-def _refuse_to_replace(folder: Path, own: set[str], sign: str) -> None:
-    held = set(os.listdir(folder)) if folder.is_dir() else set()
-    if folder.is_file() or (held and not (sign in held and held <= own)):
-        raise InputError(f"{folder} exists and holds more than earlier prepared data. Give another --out.")
+def without_outputs(files: Sequence[str], outputs: Sequence[Path]) -> Sequence[str]:
+    """An output may lie within the input folder, and must not be read when the command is run again."""
+    places = {output.resolve() for output in outputs}
+    inputs = []
+    for file in files:
+        path = Path(file).resolve()
+        if is_remote(file) or (path not in places and path.parent not in places):
+            inputs.append(file)
+    return inputs or files
+
+
+def _is_prepared_folder(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() and holds_only(folder, MANIFEST, "tokens.bin", "ends.bin", *TOKENIZER_FILES)
+
+
+def _is_tokenizer_folder(folder: Path) -> bool:
+    return (folder / "tokenizer.json").exists() and holds_only(folder, *TOKENIZER_FILES)
+
+
+def _tokenizer_folder(out: Path) -> Path:
+    """Where a learned tokenizer is kept beside an HDF5 file, since its name would not find it again."""
+    return out.resolve().with_suffix(".tokenizer")
+
+
+def _prepare_hdf5(
+    files: Sequence[str], out: Path, tokenizer: Tokenizer | None, options: ReadOptions, max_tokens: int | None
+) -> int:
+    chunks = _chunks(files, tokenizer, options, max_tokens)
+    if tokenizer is None:
+        return write_hdf5(out, chunks, None, None)
+    if is_learned(tokenizer.name):
+        folder = _tokenizer_folder(out)
+        check_destination(folder, _EARLIER, _is_tokenizer_folder)
+        count = write_hdf5(out, chunks, str(folder), tokenizer.eos_id)
+        tokenizer.save(folder)
+        return count
+    name = tokenizer.name
+    if name != "bytes" and Path(name).exists():
+        name = os.path.abspath(name)
+    return write_hdf5(out, chunks, name, tokenizer.eos_id)
 
 
 def _chunks(
-    files: Sequence[str], tokenizer: Tokenizer | None, options: ReadOptions, limit: int | None
+    files: Sequence[str], tokenizer: Tokenizer | None, options: ReadOptions, max_tokens: int | None
 ) -> Iterator[np.ndarray]:
-    held: list[int] = []
+    chunk: list[int] = []
     count = 0
     for ids, ends_document, _ in documents(read_records(files, options), tokenizer):
-        held += ids
+        chunk += ids
         count += len(ids)
-        if ends_document and limit is not None and count >= limit:
+        if ends_document and max_tokens is not None and count >= max_tokens:
             break
-        if len(held) >= WRITE_TOKENS:
-            yield np.array(held, np.int32)
-            held = []
-    yield np.array(held, np.int32)
+        if len(chunk) >= WRITE_TOKENS:
+            yield np.array(chunk, np.int32)
+            chunk = []
+    yield np.array(chunk, np.int32)

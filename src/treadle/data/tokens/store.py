@@ -1,17 +1,22 @@
-"""Documents as one long array of ids on disk: tokenized on all cores, mapped rather than loaded, cached by content."""
+"""The token store: documents as one long array of ids on disk, mapped rather than loaded, and cached by content.
 
-import re
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
+A store is a folder. tokens.bin holds the ids, ends.bin where each document stops, and the manifest their sizes.
+Each further column is a file NAME.bin with a value for each token, such as whether it is trained, or for each document,
+such as its label. Plain text needs none.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from treadle.data.documents import Extents
 from treadle.data.read.records import ReadOptions, Record, read_records
 from treadle.data.read.sources import Source, fingerprint, local_copy
+from treadle.data.tokens.encode import documents
 from treadle.data.tokens.token_files import is_token_file, open_token_file
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
@@ -20,16 +25,14 @@ from treadle.storage.files import check_format, read_json, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "prepared.json"
-PIECE_CHARACTERS = 2**14
-BATCH_CHARACTERS = 2**20
 SCAN_TOKENS = 2**24
-_BETWEEN_WORDS = re.compile(r"(?<=\S)\s{1,16}(?=\S)")
-
-Pieces = list[tuple[str | list[int], bool, Record]]
+_DOCUMENT_DTYPE = "<i8"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tokens:
+    """An open store, or a flat token file."""
+
     ids: Any
     """Has a length, and slices to numpy arrays."""
     ends: np.ndarray | None = None
@@ -40,169 +43,202 @@ class Tokens:
     """A hash of the files that the ids came from."""
     largest: tuple[int, str]
     """The largest id, and where it is."""
+    columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    """What the store's writer had to add, such as the names of labels."""
 
     def ends_within(self, start: int, stop: int) -> np.ndarray:
         """The ends e with start < e <= stop."""
         if self.ends is not None:
-            return self.ends[slice(*np.searchsorted(self.ends, [start, stop], side="right"))]
-        return start + 1 + np.flatnonzero(self.ids[start:stop] == (-1 if self.eos_id is None else self.eos_id))
+            first, last = np.searchsorted(self.ends, [start, stop], side="right")
+            return self.ends[first:last]
+        if self.eos_id is None:
+            return np.empty(0, np.int64)
+        return start + 1 + np.flatnonzero(self.ids[start:stop] == self.eos_id)
+
+    def documents(self) -> Extents:
+        """With the columns "trained" and "label", where the store has them."""
+        if self.ends is None:
+            bounds = np.union1d(self.ends_within(0, len(self.ids)), [0, len(self.ids)])
+        else:
+            bounds = np.append(0, self.ends)
+        plain = Extents.between(self.ids, bounds)
+        return replace(plain, trained=self.columns.get("trained"), labels=self.columns.get("label"))
 
     def check_vocabulary(self, size: int) -> None:
-        if self.largest[0] >= size:
+        largest_id, place = self.largest
+        if largest_id >= size:
             raise InputError(
-                f"{self.largest[1]}: the id {self.largest[0]} is outside the model's vocabulary of {size}. "
+                f"{place}: the id {largest_id} is outside the model's vocabulary of {size}. "
                 "Use the model or tokenizer that the ids were made for, or raise --model.vocab-size."
             )
+
+
+class StoreWriter:
+    """For each document, call `add` once or more and then `end_document`. Get one from `writing_store`."""
+
+    def __init__(self, folder: Path, files: Sequence[str], tokenizer: Tokenizer | None, closing: ExitStack) -> None:
+        self.dtype = np.dtype("<u2" if tokenizer is not None and tokenizer.size <= 2**16 else "<u4")
+        self.file_numbers = {file: number for number, file in enumerate(files)}
+        self.token_count = 0
+        self.document_count = 0
+        self.largest = (-1, 0, 0)
+        """The largest id, the number of its file, and its line."""
+        self.columns: dict[str, tuple[str, str]] = {}
+        """By name, the type of a value, and whether "tokens" or "documents" have one each."""
+        self.notes: dict[str, Any] = {}
+        self._folder = folder
+        self._closing = closing
+        self._outputs: dict[str, BinaryIO] = {}
+        self._highest_possible = np.iinfo(self.dtype).max
+
+    def add(self, ids: Sequence[int], record: Record, **token_columns: np.ndarray) -> None:
+        top = max(ids, default=0)
+        if top > self.largest[0]:
+            self.largest = (top, self.file_numbers[record.path], record.line)
+            if top > self._highest_possible:
+                raise InputError(f"{record.place}: the id {top} is outside the vocabulary. Correct that record.")
+        self._write("tokens", np.array(ids, self.dtype).tobytes())
+        self.token_count += len(ids)
+        for name, values in token_columns.items():
+            self.columns[name] = (values.dtype.str, "tokens")
+            self._write(name, values.tobytes())
+
+    def end_document(self, **document_columns: int) -> None:
+        self._write("ends", self.token_count.to_bytes(8, "little"))
+        self.document_count += 1
+        for name, value in document_columns.items():
+            self.columns[name] = (_DOCUMENT_DTYPE, "documents")
+            self._write(name, value.to_bytes(8, "little", signed=True))
+
+    def _write(self, name: str, data: bytes) -> None:
+        if name not in self._outputs:
+            self._outputs[name] = self._closing.enter_context((self._folder / f"{name}.bin").open("wb"))
+        self._outputs[name].write(data)
+
+
+@contextmanager
+def writing_store(folder: Path, files: Sequence[str], tokenizer: Tokenizer | None) -> Iterator[StoreWriter]:
+    """`files` are those that the records come from."""
+    with ExitStack() as closing:
+        writer = StoreWriter(folder, files, tokenizer, closing)
+        yield writer
+    if not writer.token_count:
+        raise InputError(f"{files[0]}: the text gives no tokens. Check the file and the tokenizer.")
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "dtype": writer.dtype.str,
+        "tokens": writer.token_count,
+        "documents": writer.document_count,
+        "largest": writer.largest,
+        "tokenizer": tokenizer.fingerprint if tokenizer else None,
+    }
+    if writer.columns:
+        manifest["columns"] = writer.columns
+    if writer.notes:
+        manifest["notes"] = writer.notes
+    write_json(folder / MANIFEST, manifest)
+
+
+def write_store(
+    folder: Path, files: Sequence[str], tokenizer: Tokenizer | None, options: ReadOptions, max_tokens: int | None = None
+) -> int:
+    """A store of plain text or ids. Returns the number of tokens. The document that reaches the limit is last."""
+    with writing_store(folder, files, tokenizer) as writer:
+        for ids, ends_document, record in documents(read_records(files, options), tokenizer):
+            writer.add(ids, record)
+            if ends_document:
+                writer.end_document()
+                if max_tokens is not None and writer.token_count >= max_tokens:
+                    break
+    return writer.token_count
+
+
+def cached_store(
+    files: Sequence[str],
+    tokenizer: Tokenizer | None,
+    options: ReadOptions,
+    write: Callable[[Path], object],
+    depends_on: Sequence[object] = (),
+) -> Tokens:
+    """The store that `write` makes of these files. `depends_on` is whatever else decides what it writes."""
+    content = digest(fingerprint(files), options.columns, options.encoding)
+    vocabulary = tokenizer.fingerprint if tokenizer else None
+    key = digest(FORMAT_VERSION, content, vocabulary, options, *depends_on)
+    return _open_store(cached("tokens", key, write), content, files)
 
 
 def prepared_folders(source: Source) -> list[Path]:
     return [Path(file).parent for file in source.files if Path(file).name == MANIFEST]
 
 
+def _unprepared_files(source: Source) -> list[str]:
+    folders = prepared_folders(source)
+    return [file for file in source.files if Path(file).parent not in folders]
+
+
 def record_files(source: Source) -> list[str]:
     """Those that are read as records: neither flat token files nor part of a prepared folder."""
-    folders = prepared_folders(source)
-    return [file for file in source.files if Path(file).parent not in folders and not is_token_file(file)]
+    return [file for file in _unprepared_files(source) if not is_token_file(file)]
 
 
 def open_source(source: Source, tokenizer: Tokenizer | None, options: ReadOptions) -> list[Tokens]:
-    """A part for each prepared folder and flat token file, and one for all the other files."""
-    folders, others = prepared_folders(source), record_files(source)
-    flat = [file for file in source.files if Path(file).parent not in folders and is_token_file(file)]
-    parts = [_open_prepared(folder, tokenizer) for folder in folders] + [_open_flat(f, tokenizer) for f in flat]
-    if others:
+    """Text or ids: a part for each prepared folder and flat token file, and one for all the other files."""
+    parts = [_open_prepared(folder, tokenizer) for folder in prepared_folders(source)]
+    files = []
+    for file in _unprepared_files(source):
+        if is_token_file(file):
+            parts.append(_open_flat(file, tokenizer))
+        else:
+            files.append(file)
+    if files:
         options = replace(options, kinds=("text", "ids"), pieces=True)
-        content = digest(fingerprint(others), options.columns, options.encoding)
-        key = digest(FORMAT_VERSION, content, tokenizer and tokenizer.fingerprint, options)
-        folder = cached("tokens", key, lambda into: write_store(into, others, tokenizer, options))
-        parts.append(_open_store(folder, content, others))
+        parts.append(cached_store(files, tokenizer, options, lambda into: write_store(into, files, tokenizer, options)))
     return parts
 
 
-def documents(records: Iterable[Record], tokenizer: Tokenizer | None) -> Iterator[tuple[list[int], bool, Record]]:
-    """Runs of ids in order, each with whether it ends its document, and its record."""
-    begins = True
-    for batch, encoded in _encoded(_batches(_pieces(records, tokenizer)), tokenizer):
-        for piece, ends, record in batch:
-            if isinstance(piece, str):
-                assert tokenizer is not None
-                closing = [tokenizer.eos_id] if ends and tokenizer.eos_id is not None else []
-                piece = tokenizer.start_ids * begins + next(encoded) + closing
-            yield piece, ends, record
-            begins = ends
-
-
-def write_store(
-    folder: Path, files: Sequence[str], tokenizer: Tokenizer | None, options: ReadOptions, max_tokens: int | None = None
-) -> dict[str, Any]:
-    """Writes tokens.bin, ends.bin and the manifest, which it returns. The document that reaches the limit is last."""
-    dtype = np.dtype("<u2" if tokenizer is not None and tokenizer.size <= 2**16 else "<u4")
-    count, document_count, largest = 0, 0, (-1, 0, 0)
-    with (folder / "tokens.bin").open("wb") as tokens, (folder / "ends.bin").open("wb") as ends:
-        for ids, ends_document, record in documents(read_records(files, options), tokenizer):
-            if (top := max(ids, default=0)) > largest[0]:
-                largest = (top, files.index(record.path), record.line)
-                if top > np.iinfo(dtype).max:
-                    raise InputError(f"{record.place}: the id {top} is outside the vocabulary. Correct that record.")
-            tokens.write(np.array(ids, dtype).tobytes())
-            count += len(ids)
-            if ends_document:
-                ends.write(count.to_bytes(8, "little"))
-                document_count += 1
-                if max_tokens is not None and count >= max_tokens:
-                    break
-    if not count:
-        raise InputError(f"{files[0]}: the text gives no tokens. Check the file and the tokenizer.")
-    manifest = {"format_version": FORMAT_VERSION, "dtype": dtype.str, "tokens": count, "documents": document_count}
-    manifest |= {"largest": largest, "tokenizer": tokenizer and tokenizer.fingerprint}
-    write_json(folder / MANIFEST, manifest)
-    return manifest
-
-
-def _pieces(records: Iterable[Record], tokenizer: Tokenizer | None) -> Iterator[tuple[str | list[int], bool, Record]]:
-    """Long texts in pieces, so that one document keeps all cores busy and need not fit in memory."""
-    text = ""
-    for record in records:
-        if record.kind == "ids":
-            yield record.fields["input_ids"], True, record
-            continue
-        if tokenizer is None:
-            raise InputError(f"{record.place} is text, and there is no tokenizer. Name one with --tokenizer.")
-        text, start = text + record.fields["text"], 0
-        while (cut := _safe_cut(text, start + PIECE_CHARACTERS, tokenizer)) is not None:
-            yield text[start:cut], False, record
-            start = cut
-        text = text[start:]
-        if not record.continues:
-            yield text, True, record
-            text = ""
-
-
-def _safe_cut(text: str, after: int, tokenizer: Tokenizer) -> int | None:
-    """A place between words where cutting changes no id. Tokenizers differ in that, so it is tried, not assumed."""
-    reach = 48
-    for _, gap in zip(range(8), _BETWEEN_WORDS.finditer(text, after, len(text) - reach), strict=False):
-        for cut in gap.span():
-            left, right = text[cut - reach : cut], text[cut : cut + reach]
-            if tokenizer.encode(left) + tokenizer.encode(right) == tokenizer.encode(left + right):
-                return cut
-    return None
-
-
-def _batches(pieces: Iterable[tuple[Any, bool, Record]]) -> Iterator[Pieces]:
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece[0])
-        if size >= BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    yield batch
-
-
-def _encoded(batches: Iterable[Pieces], tokenizer: Tokenizer | None) -> Iterator[tuple[Pieces, Iterator[list[int]]]]:
-    """Each batch with the ids of its texts. The library works on the next one while Python reads and writes."""
-
-    def encode(batch: Pieces) -> tuple[Pieces, Iterator[list[int]]]:
-        texts = [piece for piece, _, _ in batch if isinstance(piece, str)]
-        return batch, iter(tokenizer.encode_many(texts) if tokenizer else ())
-
-    with ThreadPoolExecutor(2, "tokenize") as threads:
-        pending: deque[Future] = deque()
-        for batch in batches:
-            pending.append(threads.submit(encode, batch))
-            if len(pending) > 2:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
-
-
-def _open_store(folder: Path, key: str, files: Sequence[str] = ()) -> Tokens:
+def _open_store(folder: Path, content: str, files: Sequence[str] = ()) -> Tokens:
+    """`files` are those that it was written from, if they are known."""
     manifest = read_json(folder / MANIFEST)
     check_format(manifest, FORMAT_VERSION, folder)
-    if missing := {"dtype", "tokens", "documents", "largest"} - manifest.keys():
+    missing = {"dtype", "tokens", "documents", "largest"} - manifest.keys()
+    if missing:
         raise InputError(f"{folder / MANIFEST} lacks {min(missing)!r}. Delete {folder} and prepare the data again.")
-    arrays = []
-    for name, dtype, count in (("tokens", manifest["dtype"], "tokens"), ("ends", "<i8", "documents")):
-        file = folder / f"{name}.bin"
-        if not file.exists() or file.stat().st_size != manifest[count] * np.dtype(dtype).itemsize:
-            raise InputError(f"{file} is missing or cut off. Delete {folder} and prepare the data again.")
-        arrays.append(np.asarray(np.memmap(file, dtype, mode="r")))
-    top, file_number, line = manifest["largest"]
-    place = str(folder) if not files else files[0] + (f" and {len(files) - 1} more" if len(files) > 1 else "")
-    top_place = f"{files[file_number]}, line {line}" if files else place
-    return Tokens(ids=arrays[0], ends=arrays[1], place=place, content=key, largest=(top, top_place))
+    ids = _map_column(folder, "tokens", manifest["dtype"], manifest["tokens"])
+    ends = _map_column(folder, "ends", _DOCUMENT_DTYPE, manifest["documents"])
+    columns = {}
+    for name, (dtype, counted) in manifest.get("columns", {}).items():
+        columns[name] = _map_column(folder, name, dtype, manifest[counted])
+
+    largest_id, file_number, line = manifest["largest"]
+    if files:
+        place = files[0] if len(files) == 1 else f"{files[0]} and {len(files) - 1} more"
+        largest = (largest_id, f"{files[file_number]}, line {line}")
+    else:
+        place = str(folder)
+        largest = (largest_id, place)
+    notes = manifest.get("notes", {})
+    return Tokens(ids=ids, ends=ends, place=place, content=content, largest=largest, columns=columns, notes=notes)
+
+
+def _map_column(folder: Path, name: str, dtype: str, count: int) -> np.ndarray:
+    file = folder / f"{name}.bin"
+    if not file.exists() or file.stat().st_size != count * np.dtype(dtype).itemsize:
+        raise InputError(f"{file} is missing or cut off. Delete {folder} and prepare the data again.")
+    return np.asarray(np.memmap(file, dtype, mode="r"))
 
 
 def _open_prepared(folder: Path, tokenizer: Tokenizer | None) -> Tokens:
     made_with = read_json(folder / MANIFEST).get("tokenizer")
     if made_with and tokenizer is not None and made_with != tokenizer.fingerprint:
         raise InputError(f"{folder} was prepared with another tokenizer than {tokenizer.name}. Prepare it again.")
-    tokens = _open_store(folder, "")
+    tokens = _open_store(folder, content="")  # first, because it tells what is missing
     return replace(tokens, content=fingerprint([str(folder / "tokens.bin"), str(folder / "ends.bin")]))
 
 
 def _open_flat(path: str, tokenizer: Tokenizer | None) -> Tokens:
-    file, key = open_token_file(str(local_copy(path))), fingerprint([path])
+    file = open_token_file(str(local_copy(path)))
+    content = fingerprint([path])
 
     def scan(into: Path) -> None:
         largest = (-1, 0)
@@ -215,6 +251,9 @@ def _open_flat(path: str, tokenizer: Tokenizer | None) -> Tokens:
             largest = max(largest, (int(ids.max()), start + int(ids.argmax())))
         write_json(into / "scan.json", {"largest": largest})
 
-    top, index = read_json(cached("scans", key, scan) / "scan.json")["largest"]
-    eos_id = file.eos_id if file.eos_id is not None or tokenizer is None else tokenizer.eos_id
-    return Tokens(ids=file.tokens, eos_id=eos_id, place=path, content=key, largest=(top, f"{path}, token {index}"))
+    largest_id, index = read_json(cached("scans", content, scan) / "scan.json")["largest"]
+    eos_id = file.eos_id
+    if eos_id is None and tokenizer is not None:
+        eos_id = tokenizer.eos_id
+    largest = (largest_id, f"{path}, token {index}")
+    return Tokens(ids=file.tokens, eos_id=eos_id, place=path, content=content, largest=largest)

@@ -16,7 +16,7 @@ FORMAT_VERSION = 1
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 HEADER_BYTES = 1024
 BIN_MAGIC = 20240520
-BIN_LAYOUTS = {BIN_MAGIC: (1, "<u2"), 20240801: (7, "<u4")}
+BIN_VARIANTS = {BIN_MAGIC: (1, "<u2"), 20240801: (7, "<u4")}
 """From the header's first word to its second, the version, and the type of a token."""
 MAX_CHUNK_BYTES = 256 << 20
 """HDF5 reads a chunk whole, however few of its tokens are wanted."""
@@ -36,7 +36,7 @@ def is_token_file(path: str) -> bool:
         return True
     with open_binary(str(path)) as file:
         magic = file.read(8)
-    return magic == HDF5_MAGIC or int.from_bytes(magic[:4], "little") in BIN_LAYOUTS
+    return magic == HDF5_MAGIC or int.from_bytes(magic[:4], "little") in BIN_VARIANTS
 
 
 def open_token_file(path: str) -> TokenFile:
@@ -57,10 +57,10 @@ def _map_bin(path: str, local: Path, start: bytes) -> np.ndarray:
     size = local.stat().st_size
     magic, version, count = map(int, np.frombuffer(start.ljust(12, b"\0")[:12], "<i4"))
     # Real tokens never run to 500 zeros, so that is a header whatever its first word.
-    if magic in BIN_LAYOUTS or (len(start) == HEADER_BYTES and not any(start[12:])):
-        if magic not in BIN_LAYOUTS:
+    if magic in BIN_VARIANTS or (len(start) == HEADER_BYTES and not any(start[12:])):
+        if magic not in BIN_VARIANTS:
             raise InputError(f"{path}: the header's magic number is {magic}, not {BIN_MAGIC}. Prepare it again.")
-        expected, dtype = BIN_LAYOUTS[magic]
+        expected, dtype = BIN_VARIANTS[magic]
         if version != expected:
             raise InputError(f"{path}: the header's version is {version}, not {expected}. Prepare it again.")
         if count <= 0 or size != HEADER_BYTES + count * np.dtype(dtype).itemsize:
@@ -74,6 +74,7 @@ def _map_bin(path: str, local: Path, start: bytes) -> np.ndarray:
     if size % 2:
         raise InputError(f"{path}: its size, {size:,} bytes, is odd, so it is cut off or not uint16. Prepare it again.")
     words = np.frombuffer(start, "<u2")
+    # Read as pairs of 16 bits, wider ids have a high half that is nearly always 0.
     if len(words) >= 64 and words[1::2].max() < 4 < words[::2].max():
         raise InputError(f"{path}: the ids seem wider than 16 bits, and no header says so. Save them as HDF5.")
     return np.memmap(local, "<u2", "r")
@@ -83,17 +84,21 @@ class _Hdf5Tokens:
     """The dataset `tokens`. A handle does not survive a fork, so each process opens its own."""
 
     def __init__(self, path: str, local: Path, length: int) -> None:
-        self.path, self.local, self.length = path, local, length
-        self._opened: tuple[int, Any] = (0, None)
+        self.path = path
+        self.local = local
+        self.length = length
+        self._dataset: Any = None
+        self._opened_by: int | None = None
 
     def __len__(self) -> int:
         return self.length
 
     def __getitem__(self, index: Any) -> np.ndarray:
         try:
-            if self._opened[0] != os.getpid():
-                self._opened = os.getpid(), _h5py().File(self.local, "r")["tokens"]
-            return self._opened[1][index]
+            if self._opened_by != os.getpid():
+                self._dataset = _h5py().File(self.local, "r")["tokens"]
+                self._opened_by = os.getpid()
+            return self._dataset[index]
         except (OSError, RuntimeError) as error:
             raise _damaged(self.path, error) from error
 
@@ -116,12 +121,15 @@ def _open_hdf5(path: str, local: Path) -> TokenFile:
             _check_dataset(path, dataset, local.stat().st_size)
             notes = {**file.attrs, **dataset.attrs}
             check_format({"format_version": int(notes.get("format_version", 1))}, FORMAT_VERSION, path)
-            name, eos_id = notes.get("tokenizer"), notes.get("eos_id")
-            name = name.decode() if isinstance(name, bytes) else name
-            tokens: Any = _Hdf5Tokens(path, local, len(dataset))
-            if dataset.chunks is None and (offset := dataset.id.get_offset()):  # one run of bytes: mapping is faster
-                tokens = np.memmap(local, dataset.dtype, "r", offset, dataset.shape)
-            return TokenFile(path, tokens, None if name is None else str(name), None if eos_id is None else int(eos_id))
+            token_file = TokenFile(path, _Hdf5Tokens(path, local, len(dataset)))
+            if dataset.chunks is None and dataset.id.get_offset():  # one run of bytes: mapping is faster
+                token_file.tokens = np.memmap(local, dataset.dtype, "r", dataset.id.get_offset(), dataset.shape)
+            if "tokenizer" in notes:
+                name = notes["tokenizer"]
+                token_file.tokenizer = name.decode() if isinstance(name, bytes) else str(name)
+            if "eos_id" in notes:
+                token_file.eos_id = int(notes["eos_id"])
+            return token_file
     except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
         raise _damaged(path, error) from error
 
@@ -167,10 +175,11 @@ def written_here(path: Path) -> bool:
 
 
 def write_bin(path: Path, tokens: np.ndarray) -> None:
-    if len(tokens) >= 1 << 31 or (len(tokens) and not 0 <= tokens.min() <= tokens.max() < 1 << 16):
+    ids_fit = len(tokens) == 0 or (tokens.min() >= 0 and tokens.max() < 2**16)
+    if len(tokens) >= 2**31 or not ids_fit:
         raise InputError(f"{path}: a shard holds fewer than 2**31 ids, each from 0 to 65,535. Use HDF5 for others.")
     header = np.zeros(HEADER_BYTES // 4, "<i4")
-    header[:3] = BIN_MAGIC, BIN_LAYOUTS[BIN_MAGIC][0], len(tokens)
+    header[:3] = BIN_MAGIC, BIN_VARIANTS[BIN_MAGIC][0], len(tokens)
     with replacing(path) as scratch, scratch.open("wb") as file:
         file.write(header.tobytes())
         file.write(np.ascontiguousarray(tokens, "<u2").data)

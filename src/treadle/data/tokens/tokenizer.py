@@ -25,16 +25,18 @@ TEMPLATE_FILE = "chat_template.jinja"
 class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer, config: Mapping[str, Any], name: str) -> None:
         """`config` is as in tokenizer_config.json: special tokens by role, and the chat template."""
-        self.backend, self.config, self.name = backend, dict(config), name
+        self.backend = backend
+        self.config = dict(config)
+        self.name = name
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True  # text that spells a special token stays text
 
     @staticmethod
-    def named(name: str, vocab_size: int | None = None) -> Tokenizer:
+    def named(name: str, vocab_size: int | None = None, specials: Mapping[str, str] = END_OF_TEXT) -> Tokenizer:
         """`bytes`, a path or a Hub name. A vocabulary of exactly 256 has no room for a token that ends a text."""
         if name == "bytes":
-            return Tokenizer.of_bytes({} if vocab_size == 256 else END_OF_TEXT)
+            return Tokenizer.of_bytes({} if vocab_size == 256 else specials)
         return Tokenizer.load(name)
 
     @staticmethod
@@ -53,7 +55,8 @@ class Tokenizer:
             raise InputError(f"{file}: not a tokenizer ({error}). Copy or download it again.") from error
         config: dict[str, Any] = {}
         for extra in (file.with_name("special_tokens_map.json"), file.with_name("tokenizer_config.json")):
-            config |= read_json(extra) if extra.exists() else {}
+            if extra.exists():
+                config |= read_json(extra)
         if file.with_name(TEMPLATE_FILE).exists():
             config["chat_template"] = read_text(file.with_name(TEMPLATE_FILE))
         if "eos_token" not in config and backend.token_to_id(END_OF_TEXT["eos_token"]) is not None:
@@ -63,9 +66,11 @@ class Tokenizer:
     @staticmethod
     def of_bytes(specials: Mapping[str, str] = END_OF_TEXT) -> Tokenizer:
         """A byte's id is its value. The special tokens follow."""
+        # Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 on.
         printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
         others = [byte for byte in range(256) if byte not in printable]
-        symbols = {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
+        symbols = {chr(byte): byte for byte in printable}
+        symbols |= {chr(256 + n): byte for n, byte in enumerate(others)}
         backend = _byte_level(models.BPE(symbols, []), split_words=False)
         backend.add_special_tokens(list(dict.fromkeys(specials.values())))
         return Tokenizer(backend, specials, "bytes")
@@ -97,8 +102,8 @@ class Tokenizer:
         if isinstance(config.get("chat_template"), str):
             (folder / TEMPLATE_FILE).write_text(config.pop("chat_template"), encoding="utf-8")
         write_json(folder / "tokenizer_config.json", config)
-        family = read_json(folder / "config.json").get("model_type") if (folder / "config.json").exists() else None
-        if family == "qwen2" and not config["tokenizer_class"].startswith("Qwen2"):
+        model_config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+        if model_config.get("model_type") == "qwen2" and not config["tokenizer_class"].startswith("Qwen2"):
             notice(
                 "Warning: beside a Qwen2 model, AutoTokenizer splits text by Qwen's rules, and so gives other ids than "
                 "this tokenizer. Open it with PreTrainedTokenizerFast.from_pretrained."
@@ -130,7 +135,10 @@ class Tokenizer:
     def start_ids(self) -> list[int]:
         """What the tokenizer puts before a text, such as Llama's BOS. Documents and prompts both begin with it."""
         marked = self.backend.encode("a")
-        return marked.ids[: marked.special_tokens_mask.index(0)] if 0 in marked.special_tokens_mask else []
+        if 0 not in marked.special_tokens_mask:
+            return []
+        first_of_text = marked.special_tokens_mask.index(0)
+        return marked.ids[:first_of_text]
 
     def encode(self, text: str) -> list[int]:
         """With no special token added."""
@@ -152,8 +160,12 @@ class Tokenizer:
             if "ByteLevel" in decoder:
                 return len(token)
             if "WordPiece" in decoder:
-                return len(token.encode()) + (-2 if token.startswith("##") else 1)
-            return 1 if re.fullmatch(r"<0x[0-9A-F]{2}>", token) else len(token.replace("▁", " ").encode())
+                if token.startswith("##"):  # it continues a word
+                    return len(token.encode()) - 2
+                return len(token.encode()) + 1  # with the space before it
+            if re.fullmatch(r"<0x[0-9A-F]{2}>", token):  # one raw byte
+                return 1
+            return len(token.replace("▁", " ").encode())
 
         lengths = np.zeros(self.size, dtype=np.int64)
         for token, index in self.backend.get_vocab().items():

@@ -2,8 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,192 +11,320 @@ import numpy as np
 from tokenizers.decoders import DecodeStream
 
 from treadle.batch import Batch
-from treadle.data.chat.conversations import KINDS, Examples, account, open_conversations
+from treadle.data.chat.conversations import KINDS, ChatExamples, count_dropped, open_conversations
 from treadle.data.chat.targets import examples_of, tokenize
 from treadle.data.chat.templates import Template
 from treadle.data.packing import Packed
 from treadle.data.read.records import ReadOptions, Record
-from treadle.data.read.sources import fingerprint
-from treadle.data.stream import Rows, SubsampledRows
+from treadle.data.read.sources import Source, fingerprint
+from treadle.data.stream import Rows, Stream
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.data.windows import RandomRows
 from treadle.errors import InputError, SettingsError, notice
-from treadle.inference.opening import can_stretch, open_start
-from treadle.job import Evaluation, Job
+from treadle.inference.decoder import LoadedDecoder
+from treadle.inference.opening import can_stretch, ready_to_tune
+from treadle.job import Job
 from treadle.models.base import Model
-from treadle.models.folder import ModelFiles
+from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.lora import Adapted
 from treadle.objectives.tokens import TokenObjective
 from treadle.recipes.chat.loop_counts import LoopCounts
 from treadle.recipes.chat.settings import ChatSettings
-from treadle.recipes.common import make_job, model_tokenizer
-from treadle.recipes.mixing import evaluation_sources, make_stream, source_tags, training_sources
+from treadle.recipes.common import Rates, make_fingerprints, make_job, model_tokenizer, round_up
+from treadle.recipes.mixing import make_stream
+from treadle.recipes.splitting import Split, find_data, hold_out, holdout_share, make_evaluations
 from treadle.run.finding import find_model
-from treadle.storage.cache import digest
+from treadle.settings.values import flag, flatten
 from treadle.storage.hub import locate
 
-LOOPED_SEQ_LEN, LOOPED_EXAMPLE_LEN, LOOPED_RATE = 16384, 12288, 1e-5
-USUAL_SEQ_LEN, LONGEST_DEFAULT_SEQ_LEN = 2048, 8192
-ENOUGH_STEPS, MOST_BATCH_ROWS = 64, 16
-"""Rows and batches are only as large as leaves an epoch this many steps."""
+LOOPED_SEQ_LEN = 16384
+LOOPED_EXAMPLE_LEN = 12288
+LOOPED_RATE = 1e-5
+USUAL_SEQ_LEN = 2048
+LONGEST_DEFAULT_SEQ_LEN = 8192
+MOST_BATCH_ROWS = 16
+ENOUGH_STEPS = 64
+"""On small data, rows and batches shrink so that an epoch has at least this many steps."""
 ENOUGH_HELD_OUT = 20
+"""On small data, the held-out share grows towards this many records."""
+LARGEST_DEFAULT_HOLDOUT = 0.1
 
-Parts = dict[str, Examples]
+
+@dataclass(frozen=True, kw_only=True)
+class _ChatData:
+    """What the data decides. Without data, the rows are random."""
+
+    seq_len: int
+    max_example_len: int
+    holdout: float
+    rows: Split[Any]
+    batch_rows: int = 1
+    longer_context: int | None = None
+    """What the model's context must grow to, if it must."""
+    template: Template | None = None
+    examples: Split[ChatExamples] = field(default_factory=Split)
+    facts: dict[str, Any] = field(default_factory=dict)
 
 
 def build(settings: ChatSettings) -> Job:
     settings.check()
-    start = open_start(settings)
-    if not settings.has_data:
-        settings = _with_lengths(settings, start, None)
-        stand_in = RandomRows(start.model.vocab_size, settings.seq_len or 1)
-        return _job(replace(settings, batch_rows=settings.batch_rows or 1), start, {"random": stand_in}, {}, None)
-    template = Template(model_tokenizer(settings, start), settings.template_kwargs, settings.template)
-    stop_ids = [template.end_id, template.tokenizer.eos_id, *start.inference_defaults.get("stop_ids", ())]
-    sources, apart = training_sources(settings), evaluation_sources(settings)
-    options = ReadOptions.of(settings, *KINDS)
-    train, held_out = ({s.name: open_conversations(s, template, options) for s in group} for group in (sources, apart))
-    everything = [*train.values(), *held_out.values()]
-    lengths = np.concatenate([part.table["length"] for part in everything])
-    settings = _with_lengths(settings, start, lengths)
-    seq_len, limit = settings.seq_len or 1, settings.max_example_len or 1
-    if (longest := int(lengths[lengths <= limit].max(initial=0))) > (start.model.context_length or longest):
-        notice(f"The model's context grows from {start.model.context_length:,} to {limit:,} tokens, to fit the data.")
-        start = open_start(settings, limit)
-    if not settings.eval_data and settings.holdout:
-        if "holdout" not in settings.given and not start.model.looped:
-            enough = ENOUGH_HELD_OUT / sum(part.records for part in train.values())
-            settings = replace(settings, holdout=max(settings.holdout, min(0.1, round(enough + 5e-5, 4))))
-        for name, part in train.items():
-            train[name], held_out[name] = part.hold_out(settings.holdout)
-    train, held_out, facts = _drop_and_report(train, held_out, everything, limit)
-    pad_id = template.tokenizer.special_id("pad") or 0
-    parts, sets = ({n: Packed(p.documents, seq_len, pad_id) for n, p in group.items()} for group in (train, held_out))
-    rows = sum(map(len, parts.values()))
-    facts["fill"] = facts["tokens"] / (rows * seq_len)
-    notice(f"Packed into {rows:,} rows of {seq_len:,}, {facts['fill']:.1%} full.")
-    batch_rows = 1 if start.model.looped else min(max(1, rows // ENOUGH_STEPS), MOST_BATCH_ROWS)
-    inference_defaults = {"stop_ids": [i for i in dict.fromkeys(stop_ids) if i is not None], "isolate_documents": True}
-    inference_defaults |= {
-        "seq_len": min(seq_len, start.model.context_length or seq_len),
-        "template_kwargs": settings.template_kwargs,
-    }
-    evaluated = [fingerprint(source.files) for source in apart + sources * (not settings.eval_data)]
-    prompts, reach = _prompts(next(iter((held_out or train).values())), settings.sample_replies)
-    return _job(
-        replace(settings, batch_rows=settings.batch_rows or batch_rows),
-        start,
-        parts,
-        sets,
-        template.tokenizer,
-        inference_defaults=inference_defaults | ({"max_example_len": limit} if facts["dropped"]["too_long"] else {}),
-        fingerprints={
-            "data": digest([part.fingerprint for part in train.values()]),
-            "eval_data": digest(evaluated, not settings.eval_data and settings.holdout, settings.columns),
-            "tokenizer": template.tokenizer.fingerprint,
-        }
-        | ({"base": start.model.adapter.base_fingerprint} if isinstance(start.model, Adapted) else {}),
-        facts=facts,
-        epilogue=functools.partial(_sample, prompts, reach, settings.seed) if prompts else None,
-    )
+    opened = find_model(str(settings.init), LoadOptions(trust_remote_code=settings.trust_remote_code))
+    _refuse_misfits(settings, opened.model)
+    sources = find_data(settings)
+    data = _read(settings, opened, sources) if settings.has_data else _stand_in(settings, opened)
+    init = _ready_to_tune(settings, opened, data.longer_context)
+    model = init.model
+    settings = _resolved(settings, model, data)
 
-
-def marked_tokens(model: str, records: Sequence[Record], template: str | None) -> Iterator[list[tuple[str, bool]]]:
-    """For each record, the text of each token and whether it is trained. Several examples follow one another."""
-    folder = locate(model, weights=False)
-    tokenizer = Tokenizer.load(model) if (folder / "tokenizer.json").exists() else find_model(model).tokenizer
-    if tokenizer is None:
-        raise InputError(f"{model} has no tokenizer. Give a model that has one.")
-    rendering = Template(tokenizer, file=template)
-    for record in records:
-        text = DecodeStream(skip_special_tokens=False)
-        yield [
-            (text.step(tokenizer.backend, token) or "", is_target)
-            for ids, trained in tokenize(examples_of(record, rendering), rendering)
-            for token, is_target in zip(ids.tolist(), trained.tolist(), strict=True)
-        ]
-
-
-def _with_lengths(settings: ChatSettings, start: ModelFiles, lengths: np.ndarray | None) -> ChatSettings:
-    """With the length of a row and the limit on an example's. A row may be longer than the context; no example may."""
-    model, seq_len, limit = start.model, settings.seq_len, settings.max_example_len
-    context = sys.maxsize if can_stretch(start) else model.context_length or sys.maxsize
-    if limit is not None and limit > context:
-        raise SettingsError(f"--max-example-len {limit} is more than the model's context. Give {context} or less.")
-    if seq_len is None and model.looped:
-        seq_len = max(min(LOOPED_SEQ_LEN, context), limit or 0)
-    elif seq_len is None and lengths is None:
-        seq_len = max(min(USUAL_SEQ_LEN, model.context_length or context), limit or 0)
-    elif seq_len is None and lengths is not None:
-        longest = limit or int(lengths[lengths <= LONGEST_DEFAULT_SEQ_LEN].max(initial=0)) or LONGEST_DEFAULT_SEQ_LEN
-        wanted = max(longest, min(USUAL_SEQ_LEN, int(lengths.sum()) // ENOUGH_STEPS))
-        seq_len = min(-(-wanted // 128) * 128, context)
-    assert seq_len is not None
-    limit = limit or min(seq_len, context, LOOPED_EXAMPLE_LEN if model.looped else seq_len)
-    return replace(settings, seq_len=seq_len, max_example_len=limit)
-
-
-def _drop_and_report(
-    train: Parts, held_out: Parts, everything: Sequence[Examples], limit: int
-) -> tuple[Parts, Parts, dict[str, Any]]:
-    counts, dropped = account(everything, limit)
-    advice = " Raise --seq-len or --max-example-len, up to the model's context, to keep more." * bool(
-        counts["too_long"]
-    )
-    train, held_out = ({name: part.usable(limit) for name, part in group.items()} for group in (train, held_out))
-    if empty := [name for name, part in train.items() if not len(part)]:
-        advice = advice or " Check the data, or hold nothing out with --holdout 0."
-        raise InputError(f"{empty[0]} has no example left to train on: dropped {dropped}.{advice}")
-    for name in [name for name, part in held_out.items() if not len(held_out[name])]:
-        notice(f"Warning: {name} leaves no example to evaluate on.")
-        del held_out[name]
-    table = np.concatenate([part.table for part in train.values()])
-    held = np.concatenate([table["hash"][:0], *(part.table["hash"] for part in held_out.values())])
-    tokens, targets = int(table["length"].sum()), int(table["targets"].sum())
-    twice = int(np.isin(held, table["hash"]).sum())
-    if turns := sum(len(part) - part.records for part in everything):
-        notice(f"The template rewrites earlier turns, so each reply is an example of its own: {turns:,} more in all.")
-    notice(
-        f"Kept {len(table) + len(held):,} examples and dropped {dropped or 'none'}.{advice}\n"
-        f"Training on {len(table):,}: {tokens:,} tokens, of which {targets:,} ({targets / tokens:.1%}) are trained.\n"
-        f"Held out {len(held):,}, of which {twice:,} also occur in training."
-    )
-    facts = {"examples": len(table), "dropped": counts, "tokens": tokens, "targets": targets}
-    return train, held_out, facts | {"held_out": len(held), "held_out_in_training": twice}
-
-
-def _job(
-    settings: ChatSettings,
-    start: ModelFiles,
-    parts: Mapping[str, Rows],
-    sets: Mapping[str, Rows],
-    tokenizer: Tokenizer | None,
-    **more: Any,
-) -> Job:
-    model, schedule = start.model, make_stream(settings, parts, by_epoch=True)
-    stream, sets = schedule.stream, {name: SubsampledRows(rows, settings.eval_rows) for name, rows in sets.items()}
-    evaluations = [Evaluation(sets, tags=source_tags(settings))]
+    plan = make_stream(settings, data.rows.train, by_epoch=True)
+    stream: Stream = plan.stream
+    evaluations = make_evaluations(settings, data.rows.held_out)
     if model.looped:
-        settings = replace(settings, loops=settings.loops or (model.config.n_recurrent_loops,))  # type: ignore[union-attr, arg-type]
         stream = LoopCounts(stream, settings.loops, settings.loop_probs, settings.seed)
+    if model.looped and evaluations:
         for loops in dict.fromkeys(settings.eval_loops):
             adjust = functools.partial(_at_loops, loops)
             evaluations.append(replace(evaluations[0], name=f"eval/loops_{loops}", adjust=adjust))
-    if settings.template not in (None, "default"):
-        settings = replace(settings, template=str(Path(str(settings.template)).expanduser().resolve()))
-    more["facts"] = {**more.get("facts", {}), "tokenizer": tokenizer and tokenizer.name, **schedule.facts}
+
+    tokenizer = None
+    inference_defaults = {}
+    fingerprints = {}
+    epilogue = None
+    if data.template is not None:
+        tokenizer = data.template.tokenizer
+        inference_defaults = _inference_defaults(settings, init, data, data.template)
+        fingerprints = _fingerprints(settings, model, sources, data.examples, tokenizer)
+        shown = data.examples.held_out or data.examples.train
+        prompts, max_tokens = _prompts(next(iter(shown.values())), settings.sample_replies)
+        if prompts:
+            epilogue = functools.partial(_sample, prompts, max_tokens, settings.seed)
     return make_job(
         settings,
-        schedule.steps,
-        _rates(model),
+        steps=plan.steps,
+        rates=_rates(model),
         model=model,
+        weights=init.weights,
         objective=TokenObjective(tokenizer.byte_lengths if tokenizer else None),
         stream=stream,
-        evaluations=evaluations if sets else (),
+        evaluations=evaluations,
         evaluate_first=True,
-        weights=start.weights,
         tokenizer=tokenizer,
-        **more,
+        inference_defaults=inference_defaults,
+        fingerprints=fingerprints,
+        facts={**data.facts, "tokenizer": tokenizer.name if tokenizer else None, **plan.facts},
+        epilogue=epilogue,
+    )
+
+
+def _refuse_misfits(settings: ChatSettings, model: Model) -> None:
+    if not model.causal or model.task != "decoder":
+        raise SettingsError(f"--init {settings.init} is of the kind {model.task!r}. chat needs a causal decoder.")
+    if model.looped:
+        return
+    values = flatten(settings)
+    defaults = flatten(ChatSettings())
+    for key in ("loops", "loop_probs", "eval_loops", "model.projection"):
+        if values[key] != defaults[key]:
+            raise SettingsError(f"{flag(key)} is for looped models, and {settings.init} is not one. Leave it out.")
+
+
+def _ready_to_tune(settings: ChatSettings, opened: ModelFiles, longer_context: int | None) -> ModelFiles:
+    wanted: dict[str, Any] = {}
+    if "model.projection" in settings.given:
+        wanted["projection"] = settings.model.projection
+    if len(set(settings.loops)) == 1:
+        wanted["n_recurrent_loops"] = settings.loops[0]
+    if longer_context is not None:
+        wanted["context_length"] = longer_context
+    return ready_to_tune(
+        str(settings.init),
+        opened,
+        wanted,
+        rank=settings.adapter.rank,
+        alpha=settings.adapter.alpha,
+        targets=settings.adapter.targets,
+        trust_remote_code=settings.trust_remote_code,
+    )
+
+
+def _resolved(settings: ChatSettings, model: Any, data: _ChatData) -> ChatSettings:
+    loops = settings.loops
+    if model.looped and not loops:
+        loops = (model.config.n_recurrent_loops,)
+    template = settings.template
+    if template is not None and template != "default":
+        template = str(Path(template).expanduser().resolve())
+    return replace(
+        settings,
+        seq_len=data.seq_len,
+        max_example_len=data.max_example_len,
+        holdout=data.holdout,
+        batch_rows=settings.batch_rows or data.batch_rows,
+        loops=loops,
+        template=template,
+    )
+
+
+def _stand_in(settings: ChatSettings, opened: ModelFiles) -> _ChatData:
+    seq_len, limit = _lengths(settings, opened, None)
+    rows: Split[Rows] = Split({"random": RandomRows(opened.model.vocab_size, seq_len)})
+    return _ChatData(seq_len=seq_len, max_example_len=limit, holdout=settings.holdout, rows=rows)
+
+
+def _read(settings: ChatSettings, opened: ModelFiles, sources: Split[Source]) -> _ChatData:
+    model = opened.model
+    template = Template(model_tokenizer(settings, opened), settings.template_kwargs, settings.template)
+    template.end_id  # noqa: B018 (a template that ends no reply is refused before the data is read)
+    options = ReadOptions.of(settings, *KINDS)
+    everything = sources.map(lambda source: open_conversations(source, template, options))
+
+    lengths = np.concatenate([part.lengths for part in everything.parts()])
+    seq_len, limit = _lengths(settings, opened, lengths)
+    longer_context = None
+    if model.context_length is not None and _longest_within(lengths, limit) > model.context_length:
+        notice(f"The model's context grows from {model.context_length:,} to {limit:,} tokens, to fit the data.")
+        longer_context = limit
+
+    holdout = _holdout(settings, model, sum(part.records for part in everything.train.values()))
+    examples = hold_out(everything, replace(settings, holdout=holdout), lambda _, part, share: part.hold_out(share))
+    examples, facts = _drop_and_report(examples, everything.parts(), limit)
+
+    pad_id = template.tokenizer.special_id("pad") or 0
+    rows = examples.map(lambda part: Packed(part.documents, seq_len, pad_id))
+    row_count = sum(map(len, rows.train.values()))
+    facts["fill"] = facts["tokens"] / (row_count * seq_len)
+    notice(f"Packed into {row_count:,} rows of {seq_len:,}, {facts['fill']:.1%} full.")
+    batch_rows = min(max(1, row_count // ENOUGH_STEPS), MOST_BATCH_ROWS)
+    return _ChatData(
+        seq_len=seq_len,
+        max_example_len=limit,
+        holdout=holdout,
+        rows=rows,
+        batch_rows=1 if model.looped else batch_rows,
+        longer_context=longer_context,
+        template=template,
+        examples=examples,
+        facts=facts,
+    )
+
+
+def _lengths(settings: ChatSettings, opened: ModelFiles, lengths: np.ndarray | None) -> tuple[int, int]:
+    """The length of a row, and the limit on an example's. A row may be longer than the context; no example may."""
+    model = opened.model
+    context = sys.maxsize
+    if model.context_length is not None and not can_stretch(opened):
+        context = model.context_length
+    limit = settings.max_example_len
+    if limit is not None and limit > context:
+        raise SettingsError(f"--max-example-len {limit} is more than the model's context. Give {context} or less.")
+
+    if settings.seq_len is not None:
+        seq_len = settings.seq_len
+    elif model.looped:
+        seq_len = max(min(LOOPED_SEQ_LEN, context), limit or 0)
+    elif lengths is None:
+        seq_len = max(min(USUAL_SEQ_LEN, model.context_length or context), limit or 0)
+    else:
+        longest = limit or _longest_within(lengths, LONGEST_DEFAULT_SEQ_LEN) or LONGEST_DEFAULT_SEQ_LEN
+        usual = min(USUAL_SEQ_LEN, int(lengths.sum()) // ENOUGH_STEPS)
+        seq_len = min(round_up(max(longest, usual), 128), context)
+
+    if limit is None:
+        limit = min(seq_len, context)
+        if model.looped:
+            limit = min(limit, LOOPED_EXAMPLE_LEN)
+    return seq_len, limit
+
+
+def _longest_within(lengths: np.ndarray, limit: int) -> int:
+    return int(lengths[lengths <= limit].max(initial=0))
+
+
+def _holdout(settings: ChatSettings, model: Model, records: int) -> float:
+    if not holdout_share(settings) or "holdout" in settings.given or model.looped:
+        return settings.holdout
+    enough = round(ENOUGH_HELD_OUT / records + 5e-5, 4)  # rounded up
+    return max(settings.holdout, min(LARGEST_DEFAULT_HOLDOUT, enough))
+
+
+def _drop_and_report(
+    examples: Split[ChatExamples], everything: Sequence[ChatExamples], limit: int
+) -> tuple[Split[ChatExamples], dict[str, Any]]:
+    """Without the examples that are too long or have no target, and figures about the rest."""
+    counts, dropped = count_dropped(everything, limit)
+    advice = ""
+    if counts["too_long"]:
+        advice = " Raise --seq-len or --max-example-len, up to the model's context, to keep more."
+    usable = examples.map(lambda part: part.usable(limit))
+    for name, part in usable.train.items():
+        if not len(part):
+            advice = advice or " Check the data, or hold nothing out with --holdout 0."
+            raise InputError(f"{name} has no example left to train on: dropped {dropped}.{advice}")
+    held_out = {}
+    for name, part in usable.held_out.items():
+        if len(part):
+            held_out[name] = part
+        else:
+            notice(f"Warning: {name} leaves no example to evaluate on.")
+
+    train = usable.train.values()
+    train_count = sum(map(len, train))
+    held_out_count = sum(map(len, held_out.values()))
+    tokens = sum(int(part.lengths.sum()) for part in train)
+    targets = sum(int(part.columns["targets"].sum()) for part in train)
+    train_hashes = np.concatenate([part.columns["hash"] for part in train])
+    on_both_sides = sum(int(np.isin(part.columns["hash"], train_hashes).sum()) for part in held_out.values())
+    extra = sum(len(part) - part.records for part in everything)
+    if extra:
+        notice(f"The template rewrites earlier turns, so each reply is an example of its own: {extra:,} more in all.")
+    notice(
+        f"Kept {train_count + held_out_count:,} examples and dropped {dropped or 'none'}.{advice}\n"
+        f"Training on {train_count:,}: {tokens:,} tokens, of which {targets:,} ({targets / tokens:.1%}) are trained.\n"
+        f"Held out {held_out_count:,}, of which {on_both_sides:,} also occur in training."
+    )
+    facts = {
+        "examples": train_count,
+        "dropped": counts,
+        "tokens": tokens,
+        "targets": targets,
+        "held_out": held_out_count,
+        "held_out_in_training": on_both_sides,
+    }
+    return Split(usable.train, held_out), facts
+
+
+def _inference_defaults(
+    settings: ChatSettings, init: ModelFiles, data: _ChatData, template: Template
+) -> dict[str, Any]:
+    stop_ids = [template.end_id, template.tokenizer.eos_id, *init.inference_defaults.get("stop_ids", ())]
+    defaults = {
+        "stop_ids": [token for token in dict.fromkeys(stop_ids) if token is not None],
+        "isolate_documents": True,
+        "seq_len": min(data.seq_len, init.model.context_length or data.seq_len),
+        "template_kwargs": settings.template_kwargs,
+    }
+    if data.facts["dropped"]["too_long"]:  # then `eval` leaves out the same examples
+        defaults["max_example_len"] = data.max_example_len
+    return defaults
+
+
+def _fingerprints(
+    settings: ChatSettings, model: Model, sources: Split[Source], examples: Split[ChatExamples], tokenizer: Tokenizer
+) -> dict[str, str]:
+    """The held-out part is known by its files, so that runs from different models can be told to be comparable."""
+    evaluated = list(sources.held_out.values())
+    share: float | bool = False
+    if not settings.eval_data:
+        evaluated += sources.train.values()
+        share = settings.holdout
+    models = {}
+    if isinstance(model, Adapted):
+        models["base"] = model.adapter.base_fingerprint
+    return make_fingerprints(
+        data=([part.fingerprint for part in examples.train.values()],),
+        eval_data=([fingerprint(source.files) for source in evaluated], share, settings.columns),
+        tokenizer=tokenizer,
+        **models,
     )
 
 
@@ -204,34 +332,65 @@ def _at_loops(loops: int, batch: Batch, steps_done: int) -> Batch:
     return replace(batch, loops=loops)
 
 
-def _rates(model: Model) -> dict[str, dict[str, float]]:
+def _rates(model: Model) -> Rates:
     """Adam moves each entry by about the rate, so its effect grows with the width. LoRA wants ten times as much."""
-    rate = LOOPED_RATE if model.looped else min(1e-3, 0.06 / model.head().weight.shape[1])
-    rate = float(f"{min(3e-3, 10 * rate) if isinstance(model, Adapted) else rate:.1e}")
+    if model.looped:
+        rate = LOOPED_RATE
+    else:
+        width = model.head().weight.shape[1]
+        rate = min(1e-3, 0.06 / width)
+    if isinstance(model, Adapted):
+        rate = min(3e-3, 10 * rate)
+    rate = float(f"{rate:.1e}")  # two significant digits
     # Muon's steps have a spectral norm near 1, and the H rules' are relative: both need larger rates.
-    factors = {"muon": 10, "muonh": 5, "adamh": 5}
-    return {"adamw": {"lr": rate}} | {name: {"lr": n * rate, "adam_lr": rate} for name, n in factors.items()}
-
-
-def _prompts(examples: Examples, count: int) -> tuple[list[list[int]], int]:
-    """What precedes the first reply of some examples, and a length that a reply like theirs stays well within."""
-    rows = examples.table[np.unique(np.linspace(0, len(examples) - 1, count).astype(int))]
-    prompts, reach = [], 64
-    for start, length in zip(rows["start"].tolist(), rows["length"].tolist(), strict=True):
-        trained = np.append(examples.trained[start : start + length], False)
-        first = int(trained.argmax())
-        prompts.append(examples.ids[start : start + first].tolist())
-        reach = max(reach, 2 * int(trained[first:].argmin()))
-    return prompts, reach
-
-
-def _sample(prompts: Sequence[list[int]], reach: int, seed: int, loaded: Any) -> dict[str, Any]:
-    replies = [list(loaded.generate_ids(ids, max_tokens=reach, seed=seed + n)) for n, ids in enumerate(prompts)]
-    stopped = sum(reply[-1] in loaded.stop_ids() for reply in replies)
     return {
-        "lines": [
-            f"{stopped} of {len(replies)} sampled replies ({stopped / len(replies):.0%}) stop within {reach} tokens."
-        ],
-        "samples": ["".join(loaded.as_text(reply)) for reply in replies],
-        "stop_share": stopped / len(replies),
+        "adamw": {"lr": rate},
+        "muon": {"lr": 10 * rate, "adam_lr": rate},
+        "muonh": {"lr": 5 * rate, "adam_lr": rate},
+        "adamh": {"lr": 5 * rate, "adam_lr": rate},
     }
+
+
+def _prompts(examples: ChatExamples, count: int) -> tuple[list[list[int]], int]:
+    """What precedes the first reply of some examples, and a length that a reply like theirs stays well within."""
+    chosen = examples.documents[np.unique(np.linspace(0, len(examples) - 1, count).astype(int))]
+    prompts = []
+    max_tokens = 64
+    for start, length in zip(chosen.starts.tolist(), chosen.lengths.tolist(), strict=True):
+        trained = np.append(chosen.trained[start : start + length], False)  # so that every reply ends
+        reply_start = int(trained.argmax())
+        reply_length = int(trained[reply_start:].argmin())
+        prompts.append(chosen.ids[start : start + reply_start].tolist())
+        max_tokens = max(max_tokens, 2 * reply_length)
+    return prompts, max_tokens
+
+
+def _sample(prompts: Sequence[list[int]], max_tokens: int, seed: int, loaded: LoadedDecoder) -> dict[str, Any]:
+    replies = []
+    for number, prompt in enumerate(prompts):
+        replies.append(list(loaded.generate_ids(prompt, max_tokens=max_tokens, seed=seed + number)))
+    stopped = len([reply for reply in replies if reply[-1] in loaded.stop_ids()])
+    share = stopped / len(replies)
+    return {
+        "lines": [f"{stopped} of {len(replies)} sampled replies ({share:.0%}) stop within {max_tokens} tokens."],
+        "samples": ["".join(loaded.as_text(reply)) for reply in replies],
+        "stop_share": share,
+    }
+
+
+def marked_tokens(model: str, records: Sequence[Record], template_file: str | None) -> Iterator[list[tuple[str, bool]]]:
+    """For `data show`: each record's tokens as text, and whether each is trained. Its examples follow one another."""
+    if (locate(model, weights=False) / "tokenizer.json").exists():  # then no weights need be downloaded
+        tokenizer: Tokenizer | None = Tokenizer.load(model)
+    else:
+        tokenizer = find_model(model).tokenizer
+    if tokenizer is None:
+        raise InputError(f"{model} has no tokenizer. Give a model that has one.")
+    template = Template(tokenizer, file=template_file)
+    for record in records:
+        decoder = DecodeStream(skip_special_tokens=False)
+        marked = []
+        for ids, trained in tokenize(examples_of(record, template), template):
+            for token, is_target in zip(ids.tolist(), trained.tolist(), strict=True):
+                marked.append((decoder.step(tokenizer.backend, token) or "", is_target))
+        yield marked

@@ -15,11 +15,13 @@ class LoopCounts(Stream):
     """The rows of another stream. The count follows from the seed and the step, so all ranks and resumes agree."""
 
     def __init__(self, stream: Stream, counts: Sequence[int], weights: Sequence[float], seed: int) -> None:
-        self.stream, self.counts, self.seed = stream, counts, seed
-        self.chances = np.divide(weights, sum(weights)) if weights else None
+        self.stream = stream
+        self.counts = counts
+        self.seed = seed
+        self.probs = np.divide(weights, sum(weights)) if weights else None
 
     def loops(self, step: int) -> int:
-        return int(numpy_generator(self.seed, "loops", step).choice(self.counts, p=self.chances))
+        return int(numpy_generator(self.seed, "loops", step).choice(self.counts, p=self.probs))
 
     def size(self, step: int) -> int:
         return self.stream.size(step)

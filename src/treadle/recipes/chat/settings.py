@@ -1,6 +1,5 @@
 """`chat`: fine-tune any causal model, in full or with LoRA, on the assistant's turns of your conversations."""
 
-import contextlib
 import json
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -17,18 +16,24 @@ def _variables(words: list[str]) -> dict[str, Any]:
     """One JSON object, or NAME=VALUE for each, where a value is JSON or else text."""
     table: dict[str, Any] = {}
     for word in words:
+        whole = _json_or_text(word)
+        if isinstance(whole, dict):
+            table |= whole
+            continue
         name, _, value = word.partition("=")
-        with contextlib.suppress(ValueError):
-            if isinstance(whole := json.loads(word), dict):
-                table |= whole
-                continue
         if not name.isidentifier() or not value:
             raise SettingsError(f"--template-kwargs {word}: expected NAME=VALUE, such as enable_thinking=false.")
-        try:
-            table[name] = json.loads(value.lower() if value in ("True", "False") else value)
-        except ValueError:
-            table[name] = value
+        if value in ("True", "False"):
+            value = value.lower()
+        table[name] = _json_or_text(value)
     return table
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 Variables = Annotated[
@@ -100,9 +105,10 @@ class ChatSettings(Settings):
             )
         if None in self.template_kwargs.values():
             raise SettingsError("--template-kwargs holds a null, which config.toml could not keep. Leave it out.")
-        for key in ("alpha", "targets") if self.adapter.rank is None else ():
-            if getattr(self.adapter, key) != getattr(AdapterSettings(), key):
-                raise SettingsError(f"{flag(f'adapter.{key}')} would have no effect. Add --adapter.rank N.")
+        if self.adapter.rank is None:
+            for key in ("alpha", "targets"):
+                if getattr(self.adapter, key) != getattr(AdapterSettings(), key):
+                    raise SettingsError(f"{flag(f'adapter.{key}')} would have no effect. Add --adapter.rank N.")
         if not self.adapter.alpha:
             raise SettingsError("--adapter.alpha is 0, so the adapter could never change the model. Raise it.")
         if self.adapter.rank and self.model.projection == "ngpt":

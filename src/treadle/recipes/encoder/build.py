@@ -1,154 +1,189 @@
-"""`encoder`: masked-token pretraining on shards, text, tables or FASTA."""
+"""`encoder`: masked-token pretraining on .bin files, text, tables or FASTA."""
 
+import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from treadle.data.documents import DocumentRows, Documents, RandomDocuments, spread
+from treadle.batch import Batch
+from treadle.data.documents import Extents, evenly_spaced
+from treadle.data.packing import DocumentRows
 from treadle.data.read.records import ReadOptions, read_records
 from treadle.data.read.sources import Source
 from treadle.data.stream import ConcatRows, Rows, SubsampledRows
 from treadle.data.tokens.store import open_source
 from treadle.data.tokens.tokenizer import Tokenizer
-from treadle.data.windows import MAX_HELD_OUT
+from treadle.data.windows import MAX_HELD_OUT, RandomRows
 from treadle.errors import InputError, SettingsError
-from treadle.job import Evaluation, Job
+from treadle.inference.base import LoadedModel
+from treadle.job import Job
 from treadle.models.encoder.model import Encoder
-from treadle.recipes.common import make_job, open_init
-from treadle.recipes.encoder.bin_files import map_shard, read_shard, shard_files
+from treadle.recipes.common import Rates, make_job, open_init
+from treadle.recipes.encoder.bin_files import bin_files_of, map_bin, read_bin
 from treadle.recipes.encoder.common import (
-    PLANNED_IDS,
-    find_tokenizer,
-    fingerprints,
+    encoder_fingerprints,
+    encoder_tokenizer,
     make_masker,
     order_rows,
+    planned_ids,
+    training_rows,
+    with_momentum_warmup,
     with_vocabulary,
 )
 from treadle.recipes.encoder.labelled import read_examples
 from treadle.recipes.encoder.masking import MaskedRows, MaskedStream, Masker
 from treadle.recipes.encoder.objective import MaskedObjective
 from treadle.recipes.encoder.settings import EncoderSettings
-from treadle.recipes.mixing import evaluation_sources, source_tags, training_sources
+from treadle.recipes.mixing import has_length
+from treadle.recipes.splitting import Split, find_data, hold_out, make_evaluations
+from treadle.settings.run import shaped
 
-RATES = {"muon": {"lr": 0.003, "embed_lr": 0.006, "adam_lr": 0.003}}
-LAPTOP_RATES = {"muon": {"lr": 0.008, "embed_lr": 0.01, "adam_lr": 0.01}, "adamw": {"lr": 0.002}}
-LAPTOP_TOKENS, LAPTOP_EPOCHS = 4_000_000, 24
-"""The laptop's run ends at whichever comes first."""
+RATES: dict[str, Rates] = {
+    "large-model": {"muon": {"lr": 0.003, "embed_lr": 0.006, "adam_lr": 0.003}},
+    "small-model": {"muon": {"lr": 0.008, "embed_lr": 0.01, "adam_lr": 0.01}, "adamw": {"lr": 0.002}},
+}
+"""By --lr-defaults."""
+DEFAULT_TOKENS = 4_000_000
+DEFAULT_EPOCHS = 24
+"""A run whose settings give no length ends at whichever of the two comes first."""
 COUNTED_TOKENS = 2**20
 
 
 def build(settings: EncoderSettings) -> Job:
     settings.check()
-    assert settings.seq_len is not None
-    seq_len, laptop, start = settings.seq_len, settings.recipe == "encoder-laptop", open_init(settings)
-    if start and not isinstance(start.model, Encoder):
-        raise SettingsError(
-            f"{settings.init} is not one of treadle's own encoders, so it cannot be pretrained further. "
-            "A Hugging Face encoder is fine-tuned with `treadle train classifier --init`."
-        )
-    sources, evaluated = training_sources(settings), evaluation_sources(settings)
+    seq_len = shaped(settings).seq_len
+    init = open_init(settings)
+    config = settings.model
+    weights = {}
+    if init is not None:
+        if not isinstance(init.model, Encoder):
+            raise SettingsError(
+                f"{settings.init} is not one of treadle's own encoders, so it cannot be pretrained further. "
+                "A Hugging Face encoder is fine-tuned with `treadle train classifier --init`."
+            )
+        config = init.model.config
+        weights = {name: read for name, read in init.weights.items() if name != "classifier.weight"}
+
+    sources = find_data(settings)
     options = ReadOptions.of(settings, "text", "ids", pieces=True)
-    tokenizer, seconds = find_tokenizer(settings, start, sources, options, learned=laptop)
-    config = start.model.config if start and isinstance(start.model, Encoder) else settings.model
-    ids = 0 if tokenizer or config.vocab_size else _ids_in(sources, options) or laptop * PLANNED_IDS
+    tokenizer, learning_seconds = encoder_tokenizer(settings, init, sources, options)
+    ids = 0
+    if tokenizer is None and config.vocab_size is None:
+        ids = _ids_in(sources, options) or planned_ids(settings)
     model = Encoder(with_vocabulary(config, tokenizer, ids), int(settings.window.end))
+    if init is None:
+        settings = replace(settings, model=model.config)
     masker = make_masker(model, tokenizer)
 
-    train, held_out = ({s.name: read_documents(s, model, tokenizer, options) for s in g} for g in (sources, evaluated))
-    for source in sources if settings.holdout and not settings.eval_data else ():
-        train[source.name], held_out[source.name] = _hold_out(train[source.name], settings.holdout, seq_len, source)
-    if settings.shuffle:
-        train = {name: documents.shuffled(settings.order_seed) for name, documents in train.items()}
-    parts: dict[str, Rows] = {name: DocumentRows(documents, seq_len) for name, documents in train.items()}
-    parts = parts or {"random": RandomDocuments(model.vocab_size, seq_len)}
-    sets = {
-        name: SubsampledRows(masked_rows(found, seq_len, masker), settings.eval_rows)
-        for name, found in held_out.items()
-    }
+    def spaced_documents(name: str, documents: Extents, share: float) -> tuple[Extents, Extents]:
+        return _hold_out(documents, share, seq_len, sources.train[name])
 
-    if not (settings.steps or settings.epochs or settings.tokens):
-        settings = replace(settings, epochs=min(LAPTOP_EPOCHS, LAPTOP_TOKENS / seq_len / sum(map(len, parts.values()))))
-    settings, schedule, rows, limit = order_rows(settings if start else replace(settings, model=model.config), parts)
-    stream = MaskedStream(rows, limit, masker, settings, schedule.steps)
-    evaluation = Evaluation(
-        sets, adjust=lambda batch, step: replace(batch, window=stream.ramps(step)[2]), tags=source_tags(settings)
-    )
-    tokens = sum(int(documents.lengths.sum()) for documents in train.values())
+    data = sources.map(lambda source: read_documents(source, model, tokenizer, options))
+    data = hold_out(data, settings, spaced_documents)
+    train = training_rows(settings, data.train, seq_len) or {"random": RandomRows(model.vocab_size, seq_len)}
+    held_out = {name: masked_rows(documents, seq_len, masker) for name, documents in data.held_out.items()}
+
+    if not has_length(settings):
+        row_count = sum(map(len, train.values()))
+        settings = replace(settings, epochs=min(DEFAULT_EPOCHS, DEFAULT_TOKENS / seq_len / row_count))
+    plan, row_limit = order_rows(settings, train)
+    stream = MaskedStream(plan.stream, row_limit, masker, settings, plan.steps)
+
+    def at_current_window(batch: Batch, steps_done: int) -> Batch:
+        return replace(batch, window=stream.ramps(steps_done).window)
+
+    evaluations = make_evaluations(settings, held_out, adjust=at_current_window)
+    epilogue = None
+    if evaluations:
+        epilogue = functools.partial(_frequency_loss, train, evaluations[0].sets, masker)
+    tokens = sum(int(documents.lengths.sum()) for documents in data.train.values())
     return make_job(
-        settings,
-        schedule.steps,
-        LAPTOP_RATES if laptop else RATES,
+        with_momentum_warmup(settings, plan.steps),
+        steps=plan.steps,
+        rates=RATES[settings.lr_defaults],
         model=model,
+        weights=weights,
         objective=MaskedObjective(masker.mask_id),
         stream=stream,
-        evaluations=[evaluation] if sets else [],
+        evaluations=evaluations,
         evaluate_first=True,
-        weights={n: read for n, read in start.weights.items() if n != "classifier.weight"} if start else {},
         tokenizer=tokenizer,
         inference_defaults={"seq_len": seq_len},
-        fingerprints=fingerprints(settings, sources, evaluated, tokenizer),
-        facts={"tokens": tokens, "tokenizer": tokenizer and tokenizer.name, **schedule.facts},
-        setup_seconds=seconds,
-        epilogue=(lambda loaded: _beside_frequencies(loaded, parts, sets, masker)) if sets else None,
+        fingerprints=encoder_fingerprints(settings, sources, tokenizer),
+        facts={"tokens": tokens, "tokenizer": tokenizer.name if tokenizer else None, **plan.facts},
+        setup_seconds=learning_seconds,
+        epilogue=epilogue,
     )
 
 
-def read_documents(source: Source, model: Encoder, tokenizer: Tokenizer | None, options: ReadOptions) -> Documents:
+def read_documents(source: Source, model: Encoder, tokenizer: Tokenizer | None, options: ReadOptions) -> Extents:
     cls_id = model.config.cls_token_id
-    if shards := shard_files(source):
-        return Documents.join([read_shard(path, cls_id, model.vocab_size) for path in shards])
-    either = replace(options, kinds=("labelled", "text", "ids"), labels_optional=True)
-    if "text_pair" in next(read_records(source.files, either)).fields:
-        return read_examples(source, tokenizer, cls_id, model.vocab_size, either, sys.maxsize)[0].documents
+    bin_files = bin_files_of(source)
+    if bin_files:
+        return Extents.join([read_bin(path, cls_id, model.vocab_size) for path in bin_files])
+
+    any_kind = replace(options, kinds=("labelled", "text", "ids"), labels_optional=True)
+    first_record = next(read_records(source.files, any_kind))
+    if "text_pair" in first_record.fields:  # read as text, a record would lose its second half
+        (examples,) = read_examples(source, tokenizer, cls_id, model.vocab_size, any_kind, sys.maxsize)
+        return examples.documents
+
     parts = []
     for tokens in open_source(source, tokenizer, options):
         tokens.check_vocabulary(model.vocab_size)
-        ends = np.union1d(tokens.ends_within(0, len(tokens.ids)), [0, len(tokens.ids)])
-        parts.append(Documents.within(tokens.ids, ends[:-1], ends[1:]))
-    return Documents.join(parts)
+        documents = tokens.documents()
+        parts.append(documents[documents.lengths > 0])
+    return Extents.join(parts)
 
 
-def masked_rows(documents: Documents, seq_len: int, masker: Masker) -> Rows:
+def masked_rows(documents: Extents, seq_len: int, masker: Masker) -> Rows:
     return MaskedRows(DocumentRows(documents, seq_len), masker)
 
 
-def _ids_in(sources: Sequence[Source], options: ReadOptions) -> int:
-    """How large a vocabulary the data needs, where there is no tokenizer to say."""
-    largest = [int(map_shard(path).max()) for source in sources for path in shard_files(source)]
-    largest += [part.largest[0] for s in sources if not shard_files(s) for part in open_source(s, None, options)]
+def _ids_in(sources: Split[Source], options: ReadOptions) -> int:
+    """How large a vocabulary the training data needs, where there is no tokenizer to say."""
+    largest = []
+    for source in sources.train.values():
+        bin_files = bin_files_of(source)
+        if bin_files:
+            largest += [int(map_bin(path).max()) for path in bin_files]
+        else:
+            largest += [part.largest[0] for part in open_source(source, None, options)]
     return max(largest, default=-1) + 1
 
 
-def _hold_out(documents: Documents, share: float, seq_len: int, source: Source) -> tuple[Documents, Documents]:
+def _hold_out(documents: Extents, share: float, seq_len: int, source: Source) -> tuple[Extents, Extents]:
     """Evenly spaced, as files often come sorted. A text is held out whole, unless it is a large part of the data."""
     total = int(documents.lengths.sum())
     share = min(share, MAX_HELD_OUT / total)
     if documents.lengths.max() > share * total / 4:
         documents = documents.cut(seq_len)
-    held = spread(len(documents), max(share, 1 / len(documents)))
-    if held.all():
+    held_out = evenly_spaced(len(documents), max(share, 1 / len(documents)))
+    if held_out.all():
         raise InputError(
             f"{source.files[0]}: too little text. Nothing is left of its {total} tokens once a part is held out. "
             "Add text, or give --holdout 0."
         )
-    return documents[~held], documents[held]
+    return documents[~held_out], documents[held_out]
 
 
-def _beside_frequencies(
-    loaded: Any, parts: Mapping[str, Rows], sets: Mapping[str, Rows], masker: Masker
+def _frequency_loss(
+    train: Mapping[str, Rows], held_out: Mapping[str, Rows], masker: Masker, loaded: LoadedModel
 ) -> dict[str, Any]:
     """The loss at MASK of a model that knows only how often each token occurs: the figure to beat."""
 
-    def sample(rows: Rows) -> Any:
-        rows = SubsampledRows(rows, max(1, COUNTED_TOKENS // loaded.inference_defaults["seq_len"]))
+    def sample(parts: Mapping[str, Rows]) -> Batch:
+        count = max(1, COUNTED_TOKENS // loaded.inference_defaults["seq_len"])
+        rows = SubsampledRows(ConcatRows(list(parts.values())), count)
         return rows.take(np.arange(len(rows)))
 
-    train, held_out = sample(ConcatRows(list(parts.values()))), sample(ConcatRows(list(sets.values())))
-    counts = np.bincount(train.tokens[train.real], minlength=loaded.model.vocab_size) + 0.5
-    targets = held_out.targets[(held_out.tokens == masker.mask_id) & (held_out.weights > 0)].numpy()
+    seen = sample(train)
+    counts = np.bincount(seen.tokens[seen.real], minlength=loaded.model.vocab_size) + 0.5  # none is impossible
+    masked = sample(held_out)
+    targets = masked.targets[(masked.tokens == masker.mask_id) & (masked.weights > 0)].numpy()
     if not len(targets):
         return {}
     loss = float(np.log(counts[masker.ordinary].sum() / counts[targets]).mean())

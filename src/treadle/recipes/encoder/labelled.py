@@ -1,18 +1,20 @@
-"""Texts and pairs with labels, from tables, JSON lines and shards; their label names; a stratified held-out part."""
+"""Texts and pairs with labels, from tables, JSON lines and .bin files; label names; a stratified held-out part."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
-from treadle.data.documents import NO_LABEL, START, Documents, spread
-from treadle.data.read.records import ReadOptions, Record, read_records
+from treadle.data.documents import NO_LABEL, Extents, evenly_spaced
+from treadle.data.read.records import ReadOptions, Record, Tally, read_records
 from treadle.data.read.sources import Source
+from treadle.data.tokens.store import cached_store, writing_store
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, notice, suggestion
-from treadle.recipes.encoder.bin_files import label_names, read_shard, shard_files
-from treadle.recipes.encoder.special_tokens import Framer
+from treadle.recipes.encoder.bin_files import bin_files_of, label_names, read_bin
+from treadle.recipes.encoder.special_tokens import TruncatingTokenizer
 from treadle.seeds import numpy_generator
 
 BATCH_RECORDS = 1024
@@ -20,22 +22,27 @@ BATCH_RECORDS = 1024
 
 @dataclass(frozen=True)
 class LabelledExamples:
-    """Those of one shard, or of a source's records."""
+    """Those of one .bin file, or of a source's records."""
 
-    documents: Documents
+    documents: Extents
     names: Sequence[str]
     """What the documents' label numbers stand for here."""
     place: Callable[[int], str]
     """Of a document."""
 
-    def numbered(self, labels: Sequence[str]) -> Documents:
+    def numbered(self, labels: Sequence[str]) -> Extents:
         """With each label's number among a model's. Every document must have one of them."""
-        known, own = {name: number for number, name in enumerate(labels)}, self.documents.labels
-        numbers = np.array([*(known.get(name, NO_LABEL) for name in self.names), NO_LABEL])[own]
-        for index in np.flatnonzero(numbers == NO_LABEL)[:1]:
-            if own[index] == NO_LABEL:
+        model_numbers = {name: number for number, name in enumerate(labels)}
+        translation = [model_numbers.get(name, NO_LABEL) for name in self.names]
+        translation.append(NO_LABEL)  # NO_LABEL is -1, so it picks this entry
+        local_numbers = self.documents.label_numbers()
+        numbers = np.array(translation)[local_numbers]
+        unknown = numbers == NO_LABEL
+        if unknown.any():
+            index = int(unknown.argmax())
+            if local_numbers[index] == NO_LABEL:
                 raise InputError(f"{self.place(index)}: the text has no label. Only `treadle score` takes such data.")
-            name = self.names[own[index]]
+            name = self.names[local_numbers[index]]
             raise InputError(
                 f"{self.place(index)}: the label {name!r} is not among the {len(labels)} that the model is trained on. "
                 f"{suggestion(name, labels)} Correct it, or add examples of it to the training data."
@@ -47,57 +54,99 @@ def read_examples(
     source: Source, tokenizer: Tokenizer | None, cls_id: int | None, vocab_size: int, options: ReadOptions, limit: int
 ) -> list[LabelledExamples]:
     """No document has more than `limit` tokens."""
-    if shards := shard_files(source):
-        return [_of_shard(path, cls_id, vocab_size, limit) for path in shards]
+    bin_files = bin_files_of(source)
+    if bin_files:
+        return [_of_bin_file(path, cls_id, vocab_size, limit) for path in bin_files]
     if tokenizer is None:
         raise InputError(f"{source.files[0]} is text, and the model has no tokenizer. Name one with --tokenizer.")
-    names: dict[str, int] = {}
-    documents, labels, places = [], [], []
-    for record, ids in encode(read_records(source.files, replace(options, kinds=("labelled",))), tokenizer, limit):
-        documents.append(np.array(ids, np.int32))
-        labels.append(names.setdefault(record.fields["label"], len(names)) if "label" in record.fields else NO_LABEL)
-        places.append(record.place)
-    return [LabelledExamples(Documents.of(documents, labels), list(names), places.__getitem__)]
+    return [_of_records(source.files, tokenizer, replace(options, kinds=("labelled",)), limit)]
 
 
-def encode(records: Iterable[Record], tokenizer: Tokenizer, limit: int) -> Iterator[tuple[Record, list[int]]]:
-    """Each record with its framed ids. At the end the user learns how many were cut to `limit`."""
-    frame, records, cut = Framer(tokenizer, limit), iter(records), []
+def encode_records(
+    records: Iterable[Record], tokenizer: Tokenizer, limit: int
+) -> Iterator[tuple[Record, list[int], bool]]:
+    """Each record with its ids between CLS and SEP, and whether they were cut to `limit`."""
+    truncating = TruncatingTokenizer(tokenizer, limit)
+    records = iter(records)
     while batch := list(itertools.islice(records, BATCH_RECORDS)):
-        fields = [record.fields for record in batch]
-        texts = [(f["text"], f["text_pair"]) if "text_pair" in f else f["text"] for f in fields]
-        for record, (ids, was_cut) in zip(batch, frame(texts), strict=True):
-            cut += [record.place] * was_cut
-            yield record, ids
-    if cut:
-        notice(f"Cut {len(cut):,} text{'s' * (len(cut) > 1)} to the limit of {limit:,} tokens (the first: {cut[0]}).")
+        encoded = truncating.encode([_text_or_pair(record) for record in batch])
+        for record, (ids, was_cut) in zip(batch, encoded, strict=True):
+            yield record, ids, was_cut
 
 
-def _of_shard(path: str, cls_id: int | None, vocab_size: int, limit: int) -> LabelledExamples:
-    documents = read_shard(path, cls_id, vocab_size, labelled=True)
+def report_cut(count: int, limit: int, first_place: str) -> None:
+    texts = "text" if count == 1 else "texts"
+    notice(f"Cut {count:,} {texts} to the limit of {limit:,} tokens (the first: {first_place}).")
+
+
+def _text_or_pair(record: Record) -> str | tuple[str, str]:
+    if "text_pair" in record.fields:
+        return record.fields["text"], record.fields["text_pair"]
+    return record.fields["text"]
+
+
+def _of_records(files: Sequence[str], tokenizer: Tokenizer, options: ReadOptions, limit: int) -> LabelledExamples:
+    tally = Tally()
+
+    def write(folder: Path) -> None:
+        numbers: dict[str, int] = {}
+        with writing_store(folder, files, tokenizer) as writer:
+            for record, ids, was_cut in encode_records(read_records(files, options, tally), tokenizer, limit):
+                label = NO_LABEL
+                if "label" in record.fields:
+                    label = numbers.setdefault(record.fields["label"], len(numbers))
+                writer.add(ids, record)
+                writer.end_document(label=label, cut=was_cut, file=writer.file_numbers[record.path], line=record.line)
+            writer.notes.update(labels=list(numbers), skipped=tally.skipped)
+
+    suffixes = [Path(file).suffixes for file in files]  # they decide how a file is parsed
+    store = cached_store(files, tokenizer, options, write, depends_on=(limit, suffixes))
 
     def place(index: int) -> str:
-        return f"{path}, token {documents.table[index, START] - 2}"
+        return f"{files[store.columns['file'][index]]}, line {store.columns['line'][index]}"
 
-    for index in np.flatnonzero(documents.lengths > limit)[:1]:
+    if not tally.read:  # the store was cached, so no reader has said what it skipped
+        for reason, count in store.notes["skipped"].items():
+            notice(f"Skipped {count:,} of the records of {store.place}, with {reason}.")
+    cut = np.flatnonzero(store.columns["cut"])
+    if len(cut):
+        report_cut(len(cut), limit, place(cut[0]))
+    return LabelledExamples(store.documents(), store.notes["labels"], place)
+
+
+def _of_bin_file(path: str, cls_id: int | None, vocab_size: int, limit: int) -> LabelledExamples:
+    documents = read_bin(path, cls_id, vocab_size, labelled=True)
+
+    def place(index: int) -> str:
+        return f"{path}, token {documents.starts[index] - 2}"  # in the file, CLS and the label come first
+
+    too_long = documents.lengths > limit
+    if too_long.any():
+        index = int(too_long.argmax())
         raise InputError(
             f"{place(index)}: the document has {documents.lengths[index]:,} tokens, and a labelled one must fit in "
             f"{limit:,}. Raise --seq-len, or give the texts themselves, which are then cut to fit."
         )
     names = label_names(path) or []
-    return LabelledExamples(documents, names + [str(n) for n in range(len(names), documents.labels.max() + 1)], place)
+    unnamed = range(len(names), documents.label_numbers().max() + 1)
+    return LabelledExamples(documents, [*names, *map(str, unnamed)], place)
 
 
 def in_order(names: Iterable[str]) -> list[str]:
     """Each once, whatever order the file has: numbers by value, then words."""
-    return sorted(set(names), key=lambda name: (len(name) if name.isdecimal() else np.inf, name))
+    distinct = set(names)
+    numbers = sorted(filter(str.isdecimal, distinct), key=lambda name: (len(name), name))
+    words = sorted(distinct.difference(numbers))
+    return numbers + words
 
 
 def stratified(labels: np.ndarray, share: float) -> np.ndarray:
     """True for the examples to hold out: `share` of each class to within one, but never the last of a class."""
-    order = np.lexsort((numpy_generator(0, "holdout").random(len(labels)), labels))
-    held = np.zeros(len(labels), bool)
-    held[order] = spread(len(labels), share)
-    emptied = np.flatnonzero(~np.isin(labels, labels[~held]))
-    held[emptied[np.unique(labels[emptied], return_index=True)[1]]] = False
-    return held
+    by_class = np.lexsort((numpy_generator(0, "holdout").random(len(labels)), labels))  # shuffled within each
+    held_out = np.zeros(len(labels), bool)
+    held_out[by_class] = evenly_spaced(len(labels), share)
+    # A class that would be held out whole gets its first example back.
+    of_emptied_classes = np.flatnonzero(~np.isin(labels, labels[~held_out]))
+    _, firsts = np.unique(labels[of_emptied_classes], return_index=True)
+    held_out[of_emptied_classes[firsts]] = False
+    return held_out

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ from treadle.data.stream import CyclingStream, Rows, Stream
 from treadle.recipes.encoder.settings import EncoderSettings
 from treadle.seeds import numpy_generator
 
-EVALUATION_MASK, EVALUATION_NOISE = 0.12, 0.015
+EVALUATION_MASK = 0.12
+EVALUATION_NOISE = 0.015
 RANDOM_SHARE = 0.25
 """Of the tokens that fine-tuning drops, these become another token rather than MASK."""
 
@@ -20,7 +21,8 @@ RANDOM_SHARE = 0.25
 class Masker:
     def __init__(self, mask_id: int, specials: Collection[int], size: int) -> None:
         """Random tokens are drawn from the `size` first ids, without the special ones."""
-        self.mask_id, self.specials = mask_id, np.array(sorted({mask_id, *specials}))
+        self.mask_id = mask_id
+        self.specials = np.array(sorted({mask_id, *specials}))
         self.ordinary = np.setdiff1d(np.arange(size), self.specials)
 
     def __call__(self, batch: Batch, mask: float, noise: float, seeds: Iterable[tuple[Any, ...]]) -> Batch:
@@ -30,6 +32,7 @@ class Masker:
         chosen = np.zeros_like(eligible)
         for row, seed in zip(range(len(tokens)), seeds, strict=True):
             generator = numpy_generator(*seed)
+            # One draw for each slot decides: below `mask` it is masked, then replaced, then kept as a target.
             draws = np.where(eligible[row], generator.random(tokens.shape[1]), np.inf)
             replaced = (mask <= draws) & (draws < mask + noise)
             tokens[row, draws < mask] = self.mask_id
@@ -43,7 +46,8 @@ class MaskedRows(Rows):
     """For evaluation: the same masks every time, whatever the run's seed."""
 
     def __init__(self, data: Rows, masker: Masker) -> None:
-        self.data, self.masker = data, masker
+        self.data = data
+        self.masker = masker
 
     def __len__(self) -> int:
         return len(self.data)
@@ -57,11 +61,14 @@ class Limited(Stream):
     """Another stream, of which the last step takes only what is left of `limit` rows."""
 
     def __init__(self, source: CyclingStream, limit: int | None) -> None:
-        self.source, self.limit = source, limit
+        self.source = source
+        self.limit = limit
 
     def size(self, step: int) -> int:
         size = self.source.size(step)
-        return size if self.limit is None else min(size, self.limit - self.source.first_row(step))
+        if self.limit is None:
+            return size
+        return min(size, self.limit - self.source.first_row(step))
 
     def rows(self, step: int, start: int, stop: int) -> Batch:
         return self.source.rows(step, start, stop)
@@ -73,24 +80,37 @@ class Limited(Stream):
         return self.source.announcement(step)
 
 
+class RampValues(NamedTuple):
+    mask: float
+    noise: float
+    window: int
+
+
 class MaskedStream(Limited):
     """For pretraining: the shares and the window follow their ramps."""
 
     def __init__(self, source: CyclingStream, limit: int | None, masker: Masker, settings: EncoderSettings, steps: int):
         super().__init__(source, limit)
-        self.masker, self.settings, self.steps = masker, settings, steps
+        self.masker = masker
+        self.settings = settings
+        self.steps = steps
 
-    def ramps(self, step: int) -> tuple[float, float, int]:
-        s, step = self.settings, min(step, self.steps)
-        return s.mask.at(step, self.steps), s.noise.at(step, self.steps), int(s.window.at(step, self.steps))
+    def ramps(self, step: int) -> RampValues:
+        step = min(step, self.steps)
+        return RampValues(
+            mask=self.settings.mask.at(step, self.steps),
+            noise=self.settings.noise.at(step, self.steps),
+            window=int(self.settings.window.at(step, self.steps)),
+        )
 
     def rows(self, step: int, start: int, stop: int) -> Batch:
         mask, noise, window = self.ramps(step)
         seeds = [(self.settings.order_seed, "mask", step, row) for row in range(start, stop)]
-        return replace(self.masker(super().rows(step, start, stop), mask, noise, seeds), window=window)
+        masked = self.masker(super().rows(step, start, stop), mask, noise, seeds)
+        return replace(masked, window=window)
 
     def describe(self, step: int) -> dict[str, Any]:
-        return super().describe(step) | dict(zip(("mask", "noise", "window"), self.ramps(step), strict=True))
+        return super().describe(step) | self.ramps(step)._asdict()
 
 
 class TokenDropout(Limited):
@@ -98,10 +118,13 @@ class TokenDropout(Limited):
 
     def __init__(self, source: CyclingStream, limit: int | None, masker: Masker, share: float, seed: int) -> None:
         super().__init__(source, limit)
-        self.masker, self.share, self.seed = masker, share, seed
+        self.masker = masker
+        self.share = share
+        self.seed = seed
 
     def rows(self, step: int, start: int, stop: int) -> Batch:
         batch = super().rows(step, start, stop)
         seeds = [(self.seed, "mask", step, row) for row in range(start, stop)]
         noise = self.share * RANDOM_SHARE
-        return replace(batch, tokens=self.masker(batch, self.share - noise, noise, seeds).tokens)
+        masked = self.masker(batch, self.share - noise, noise, seeds)
+        return replace(batch, tokens=masked.tokens)

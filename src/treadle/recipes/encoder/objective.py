@@ -17,16 +17,23 @@ class MaskedObjective(TokenObjective):
         self.mask_id = mask_id
 
     def measure(self, model: Model, batch: Batch, output: Output) -> dict[str, Tensor]:
-        """Targets that are in plain sight flatter the loss, so those behind MASK are also counted alone."""
-        hidden = batch.weights * (batch.tokens == self.mask_id)
-        masked = super().measure(model, replace(batch, weights=hidden), output)
-        others = super().measure(model, replace(batch, weights=batch.weights - hidden), output)
-        sums = {key: masked[key] + others[key] for key in masked} | {f"masked_{key}": masked[key] for key in masked}
-        return sums | {"window": sums["weight"] * (batch.window or getattr(model, "window", None) or 0)}
+        """Targets whose token stays in the input flatter the loss, so those behind MASK are also counted alone."""
+        at_mask = batch.weights * (batch.tokens == self.mask_id)
+        masked = super().measure(model, replace(batch, weights=at_mask), output)
+        others = super().measure(model, replace(batch, weights=batch.weights - at_mask), output)
+        sums = {}
+        for key in masked:
+            sums[key] = masked[key] + others[key]
+            sums[f"masked_{key}"] = masked[key]
+        # Only sums reach `summarize`, which divides this by the weight again.
+        window = batch.window or getattr(model, "window", None) or 0
+        sums["window"] = sums["weight"] * window
+        return sums
 
     def summarize(self, sums: Mapping[str, Tensor]) -> dict[str, Any]:
-        masked, window = float(sums["masked_weight"]), float(sums["window"])
-        return super().summarize(sums) | {
-            "masked_loss": float(sums["masked_loss"]) / masked if masked else None,
-            "window": round(window / float(sums["weight"])) if window else None,
-        }
+        figures = super().summarize(sums) | {"masked_loss": None, "window": None}
+        if sums["masked_weight"]:
+            figures["masked_loss"] = float(sums["masked_loss"]) / float(sums["masked_weight"])
+        if sums["window"]:
+            figures["window"] = round(float(sums["window"]) / float(sums["weight"]))
+        return figures

@@ -1,7 +1,7 @@
-"""`treadle data prepare --format bin`: an encoder's shards, with their tokenizer and label names beside them."""
+"""`treadle data prepare --format bin`: an encoder's .bin files, with their tokenizer and label names beside them."""
 
+import functools
 import glob
-import itertools
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,23 +9,28 @@ from dataclasses import replace
 from pathlib import Path
 
 from treadle.data.read.records import ReadOptions, Record, read_records
-from treadle.data.read.sources import Source, is_remote
+from treadle.data.read.sources import Source
+from treadle.data.tokens.choose import resolve_tokenizer
+from treadle.data.tokens.prepare import without_outputs
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, SettingsError
-from treadle.recipes.encoder import bin_files as shards
-from treadle.recipes.encoder.common import own_tokenizer
-from treadle.recipes.encoder.labelled import encode, in_order
-from treadle.recipes.encoder.special_tokens import choose_framed
-from treadle.storage.files import remove, write_json
+from treadle.recipes.encoder import bin_files
+from treadle.recipes.encoder.bin_files import BESIDE, DOCUMENT_TOKENS, LABELS_FILE, MARK
+from treadle.recipes.encoder.common import TOKENIZER_RULES, tokenizer_for_text
+from treadle.recipes.encoder.labelled import encode_records, in_order, report_cut
+from treadle.recipes.encoder.special_tokens import add_cls_sep
+from treadle.storage.files import check_destination, holds_only, remove, write_json
 
 _PASSAGE = re.compile(r"(?s).{1,16000}\Z|.{1,15999}\n|.{1,16000}(?= )|.{1,16000}")
-"""Even at four tokens a character, it fits in a document."""
+"""The rest of a text, or else up to a line's end, or a word's. Even at four tokens a character, it fits in a document."""
+_SMALL_NUMBER = re.compile("0|[1-9][0-9]{0,3}")
+_UNLABELLED = "-1"
 
 
 def prepare_shards(
     files: Sequence[str],
     out: Path,
-    tokenizer: str | None,
+    tokenizer_name: str | None,
     options: ReadOptions,
     max_tokens: int | None = None,
     name: str = "data",
@@ -38,29 +43,31 @@ def prepare_shards(
     stem = f"{name}_{split}"
     if not re.fullmatch(r"\w[\w.-]*", stem):
         raise SettingsError(f"--name and --split make the file name {stem!r}. Use only letters, digits and dashes.")
-    held = sorted(out.iterdir()) if out.is_dir() else []
-    if out.is_file() or any(p.name not in shards.BESIDE and p.suffix != ".bin" and p.name[0] != "." for p in held):
-        raise InputError(f"{out} exists and holds more than shards. Give another --out.")
-    replaced = [path for path in held if re.fullmatch(rf"{re.escape(stem)}_\d{{6}}\.bin", path.name)]
-    kept = [str(path) for path in held if path.suffix == ".bin" and path not in replaced]
-    files = [file for file in files if is_remote(file) or Path(file).resolve().parent != out.resolve()] or files
+    check_destination(out, "shards", lambda folder: holds_only(folder, "*.bin", ".*", *BESIDE))
+    existing = sorted(out.iterdir()) if out.is_dir() else []
+    same_split = [path for path in existing if re.fullmatch(rf"{re.escape(stem)}_\d{{6}}\.bin", path.name)]
+    other_splits = [path for path in existing if path.suffix == ".bin" and path not in same_split]
+
+    files = without_outputs(files, [out])
     options = replace(options, kinds=("labelled", "text"), labels_optional=True)
-    chosen = _tokenizer(tokenizer, files, options, out if kept else None)
-    labels = _labels(files, options, shards.label_names(kept[0]) if kept else None)
+    tokenizer = _tokenizer(tokenizer_name, files, options, out if other_splits else None)
+    earlier_labels = bin_files.label_names(str(other_splits[0])) if other_splits else None
+    labels = _labels(files, options, earlier_labels)
 
     scratch = out / f".{stem}.partial"
     try:
         remove(scratch)
-        documents = _documents(_in_passages(read_records(files, options)), chosen, labels)
-        count = shards.write_shards(_until(documents, max_tokens), scratch, stem)
-        chosen.save(scratch)
+        documents = _documents(_in_passages(read_records(files, options)), tokenizer, labels)
+        count = bin_files.write_bin_files(_until(documents, max_tokens), scratch, stem)
+        tokenizer.save(scratch)
         if labels:
-            write_json(scratch / shards.LABELS_FILE, {"format_version": shards.FORMAT_VERSION, "labels": labels})
-        for path in replaced if kept else held:
-            if path.name[0] != ".":
+            write_json(scratch / LABELS_FILE, {"format_version": bin_files.FORMAT_VERSION, "labels": labels})
+        outdated = same_split if other_splits else existing
+        for path in outdated:
+            if not path.name.startswith("."):
                 path.unlink()
         for path in scratch.iterdir():
-            if path.suffix == ".bin" or path.name in shards.BESIDE:
+            if path.suffix == ".bin" or path.name in BESIDE:
                 shutil.move(path, out / path.name)
     finally:
         remove(scratch)
@@ -68,36 +75,47 @@ def prepare_shards(
 
 
 def _tokenizer(name: str | None, files: Sequence[str], options: ReadOptions, shared: Path | None) -> Tokenizer:
-    before = shared and (shared / "tokenizer.json").exists() and choose_framed(str(shared), (), options, True)
-    if before and name is None:
-        return before
-    found = choose_framed(name or own_tokenizer(files, learned=True), [Source("data", tuple(files))], options, True)
-    if before and before.fingerprint != found.fingerprint:
+    """`shared` is the output folder, if other splits are in it."""
+    earlier = None
+    if shared is not None and (shared / "tokenizer.json").exists():
+        earlier = add_cls_sep(Tokenizer.load(shared))
+    rules = replace(TOKENIZER_RULES, default=functools.partial(tokenizer_for_text, learned=True))
+    tokenizer = resolve_tokenizer(name, earlier, [Source("data", tuple(files))], options, rules).tokenizer
+    if tokenizer is None:
+        raise InputError(f"{files[0]} holds ids, and --format bin needs text. Give the text itself.")
+    tokenizer = add_cls_sep(tokenizer)
+    if earlier is not None and earlier.fingerprint != tokenizer.fingerprint:
         raise InputError(f"The other shards in {shared} have another tokenizer. Leave out --tokenizer to use theirs.")
-    if found.size > shards.MARK:
+    if tokenizer.size > MARK:
         raise SettingsError(
-            f"The tokenizer {found.name} has {found.size:,} ids, and a shard holds none above {shards.MARK - 1:,}. "
+            f"The tokenizer {tokenizer.name} has {tokenizer.size:,} ids, and a shard holds none above {MARK - 1:,}. "
             "Choose a smaller one, or train on the text itself."
         )
-    return found
+    return tokenizer
 
 
-def _labels(files: Sequence[str], options: ReadOptions, before: list[str] | None) -> list[str] | None:
-    """The names that the shards' numbers will stand for. Labels that are small numbers stand for themselves."""
+def _labels(files: Sequence[str], options: ReadOptions, earlier: list[str] | None) -> list[str] | None:
+    """The names that the files' numbers will stand for. Labels that are small numbers stand for themselves."""
     records = read_records(files, options)
-    first = next(records)
-    if not first.fields.keys() & {"label", "text_pair"} and before is None:
+    first = next(records).fields
+    if "label" not in first and "text_pair" not in first and earlier is None:
         return None
-    names = in_order({record.fields.get("label", "-1") for record in itertools.chain([first], records)} - {"-1"})
-    if before is None and all(re.fullmatch("0|[1-9][0-9]{0,3}", name) for name in names):
-        names = [str(number) for number in range(max(map(int, names), default=-1) + 1)]
-    labels = list(dict.fromkeys([*(before or ()), *names]))
-    if before and labels != before:
-        raise InputError(
-            f"{files[0]} has the label {labels[len(before)]!r}, which the other shards in the folder lack. "
-            "Correct it, or prepare the training split first."
-        )
-    if len(labels) > shards.MARK:
+    seen = {first.get("label", _UNLABELLED)}
+    seen.update(record.fields.get("label", _UNLABELLED) for record in records)
+    labels = in_order(seen - {_UNLABELLED})
+
+    if earlier:
+        for name in labels:
+            if name not in earlier:
+                raise InputError(
+                    f"{files[0]} has the label {name!r}, which the other shards in the folder lack. "
+                    "Correct it, or prepare the training split first."
+                )
+        labels = earlier
+    elif earlier is None and all(map(_SMALL_NUMBER.fullmatch, labels)):
+        largest = max(map(int, labels), default=-1)
+        labels = [str(number) for number in range(largest + 1)]
+    if len(labels) > MARK:
         raise InputError(f"{files[0]} has {len(labels):,} labels. Name the right column with --columns label=NAME.")
     return labels
 
@@ -105,24 +123,35 @@ def _labels(files: Sequence[str], options: ReadOptions, before: list[str] | None
 def _in_passages(records: Iterable[Record]) -> Iterator[Record]:
     """A plain text file is one record, however long. As several documents, none of it is cut off."""
     for record in records:
-        passages = _PASSAGE.findall(record.fields["text"]) if record.raw is None else ()
-        yield from [replace(record, fields={"text": passage}) for passage in passages] or [record]
+        is_plain_text = record.raw is None
+        if is_plain_text and record.fields["text"]:
+            for passage in _PASSAGE.findall(record.fields["text"]):
+                yield replace(record, fields={"text": passage})
+        else:
+            yield record
 
 
 def _documents(records: Iterable[Record], tokenizer: Tokenizer, labels: list[str] | None) -> Iterator[list[int]]:
     numbers = {name: number for number, name in enumerate(labels or ())}
-    for record, ids in encode(records, tokenizer, shards.DOCUMENT_TOKENS - 2 * (labels is not None)):
+    limit = DOCUMENT_TOKENS if labels is None else DOCUMENT_TOKENS - 2  # room for the label and its mark
+    cut_places = []
+    for record, ids, was_cut in encode_records(records, tokenizer, limit):
+        if was_cut:
+            cut_places.append(record.place)
         if labels is not None:
-            ids[1:1] = numbers.get(record.fields.get("label", ""), shards.MARK), shards.MARK
+            label = numbers.get(record.fields.get("label", ""), MARK)
+            ids = [ids[0], label, MARK, *ids[1:]]
         elif "label" in record.fields:
             raise InputError(f"{record.place} has a label, and the first record has none. Label all or none.")
         yield ids
+    if cut_places:
+        report_cut(len(cut_places), limit, cut_places[0])
 
 
-def _until(documents: Iterable[list[int]], limit: int | None) -> Iterator[list[int]]:
+def _until(documents: Iterable[list[int]], max_tokens: int | None) -> Iterator[list[int]]:
     count = 0
     for ids in documents:
         yield ids
         count += len(ids)
-        if limit is not None and count >= limit:
+        if max_tokens is not None and count >= max_tokens:
             return

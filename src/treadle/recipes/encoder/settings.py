@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from fractions import Fraction
+from typing import Literal
 
 from treadle.errors import SettingsError
 from treadle.models.encoder.config import EncoderModelSettings
@@ -11,8 +12,6 @@ from treadle.settings.run import Settings
 from treadle.settings.values import Amount, Count, Hidden, Size, changed
 
 MODERNBERT_TOKENIZER = "answerdotai/ModernBERT-base"
-MODERNBERT_ROWS = 50_432
-
 
 LAPTOP_MODEL = EncoderModelSettings(num_hidden_layers=4, hidden_size=128, num_attention_heads=4, intermediate_size=256)
 
@@ -28,7 +27,8 @@ class Ramp:
 
     def at(self, step: int, steps: int) -> float:
         start, end, unit = self._exact()
-        return float(unit * math.floor((start + (end - start) * Fraction(step, steps)) / unit))
+        value = start + (end - start) * Fraction(step, steps)
+        return float(unit * math.floor(value / unit))
 
     def check(self, name: str) -> None:
         start, end, unit = self._exact()
@@ -54,6 +54,10 @@ class DocumentSettings(Settings):
     """Cut the run short so that no document is seen more often than this."""
     lowercase: bool = True
     """A tokenizer that is learned from the data ignores letter case."""
+    default_tokenizer: Literal["learned", "modernbert"] = "learned"
+    """For text, where neither --tokenizer nor --init gives one: learn one from the data, or take ModernBERT's."""
+    reference_steps: Size = 2000
+    """The length of run that the default --optim.momentum-warmup is meant for. It shrinks in a shorter one."""
     log_every: Count = 10
     save_every: Count = 0
     optim: OptimSettings = field(
@@ -70,6 +74,10 @@ class EncoderSettings(DocumentSettings):
     """The share that become a random token. As many again are targets but stay as they are."""
     window: Ramp = field(default_factory=lambda: Ramp(start=1024, end=8192, step=128))
     """A token attends to those at a smaller distance than this."""
+    lr_defaults: Literal["large-model", "small-model"] = "large-model"
+    """Which learning rates apply where none is given. A small model's are higher."""
+    default_tokenizer: Literal["learned", "modernbert"] = "modernbert"
+    reference_steps: Size = 50_000
     steps: Size | None = 50_000
     seq_len: Size | None = 12_288
     batch_rows: Size | None = 32
@@ -86,7 +94,8 @@ class EncoderSettings(DocumentSettings):
         if self.window.step % 1 or not min(self.window.start, self.window.end):
             raise SettingsError("A window is a whole number of tokens, 1 or more. Change --window.step or its ends.")
         for end in ("start", "end"):
-            if not 0 < (share := getattr(self.mask, end) + 2 * getattr(self.noise, end)) <= 1:
+            share = getattr(self.mask, end) + 2 * getattr(self.noise, end)
+            if not 0 < share <= 1:
                 raise SettingsError(
                     f"--mask.{end} and twice --noise.{end} make {share:.0%} of the tokens targets. "
                     "Choose them so that it is above 0% and at most 100%."
@@ -95,6 +104,9 @@ class EncoderSettings(DocumentSettings):
 
 _LAPTOP: dict[str, object] = {
     "model": LAPTOP_MODEL,
+    "lr_defaults": "small-model",
+    "default_tokenizer": "learned",
+    "reference_steps": 2000,
     "steps": None,
     "seq_len": 128,
     "batch_rows": 16,

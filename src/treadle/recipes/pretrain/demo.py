@@ -10,13 +10,19 @@ from treadle.storage.cache import cached, digest
 
 
 def build(settings: QuickSettings) -> Job:
-    return quick.build(settings if settings.data else replace(settings, data=(str(python_manual()),)))
+    if not settings.data:
+        settings = replace(settings, data=(str(python_manual()),))
+    return quick.build(settings)
 
 
 def python_manual() -> Path:
-    from pydoc_data.topics import topics
+    from pydoc_data.topics import topics  # large, and only this recipe needs it
 
     # Long topics quote short ones whole, and a repeat would leak into the held-out part.
-    paragraphs = dict.fromkeys(paragraph for topic in topics.values() for paragraph in topic.split("\n\n"))
-    text, name = "\n\n".join(paragraphs), "python-manual.txt"
-    return cached("demo", digest(text), lambda folder: (folder / name).write_text(text, encoding="utf-8")) / name
+    paragraphs = []
+    for topic in topics.values():
+        paragraphs += topic.split("\n\n")
+    text = "\n\n".join(dict.fromkeys(paragraphs))
+    name = "python-manual.txt"
+    folder = cached("demo", digest(text), lambda into: (into / name).write_text(text, encoding="utf-8"))
+    return folder / name

@@ -10,6 +10,7 @@ from treadle.errors import SettingsError
 from treadle.models.moe.config import MoeModelSettings
 from treadle.models.moe.model import body_flops
 from treadle.recipes.pretrain.moe_settings import MoeSettings
+from treadle.settings.values import flatten
 
 HEAD_SIZE = 128
 FITTED_WIDTHS = range(512, 1281)
@@ -18,25 +19,28 @@ FITTED_SEQ_LEN = 4096
 
 def derive_shape(settings: MoeSettings) -> dict[str, int]:
     """The model's settings that follow from its width, by dotted key."""
-    model, rules, width = settings.model, settings.heuristic, settings.model.hidden_size
-    size = model.head_dim or HEAD_SIZE
+    model = settings.model
+    rules = settings.heuristic
+    width = model.hidden_size
+    head_size = model.head_dim or HEAD_SIZE
     if "model.num_attention_heads" in settings.given:
         heads = model.num_attention_heads
-    elif width % size:
-        nearest = sorted({max(size, width - width % size), width - width % size + size})
+    elif width % head_size:
+        below = width - width % head_size
+        nearest = sorted({max(head_size, below), below + head_size})
         raise SettingsError(
-            f"With --budget, model.hidden_size must be a multiple of the head size {size}, and it is {width}. "
+            f"With --budget, model.hidden_size must be a multiple of the head size {head_size}, and it is {width}. "
             f"Choose {' or '.join(map(str, nearest))}, or set --model.num-attention-heads."
         )
     else:
-        heads = width // size
+        heads = width // head_size
+    key_heads = [count for count in range(1, heads // 4 + 1) if heads % count == 0]
+    width_per_layer = max(1, rules.depth_base + rules.depth_slope * math.log2(width))
     shape = {
-        "model.head_dim": size,
+        "model.head_dim": head_size,
         "model.num_attention_heads": heads,
-        "model.num_key_value_heads": max((n for n in range(1, heads // 4 + 1) if heads % n == 0), default=1),
-        "model.num_hidden_layers": max(
-            1, round(width / max(1, rules.depth_base + rules.depth_slope * math.log2(width)))
-        ),
+        "model.num_key_value_heads": max(key_heads, default=1),
+        "model.num_hidden_layers": max(1, round(width / width_per_layer)),
         "model.moe_intermediate_size": 128 * math.ceil(width / 256),
         "model.shared_expert_intermediate_size": width,
     }
@@ -49,7 +53,9 @@ def budget_tokens(budget: float, model: MoeModelSettings, seq_len: int) -> float
 
 def derive_run(settings: MoeSettings) -> dict[str, Any]:
     """Batch, length and optimizer for the settings' model, by dotted key. What a preset pins counts as chosen."""
-    rules, optim, seq_len = settings.heuristic, settings.optim, settings.seq_len
+    rules = settings.heuristic
+    optim = settings.optim
+    seq_len = settings.seq_len
     assert settings.budget is not None and seq_len is not None
     tokens = settings.tokens or budget_tokens(settings.budget, settings.model, seq_len)
     if tokens < 1:
@@ -58,7 +64,9 @@ def derive_run(settings: MoeSettings) -> dict[str, Any]:
     rows = settings.batch_rows or max(rules.min_rows, 2 ** math.ceil(math.log2(least_rows)))
     step_tokens = rows * seq_len
     fitted = rules.lr_scale * tokens**rules.lr_tokens_power * settings.model.hidden_size**rules.lr_width_power
-    adam_lr = min(rules.max_lr, fitted * math.sqrt(step_tokens)) if optim.adam_lr is None else optim.adam_lr
+    adam_lr = optim.adam_lr
+    if adam_lr is None:
+        adam_lr = min(rules.max_lr, fitted * math.sqrt(step_tokens))
     beta2 = rules.beta2_base ** (step_tokens / rules.beta2_tokens)
     run = {
         "optim.adam_lr": adam_lr,
@@ -74,12 +82,12 @@ def derive_run(settings: MoeSettings) -> dict[str, Any]:
     if settings.batch_rows is None:
         run["batch_rows"] = rows
     if settings.steps is None and settings.epochs is None:
-        run |= {"tokens": tokens} if settings.batch_schedule else {"steps": max(1, round(tokens / step_tokens))}
-    return {key: value for key, value in run.items() if key not in settings.given or _is_unset(settings, key)}
-
-
-def _is_unset(settings: MoeSettings, key: str) -> bool:
-    return getattr(settings.optim if "." in key else settings, key.rpartition(".")[2]) is None
+        if settings.batch_schedule:
+            run["tokens"] = tokens
+        else:
+            run["steps"] = max(1, round(tokens / step_tokens))
+    values = flatten(settings)
+    return {key: value for key, value in run.items() if key not in settings.given or values[key] is None}
 
 
 def outside_fit(settings: MoeSettings) -> str | None:

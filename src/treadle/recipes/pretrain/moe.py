@@ -9,51 +9,66 @@ from treadle.job import Job
 from treadle.models.decoder.config import check_divides
 from treadle.models.moe.config import LLAMA3_VOCABULARY
 from treadle.models.moe.model import Moe
-from treadle.recipes.common import open_init
+from treadle.recipes.common import Rates, open_init
 from treadle.recipes.pretrain import heuristic
-from treadle.recipes.pretrain.corpus import load_corpus, text_job
+from treadle.recipes.pretrain.corpus import LARGEST_BYTE_VOCABULARY, load_corpus, text_job
 from treadle.recipes.pretrain.moe_settings import LLAMA3_TOKENIZER, HeuristicSettings, MoeSettings
+from treadle.settings.run import shaped
 from treadle.settings.values import changed
 
-RATES = {name: {"lr": 6e-4, "adam_lr": 6e-4} for name in ("muonh", "adamh", "adamw")}
-LAPTOP_RATES = {name: {"lr": 0.025, "adam_lr": 0.04} for name in ("muonh", "adamh")} | {"adamw": {"lr": 3e-3}}
-ROWS, STEPS = 32, 10_000
-"""Without a budget."""
+RATES: dict[str, Rates] = {
+    "large-model": {
+        "muonh": {"lr": 6e-4, "adam_lr": 6e-4},
+        "adamh": {"lr": 6e-4, "adam_lr": 6e-4},
+        "adamw": {"lr": 6e-4, "adam_lr": 6e-4},
+    },
+    "small-model": {
+        "muonh": {"lr": 0.025, "adam_lr": 0.04},
+        "adamh": {"lr": 0.025, "adam_lr": 0.04},
+        "adamw": {"lr": 3e-3},
+    },
+}
+"""By --lr-defaults."""
+ROWS_WITHOUT_BUDGET = 32
+STEPS_WITHOUT_BUDGET = 10_000
 FEWEST_TOKENS = 8
 """With a smaller share of a group, an expert's quantile is close to a maximum, and as noisy."""
 
 
 def build(settings: MoeSettings) -> Job:
-    start, laptop = open_init(settings), settings.recipe == "moe-laptop"
-    if start is not None:
-        if not isinstance(start.model, Moe):
+    init = open_init(settings)
+    if init is not None:
+        if not isinstance(init.model, Moe):
             raise SettingsError(f"--init {settings.init} is not a mixture of experts. Train it with the dense recipe.")
-        settings = replace(settings, model=start.model.config)
-    settings, derived = _resolve(settings, shape_is_fixed=start is not None)
+        settings = replace(settings, model=init.model.config)
+    settings, derived = _resolve(settings, shape_is_fixed=init is not None)
     _check(settings)
     vocab_size = settings.model.vocab_size
 
-    def own_tokenizer(size: int) -> str:
+    def tokenizer_for_size(size: int) -> str:
         if vocab_size >= LLAMA3_VOCABULARY:
             return LLAMA3_TOKENIZER
-        return "bytes" if vocab_size <= 384 else learned_for_size(size, vocab_size)
+        if vocab_size <= LARGEST_BYTE_VOCABULARY:
+            return "bytes"
+        return learned_for_size(size, vocab_size)
 
-    corpus = load_corpus(settings, start, own_tokenizer, vocab_size)
-    if start is None:
+    corpus = load_corpus(settings, init, tokenizer_for_size, vocab_size)
+    if init is None:
         settings = changed(settings, {"model.vocab_size": corpus.vocab_size(settings, vocab_size)})
     job = text_job(
         settings,
         corpus,
-        start.model if start else Moe(settings.model),
-        start,
-        LAPTOP_RATES if laptop else RATES,
+        init.model if init else Moe(settings.model),
+        init,
+        RATES[settings.lr_defaults],
         z_weight=settings.model.z_loss_weight,
         penalty_weight=settings.model.router_z_loss_weight,
         self_contained=True,
     )
     if settings.budget is None:
         return job
-    if warning := heuristic.outside_fit(settings):
+    warning = heuristic.outside_fit(settings)
+    if warning:
         notice(warning)
     return replace(job, facts={**job.facts, "heuristic": {"derived": sorted(derived), "warning": warning}})
 
@@ -67,9 +82,10 @@ def _resolve(settings: MoeSettings, shape_is_fixed: bool) -> tuple[MoeSettings, 
     if settings.budget is None:
         if settings.heuristic != HeuristicSettings():
             raise SettingsError("--heuristic.* would have no effect: there is no --budget. Add one, or leave it out.")
-        has_length = settings.tokens is not None or settings.epochs is not None
-        steps = settings.steps or (None if has_length else STEPS)
-        return replace(settings, batch_rows=settings.batch_rows or ROWS, steps=steps), {}
+        steps = settings.steps
+        if steps is None and settings.tokens is None and settings.epochs is None:
+            steps = STEPS_WITHOUT_BUDGET
+        return replace(settings, batch_rows=settings.batch_rows or ROWS_WITHOUT_BUDGET, steps=steps), {}
     shape = {} if shape_is_fixed else heuristic.derive_shape(settings)
     settings = changed(settings, shape)
     run = heuristic.derive_run(settings)
@@ -81,9 +97,11 @@ def _check(settings: MoeSettings) -> None:
     model.check()
     if model.freeze_bias:
         return
-    for rows in (settings.batch_rows or 1, *(rows for _, rows in settings.batch_schedule)):
+    batch = shaped(settings)
+    scheduled_rows = [rows for _, rows in settings.batch_schedule]
+    for rows in [batch.batch_rows, *scheduled_rows]:
         check_divides("model.qb_group_rows", model.qb_group_rows, "batch_rows", rows)
-    share = model.qb_group_rows * (settings.seq_len or 1) * model.num_experts_per_tok / model.num_experts
+    share = model.qb_group_rows * batch.seq_len * model.num_experts_per_tok / model.num_experts
     if share < FEWEST_TOKENS:
         notice(
             f"Warning: an expert's share of a balancing group is {share:.3g} tokens, and below {FEWEST_TOKENS} the "

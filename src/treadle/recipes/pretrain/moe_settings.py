@@ -1,6 +1,7 @@
 """`moe`: a mixture of experts, balanced by quantiles and trained with MuonH."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from treadle.models.moe.config import MoeModelSettings
 from treadle.recipes.pretrain.settings import TextSettings
@@ -53,6 +54,8 @@ class MoeSettings(TextSettings):
     budget: Amount | None = None
     """Training FLOPs, the head left out. Shape, batch, steps and rates that are not given follow from it."""
     heuristic: HeuristicSettings = field(default_factory=HeuristicSettings)
+    lr_defaults: Literal["large-model", "small-model"] = "large-model"
+    """Which learning rates apply where none is given and no --budget derives them. A small model's are higher."""
     isolate_documents: bool = True
     seq_len: Size | None = 8192
     eval_rows: Size | None = 4096
@@ -66,9 +69,14 @@ class MoeSettings(TextSettings):
 
 
 def _shape(width: int, layers: int, heads: int, key_heads: int, routed: int, shared: int) -> dict[str, int]:
-    sizes = {"hidden_size": width, "num_hidden_layers": layers}
-    sizes |= {"num_attention_heads": heads, "num_key_value_heads": key_heads}
-    return sizes | {"moe_intermediate_size": routed, "shared_expert_intermediate_size": shared}
+    return {
+        "hidden_size": width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "moe_intermediate_size": routed,
+        "shared_expert_intermediate_size": shared,
+    }
 
 
 def _baseline(budget: float, shape: dict[str, int], rows: int, steps: int) -> MoeSettings:
@@ -81,15 +89,26 @@ def _baseline(budget: float, shape: dict[str, int], rows: int, steps: int) -> Mo
 _SNOWBALL = {"model": _shape(2560, 26, 20, 5, 1280, 2560), "model.qk_mult": 1.5703, "budget": 1e21, "batch_rows": 256}
 _SCALE_TEST = {
     "model": _shape(3072, 48, 24, 6, 1536, 1536) | {"num_experts": 128},
-    **{"seq_len": 2048, "batch_rows": 256, "steps": 50},
+    "seq_len": 2048,
+    "batch_rows": 256,
+    "steps": 50,
     "optim": {"name": "adamw", "weight_decay": 0.1},
     "schedule": {"warmup_steps": 10, "warmup_fraction": 0.2, "decay": "cosine", "floor": 0.1},
 }
 _LAPTOP = {
-    "model": _shape(128, 4, 4, 2, 64, 128)
-    | {"vocab_size": 2048, "num_experts": 16, "num_experts_per_tok": 2, "gated_norm_rank": 8, "sliding_window": 64},
+    "model": _shape(128, 4, 4, 2, 64, 128),
+    "model.vocab_size": 2048,
+    "model.num_experts": 16,
+    "model.num_experts_per_tok": 2,
+    "model.gated_norm_rank": 8,
+    "model.sliding_window": 64,
     "model.pko": True,
-    **{"seq_len": 128, "batch_rows": 16, "steps": 1000, "eval_every": 0, "watch.every": 0},
+    "seq_len": 128,
+    "batch_rows": 16,
+    "steps": 1000,
+    "eval_every": 0,
+    "watch.every": 0,
+    "lr_defaults": "small-model",
     "optim": {"beta1": 0.8, "beta2": 0.98, "eps": 1e-12},
 }
 

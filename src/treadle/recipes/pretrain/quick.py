@@ -1,4 +1,4 @@
-"""`quick`: a small Qwen3-shaped decoder with a vocabulary learned from the data, trained with Muon."""
+"""`quick`: a small Llama-shaped decoder with a vocabulary learned from the data, trained with Muon."""
 
 from dataclasses import replace
 
@@ -6,7 +6,8 @@ from treadle.data.tokens.choose import learned_for_size
 from treadle.job import Job
 from treadle.models.decoder.config import DecoderSettings
 from treadle.models.decoder.model import Decoder
-from treadle.recipes.common import open_init
+from treadle.recipes.common import Rates, open_init
+from treadle.recipes.mixing import has_length
 from treadle.recipes.pretrain.corpus import load_corpus, text_job
 from treadle.recipes.pretrain.settings import QuickSettings
 
@@ -38,19 +39,38 @@ def architecture(settings: QuickSettings, vocab_size: int) -> DecoderSettings:
 
 
 def build(settings: QuickSettings) -> Job:
-    start, depth = open_init(settings), settings.model.depth
-    if start is not None:
-        depth = len(start.model.blocks())
+    init = open_init(settings)
+    depth = len(init.model.blocks()) if init else settings.model.depth
     # In a small model the head costs more than the blocks, so the vocabulary grows with depth as well as with data.
     most_ids = 1024 * depth
-    corpus = load_corpus(settings, start, lambda size: learned_for_size(size, most_ids))
-    seq_len = settings.seq_len or (start and start.inference_defaults.get("seq_len")) or 32 * depth
-    settings = replace(settings, seq_len=seq_len, batch_rows=settings.batch_rows or 4 * depth + 8)
-    model = start.model if start else Decoder(architecture(settings, corpus.vocab_size(settings, None, most_ids)))
-    if not (settings.steps or settings.epochs or settings.tokens):
-        # The blocks' parameters grow with the cube of the depth, and the tokens that they can use grow with them.
-        tokens = 10_000 * depth**3
-        settings = replace(settings, tokens=min(tokens, MOST_EPOCHS * corpus.tokens or tokens))
-    narrow = 2 / depth
-    muon = {"lr": 0.025 * narrow**0.5, "embed_lr": 0.15, "head_lr": 0.03 * narrow, "adam_lr": 0.01}
-    return text_job(settings, corpus, model, start, {"muon": muon, "adamw": {"lr": 0.01 * narrow}})
+    corpus = load_corpus(settings, init, lambda size: learned_for_size(size, most_ids))
+
+    seq_len = settings.seq_len
+    if seq_len is None and init is not None:
+        seq_len = init.inference_defaults.get("seq_len")
+    settings = replace(settings, seq_len=seq_len or 32 * depth, batch_rows=settings.batch_rows or 4 * depth + 8)
+    if not has_length(settings):
+        settings = replace(settings, tokens=_default_tokens(depth, corpus.tokens))
+
+    if init is not None:
+        model = init.model
+    else:
+        model = Decoder(architecture(settings, corpus.vocab_size(settings, None, without_data=most_ids)))
+    return text_job(settings, corpus, model, init, _rates(depth))
+
+
+def _default_tokens(depth: int, corpus_tokens: int) -> int:
+    # The blocks' parameters grow with the cube of the depth, and the tokens that they can use grow with them.
+    tokens = 10_000 * depth**3
+    if corpus_tokens:
+        return min(tokens, MOST_EPOCHS * corpus_tokens)
+    return tokens
+
+
+def _rates(depth: int) -> Rates:
+    """Tuned at depth 2. Wider models take smaller steps."""
+    scale = 2 / depth
+    return {
+        "muon": {"lr": 0.025 * scale**0.5, "embed_lr": 0.15, "head_lr": 0.03 * scale, "adam_lr": 0.01},
+        "adamw": {"lr": 0.01 * scale},
+    }

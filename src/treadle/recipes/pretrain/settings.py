@@ -7,8 +7,6 @@ from treadle.settings.optim import OptimSettings, ScheduleSettings
 from treadle.settings.run import Settings
 from treadle.settings.values import Count, Hidden, Proportion, Size, changed
 
-GPT2_TOKENIZER = "openai-community/gpt2"
-
 
 @dataclass(frozen=True, kw_only=True)
 class TextSettings(Settings):

@@ -1,26 +1,29 @@
 """`writer`: copies of the base's MLPs and a LoRA, trained on the fields of contexts that a frozen reader reads."""
 
+import functools
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from treadle.data.read.records import ReadOptions, read_records
-from treadle.data.stream import SubsampledRows
 from treadle.errors import InputError, SettingsError, notice
-from treadle.job import Evaluation, Job
+from treadle.inference.opening import lasting_name
+from treadle.job import Job
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.writer.model import Writer
 from treadle.models.writer.origin import Frozen, Origin
-from treadle.recipes.common import make_job, model_tokenizer, resolve_rates
-from treadle.recipes.mixing import evaluation_sources, make_stream, source_tags, training_sources
+from treadle.recipes.common import Rates, make_fingerprints, make_job, model_tokenizer, resolve_rates
+from treadle.recipes.mixing import make_stream
+from treadle.recipes.splitting import Split, find_data, holdout_share, make_evaluations
 from treadle.recipes.writer.data import (
-    LAYOUTS,
     Groups,
-    Plain,
-    Sets,
+    Passage,
+    PlainFormat,
+    RecordSets,
     cost,
     group,
+    make_prompt_format,
     random_groups,
     split_records,
     tokenize,
@@ -29,12 +32,12 @@ from treadle.recipes.writer.objective import WriterObjective
 from treadle.recipes.writer.settings import WriterSettings
 from treadle.run.checkpoints import MANIFEST
 from treadle.run.finding import find_model
-from treadle.settings.values import flag, flatten
-from treadle.storage.cache import digest
+from treadle.settings.run import shaped
+from treadle.settings.values import changed, flag, flatten
 
-RATES = {"adamw": {"lr": 1e-5, "adapter_lr": 2e-4}, "muon": {"lr": 2e-4, "adapter_lr": 2e-4, "adam_lr": 1e-5}}
+RATES: Rates = {"adamw": {"lr": 1e-5, "adapter_lr": 2e-4}, "muon": {"lr": 2e-4, "adapter_lr": 2e-4, "adam_lr": 1e-5}}
 LONGEST_DEFAULT_ITEM = 4096
-DROPS = {
+DROP_REASONS = {
     "not_kept": "marked keep: false",
     "too_long": "longer than --max-item-tokens",
     "empty": "with an empty context or prompt",
@@ -43,55 +46,77 @@ DROPS = {
 
 def build(settings: WriterSettings) -> Job:
     _refuse_unsuitable(settings)
-    assert settings.init is not None
-    start = _find(settings.init, settings)
-    earlier = start.model.origin if isinstance(start.model, Writer) else None
-    if earlier is None and start.path and (start.path / MANIFEST).exists():
-        raise InputError(
-            f"The reader {start.path} is a checkpoint, which its run may delete. "
-            f"Make it a model folder with: treadle export {settings.init} --out DIR"
-        )
-    reader = earlier.reader if earlier else _frozen(settings.init, start, settings)
-    settings = _resolved(settings, reader, earlier)
+    init_name = str(settings.init)
+    init = _find(init_name, settings)
+    if isinstance(init.model, Writer):  # going on from a writer's weights
+        reader = init.model.origin.reader
+        earlier_weights = init.weights
+        settings = _as_earlier_writer(settings, init.model.origin)
+    else:
+        if init.path and (init.path / MANIFEST).exists():
+            raise InputError(
+                f"The reader {init.path} is a checkpoint, which its run may delete. "
+                f"Make it a model folder with: treadle export {settings.init} --out DIR"
+            )
+        reader = _frozen(init_name, init, settings)
+        earlier_weights = {}
+    settings = _resolved(settings, reader)
+    assert settings.max_item_tokens is not None and settings.writer_alpha is not None
     base = _base(settings, reader)
-    assert settings.seq_len and settings.max_item_tokens and settings.writer_alpha is not None
+
+    tokenizer = None
+    stop_ids = []
     facts: dict[str, Any] = {}
-    val: dict[str, Groups] = {}
-    tokenizer, fingerprints, notes, end_ids, epilogue = None, {}, {}, [], None
-    train = {"random": random_groups(reader.model.vocab_size, settings.seq_len, settings.max_item_tokens)}
+    fingerprints = {}
+    notes = {}
+    epilogue = None
     if settings.has_data:
-        layout = LAYOUTS[settings.item_layout](model_tokenizer(settings, start))
-        tokenizer = layout.tokenizer
-        train, val, facts, epilogue = _load(settings, layout)
-        hashes = {"reader": reader.sha256, "base": (base or reader).sha256, "tokenizer": tokenizer.fingerprint}
-        fingerprints = {"data": _content(train), "eval_data": _content(val), **hashes}
-        resolved = flatten(replace(settings, optim=resolve_rates(settings.optim, RATES)))
-        kept = {key: value for key, value in resolved.items() if settings.defines_run(key)}
-        notes = {"base": {"name": (base or reader).name, "sha256": hashes["base"]}, "settings": kept}
-        end_ids = [layout.end_id]
-    shape: dict[str, Any] = {"rank": settings.writer_rank, "alpha": settings.writer_alpha}
-    origin = Origin(reader=reader, base=base, layout=settings.item_layout, notes=notes, **shape)
+        prompt_format = make_prompt_format(settings.item_layout, model_tokenizer(settings, init))
+        tokenizer = prompt_format.tokenizer
+        stop_ids = [prompt_format.end_id]
+        data, facts = _read(settings, prompt_format)
+        fingerprints = make_fingerprints(
+            data=([part.groups for part in data.train.values()],),
+            eval_data=([part.groups for part in data.held_out.values()],),
+            tokenizer=tokenizer,
+            reader=reader.sha256,
+            base=(base or reader).sha256,
+        )
+        notes = _notes(settings, base or reader)
+        shown = next(iter((data.held_out or data.train).values()))
+        epilogue = functools.partial(_example, shown.groups[0][0])
+    else:
+        stand_in = random_groups(reader.model.vocab_size, shaped(settings).seq_len, settings.max_item_tokens)
+        data = Split({"random": stand_in})
+
+    origin = Origin(
+        reader=reader,
+        base=base,
+        rank=settings.writer_rank,
+        alpha=settings.writer_alpha,
+        layout=settings.item_layout,
+        notes=notes,
+    )
     model = Writer(origin, hold_base=settings.kl_base > 0)
-    model.written_share = _written_share(train)
-    schedule = make_stream(settings, train, by_epoch=True)
-    sets = {name: SubsampledRows(groups, settings.eval_rows) for name, groups in val.items()}
+    model.written_share = _written_share(data.train)
+    plan = make_stream(settings, data.train, by_epoch=True)
     return make_job(
         settings,
-        schedule.steps,
-        RATES,
+        steps=plan.steps,
+        rates=RATES,
         model=model,
+        weights=model.starting_weights() | earlier_weights,
         objective=WriterObjective(tokenizer.byte_lengths if tokenizer else None, settings.kl_base),
-        stream=schedule.stream,
-        evaluations=[Evaluation(sets, tags=source_tags(settings))] if sets else [],
-        weights=model.starting_weights() | (start.weights if earlier else {}),
+        stream=plan.stream,
+        evaluations=make_evaluations(settings, data.held_out),
         tokenizer=tokenizer,
         inference_defaults={
             "seq_len": settings.seq_len,
             "max_item_tokens": settings.max_item_tokens,
-            "stop_ids": end_ids,
+            "stop_ids": stop_ids,
         },
         fingerprints=fingerprints,
-        facts={"model": model.parameter_counts() | {"holds_base": model.base is not None}, **facts, **schedule.facts},
+        facts={"model": model.parameter_counts() | {"holds_base": model.base is not None}, **facts, **plan.facts},
         epilogue=epilogue,
     )
 
@@ -109,13 +134,13 @@ def _refuse_unsuitable(settings: WriterSettings) -> None:
 
 
 def _find(name: str, settings: WriterSettings) -> ModelFiles:
-    return find_model(name, LoadOptions({}, settings.trust_remote_code, task_heads=True))
+    return find_model(name, LoadOptions(trust_remote_code=settings.trust_remote_code, task_heads=True))
 
 
-def _frozen(name: str, stored: ModelFiles, settings: WriterSettings) -> Frozen:
-    if not stored.weights and settings.has_data:
+def _frozen(name: str, files: ModelFiles, settings: WriterSettings) -> Frozen:
+    if not files.weights and settings.has_data:
         raise InputError(f"{name} has a configuration but no weights, and would stay frozen. Train it first.")
-    return Frozen(str(stored.path.resolve()) if stored.path and Path(name).expanduser().exists() else name, stored)
+    return Frozen(lasting_name(name, files), files)
 
 
 def _base(settings: WriterSettings, reader: Frozen) -> Frozen | None:
@@ -127,83 +152,120 @@ def _base(settings: WriterSettings, reader: Frozen) -> Frozen | None:
     return None if base.name == reader.name else base
 
 
-def _resolved(settings: WriterSettings, reader: Frozen, earlier: Origin | None) -> WriterSettings:
-    if earlier is not None:  # going on from a writer's weights
-        fixed = {"writer_rank": earlier.rank, "writer_alpha": earlier.alpha, "item_layout": earlier.layout}
-        for key in fixed.keys() & settings.given:
-            if getattr(settings, key) != fixed[key]:
-                raise SettingsError(f"{flag(key)} differs from the {fixed[key]} of the writer in --init. Leave it out.")
-        base = (earlier.notes.get("base") or {}).get("name") if settings.kl_base else None
-        settings = replace(settings, base=settings.base or base, **fixed)  # type: ignore[arg-type]
+def _as_earlier_writer(settings: WriterSettings, earlier: Origin) -> WriterSettings:
+    """With what the writer in --init fixes."""
+    fixed = {"writer_rank": earlier.rank, "writer_alpha": earlier.alpha, "item_layout": earlier.layout}
+    for key, value in fixed.items():
+        if key in settings.given and getattr(settings, key) != value:
+            raise SettingsError(f"{flag(key)} differs from the {value} of the writer in --init. Leave it out.")
+    if settings.kl_base and not settings.base and earlier.notes.get("base"):
+        fixed["base"] = earlier.notes["base"].get("name")
+    return changed(settings, fixed)
+
+
+def _resolved(settings: WriterSettings, reader: Frozen) -> WriterSettings:
     seq_len = settings.seq_len or LONGEST_DEFAULT_ITEM
-    reach = reader.model.context_length or settings.max_item_tokens or LONGEST_DEFAULT_ITEM
-    longest = settings.max_item_tokens or min(LONGEST_DEFAULT_ITEM, seq_len, reach)
-    if longest > reach:
+    context_length = reader.model.context_length
+    max_item_tokens = settings.max_item_tokens
+    if max_item_tokens is None:
+        max_item_tokens = min(LONGEST_DEFAULT_ITEM, seq_len, context_length or seq_len)
+    elif context_length is not None and max_item_tokens > context_length:
         raise SettingsError(
-            f"--max-item-tokens {longest} is beyond the reader's context of {reach}. Give that or less."
+            f"--max-item-tokens {max_item_tokens} is beyond the reader's context of {context_length}. "
+            "Give that or less."
         )
-    local_base = settings.base and Path(settings.base).exists()
+    alpha = settings.writer_alpha
+    if alpha is None:
+        alpha = 2.0 * settings.writer_rank
+    save_every = settings.save_every if "save_every" in settings.given else settings.eval_every
+    base = settings.base
+    if base and Path(base).exists():
+        base = str(Path(base).resolve())
     return replace(
         settings,
         seq_len=seq_len,
         batch_rows=settings.batch_rows or 1,
-        max_item_tokens=longest,
-        writer_alpha=2.0 * settings.writer_rank if settings.writer_alpha is None else settings.writer_alpha,
-        save_every=settings.save_every if "save_every" in settings.given else settings.eval_every,
-        base=str(Path(str(settings.base)).resolve()) if local_base else settings.base,
+        max_item_tokens=max_item_tokens,
+        writer_alpha=alpha,
+        save_every=save_every,
+        base=base,
     )
 
 
-def _load(settings: WriterSettings, layout: Plain) -> tuple[dict[str, Groups], dict[str, Groups], dict[str, Any], Any]:
-    """The groups to train and to evaluate on, figures about them, and the epilogue."""
-    options, tally = ReadOptions.of(settings, "contexts"), Counter[str]()
-    sources, given = (
-        {source.name: list(read_records(source.files, options)) for source in found}
-        for found in (training_sources(settings), evaluation_sources(settings))
-    )
-    train, val = split_records(sources, given, 0 if settings.eval_data else settings.holdout, tally)
+def _notes(settings: WriterSettings, base: Frozen) -> dict[str, Any]:
+    """For writer.json: what the writer was trained from, and how."""
+    values = flatten(replace(settings, optim=resolve_rates(settings.optim, RATES)))
+    defining = {key: value for key, value in values.items() if settings.defines_run(key)}
+    return {"base": {"name": base.name, "sha256": base.sha256}, "settings": defining}
+
+
+def _read(settings: WriterSettings, prompt_format: PlainFormat) -> tuple[Split[Groups], dict[str, Any]]:
+    """The groups to train and to evaluate on, and figures about them."""
+    options = ReadOptions.of(settings, "contexts")
+    records = find_data(settings).map(lambda source: list(read_records(source.files, options)))
+    paths = {record.path for part in records.parts() for record in part}
+    files = ", ".join(sorted(paths)[:3])
+
+    # Records may name their own split, and a context may recur in several sources. So one rule sees them all.
+    tally = Counter[str]()
+    train_records, val_records = split_records(records.train, records.held_out, holdout_share(settings), tally)
     if tally["ignored_records"]:
         notice(f"Ignored {tally['ignored_records']:,} records whose split is neither train nor val.")
-    train, val = ({n: s[n][:most] for n in s} for s, most in ((train, settings.limit), (val, settings.val_limit)))
-    files = ", ".join(sorted({record.path for records in (sources | given).values() for record in records})[:3])
-    trained, train_facts = grouped(train, layout, settings, "training", files)
-    if idle := [name for name in settings.mixture.trained if name not in trained]:
-        raise InputError(f"The source {idle[0]} has nothing left to train on. Take it out of the mixture.")
-    evaluates = settings.holdout or settings.eval_data or any(val.values())
-    evaluated, val_facts = grouped(val, layout, settings, "validation", files) if evaluates else ({}, {})
-    costs = [cost(passages) for part in (trained, evaluated) for g in part.values() for passages in g.groups]
-    if max(costs) > (settings.seq_len or 0):
-        notice(f"Warning: some records cost more than --seq-len (up to {max(costs):,}), and run by themselves.")
-    shown = next(iter((evaluated or trained).values())).groups[0][0]
-    return trained, evaluated, {"train": train_facts, "val": val_facts, **tally}, lambda loaded: loaded.example(shown)
+    train_records = {name: part[: settings.limit] for name, part in train_records.items()}
+    val_records = {name: part[: settings.val_limit] for name, part in val_records.items()}
+
+    train, train_facts = grouped(train_records, prompt_format, settings, "training", files)
+    for name in settings.mixture.trained:
+        if name not in train:
+            raise InputError(f"The source {name} has nothing left to train on. Take it out of the mixture.")
+    val: dict[str, Groups] = {}
+    val_facts: dict[str, int] = {}
+    if settings.holdout or settings.eval_data or any(val_records.values()):
+        val, val_facts = grouped(val_records, prompt_format, settings, "validation", files)
+
+    data = Split(train, val)
+    highest_cost = max(cost(passages) for part in data.parts() for passages in part.groups)
+    if highest_cost > shaped(settings).seq_len:
+        notice(f"Warning: some records cost more than --seq-len (up to {highest_cost:,}), and run by themselves.")
+    return data, {"train": train_facts, "val": val_facts, **tally}
 
 
 def grouped(
-    sets: Sets, layout: Plain, settings: WriterSettings, purpose: str, files: str
+    sets: RecordSets, prompt_format: PlainFormat, settings: WriterSettings, purpose: str, files: str
 ) -> tuple[dict[str, Groups], dict[str, int]]:
-    """Each source's groups, and counts of what was kept and dropped."""
-    assert settings.max_item_tokens and settings.seq_len
-    tally, found = Counter(dict.fromkeys(("items", "target_tokens", *DROPS), 0)), {}
+    """Each source's groups, and counts of what was kept and dropped. `purpose` and `files` are for messages."""
+    assert settings.max_item_tokens is not None
+    tally = Counter(dict.fromkeys(("items", "target_tokens", *DROP_REASONS), 0))
+    groups = {}
     for name, records in sets.items():
-        if passages := tokenize(records, layout, settings.max_item_tokens, settings.skip_bad_records, tally):
-            found[name] = Groups(group(passages, settings.seq_len))
-    drops = " and ".join(f"{tally[key]:,} {reason}" for key, reason in DROPS.items() if tally[key])
-    if not found:
-        split = "train" if purpose == "training" else "val"
-        remedy = f'Add records with "split": "{split}"' + ", or give --eval-data" * (split == "val")
+        passages = tokenize(records, prompt_format, settings.max_item_tokens, settings.skip_bad_records, tally)
+        if passages:
+            groups[name] = Groups(group(passages, shaped(settings).seq_len))
+    drops = " and ".join(f"{tally[key]:,} {reason}" for key, reason in DROP_REASONS.items() if tally[key])
+    if not groups:
+        if purpose == "training":
+            remedy = 'Add records with "split": "train"'
+        else:
+            remedy = 'Add records with "split": "val", or give --eval-data'
         if drops:
             remedy = f"Dropped: {drops}. The longest item allowed is {settings.max_item_tokens:,} tokens. {remedy}"
         raise InputError(f"{files}: the {purpose} set is empty. {remedy}.")
     kept = f"{purpose.capitalize()}: {tally['items']:,} fields, {tally['target_tokens']:,} target tokens"
     notice(f"{kept}; dropped {drops}." if drops else f"{kept}.")
-    return found, dict(tally)
-
-
-def _content(parts: dict[str, Groups]) -> str:
-    return digest([part.groups for part in parts.values()])
+    return groups, dict(tally)
 
 
 def _written_share(parts: dict[str, Groups]) -> float:
-    passages = [passage for part in parts.values() for passages in part.groups for passage in passages]
-    written = sum(field.slots for passage in passages for field in passage.fields)
-    return written / (written + sum(len(passage.context) for passage in passages))
+    """Of all slots, the share that runs through the writer."""
+    context_slots = 0
+    written_slots = 0
+    for part in parts.values():
+        for passages in part.groups:
+            for passage in passages:
+                context_slots += len(passage.context)
+                written_slots += sum(field.slots for field in passage.fields)
+    return written_slots / (written_slots + context_slots)
+
+
+def _example(passage: Passage, loaded: Any) -> dict[str, Any]:
+    return loaded.example(passage)

@@ -19,7 +19,7 @@ from treadle.seeds import numpy_generator
 from treadle.storage.cache import digest
 
 Ids = tuple[int, ...]
-Sets = dict[str, list[Record]]
+RecordSets = dict[str, list[Record]]
 """By source."""
 
 
@@ -41,31 +41,50 @@ class Passage(NamedTuple):
     fields: tuple[Field, ...]
 
 
-def split_records(sources: Sets, given: Sets, share: float, tally: Counter[str]) -> tuple[Sets, Sets]:
+def split_records(
+    sources: RecordSets, given: RecordSets, share: float, tally: Counter[str]
+) -> tuple[RecordSets, RecordSets]:
     """Those to train on and those to evaluate on: the `given` ones, those marked val, or else a `share` of the rest."""
     for records in (*sources.values(), *given.values()):
         _check_ids(records)
-    everything = [record for records in sources.values() for record in records]
-    marked = any(_split(record) == "val" for record in everything)
-    chosen = set() if marked or not share else _held_out([r for r in everything if r.split is None], share)
+    everything = list(itertools.chain(*sources.values()))
+    held_out_contexts = set()
+    if share and not any(_split(record) == "val" for record in everything):
+        unmarked = [record for record in everything if record.split is None]
+        held_out_contexts = _held_out(unmarked, share)
 
-    def side(record: Record) -> str:
-        return _split(record) or ("val" if record.fields["context"] in chosen else "train")
-
-    train, val = ({name: [r for r in sources[name] if side(r) == s] for name in sources} for s in ("train", "val"))
-    tally["ignored_records"] = sum(side(record) not in ("train", "val") for record in everything)
-    val |= {name: val.get(name, []) + [r for r in given[name] if _split(r) != "train"] for name in given}
-    trained = {record.fields["context"]: record for records in train.values() for record in records}
-    for record in itertools.chain(*val.values()):
-        if (twin := trained.get(record.fields["context"])) is not None:
-            raise InputError(
-                f"{record.place}: this context is held out, and also trained on ({twin.place}). Put both in one split."
-            )
+    train: RecordSets = {name: [] for name in sources}
+    val: RecordSets = {name: [] for name in [*sources, *given]}
+    tally["ignored_records"] = 0
+    for name, records in sources.items():
+        for record in records:
+            split = _split(record)
+            if not split:
+                split = "val" if record.fields["context"] in held_out_contexts else "train"
+            if split == "train":
+                train[name].append(record)
+            elif split == "val":
+                val[name].append(record)
+            else:
+                tally["ignored_records"] += 1
+    for name, records in given.items():
+        val[name] += [record for record in records if _split(record) != "train"]
+    _check_disjoint(train, val)
     return train, val
 
 
 def _split(record: Record) -> str | None:
-    return record.split and record.split.strip().lower()
+    return record.split.strip().lower() if record.split else None
+
+
+def _check_disjoint(train: RecordSets, val: RecordSets) -> None:
+    trained = {record.fields["context"]: record for record in itertools.chain(*train.values())}
+    for record in itertools.chain(*val.values()):
+        twin = trained.get(record.fields["context"])
+        if twin is not None:
+            raise InputError(
+                f"{record.place}: this context is held out, and also trained on ({twin.place}). Put both in one split."
+            )
 
 
 def _check_ids(records: Iterable[Record]) -> None:
@@ -84,11 +103,12 @@ def _held_out(records: Sequence[Record], share: float) -> set[str]:
     if len(set(units.values())) * share < 1:
         units = {context: context for context in units}
     ranked = sorted(set(units.values()), key=digest)
-    chosen = set(ranked[: min(max(1, round(share * len(ranked))), len(ranked) - 1)])
+    count = min(max(1, round(share * len(ranked))), len(ranked) - 1)  # at least one, and never all
+    chosen = set(ranked[:count])
     return {context for context, unit in units.items() if unit in chosen}
 
 
-class Plain:
+class PlainFormat:
     """Context, prompt and target are tokenized apart, so a record's fields share exactly the same context ids."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -97,7 +117,8 @@ class Plain:
                 f"The tokenizer {tokenizer.name} has no end-of-sequence token to close a target with. "
                 "Name one as eos_token in its tokenizer_config.json."
             )
-        self.tokenizer, self.end_id = tokenizer, tokenizer.eos_id
+        self.tokenizer = tokenizer
+        self.end_id = tokenizer.eos_id
 
     def context(self, text: str) -> Ids:
         return (*self.tokenizer.start_ids, *self.tokenizer.encode(text))
@@ -109,14 +130,15 @@ class Plain:
         return (*self.tokenizer.encode(text), self.end_id)
 
 
-class Chat(Plain):
+class ChatFormat(PlainFormat):
     """One user message of context, blank line and prompt, cut where the context ends. The target is the reply."""
 
     _CUT = "90817263545362718090"  # digits pass through a template's filters unchanged
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.template = Template(tokenizer)
-        self.tokenizer, self.end_id = self.template.tokenizer, self.template.end_id
+        self.tokenizer = self.template.tokenizer
+        self.end_id = self.template.end_id
 
     def context(self, text: str) -> Ids:
         return self._ids(self._rendered(text, "?").rpartition(self._CUT)[0])
@@ -128,24 +150,28 @@ class Chat(Plain):
         return self.template.render([{"role": "user", "content": f"{context}{self._CUT}\n\n{prompt}"}], prompt=True)
 
     def _ids(self, rendered: str) -> Ids:
-        return tuple(next(self.template.encode([rendered]))[0].tolist())
+        ids, _ = next(self.template.encode([rendered]))
+        return tuple(ids.tolist())
 
 
-LAYOUTS = {"plain": Plain, "chat": Chat}
+def make_prompt_format(name: str, tokenizer: Tokenizer) -> PlainFormat:
+    """`name` is a value of --item-layout."""
+    return {"plain": PlainFormat, "chat": ChatFormat}[name](tokenizer)
 
 
 def tokenize(
-    records: Iterable[Record], layout: Plain, max_item_tokens: int, skip_bad: bool, tally: Counter[str]
+    records: Iterable[Record], prompt_format: PlainFormat, max_item_tokens: int, skip_bad: bool, tally: Counter[str]
 ) -> list[Passage]:
     """The fields that are kept and fit. None is cut short."""
     passages = []
     for record in records:
-        context, fields = layout.context(record.fields["context"]), []
-        for number, stored in enumerate(record.fields["fields"], 1):
-            field = Field(layout.prompt(stored["prompt"]), layout.target(stored["target"]))
-            if not stored["keep"]:
+        context = prompt_format.context(record.fields["context"])
+        fields = []
+        for number, texts in enumerate(record.fields["fields"], 1):
+            field = Field(prompt_format.prompt(texts["prompt"]), prompt_format.target(texts["target"]))
+            if not texts["keep"]:
                 tally["not_kept"] += 1
-            elif not (context and field.prompt):
+            elif not context or not field.prompt:
                 if not skip_bad:
                     empty = f"the prompt of field {number}" if context else "the context"
                     raise InputError(
@@ -174,12 +200,14 @@ def group(passages: Iterable[Passage], budget: int) -> list[list[Passage]]:
     merged: dict[Ids, list[Passage]] = {}
     for passage in passages:  # a table with a line for each field repeats its contexts
         same = merged.setdefault(passage.context, [])
-        if same and cost([both := passage._replace(fields=same[-1].fields + passage.fields)]) <= budget:
-            same[-1] = both
-        else:
-            same.append(passage)
+        if same:
+            both = Passage(passage.context, same[-1].fields + passage.fields)
+            if cost([both]) <= budget:
+                same[-1] = both
+                continue
+        same.append(passage)
     groups: list[list[Passage]] = []
-    for passage in sorted(itertools.chain(*merged.values()), key=lambda p: (len(p.context), _longest(p))):
+    for passage in sorted(itertools.chain(*merged.values()), key=_lengths):
         if groups and cost([*groups[-1], passage]) <= budget:
             groups[-1].append(passage)
         else:
@@ -187,8 +215,8 @@ def group(passages: Iterable[Passage], budget: int) -> list[list[Passage]]:
     return groups
 
 
-def _longest(passage: Passage) -> int:
-    return max(field.slots for field in passage.fields)
+def _lengths(passage: Passage) -> tuple[int, int]:
+    return len(passage.context), max(field.slots for field in passage.fields)
 
 
 def as_batch(passages: Sequence[Passage]) -> Batch:
@@ -196,16 +224,18 @@ def as_batch(passages: Sequence[Passage]) -> Batch:
     contexts = {ids: n for n, ids in enumerate(dict.fromkeys(passage.context for passage in passages))}
     items = [(passage.context, field) for passage in passages for field in passage.fields]
     rows = Batch.of_documents([(field.prompt + field.target)[:-1] for _, field in items])
-    targets, weights = torch.zeros_like(rows.targets), torch.zeros_like(rows.weights)
+    targets = torch.zeros_like(rows.targets)
+    weights = torch.zeros_like(rows.weights)
     for row, (_, field) in enumerate(items):
         written = slice(len(field.prompt) - 1, field.slots)
-        targets[row, written], weights[row, written] = torch.tensor(field.target), 1
+        targets[row, written] = torch.tensor(field.target)
+        weights[row, written] = 1
     starts = torch.tensor([len(context) for context, _ in items])
     return replace(
         rows,
         targets=targets,
         weights=weights,
-        positions=rows.positions + starts[:, None] * rows.real,
+        positions=torch.where(rows.real, rows.positions + starts[:, None], rows.positions),
         prefix=Batch.of_documents(list(contexts)),
         prefix_rows=torch.tensor([contexts[context] for context, _ in items]),
     )
@@ -225,12 +255,20 @@ class Groups(Rows):
 
 def random_groups(vocab_size: int, budget: int, max_item_tokens: int) -> Groups:
     """Stands in for data in a plan or a benchmark: four fields a context, which cost as much as it does."""
-    row, draw = max(2, min(budget, max_item_tokens, 512) // 8), numpy_generator(0, "passages")
+    field_slots = max(2, min(budget, max_item_tokens, 512) // 8)
+    generator = numpy_generator(0, "passages")
 
     def ids(length: int) -> Ids:
-        return tuple(draw.integers(vocab_size, size=length).tolist())
+        return tuple(generator.integers(vocab_size, size=length).tolist())
 
     def passage() -> Passage:
-        return Passage(ids(4 * row), tuple(Field(ids(row // 2), ids(row - row // 2 + 1)) for _ in range(4)))
+        context = ids(4 * field_slots)
+        prompt_length = field_slots // 2
+        target_length = field_slots - prompt_length + 1  # the end token takes no slot
+        return Passage(context, tuple(Field(ids(prompt_length), ids(target_length)) for _ in range(4)))
 
-    return Groups([[passage() for _ in range(max(1, budget // (8 * row)))] for _ in range(64)])
+    passages_per_group = max(1, budget // (8 * field_slots))
+    groups = []
+    for _ in range(64):
+        groups.append([passage() for _ in range(passages_per_group)])
+    return Groups(groups)

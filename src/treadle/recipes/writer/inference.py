@@ -13,15 +13,15 @@ from treadle.data.read.records import ReadOptions, read_records
 from treadle.data.read.sources import find_sources
 from treadle.errors import InputError
 from treadle.generate import generate
-from treadle.inference import decoder
 from treadle.inference.base import LoadedModel
+from treadle.inference.decoder import LoadedDecoder
 from treadle.models.base import Model
 from treadle.models.folder import ModelFiles
 from treadle.models.writer.model import Writer
 from treadle.models.writer.state import Continuation, read
 from treadle.ops.loss import log_probabilities
 from treadle.recipes.writer.build import LONGEST_DEFAULT_ITEM, grouped
-from treadle.recipes.writer.data import LAYOUTS, Passage
+from treadle.recipes.writer.data import Passage, make_prompt_format
 from treadle.recipes.writer.objective import WriterObjective
 from treadle.recipes.writer.settings import WriterSettings
 from treadle.settings.run import shaped
@@ -32,19 +32,18 @@ from treadle.settings.values import changed
 class LoadedWriter(LoadedModel):
     model: Writer
 
-    def __init__(self, stored: ModelFiles, device: str | None = None) -> None:
-        super().__init__(stored, device)
-        if stored.tokenizer is None:
-            raise InputError(f"{stored.path} has lost its tokenizer. Name the reader's with --tokenizer.")
+    def __init__(self, files: ModelFiles, device: str | None = None) -> None:
+        super().__init__(files, device)
+        if files.tokenizer is None:
+            raise InputError(f"{files.path} has lost its tokenizer. Name the reader's with --tokenizer.")
         origin = self.model.origin
-        self.layout = LAYOUTS[origin.layout](stored.tokenizer)
-        self.reader = decoder.LoadedDecoder(
-            ModelFiles(self.model.reader, {}, stored.tokenizer, origin.reader.stored.inference_defaults), device
-        )
+        self.prompt_format = make_prompt_format(origin.layout, files.tokenizer)
+        reader_files = ModelFiles(self.model.reader, {}, files.tokenizer, origin.reader.stored.inference_defaults)
+        self.reader = LoadedDecoder(reader_files, device)
         """The reader alone, as `treadle.load` would give it. It takes no further memory."""
 
     def read(self, context: str) -> "Reading":
-        return Reading(self, self.layout.context(context))
+        return Reading(self, self.prompt_format.context(context))
 
     def stream(self, prompt: str, context: str | None = None, **sampling: Any) -> Iterator[str]:
         if context is None:
@@ -53,37 +52,39 @@ class LoadedWriter(LoadedModel):
 
     def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
         """Every kept field that training would not have found too long, whatever its split."""
-        chosen = {"seq_len": self.inference_defaults.get("seq_len", LONGEST_DEFAULT_ITEM), "data": data, **options}
-        longest = max(self.inference_defaults.get("max_item_tokens", chosen["seq_len"]), options.get("seq_len", 0))
+        defaults = self.inference_defaults
+        chosen = {"seq_len": defaults.get("seq_len", LONGEST_DEFAULT_ITEM), "data": data, **options}
+        longest = max(defaults.get("max_item_tokens", chosen["seq_len"]), options.get("seq_len", 0))
         longest = min(longest, self.model.context_length or longest)
-        settings = changed(WriterSettings(device=self.device.type, max_item_tokens=longest), chosen)  # type: ignore[arg-type]
-        sources, reading = find_sources(settings.data), ReadOptions.of(settings, "contexts")
-        records = {source.name: list(read_records(source.files, reading)) for source in sources}
-        sets, _ = grouped(records, self.layout, settings, "evaluation", ", ".join(settings.data))
-        return self._measure(
-            WriterObjective(self.layout.tokenizer.byte_lengths), sets, shaped(replace(settings, batch_rows=1)), loops
-        )
+        settings = changed(WriterSettings(), {"device": self.device.type, "max_item_tokens": longest, **chosen})
+        read_options = ReadOptions.of(settings, "contexts")
+        records = {}
+        for source in find_sources(settings.data):
+            records[source.name] = list(read_records(source.files, read_options))
+        sets, _ = grouped(records, self.prompt_format, settings, "evaluation", ", ".join(settings.data))
+        objective = WriterObjective(self.prompt_format.tokenizer.byte_lengths)
+        return self._measure(objective, sets, shaped(replace(settings, batch_rows=1)), loops)
 
     def score(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[dict[str, Any]]:
         """For each record, a list for each of its fields, kept or not."""
         self._check_loops(loops)
-        settings = self._settings(data, options, 1)
+        settings = self._settings(data, options, seq_len=1)  # unused: each record is read whole
         files = [file for source in find_sources(settings.data) for file in source.files]
         for record in read_records(files, ReadOptions.of(settings, "contexts")):
             try:
                 reading = self.read(record.fields["context"])
-                found = [reading.logprobs(field["prompt"], field["target"]) for field in record.fields["fields"]]
+                logprobs = [reading.logprobs(field["prompt"], field["target"]) for field in record.fields["fields"]]
             except InputError as error:
                 raise InputError(f"{record.place}: {error}") from error
-            yield {"logprobs": found}
+            yield {"logprobs": logprobs}
 
     def example(self, passage: Passage) -> dict[str, Any]:
         """For the end of a run: what is written for one field, held out if any is."""
-        (prompt, target), decode = passage.fields[0], self.layout.tokenizer.decode
-        written = Reading(self, passage.context).follow(prompt, writes=True, temperature=0, max_tokens=len(target) + 20)
-        return {
-            "samples": [f"Prompt:  {decode(prompt).strip()}\nWritten: {''.join(written)}\nTarget:  {decode(target)}"]
-        }
+        prompt, target = passage.fields[0]
+        reading = Reading(self, passage.context)
+        written = "".join(reading.follow(prompt, writes=True, temperature=0, max_tokens=len(target) + 20))
+        decode = self.prompt_format.tokenizer.decode
+        return {"samples": [f"Prompt:  {decode(prompt).strip()}\nWritten: {written}\nTarget:  {decode(target)}"]}
 
 
 class Reading:
@@ -92,7 +93,8 @@ class Reading:
     def __init__(self, loaded: LoadedWriter, ids: Sequence[int]) -> None:
         if not ids:
             raise InputError("The context is empty. Give some text to read.")
-        self._loaded, self.ids = loaded, list(ids)
+        self._loaded = loaded
+        self.ids = list(ids)
         self._room(0)
         hidden, self._state = read(loaded.model.reader, Batch.of_documents([ids]).to(loaded.device))
         self.hidden = hidden[0]
@@ -104,11 +106,11 @@ class Reading:
 
     def query(self, text: str) -> Tensor:
         """[tokens, width] the reader's last hidden states for a text that continues the context."""
-        return self._hidden(self._loaded.model.reader, self._loaded.layout.tokenizer.encode(text))
+        return self._hidden(self._loaded.model.reader, self._loaded.prompt_format.tokenizer.encode(text))
 
     def ask(self, text: str, **sampling: Any) -> str:
         """What the reader, with its own weights, generates after the context and the text."""
-        return "".join(self.follow(self._loaded.layout.tokenizer.encode(text), writes=False, **sampling))
+        return "".join(self.follow(self._loaded.prompt_format.tokenizer.encode(text), writes=False, **sampling))
 
     def write(self, prompt: str, **sampling: Any) -> str:
         """A field. Takes max_tokens, temperature, top_p and seed."""
@@ -116,26 +118,37 @@ class Reading:
 
     def stream(self, prompt: str, **sampling: Any) -> Iterator[str]:
         """The same, piece by piece."""
-        return self.follow(self._loaded.layout.prompt(prompt), writes=True, **sampling)
+        return self.follow(self._loaded.prompt_format.prompt(prompt), writes=True, **sampling)
 
     def logprobs(self, prompt: str, target: str) -> list[float]:
         """The writer's, of each token of the target and of the end token."""
-        model, layout = self._loaded.model, self._loaded.layout
-        ids, wanted = layout.prompt(prompt), layout.target(target)
-        self._check_prompt(ids)
-        hidden = self._hidden(model.writer, ids + wanted[:-1])[-len(wanted) :]
-        return log_probabilities(hidden, model.head(), torch.tensor(wanted, device=hidden.device)).tolist()
+        model = self._loaded.model
+        prompt_ids = self._loaded.prompt_format.prompt(prompt)
+        target_ids = self._loaded.prompt_format.target(target)
+        self._check_prompt(prompt_ids)
+        hidden = self._hidden(model.writer, prompt_ids + target_ids[:-1])[-len(target_ids) :]
+        return log_probabilities(hidden, model.head(), torch.tensor(target_ids, device=hidden.device)).tolist()
 
     def follow(self, ids: Sequence[int], writes: bool, **sampling: Any) -> Iterator[str]:
-        loaded, chosen = self._loaded, changed(Sampling(), sampling)
+        """What the writer, or else the reader, generates after the context and these ids."""
+        loaded = self._loaded
+        chosen = changed(Sampling(), sampling)
         loaded._check_loops(chosen.loops)
         self._check_prompt(ids)
-        chosen = replace(chosen, max_tokens=int(min(chosen.max_tokens, self._room(len(ids)) + 1)))
-        model = Continuation(loaded.model.writer if writes else loaded.model.reader, self._state)
-        stops = [loaded.layout.end_id] if writes else loaded.reader.stop_ids()
-        new = generate(model, ids, chosen, stop_ids=stops, vocab_size=loaded.layout.tokenizer.size)
-        # A target is tokenized by itself, so it is decoded by itself.
-        return loaded.reader.as_text((token for token in new if token not in stops), after=() if writes else ids)
+        room = self._room(len(ids)) + 1  # the last new token is never read
+        chosen = replace(chosen, max_tokens=int(min(chosen.max_tokens, room)))
+        model: Model
+        if writes:
+            model = loaded.model.writer
+            stop_ids = [loaded.prompt_format.end_id]
+            decoded_after: Sequence[int] = ()  # a target is tokenized by itself, so it is decoded by itself
+        else:
+            model = loaded.model.reader
+            stop_ids = loaded.reader.stop_ids()
+            decoded_after = ids
+        vocab_size = loaded.prompt_format.tokenizer.size
+        new = generate(Continuation(model, self._state), ids, chosen, stop_ids=stop_ids, vocab_size=vocab_size)
+        return loaded.reader.as_text((token for token in new if token not in stop_ids), after=decoded_after)
 
     @torch.no_grad()
     def _hidden(self, model: Model, ids: Sequence[int]) -> Tensor:
@@ -148,7 +161,11 @@ class Reading:
         self._room(len(ids))
 
     def _room(self, more: int) -> float:
-        reach, length = self._loaded.model.context_length or float("inf"), len(self.ids) + more
-        if length > reach:
-            raise InputError(f"The text has {length:,} tokens, and the reader takes {reach:,}. Shorten the context.")
-        return reach - length
+        """Slots that are left in the reader's context after so many more tokens."""
+        context_length = self._loaded.model.context_length or float("inf")
+        length = len(self.ids) + more
+        if length > context_length:
+            raise InputError(
+                f"The text has {length:,} tokens, and the reader takes {context_length:,}. Shorten the context."
+            )
+        return context_length - length

@@ -19,7 +19,10 @@ class WriterObjective(TokenObjective):
         self.kl_weight = kl_weight
 
     def counts(self, batch: Batch) -> dict[str, float]:
-        return dict.fromkeys(("nll", "kl_loss") if self.kl_weight else ("nll",), float(batch.weights.sum()))
+        counts = {"nll": float(batch.weights.sum())}
+        if self.kl_weight:
+            counts["kl_loss"] = counts["nll"]
+        return counts
 
     def terms(self, model: Model, batch: Batch, output: Output) -> dict[str, Tensor]:
         terms = {"nll": cross_entropy(output.hidden, model.head(), batch.targets, batch.weights)[0]}
@@ -30,8 +33,10 @@ class WriterObjective(TokenObjective):
 
     def measure(self, model: Model, batch: Batch, output: Output) -> dict[str, Tensor]:
         """Greedy decoding gives a field's tokens exactly if each is the likeliest, so nothing need be generated."""
-        written, head = batch.weights > 0, model.head()
-        hidden, missed = output.hidden[written], torch.zeros_like(written)
+        head = model.head()
+        written = batch.weights > 0
+        hidden = output.hidden[written]
+        missed = torch.zeros_like(written)
         if len(hidden):
             likeliest = torch.cat([head.logits(hidden[rows]).argmax(-1) for rows in chunks(hidden, head)])
             missed[written] = likeliest != batch.targets[written]

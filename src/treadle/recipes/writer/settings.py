@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from treadle.models.writer.config import PromptFormat
 from treadle.settings.optim import OptimSettings, ScheduleSettings
 from treadle.settings.run import Settings
 from treadle.settings.values import Amount, Count, Hidden, Proportion, Size
@@ -20,7 +21,7 @@ class WriterSettings(Settings):
     """The LoRA is scaled by alpha / rank. Default: twice the rank."""
     kl_base: Amount = 0.0
     """Weight of KL(base || model) at the targets; 0.5 is usual. Above 0, the base stays in memory."""
-    item_layout: Literal["plain", "chat"] = "plain"
+    item_layout: PromptFormat = "plain"
     """plain joins context, prompt and target as they are; chat puts them in the reader's chat template."""
     max_item_tokens: Size | None = None
     """Drop a field that is longer than this with its context. Default: 4,096, or less if --seq-len or the model is."""

@@ -1,129 +1,165 @@
 """`classifier`: an encoder, treadle's own or a Hugging Face one, fine-tuned on labelled texts or pairs."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from treadle.data.documents import DocumentRows, Documents, RandomDocuments
+from treadle.data.documents import Extents
+from treadle.data.packing import DocumentRows
 from treadle.data.read.records import ReadOptions
 from treadle.data.read.sources import Source
-from treadle.data.stream import Rows, SubsampledRows
+from treadle.data.tokens.tokenizer import Tokenizer
+from treadle.data.windows import RandomRows
 from treadle.errors import InputError, SettingsError, notice, suggestion
-from treadle.job import Evaluation, Job
+from treadle.job import Job
 from treadle.models.encoder.model import Encoder
-from treadle.recipes.common import check_fits, make_job, open_init
+from treadle.models.folder import ModelFiles
+from treadle.recipes.common import Rates, check_fits, make_job, open_init
 from treadle.recipes.encoder.classifier.objective import ClassObjective
 from treadle.recipes.encoder.classifier.settings import ClassifierSettings
 from treadle.recipes.encoder.common import (
-    PLANNED_IDS,
-    find_tokenizer,
-    fingerprints,
+    encoder_fingerprints,
+    encoder_tokenizer,
     make_masker,
     order_rows,
+    planned_ids,
+    training_rows,
     unless_given,
+    with_momentum_warmup,
     with_vocabulary,
 )
 from treadle.recipes.encoder.labelled import LabelledExamples, in_order, read_examples, stratified
 from treadle.recipes.encoder.masking import TokenDropout
-from treadle.recipes.mixing import evaluation_sources, source_tags, training_sources
+from treadle.recipes.mixing import has_length
+from treadle.recipes.splitting import Split, find_data, hold_out, make_evaluations
+from treadle.settings.run import shaped
 from treadle.settings.values import Amount, changed, convert
 
-MNLI_RATES = {"lr": 3e-4, "embed_lr": 1e-4, "adam_lr": 3e-4, "head_lr": 0.02}
-ROW, LONGEST_ROW = 256, 512
-"""A row is the first, unless a text needs more."""
+FIXED_MUON_RATES = {"lr": 3e-4, "embed_lr": 1e-4, "adam_lr": 3e-4, "head_lr": 0.02}
+USUAL_SEQ_LEN = 256
+LONGEST_DEFAULT_SEQ_LEN = 512
+"""For data with a text that does not fit the usual length."""
 FEW_EXAMPLES = 2000
 """With fewer, twice as much is held out, and a step takes half as many."""
+MOST_EVALUATIONS = 10
 
 
 def build(settings: ClassifierSettings) -> Job:
-    start, mnli = open_init(settings), settings.recipe == "classifier-mnli"
-    if start and start.model.causal:
+    init = open_init(settings)
+    if init is not None and init.model.causal:
         raise SettingsError(f"{settings.init} is a decoder. A classifier starts from an encoder, such as BERT.")
-    sources, evaluated = training_sources(settings), evaluation_sources(settings)
+    sources = find_data(settings)
     options = ReadOptions.of(settings, "labelled")
-    tokenizer, seconds = find_tokenizer(settings, start, sources, options, learned=not mnli)
-    base: Any = start.model if start else None
-    if own := base is None or isinstance(base, Encoder):
-        config, before = (base.config, base.labels) if base else (settings.model, ())
-        base = Encoder(with_vocabulary(config, tokenizer, 0 if sources or mnli else PLANNED_IDS), labels=before)
-        settings = settings if start else replace(settings, model=base.config)
-    check_fits(tokenizer, base.vocab_size)
-    limit = min(settings.seq_len or LONGEST_ROW, base.context_length or 10**9)
+    tokenizer, learning_seconds = encoder_tokenizer(settings, init, sources, options)
+    base = _base_model(settings, init, tokenizer)
+    native = isinstance(base, Encoder)
+    pretrained = init is not None and bool(init.weights)
+    if init is None:
+        settings = replace(settings, model=base.config)
 
-    def read(source: Source) -> list[LabelledExamples]:
-        cls_id = tokenizer.special_id("cls") if tokenizer else getattr(base.config, "cls_token_id", None)
-        return read_examples(source, tokenizer, cls_id, base.vocab_size, options, limit)
+    limit = settings.seq_len or LONGEST_DEFAULT_SEQ_LEN
+    examples = sources.map(lambda source: read_labelled(source, base, tokenizer, options, limit))
+    labels = _labels([part for parts in examples.train.values() for part in parts], base.labels, settings)
+    data = examples.map(lambda parts: numbered(parts, labels))
+    if data.train:
+        settings = _sized(settings, data, native)
+    data = hold_out(data, settings, _hold_out)
+    class_sizes = np.zeros(len(labels))
+    for documents in data.train.values():
+        class_sizes += np.bincount(documents.label_numbers(), minlength=len(labels))
+    example_count = int(class_sizes.sum())
 
-    found = {source.name: read(source) for source in sources}
-    labels = _labels([part for parts in found.values() for part in parts], base.labels, settings)
-    train = {name: numbered(parts, labels) for name, parts in found.items()}
-    held_out = {source.name: numbered(read(source), labels) for source in evaluated}
-    if train:
-        settings = _sized(settings, Documents.join(list(train.values())), list(held_out.values()), own)
-    for name in train if settings.holdout and not settings.eval_data else ():
-        held = stratified(train[name].labels, settings.holdout)
-        if held.any():
-            train[name], held_out[name] = train[name][~held], train[name][held]
-        else:
-            notice(f"{name} has too few examples to hold any out.")
-    counts = sum((np.bincount(part.labels, minlength=len(labels)) for part in train.values()), np.zeros(len(labels)))
+    settings = _with_defaults(settings, native, pretrained, example_count)
+    seq_len = shaped(settings).seq_len
+    longest_text = min(seq_len, base.context_length or seq_len)
+    train = training_rows(settings, data.train, seq_len)
+    plan, row_limit = order_rows(settings, train or {"random": RandomRows(base.vocab_size, longest_text, len(labels))})
+    held_out = {name: DocumentRows(documents, seq_len) for name, documents in data.held_out.items()}
+    if settings.eval_every is None:
+        eval_every = max(plan.stream.steps_for(epochs=1), math.ceil(plan.steps / MOST_EVALUATIONS))
+        settings = replace(settings, eval_every=eval_every)
 
-    pretrained = bool(start and start.weights)
-    settings = _resolved(settings, own, pretrained, int(counts.sum()))
-    seq_len = settings.seq_len or ROW
-    limit = min(limit, seq_len)
-    if settings.shuffle:
-        train = {name: documents.shuffled(settings.order_seed) for name, documents in train.items()}
-    parts: dict[str, Rows] = {name: DocumentRows(documents, seq_len) for name, documents in train.items()}
-    parts = parts or {"random": RandomDocuments(base.vocab_size, limit, len(labels))}
-    sets = {name: SubsampledRows(DocumentRows(part, seq_len), settings.eval_rows) for name, part in held_out.items()}
-    settings, schedule, rows, last_row = order_rows(settings, parts)
-    if not mnli:
-        settings = unless_given(settings, {"eval_every": max(rows.steps_for(1), -(-schedule.steps // 10))})
-    model, weights = base.for_labels(labels, settings.dropout, start.weights if start else {})
+    model, weights = base.for_labels(labels, settings.dropout, init.weights if init else {})
     masker = make_masker(model, tokenizer)
+    fingerprints = encoder_fingerprints(settings, sources, tokenizer)
+    if tokenizer is not None and not native:
+        tokenizer = model.described(tokenizer, longest_text)
     return make_job(
-        settings,
-        schedule.steps,
-        _rates(model.config.hidden_size, own, pretrained, mnli),
+        with_momentum_warmup(settings, plan.steps),
+        steps=plan.steps,
+        rates=_rates(settings, model.config.hidden_size, pretrained),
         model=model,
-        objective=ClassObjective(labels, _class_weights(settings, labels, counts), settings.label_smoothing),
-        stream=TokenDropout(rows, last_row, masker, settings.token_dropout or 0.0, settings.order_seed),
-        evaluations=[Evaluation(sets, tags=source_tags(settings))] if sets else [],
-        evaluate_first=True,
         weights=weights,
-        tokenizer=tokenizer if own or tokenizer is None else model.described(tokenizer, limit),
-        inference_defaults={"seq_len": limit},
-        fingerprints=fingerprints(settings, sources, evaluated, tokenizer),
-        facts={"examples": int(counts.sum()), "labels": len(labels), **schedule.facts},
-        setup_seconds=seconds,
+        objective=ClassObjective(labels, _class_weights(settings, labels, class_sizes), settings.label_smoothing),
+        stream=TokenDropout(plan.stream, row_limit, masker, settings.token_dropout or 0.0, settings.order_seed),
+        evaluations=make_evaluations(settings, held_out),
+        evaluate_first=True,
+        tokenizer=tokenizer,
+        inference_defaults={"seq_len": longest_text},
+        fingerprints=fingerprints,
+        facts={"examples": example_count, "labels": len(labels), **plan.facts},
+        setup_seconds=learning_seconds,
     )
 
 
-def numbered(parts: Sequence[LabelledExamples], labels: Sequence[str]) -> Documents:
-    return Documents.join([part.numbered(labels) for part in parts])
+def _base_model(settings: ClassifierSettings, init: ModelFiles | None, tokenizer: Tokenizer | None) -> Any:
+    """Without this run's labels. treadle's own and Hugging Face ones both have `config`, `labels` and `for_labels`."""
+    ids = 0 if settings.has_data else planned_ids(settings)
+    if init is None:
+        return Encoder(with_vocabulary(settings.model, tokenizer, ids))
+    if isinstance(init.model, Encoder):
+        return Encoder(with_vocabulary(init.model.config, tokenizer, ids), labels=init.model.labels)
+    check_fits(tokenizer, init.model.vocab_size)
+    return init.model
 
 
-def _labels(parts: Sequence[LabelledExamples], before: Sequence[str], settings: ClassifierSettings) -> list[str]:
+def read_labelled(
+    source: Source, model: Any, tokenizer: Tokenizer | None, options: ReadOptions, limit: int
+) -> list[LabelledExamples]:
+    """Texts are cut to `limit` tokens, or to the model's context."""
+    if tokenizer is not None:
+        cls_id = tokenizer.special_id("cls")
+    else:
+        cls_id = getattr(model.config, "cls_token_id", None)
+    limit = min(limit, model.context_length or sys.maxsize)
+    return read_examples(source, tokenizer, cls_id, model.vocab_size, options, limit)
+
+
+def numbered(parts: Sequence[LabelledExamples], labels: Sequence[str]) -> Extents:
+    return Extents.join([part.numbered(labels) for part in parts])
+
+
+def _labels(parts: Sequence[LabelledExamples], inherited: Sequence[str], settings: ClassifierSettings) -> list[str]:
     """Those of the training data. Numbers may leave gaps, and a classifier of --init keeps the order of its own."""
-    wanted, names = settings.num_labels, in_order(name for part in parts for name in part.names)
-    if wanted is not None and "0" in (names or ["0"]) and all(map(str.isdecimal, names)):
-        names = [str(number) for number in range(wanted)]
+    names = in_order(name for part in parts for name in part.names)
+    counts_from_zero = not names or ("0" in names and all(map(str.isdecimal, names)))
+    if settings.num_labels is not None and counts_from_zero:
+        names = [str(number) for number in range(settings.num_labels)]
     if not parts:
-        return names or list(before) or ["0", "1"]
+        return names or list(inherited) or ["0", "1"]
+    _check_labels(parts, names, settings.num_labels)
+    return list(inherited) if set(inherited) == set(names) else names
+
+
+def _check_labels(parts: Sequence[LabelledExamples], names: Sequence[str], num_labels: int | None) -> None:
     file = parts[0].place(0).rpartition(", ")[0]
-    if wanted is not None and len(names) != wanted:
+    if num_labels is not None and len(names) != num_labels:
+        shown = ", ".join(names[:10])
+        if len(names) > 10:
+            shown += ", ..."
         raise InputError(
-            f"{file}: --num-labels is {wanted}, but the data has the {len(names)} "
-            f"labels {', '.join(names[:10])}{', ...' * (len(names) > 10)}. Correct them, or give --num-labels None."
+            f"{file}: --num-labels is {num_labels}, but the data has the {len(names)} "
+            f"labels {shown}. Correct them, or give --num-labels None."
         )
-    found = numbered(parts, names).labels
-    if len(used := np.unique(found)) > max(100, len(found) / 2):
+    numbers = numbered(parts, names).label_numbers()
+    used = np.unique(numbers)
+    if len(used) > max(100, len(numbers) / 2):
         raise InputError(
-            f"{file}: {len(found):,} examples have {len(used):,} different labels, so these are hardly classes. "
+            f"{file}: {len(numbers):,} examples have {len(used):,} different labels, so these are hardly classes. "
             "Name the right column with --columns label=NAME."
         )
     if len(used) < 2:
@@ -131,53 +167,84 @@ def _labels(parts: Sequence[LabelledExamples], before: Sequence[str], settings: 
             f"{file}: every example has the label {names[used[0]]!r}, and a classifier "
             "needs at least two classes. Add examples of another, or name the right column with --columns label=NAME."
         )
-    spellings = {name.casefold(): name for name in names}
-    for name in [name for name in names if spellings[name.casefold()] != name][:1]:
-        notice(f"Warning: the labels {name!r} and {spellings[name.casefold()]!r} are two classes. Is one misspelt?")
-    return list(before) if set(before) == set(names) else names
+    last_spellings = {name.casefold(): name for name in names}
+    for name in names:
+        other = last_spellings[name.casefold()]
+        if other != name:
+            notice(f"Warning: the labels {name!r} and {other!r} are two classes. Is one misspelt?")
+            break
 
 
-def _sized(
-    settings: ClassifierSettings, train: Documents, others: Sequence[Documents], own: bool
-) -> ClassifierSettings:
-    """A row holds the longest text, and a step about 32 examples, or 64 where it must repay Muon's iteration."""
-    few, longest = len(train) < FEW_EXAMPLES, max(int(part.lengths.max()) for part in (train, *others))
-    seq_len = settings.seq_len or (ROW if longest <= ROW else LONGEST_ROW)
-    rows = max(1, round((16 if few else 32) * (1 + own) * train.lengths.mean() / seq_len))
-    settings = replace(settings, seq_len=seq_len, batch_rows=settings.batch_rows or rows)
-    return unless_given(settings, {"holdout": 2 * ClassifierSettings.holdout} if few else {})
+def _hold_out(name: str, documents: Extents, share: float) -> tuple[Extents, Extents | None]:
+    held_out = stratified(documents.label_numbers(), share)
+    if not held_out.any():
+        notice(f"{name} has too few examples to hold any out.")
+        return documents, None
+    return documents[~held_out], documents[held_out]
 
 
-def _resolved(settings: ClassifierSettings, own: bool, pretrained: bool, examples: int) -> ClassifierSettings:
-    if not own:
+def _sized(settings: ClassifierSettings, data: Split[Extents], native: bool) -> ClassifierSettings:
+    """With a row that holds the longest text, and a batch and a held-out share that suit the amount of data."""
+    seq_len = settings.seq_len
+    if seq_len is None:
+        longest = max(int(part.lengths.max()) for part in data.parts())
+        seq_len = USUAL_SEQ_LEN if longest <= USUAL_SEQ_LEN else LONGEST_DEFAULT_SEQ_LEN
+    lengths = np.concatenate([part.lengths for part in data.train.values()])
+    examples_per_step = 64 if native else 32  # a step of treadle's own encoder must repay Muon's iteration
+    if len(lengths) < FEW_EXAMPLES:
+        examples_per_step //= 2
+        settings = unless_given(settings, {"holdout": 2 * ClassifierSettings.holdout})
+    rows = max(1, round(examples_per_step * lengths.mean() / seq_len))
+    return replace(settings, seq_len=seq_len, batch_rows=settings.batch_rows or rows)
+
+
+def _with_defaults(settings: ClassifierSettings, native: bool, pretrained: bool, examples: int) -> ClassifierSettings:
+    if not native:
         settings = unless_given(settings, {"optim.name": "adamw", "optim.beta1": 0.9, "optim.beta2": 0.99})
-    if not (settings.steps or settings.epochs or settings.tokens):
+    if settings.optim.name == "muon" and settings.muon_weight_decay:
+        settings = unless_given(settings, {"optim.weight_decay": settings.muon_weight_decay})
+
+    missing: dict[str, Any] = {}
+    if not has_length(settings) and examples:
         # Ten times the data needs about a third of the passes. A model that knows less needs more of them.
-        at_ten_thousand = 10 if own or not pretrained else 3
-        epochs = min(30, max(1, round(at_ten_thousand * math.sqrt(10_000 / max(1, examples)))))
-        settings = replace(settings, epochs=epochs) if examples else replace(settings, steps=2000)
-    if settings.recipe == "classifier" and settings.optim.name == "muon":
-        settings = unless_given(settings, {"optim.weight_decay": 0.1})
-    usual = {"seq_len": ROW, "batch_rows": 2, "token_dropout": 0.2 * own}
-    return changed(settings, {key: value for key, value in usual.items() if getattr(settings, key) is None})
+        at_ten_thousand = 3 if pretrained and not native else 10
+        epochs = round(at_ten_thousand * math.sqrt(10_000 / examples))
+        missing["epochs"] = min(30, max(1, epochs))
+    elif not has_length(settings):
+        missing["steps"] = 2000
+    if settings.seq_len is None:
+        missing["seq_len"] = USUAL_SEQ_LEN
+    if settings.batch_rows is None:
+        missing["batch_rows"] = 2
+    if settings.token_dropout is None:
+        missing["token_dropout"] = 0.2 if native else 0.0
+    return changed(settings, missing)
 
 
-def _rates(width: int, own: bool, pretrained: bool, mnli: bool) -> dict[str, dict[str, float]]:
+def _rates(settings: ClassifierSettings, width: int, pretrained: bool) -> Rates:
     """Wider models take smaller steps."""
-    adam = min(3e-4, 4e-5 * (768 / width) ** 2) if pretrained else 0.1 / width
-    muon = (0.002 if pretrained else 0.007) * (128 / width) ** 1.5
-    own_rates = {"lr": muon, "embed_lr": muon, "adam_lr": muon, "head_lr": 0.007}
-    return {
-        "adamw": {"lr": adam, "head_lr": 25 * adam if pretrained else adam},
-        "muon": MNLI_RATES if mnli else own_rates,
-    }
+    if pretrained:
+        adam = min(3e-4, 4e-5 * (768 / width) ** 2)
+        adam_head = 25 * adam  # the head alone is new
+        muon = 0.002 * (128 / width) ** 1.5
+    else:
+        adam = 0.1 / width
+        adam_head = adam
+        muon = 0.007 * (128 / width) ** 1.5
+    muon_rates = {"lr": muon, "embed_lr": muon, "adam_lr": muon, "head_lr": 0.007}
+    if settings.lr_defaults == "fixed":
+        muon_rates = FIXED_MUON_RATES
+    return {"adamw": {"lr": adam, "head_lr": adam_head}, "muon": muon_rates}
 
 
-def _class_weights(settings: ClassifierSettings, labels: Sequence[str], counts: np.ndarray) -> list[float]:
+def _class_weights(settings: ClassifierSettings, labels: Sequence[str], class_sizes: np.ndarray) -> list[float]:
     if settings.class_weights == ("balanced",):
-        return (max(1, counts.sum()) / len(labels) / np.maximum(counts, 1)).tolist()
+        mean_size = max(1, class_sizes.sum()) / len(labels)
+        return (mean_size / np.maximum(class_sizes, 1)).tolist()
     weights = dict.fromkeys(labels, 1.0)
-    for word in settings.class_weights if counts.any() else ():
+    if not class_sizes.any():  # a plan without data does not know the labels
+        return list(weights.values())
+    for word in settings.class_weights:
         name, _, value = word.rpartition("=")
         if name not in weights:
             advice = suggestion(name, labels) if name else "Give LABEL=WEIGHT pairs, or the one word balanced."

@@ -4,21 +4,25 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from treadle.data.documents import DocumentRows, Documents
+from treadle.data.documents import Extents
+from treadle.data.packing import DocumentRows
 from treadle.data.read.records import ReadOptions
 from treadle.data.read.sources import Source, find_sources
-from treadle.recipes.encoder.classifier.build import ROW, numbered
+from treadle.recipes.encoder.classifier.build import USUAL_SEQ_LEN, numbered, read_labelled
 from treadle.recipes.encoder.classifier.objective import ClassObjective
-from treadle.recipes.encoder.inference import Bidirectional
-from treadle.recipes.encoder.labelled import LabelledExamples, read_examples
-from treadle.settings.run import Settings
+from treadle.recipes.encoder.inference import LoadedBidirectional
+from treadle.recipes.encoder.labelled import LabelledExamples
+from treadle.settings.run import ShapedSettings
 
 
-class LoadedClassifier(Bidirectional):
+class LoadedClassifier(LoadedBidirectional):
     def classify(self, texts: Sequence[str | tuple[str, str]]) -> list[dict[str, Any]]:
         """The likeliest label of each text or pair, and its probability."""
-        texts = [texts] if isinstance(texts, str) else texts
-        return list(self._predict(self._documents(texts, self.seq_len))) if len(texts) else []
+        if isinstance(texts, str):
+            texts = [texts]
+        if not len(texts):
+            return []
+        return list(self._predict(self._documents(texts, self.seq_len)))
 
     def score(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[dict[str, Any]]:
         self._check_loops(loops)
@@ -28,20 +32,21 @@ class LoadedClassifier(Bidirectional):
                 yield from self._predict(examples.documents)
 
     def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
-        settings, labels = self._settings(data, options, self.seq_len), self.model.labels
-        found = {source.name: numbered(self._read(source, settings), labels) for source in find_sources(settings.data)}
-        sets = {name: DocumentRows(part, max(ROW, settings.seq_len or 1)) for name, part in found.items()}
-        return self._measure(ClassObjective(labels), sets, settings, loops)
+        settings = self._settings(data, options, self.seq_len)
+        sets = {}
+        for source in find_sources(settings.data):
+            documents = numbered(self._read(source, settings), self.model.labels)
+            sets[source.name] = DocumentRows(documents, max(USUAL_SEQ_LEN, settings.seq_len))
+        return self._measure(ClassObjective(self.model.labels), sets, settings, loops)
 
-    def _read(self, source: Source, settings: Settings, labels_optional: bool = False) -> list[LabelledExamples]:
-        tokenizer, model = self.tokenizer and self._framed(), self.model
-        cls_id = tokenizer.special_id("cls") if tokenizer else getattr(model.config, "cls_token_id", None)
+    def _read(self, source: Source, settings: ShapedSettings, labels_optional: bool = False) -> list[LabelledExamples]:
+        tokenizer = self._text_tokenizer() if self.tokenizer else None
         options = ReadOptions.of(settings, "labelled", labels_optional=labels_optional)
-        limit = min(settings.seq_len or 1, model.context_length or 10**9)
-        return read_examples(source, tokenizer, cls_id, model.vocab_size, options, limit)
+        return read_labelled(source, self.model, tokenizer, options, settings.seq_len)
 
-    def _predict(self, documents: Documents) -> Iterator[dict[str, Any]]:
+    def _predict(self, documents: Extents) -> Iterator[dict[str, Any]]:
         for batch, hidden in self._hidden(documents):
-            best = self.model.head().logits(hidden[batch.positions[0] == 0]).softmax(-1).max(-1)
+            at_cls = hidden[batch.positions[0] == 0]
+            best = self.model.head().logits(at_cls).softmax(-1).max(-1)
             for probability, label in zip(best.values.tolist(), best.indices.tolist(), strict=True):
                 yield {"label": self.model.labels[label], "probability": probability}

@@ -20,7 +20,8 @@ class ClassObjective(Objective):
         self, labels: Sequence[str], class_weights: Sequence[float] | None = None, smoothing: float = 0.0
     ) -> None:
         """Weights and smoothing are as in PyTorch's cross-entropy. Evaluation has neither."""
-        self.labels, self.smoothing = labels, smoothing
+        self.labels = labels
+        self.smoothing = smoothing
         self.class_weights = torch.tensor(class_weights or [1.0] * len(labels), dtype=torch.float32)
 
     def counts(self, batch: Batch) -> dict[str, float]:
@@ -35,24 +36,32 @@ class ClassObjective(Objective):
         return {"cross_entropy": (counted * losses).sum()}
 
     def measure(self, model: Model, batch: Batch, output: Output) -> dict[str, Tensor]:
-        slots, classes = batch.weights > 0, len(self.labels)
-        logits, targets = model.head().logits(output.hidden[slots]).cpu(), batch.targets[slots].cpu()
+        classes = len(self.labels)
+        slots = batch.weights > 0
+        logits = model.head().logits(output.hidden[slots]).cpu()
+        targets = batch.targets[slots].cpu()
         confusion = torch.bincount(targets * classes + logits.argmax(-1), minlength=classes**2)
         loss = F.cross_entropy(logits.double(), targets, reduction="sum")
         return {"loss": loss, "weight": confusion.sum(), "confusion": confusion.view(classes, classes)}
 
     def summarize(self, sums: Mapping[str, Tensor]) -> dict[str, Any]:
         confusion = sums["confusion"].double()  # [C true, C predicted]
-        right, either = confusion.diagonal(), confusion.sum(0) + confusion.sum(1)
-        wrong = (confusion - right.diag()).flatten()
-        worst = [n for n in wrong.argsort(descending=True, stable=True)[:MOST_CONFUSED].tolist() if wrong[n]]
-        names, classes, seen = self.labels, len(self.labels), bool(either.any())
-        return super().summarize(sums) | {
-            "bpb": None,
-            "accuracy": float(right.sum() / confusion.sum()) if seen else None,
+        figures = super().summarize(sums) | {"bpb": None, "accuracy": None, "macro_f1": None}
+        if confusion.any():
+            correct = confusion.diagonal()
+            true_and_predicted = confusion.sum(0) + confusion.sum(1)
+            f1 = 2 * correct / true_and_predicted
+            figures["accuracy"] = float(correct.sum() / confusion.sum())
             # Over the classes that occur or are predicted, as scikit-learn has it.
-            "macro_f1": float((2 * right / either)[either > 0].mean()) if seen else None,
-            "most_confused": [
-                {"label": names[n // classes], "predicted": names[n % classes], "count": int(wrong[n])} for n in worst
-            ],
-        }
+            figures["macro_f1"] = float(f1[true_and_predicted > 0].mean())
+        return figures | {"most_confused": self._most_confused(confusion)}
+
+    def _most_confused(self, confusion: Tensor) -> list[dict[str, Any]]:
+        mistakes = confusion.clone().fill_diagonal_(0).flatten()
+        pairs = []
+        for cell in mistakes.argsort(descending=True, stable=True)[:MOST_CONFUSED].tolist():
+            if mistakes[cell]:
+                true, predicted = divmod(cell, len(self.labels))
+                count = int(mistakes[cell])
+                pairs.append({"label": self.labels[true], "predicted": self.labels[predicted], "count": count})
+        return pairs

@@ -1,11 +1,12 @@
 """`classifier`: an encoder fine-tuned to label texts or pairs of texts."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from treadle.models.encoder.config import EncoderModelSettings
 from treadle.recipes.encoder.settings import LAPTOP_MODEL, DocumentSettings
 from treadle.settings.optim import OptimSettings, ScheduleSettings
-from treadle.settings.values import Hidden, Proportion, Size, changed
+from treadle.settings.values import Amount, Count, Hidden, Proportion, Size, changed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,12 @@ class ClassifierSettings(DocumentSettings):
     """Before the class head; in a Hugging Face encoder, wherever it has dropout."""
     token_dropout: Proportion | None = None
     """The share of tokens made MASK or random in training. Default: 0.2, or 0 for a Hugging Face encoder."""
+    lr_defaults: Literal["by-width", "fixed"] = "by-width"
+    """Muon's learning rates where none is given: scaled to the model's width, or those tuned for MNLI at width 768."""
+    muon_weight_decay: Amount = 0.1
+    """What --optim.weight-decay is under Muon, unless it is given."""
+    eval_every: Count | None = None  # type: ignore[assignment]
+    """Steps between evaluations; 0 leaves only the final one. Default: each epoch, but about ten times at most."""
     optim: OptimSettings = field(
         default_factory=lambda: OptimSettings(name="muon", beta1=0.8, momentum_warmup=300, ns_eps=1e-7)
     )
@@ -38,6 +45,9 @@ _MNLI = {
     "label_smoothing": 0.0,
     "dropout": 0.5,
     "token_dropout": 0.0,
+    "default_tokenizer": "modernbert",
+    "lr_defaults": "fixed",
+    "muon_weight_decay": 0.0,
     "steps": 2000,
     "seq_len": 1024,
     "batch_rows": 4,
