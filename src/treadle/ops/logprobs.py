@@ -1,0 +1,99 @@
+"""Each target's log-probability, with gradients, a chunk of tokens at a time. N tokens, D width, V vocabulary."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from treadle.ops.layers import product_dtype
+from treadle.ops.loss import Head, chunks, log_probabilities
+from treadle.ops.twins import slow
+
+
+def token_logprobs(
+    hidden: Tensor, head: Head, targets: Tensor, mask: Tensor | None = None, temperature: float = 1.0
+) -> Tensor:
+    """hidden [B, T, D], targets [B, T] -> log softmax(logits / temperature) at each target, [B, T] in fp32.
+
+    Any loss can be built on the result, and the logits of the whole batch never exist. Where `mask` [B, T] is 0 or
+    False, the result is 0 and the target is ignored. A batch's loss weights can serve as the mask.
+    """
+    if temperature != 1:
+        hidden, head = _with_temperature(hidden, head, temperature)
+    if mask is None:
+        return _logprobs(hidden.flatten(0, -2), head, targets.flatten()).view(targets.shape)
+
+    mask = mask.bool()
+    # An accelerator computes the masked slots too, as the host would have to wait for their number.
+    if not hidden.is_cpu or slow():
+        logprobs = token_logprobs(hidden, head, targets.masked_fill(~mask, 0))
+        return logprobs.masked_fill(~mask, 0)
+    kept = _logprobs(hidden[mask], head, targets[mask])
+    return kept.new_zeros(mask.shape).masked_scatter(mask, kept)
+
+
+def _with_temperature(hidden: Tensor, head: Head, temperature: float) -> tuple[Tensor, Head]:
+    """Dividing the hidden states, the bias and the cap divides the logits, and copies no large matrix."""
+    bias = None if head.bias is None else head.bias / temperature
+    cap = None if head.cap is None else head.cap / temperature
+    return hidden / temperature, Head(head.weight, bias, cap)
+
+
+def _logprobs(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
+    """hidden [N, D], targets [N] -> [N]. The first branch is the definition."""
+    if slow() or len(hidden) == 0:
+        return head.logits(hidden).log_softmax(-1).gather(1, targets[:, None])[:, 0]
+    return _ChunkedLogprobs.apply(hidden, head.weight, head.bias, head.cap, targets)
+
+
+class _ChunkedLogprobs(torch.autograd.Function):
+    """Stores no logits. The backward pass computes each chunk's again, once it knows how much each token counts."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, cap: float | None, targets: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, targets)
+        ctx.cap = cap
+        ctx.dtype = product_dtype(weight)  # autocast is off during the backward pass
+        return log_probabilities(hidden.to(ctx.dtype), _cast(weight, bias, cap, ctx.dtype), targets)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets = ctx.saved_tensors
+        head = _cast(weight, bias, ctx.cap, ctx.dtype)
+        grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
+        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+
+        for rows in chunks(hidden, head):
+            x = hidden[rows].to(ctx.dtype)  # [n, D]
+            grad_logits = _logit_gradients(head, x, targets[rows], grad[rows]).to(ctx.dtype)  # [n, V]
+            if grad_hidden is not None:
+                grad_hidden[rows] = grad_logits @ head.weight
+            if grad_weight is not None:
+                if grad_weight.dtype == ctx.dtype:
+                    grad_weight.addmm_(grad_logits.T, x)
+                else:  # the product is in bf16 and the sum in fp32, which addmm_ cannot mix
+                    grad_weight += grad_logits.T @ x
+            if grad_bias is not None:
+                grad_bias += grad_logits.sum(0)
+            del grad_logits  # so that the next chunk can reuse the memory
+        return grad_hidden, grad_weight, grad_bias, None, None
+
+
+def _cast(weight: Tensor, bias: Tensor | None, cap: float | None, dtype: torch.dtype) -> Head:
+    return Head(weight.to(dtype), None if bias is None else bias.to(dtype), cap)
+
+
+def _logit_gradients(head: Head, x: Tensor, targets: Tensor, grad: Tensor) -> Tensor:
+    """grad * (one_hot(target) - probs), taken back through the cap. [n, V]"""
+    logits = head.logits(x)
+    cap_slope = None if head.cap is None else 1 - (logits / head.cap).square()
+    grad = grad[:, None].to(logits.dtype)
+    probs = torch.softmax(logits, -1, out=logits)
+    grad_logits = probs.mul_(-grad).scatter_add_(1, targets[:, None], grad)
+    if cap_slope is not None:
+        grad_logits.mul_(cap_slope)
+    return grad_logits
