@@ -14,7 +14,7 @@ from treadle.models.decoder.formats import read_config
 from treadle.models.decoder.model import Decoder
 from treadle.models.folder import ModelFiles, write_model
 from treadle.models.placing import place
-from treadle.models.weights import held, model_tensors
+from treadle.models.weights import lazy_state_dict, model_tensors
 
 from support import write_jsonl
 
@@ -123,7 +123,7 @@ def write_decoder(folder, config=LLAMA, words=None, seed=0, **changes):
     words = words or tokenizer()
     model = Decoder(read_config(config | {"vocab_size": words.size} | changes))
     place(model, {}, torch.device("cpu"), seed)
-    write_model(folder, ModelFiles(model, held(model_tensors(model)), words))
+    write_model(folder, ModelFiles(model, lazy_state_dict(model_tensors(model)), words))
     return folder
 
 

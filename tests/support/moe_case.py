@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from treadle.batch import Batch
-from treadle.models.weights import held
+from treadle.models.weights import lazy_state_dict
 from treadle.recipes import registry
 from treadle.recipes.loading import load_settings
 
@@ -58,7 +58,7 @@ def make_job(case, variant=None, **changes):
     job = registry.build(load_settings(settings, changes))
     batches = [batch(case, name) for name in ([chosen["batch"]] if variant else ["step1", "step2", "step3"])]
     job.stream.rows = lambda step, start, stop: batches[step % len(batches)][start:stop]
-    return replace(job, weights=held(tensors(case, "weights")))
+    return replace(job, weights=lazy_state_dict(tensors(case, "weights")))
 
 
 def whole(tensor):

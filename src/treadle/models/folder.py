@@ -87,11 +87,11 @@ def read_inference_defaults(folder: Path) -> dict[str, Any]:
     return defaults
 
 
-def describe_model(folder: Path, stored: ModelFiles) -> None:
+def describe_model(folder: Path, files: ModelFiles) -> None:
     """Write all but the weights, under the model's own parameter names: what a checkpoint needs to stand alone."""
     folder.mkdir()
-    stored.model.write_config(folder)
-    _write_extras(folder, stored)
+    files.model.write_config(folder)
+    _write_extras(folder, files)
 
 
 def write_model(folder: Path, files: ModelFiles) -> None:

@@ -22,7 +22,7 @@ INDEX_FILE = "model.safetensors.index.json"
 FILE_BYTES = 2**30
 
 
-def held(tensors: Mapping[str, Tensor]) -> LazyStateDict:
+def lazy_state_dict(tensors: Mapping[str, Tensor]) -> LazyStateDict:
     """Tensors that are already in memory, as a lazy state dict."""
     return {name: tensor.detach for name, tensor in tensors.items()}
 

@@ -20,7 +20,7 @@ from treadle.models.decoder import formats as decoder_formats
 from treadle.models.decoder.model import Decoder
 from treadle.models.folder import ModelFiles, write_model
 from treadle.models.placing import place
-from treadle.models.weights import held
+from treadle.models.weights import lazy_state_dict
 from treadle.objectives.tokens import TokenObjective
 
 from support import job, refused, relative_error, run, story, write_jsonl
@@ -98,7 +98,7 @@ def test_log_probabilities_gradients_and_greedy_samples_agree(name, tmp_path):
 
     theirs(ids(), labels=ids()).loss.backward()
     (TokenObjective().terms(ours, batch, ours(batch))["cross_entropy"] / batch.weights.sum()).backward()
-    gradients = held({key: parameter.grad for key, parameter in theirs.named_parameters()})
+    gradients = lazy_state_dict({key: parameter.grad for key, parameter in theirs.named_parameters()})
     wanted = decoder_formats.from_transformers(theirs.config.model_type, ours.config, gradients)
     for key, parameter in ours.named_parameters():
         torch.testing.assert_close(parameter.grad, wanted[key](), rtol=1e-4, atol=1e-5, msg=key)
@@ -138,7 +138,9 @@ def test_fault_29_a_tokenizer_that_names_gpt2s_class_keeps_its_own_splitting(tmp
 def test_fault_29_the_dense_model_folds_into_gpt2(tmp_path):
     model = job("dense-tiny").model
     place(model, {}, torch.device("cpu"))
-    write_model(tmp_path / "model", ModelFiles(perturb(model), held(model.state_dict()), Tokenizer.of_bytes({})))
+    write_model(
+        tmp_path / "model", ModelFiles(perturb(model), lazy_state_dict(model.state_dict()), Tokenizer.of_bytes({}))
+    )
     theirs = opened(tmp_path / "model")
     assert type(theirs).__name__ == "GPT2LMHeadModel"
     assert (theirs.config.activation_function, theirs.config.resid_pdrop, theirs.dtype) == ("relu", 0, torch.float32)
@@ -175,7 +177,7 @@ def test_fault_29_a_trained_run_opens_in_a_process_without_treadle(tmp_path):
 def test_fault_29_what_transformers_cannot_express_is_not_passed_off_as_one_of_its_models(changes, tmp_path, capsys):
     model = Decoder(replace(job("dense-tiny").model.config, **changes))
     place(model, {}, torch.device("cpu"))
-    write_model(tmp_path / "model", ModelFiles(perturb(model), held(model.state_dict())))
+    write_model(tmp_path / "model", ModelFiles(perturb(model), lazy_state_dict(model.state_dict())))
     assert "only treadle can load" in capsys.readouterr().err
     with pytest.raises(ValueError, match="treadle_decoder"):
         opened(tmp_path / "model")

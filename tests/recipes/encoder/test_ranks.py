@@ -4,7 +4,7 @@ import pytest
 
 import treadle
 from treadle.models.placing import place
-from treadle.models.weights import held
+from treadle.models.weights import lazy_state_dict
 from treadle.parallel.microbatch import Microbatching
 from treadle.step import Trainer
 
@@ -24,7 +24,7 @@ def data(tmp_path_factory):
 def randomised_job(recipe, data, **changes):
     made, twin = (job(recipe, data=data, **SIZES, **RECIPES[recipe], **changes) for _ in range(2))
     place(twin.model, {}, "cpu")
-    made.weights.update(held(randomise(twin.model).state_dict()))
+    made.weights.update(lazy_state_dict(randomise(twin.model).state_dict()))
     return made
 
 

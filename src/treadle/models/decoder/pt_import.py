@@ -9,7 +9,7 @@ from treadle.errors import InputError
 from treadle.models.decoder.config import DecoderSettings
 from treadle.models.decoder.model import Decoder
 from treadle.models.folder import LoadOptions
-from treadle.models.weights import LazyStateDict, held, lazy_cat
+from treadle.models.weights import LazyStateDict, lazy_cat, lazy_state_dict
 from treadle.settings.values import changed
 
 _PREFIXES = re.compile(r"^(module\.|_orig_mod\.)+")
@@ -41,7 +41,9 @@ def open_pt(path: Path, options: LoadOptions) -> tuple[Decoder, LazyStateDict]:
         with torch.serialization.safe_globals([torch.torch_version.TorchVersion]):
             checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         config = changed(DecoderSettings(), {ours: checkpoint["cfg"][theirs] for theirs, ours in _SETTINGS.items()})
-        unused = {_PREFIXES.sub("", name): read for name, read in held(checkpoint["model_state_dict"]).items()}
+        unused = {
+            _PREFIXES.sub("", name): read for name, read in lazy_state_dict(checkpoint["model_state_dict"]).items()
+        }
     except Exception as error:  # a damaged or foreign pickle can raise anything
         cause = str(error).partition("\n")[0][:100]
         raise InputError(

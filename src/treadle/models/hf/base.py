@@ -17,7 +17,7 @@ from treadle.models.base import Model
 from treadle.models.folder import LoadOptions
 from treadle.models.parameters import Role, Spec, set_spec, specs
 from treadle.models.placing import swap_values
-from treadle.models.weights import LazyStateDict, held, model_tensors, read_weights, write_weights
+from treadle.models.weights import LazyStateDict, lazy_state_dict, model_tensors, read_weights, write_weights
 from treadle.settings.values import flag
 from treadle.storage.cache import cached, digest
 from treadle.storage.files import read_json
@@ -137,7 +137,7 @@ def read_hf_weights(inner: Any, folder: Path, others_allowed: bool = False) -> L
                 listed = ", ".join(sorted(keys)[:5])
                 raise InputError(f"{folder} {problem} weights {listed}. Check that they belong to its configuration.")
         tensors = model.state_dict()
-        write_weights(into, held({name: tensors[name] for name in names}))
+        write_weights(into, lazy_state_dict({name: tensors[name] for name in names}))
 
     files = [str(file) for file in sorted(folder.glob("*.safetensors"))]
     key = digest(1, fingerprint(files), sorted(names), transformers.__version__, others_allowed)

@@ -46,7 +46,7 @@ def open_folder(
         )
 
     notes = {key: config.get(key) for key in ("base", "settings")}
-    model = Writer(Origin(reader=reader, rank=rank, alpha=alpha, layout=prompt_format, notes=notes))
+    model = Writer(Origin(reader=reader, rank=rank, alpha=alpha, prompt_format=prompt_format, notes=notes))
     weights = {f"reader.{name}": read for name, read in reader.weights.items()}
     if not options.weights_follow:
         weights |= read_file(folder / WEIGHTS_FILE)

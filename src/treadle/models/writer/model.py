@@ -168,7 +168,7 @@ class Writer(Model):
             "rank": origin.rank,
             "alpha": origin.alpha,
             "targets": sorted(replaced - {"mlp"}),
-            "layout": origin.layout,
+            "layout": origin.prompt_format,
             "reader": {"name": origin.reader.name, "sha256": origin.reader.sha256},
             **origin.notes,
         }

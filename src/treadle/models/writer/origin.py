@@ -27,7 +27,7 @@ class Frozen:
 
     def __init__(self, name: str, files: ModelFiles) -> None:
         self.name = name
-        self.stored = files
+        self.files = files
         self.model, self.weights = files.model.merged(files.weights)
         # transformers' models keep their configuration on inner modules.
         self.config = next((module.config for module in self.model.modules() if hasattr(module, "config")), None)
@@ -45,7 +45,7 @@ class Frozen:
     def sha256(self) -> str:
         """Of the tensors, however they are spread over files."""
         digest = hashlib.sha256()
-        for name, read in sorted(self.stored.weights.items()):
+        for name, read in sorted(self.files.weights.items()):
             tensor = read().contiguous()
             digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
             digest.update(tensor.flatten().view(torch.uint8).numpy().data)
@@ -59,8 +59,8 @@ class Frozen:
         for key in ours | theirs:
             if ours.get(key) != theirs.get(key):
                 problems.append(f"{key} is {theirs.get(key)}, not {ours.get(key)}")
-        tokenizer = self.stored.tokenizer
-        base_tokenizer = base.stored.tokenizer
+        tokenizer = self.files.tokenizer
+        base_tokenizer = base.files.tokenizer
         if tokenizer and base_tokenizer and tokenizer.backend.get_vocab() != base_tokenizer.backend.get_vocab():
             problems.append("its tokenizer has another vocabulary")
         if problems:
@@ -70,7 +70,7 @@ class Frozen:
             )
 
     def copy_files(self, folder: Path) -> None:
-        source = self.stored.path
+        source = self.files.path
         if source is None or not source.is_dir():
             raise InputError(f"The reader {self.name} is not a folder, so it cannot be bundled. Leave out --bundle.")
         folder.mkdir()
@@ -91,8 +91,8 @@ class Origin:
     reader: Frozen
     rank: int
     alpha: float
-    layout: str = "plain"
-    """The prompt format: one of `config.PROMPT_FORMATS`."""
+    prompt_format: str = "plain"
+    """One of `config.PROMPT_FORMATS`. writer.json calls it "layout"."""
     base: Frozen | None = None
     """None if it is the reader, and once training is over."""
     notes: Mapping[str, Any] = field(default_factory=dict)

@@ -94,7 +94,7 @@ def build(settings: WriterSettings) -> Job:
         base=base,
         rank=settings.writer_rank,
         alpha=settings.writer_alpha,
-        layout=settings.item_layout,
+        prompt_format=settings.item_layout,
         notes=notes,
     )
     model = Writer(origin, hold_base=settings.kl_base > 0)
@@ -154,7 +154,7 @@ def _base(settings: WriterSettings, reader: Frozen) -> Frozen | None:
 
 def _as_earlier_writer(settings: WriterSettings, earlier: Origin) -> WriterSettings:
     """With what the writer in --init fixes."""
-    fixed = {"writer_rank": earlier.rank, "writer_alpha": earlier.alpha, "item_layout": earlier.layout}
+    fixed = {"writer_rank": earlier.rank, "writer_alpha": earlier.alpha, "item_layout": earlier.prompt_format}
     for key, value in fixed.items():
         if key in settings.given and getattr(settings, key) != value:
             raise SettingsError(f"{flag(key)} differs from the {value} of the writer in --init. Leave it out.")

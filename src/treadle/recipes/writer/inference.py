@@ -37,8 +37,8 @@ class LoadedWriter(LoadedModel):
         if files.tokenizer is None:
             raise InputError(f"{files.path} has lost its tokenizer. Name the reader's with --tokenizer.")
         origin = self.model.origin
-        self.prompt_format = make_prompt_format(origin.layout, files.tokenizer)
-        reader_files = ModelFiles(self.model.reader, {}, files.tokenizer, origin.reader.stored.inference_defaults)
+        self.prompt_format = make_prompt_format(origin.prompt_format, files.tokenizer)
+        reader_files = ModelFiles(self.model.reader, {}, files.tokenizer, origin.reader.files.inference_defaults)
         self.reader = LoadedDecoder(reader_files, device)
         """The reader alone, as `treadle.load` would give it. It takes no further memory."""
 
