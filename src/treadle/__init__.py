@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # for editors and type checkers; a test holds it to the table below
-    from treadle.api import build, check, export, load, train
+    from treadle.api import build, check, evaluate, export, load, train
     from treadle.batch import Batch
     from treadle.data.stream import Rows, Stream
     from treadle.errors import InputError, RunFailed, SettingsError, TreadleError
@@ -32,7 +32,7 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that the command line starts without torch.
 _PUBLIC = {
-    "api": ("train", "load", "export", "check", "build"),
+    "api": ("train", "load", "evaluate", "export", "check", "build"),
     "inference.base": ("LoadedModel",),
     "errors": ("TreadleError", "InputError", "SettingsError", "RunFailed"),
     "settings.run": ("Settings",),

@@ -17,6 +17,7 @@ from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.parallel import launch
 from treadle.parallel.choose import check_job
 from treadle.recipes import registry
+from treadle.recipes.held_out import evaluate_run
 from treadle.recipes.loading import load_settings
 from treadle.run.exporting import check_export, write_export
 from treadle.run.finding import Which, find_model
@@ -138,6 +139,18 @@ def load(
     if recipe is not None and recipe.load is not None:
         return recipe.load(files, device)
     return LoadedDecoder(files, device)
+
+
+def evaluate(
+    run: str | Path,
+    *,
+    weights: Which | None = None,
+    loops: int | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+) -> dict[str, Any]:
+    """Evaluate a run's model on its own held-out data, with its own objective. For other data, `load` the model."""
+    return evaluate_run(run, weights, loops, device, trust_remote_code)
 
 
 def export(

@@ -1,0 +1,87 @@
+"""Evaluating a run's weights on its own held-out data: the job is built again, and its first evaluation repeated."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from treadle.batch import Batch
+from treadle.errors import InputError, SettingsError
+from treadle.job import Job
+from treadle.models.folder import LoadOptions, ModelFiles
+from treadle.objectives.tags import summarize_sets
+from treadle.parallel.layout import Layout
+from treadle.recipes import registry
+from treadle.recipes.loading import load_settings
+from treadle.run.config_file import CONFIG
+from treadle.run.finding import Which, find_model
+from treadle.run.record import RECORD, definition, differences, read_record
+from treadle.settings.layout import LayoutSettings
+
+
+def evaluate_run(
+    name: str | Path, weights: Which | None, loops: int | None, device: str | None, trust_remote_code: bool
+) -> dict[str, Any]:
+    """`name` is a run folder, its model/ or one of its checkpoints."""
+    run = run_of(name)
+    if run is None:
+        raise SettingsError(f"{name} is not part of a run folder, so it has no held-out data. Give some with --data.")
+    files = find_model(name, LoadOptions(trust_remote_code=trust_remote_code), weights)
+    job = _build_again(run, device, trust_remote_code)
+    if not job.evaluations:
+        raise SettingsError(f"{run} held no data out. Give some with --data.")
+    if loops is not None and not job.model.looped:
+        raise SettingsError("--loops is for looped models, and this is not one. Leave it out.")
+    return _evaluate(job, files, loops)
+
+
+def run_of(name: str | Path) -> Path | None:
+    """The run folder that a model belongs to, if any."""
+    path = Path(name).expanduser().absolute()
+    candidates = [path]
+    if path.name == "model":
+        candidates.append(path.parent)
+    if path.parent.name == "checkpoints":
+        candidates.append(path.parent.parent)
+    for folder in candidates:
+        if (folder / RECORD).is_file():
+            return folder
+    return None
+
+
+def _build_again(run: Path, device: str | None, trust_remote_code: bool) -> Job:
+    """The run's job, for one process. It is refused unless it is still the job that was trained."""
+    record = read_record(run / RECORD)
+    try:
+        settings = load_settings(run / CONFIG, {"device": device, "trust_remote_code": trust_remote_code})
+        settings = replace(settings, ranks=1, layout=LayoutSettings(), micro_rows=None)
+        if not registry.recipe_of(settings).needs_data and "data" not in record.get("given", ()):
+            settings = replace(settings, data=())  # the recipe brings its own, and the cache may have been cleared
+        job = registry.build(settings)
+    except InputError as error:
+        raise InputError(
+            f"The held-out data of {run} cannot be rebuilt: {error}\n"
+            f"If a file has moved, correct its path in {run / CONFIG}. To evaluate on other data, give --data."
+        ) from error
+    changes = differences(record["definition"], definition(job))
+    if changes:
+        listed = "\n".join(changes)
+        raise InputError(
+            f"The held-out data of {run} cannot be rebuilt, because the run was trained with other inputs:\n{listed}\n"
+            "Restore them, or give the data to evaluate on with --data."
+        )
+    return job
+
+
+def _evaluate(job: Job, files: ModelFiles, loops: int | None) -> dict[str, Any]:
+    evaluation = job.evaluations[0]
+    step = files.inference_defaults.get("step", job.steps)
+
+    def adjust(batch: Batch) -> Batch:
+        if evaluation.adjust is not None:
+            batch = evaluation.adjust(batch, step)
+        return batch if loops is None else replace(batch, loops=loops)
+
+    layout = Layout(job.settings, job.model, job.objective, training=False)
+    layout.allocate(job.weights | files.weights)
+    sums = {name: layout.measure(rows, adjust) for name, rows in evaluation.sets.items()}
+    return summarize_sets(job.objective, sums, evaluation.tags)
