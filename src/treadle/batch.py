@@ -95,7 +95,7 @@ class Batch:
     def to(self, device: torch.device) -> Batch:
         if device == self.tokens.device:
             return self
-        return self._map_all(lambda values: values.to(device, non_blocking=True))
+        return self._map_all(lambda values: _moved(values, device))
 
     def pinned(self) -> Batch:
         return self._map_all(Tensor.pin_memory)
@@ -103,6 +103,16 @@ class Batch:
     def blank(self) -> Batch:
         """The same shape, counting for nothing: what a rank runs when it has no rows but must join in."""
         return replace(self, weights=torch.zeros_like(self.weights), documents=torch.full_like(self.documents, PADDING))
+
+    def filled_up(self, rows: int) -> Batch:
+        """With blank rows after its own, so that it has this many."""
+        if len(self) >= rows:
+            return self
+        numbers = torch.arange(rows)
+        filled = self[numbers.clamp(max=len(self) - 1)]
+        is_blank = (numbers >= len(self))[:, None]
+        weights = filled.weights.masked_fill(is_blank, 0)
+        return replace(filled, weights=weights, documents=filled.documents.masked_fill(is_blank, PADDING))
 
     def trimmed(self) -> Batch:
         """Without the last slots, where every row has only padding."""
@@ -135,3 +145,19 @@ class Batch:
         if self.prefix is None or self.prefix_rows is None:
             return self._map(change)
         return replace(self._map(change), prefix=self.prefix._map_all(change), prefix_rows=change(self.prefix_rows))
+
+
+def host_copy(values: Tensor) -> Tensor | None:
+    """A batch's tensor as the host has it, to be read without waiting for the device. None if the host has none."""
+    if values.is_cpu:
+        return values
+    changed_in_place = not values.is_inference() and values._version > 0
+    return None if changed_in_place else getattr(values, "_host_copy", None)
+
+
+def _moved(values: Tensor, device: torch.device) -> Tensor:
+    # Only pinned memory is kept alive until the copy is done. From other memory, MPS would read freed values.
+    moved = values.to(device, non_blocking=values.is_pinned())
+    if values.is_cpu and not moved.is_cpu:
+        vars(moved)["_host_copy"] = values
+    return moved

@@ -5,44 +5,95 @@ import gc
 import os
 import platform
 import sys
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
 
-from treadle.errors import SettingsError
+from treadle.errors import RunFailed, SettingsError
 from treadle.ops.cpu.heap import keep_freed_memory
 
 PEAK_FLOPS = {"H100 80GB HBM3": 989.5e12, "H100 SXM": 989.5e12, "H200": 989.5e12, "A100": 312e12}
 """Dense bf16 peaks by a part of the device's name. The PCIe and NVL cards are slower, so they are unknown."""
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def choose(name: str | None = None) -> torch.device:
-    """This rank's device of the named kind, or of the fastest kind present, set up for use."""
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+class Card(NamedTuple):
+    """What the choice of kernels needs to know of a CUDA device."""
+
+    generation: int
+    """The major compute capability: 7 for a T4, 8 for an A100 or a 4090, 9 for an H100."""
+    shared_memory: int
+    """The bytes that one kernel may ask for."""
+    has_flash: bool = True
+    """PyTorch's builds for Windows have no flash attention."""
+
+
+def card(device: torch.device) -> Card | None:
+    if device.type != "cuda":
+        return None
+    properties = torch.cuda.get_device_properties(device)
+    shared_memory = getattr(properties, "shared_memory_per_block_optin", 0)  # ROCm does not report it
+    return Card(properties.major, shared_memory, torch.backends.cuda.is_flash_attention_available())
+
+
+def find(name: str | None = None, local_ranks: int = 1) -> torch.device:
+    """This rank's device of the named kind, by default a GPU if there is one. It opens nothing, so launchers may ask.
+
+    A Mac's GPU is used only if it is named: the CPU has faster paths for small models, and MPS has never been tested.
+    """
+    present = {"cuda": torch.cuda.is_available(), "cpu": True, "mps": torch.backends.mps.is_available()}
     available = [kind for kind, is_present in present.items() if is_present]
     name = name or available[0]
     if name not in available:
         raise SettingsError(f"--device {name} is not available here. Choose one of: {', '.join(available)}.")
-    if name == "cuda":
-        index = int(os.environ.get("LOCAL_RANK", 0))
-        if index >= torch.cuda.device_count():
-            raise SettingsError(f"There are more local ranks than GPUs. Use --ranks {torch.cuda.device_count()}.")
-        torch.cuda.set_device(index)
-        return torch.device("cuda", index)
-    if name == "cpu":
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", local_ranks))
+    if name == "mps" and local_ranks > 1:
+        raise SettingsError("Several ranks cannot share a Mac's GPU. Leave out --ranks, or use --device cpu.")
+    if name != "cuda":
+        return torch.device(name)
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    gpus = torch.cuda.device_count()
+    if max(local_ranks, index + 1) > gpus:
+        raise SettingsError(
+            f"There are more ranks on this machine than GPUs, of which it has {gpus}. "
+            f"Use --ranks {gpus}, or run the ranks on the CPU with --device cpu."
+        )
+    return torch.device("cuda", index)
+
+
+def choose(name: str | None = None) -> torch.device:
+    """The device that `find` gives, set up for use."""
+    device = find(name)
+    enter(device)
+    if device.type == "cpu":
         keep_freed_memory()
-    return torch.device(name)
+    return device
+
+
+def enter(device: torch.device) -> None:
+    """Make it this thread's device. A new thread would otherwise open a context on the first GPU, from every rank."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
 
 
 def compute_dtype(device: torch.device, precision: str | None = None) -> torch.dtype:
-    """Without a `precision`, bf16 where the hardware has it."""
-    if precision is None:
-        use_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        use_bf16 = precision == "bf16"
-    return torch.bfloat16 if use_bf16 else torch.float32
+    """Without a `precision`, the half precision that a GPU's tensor cores have, and otherwise fp32."""
+    if precision is not None:
+        return DTYPES[precision]
+    gpu = card(device)
+    if gpu is None or gpu.generation < 7:
+        return torch.float32
+    return torch.float16 if gpu.generation == 7 else torch.bfloat16
+
+
+def check_precision(device: torch.device, precision: str | None) -> None:
+    gpu = card(device)
+    if precision == "bf16" and gpu is not None and gpu.generation < 8:
+        raise SettingsError("This GPU has no bf16 arithmetic. Leave out --precision, or choose fp16 or fp32.")
 
 
 def autocast(device: torch.device, precision: str | None = None) -> AbstractContextManager:
@@ -63,6 +114,33 @@ def compiling_pays(device: torch.device) -> bool:
 
 def pins_memory(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def send(values: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy from the host without waiting for the work that the device has queued."""
+    if pins_memory(device):
+        return values.pin_memory().to(device, non_blocking=True)
+    return values.to(device)
+
+
+def keeps_attention_weights(device: torch.device) -> bool:
+    """MPS has no fused attention to train with, so it stores each head's [T, T] weights for the backward pass."""
+    return device.type == "mps"
+
+
+class OutOfMemory(RunFailed):
+    """The device's memory ran out. The message names the flags that help."""
+
+
+@contextmanager
+def explaining_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        # MPS and NCCL raise no error of a kind of its own.
+        if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+            raise
+        raise OutOfMemory(f"The device ran out of memory. {advice}") from error
 
 
 def collective_backend(device: torch.device) -> str:
@@ -93,6 +171,8 @@ def total_memory(device: torch.device, local_ranks: int = 1) -> int:
     """Bytes that a rank can count on. Never the free memory, which would make a run depend on its neighbours."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
     total = psutil.virtual_memory().total
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists():

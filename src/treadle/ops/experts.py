@@ -1,12 +1,15 @@
 """Sending tokens through their experts. N tokens, D width, E experts of inner width I, K choices, R = N * K rows."""
 
 from contextlib import nullcontext
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.ops import device as devices
+from treadle.ops import kernels
 from treadle.ops.cpu.gradients import Gradients
 from treadle.ops.cpu.heap import fresh
 from treadle.ops.layers import at_least_fp32, collector_of, product_dtype
@@ -23,19 +26,55 @@ def run_experts(x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Te
     x [N, D]; choices, scores [N, K]; gate, up [E, I, D]; down [E, D, I] -> [N, D].
     """
     x = x.to(product_dtype(x))
-    if slow() or not _has_grouped_product(x, gate):
+    if slow():
         return _one_by_one(x, choices, scores, gate, up, down)
-    if torch.compiler.is_compiling() and x.is_cpu:  # the compiler knows only an accelerator's grouped product
+    if torch.compiler.is_compiling() and _cuts_rows(x):  # their number depends on the data
         return torch.compiler.disable(_grouped)(x, choices, scores, gate, up, down)
     return _grouped(x, choices, scores, gate, up, down)
 
 
+def _cuts_rows(x: Tensor) -> bool:
+    return not devices.is_accelerator(x.device)
+
+
 def _has_grouped_product(x: Tensor, stack: Tensor) -> bool:
-    if x.is_mps:
+    if kernels.current().experts != "grouped" or x.is_mps:
         return False
-    has_kernel = x.dtype == torch.bfloat16 or (x.dtype == torch.float32 and x.is_cpu)
+    has_kernel = x.dtype == torch.bfloat16 or (x.dtype == torch.float32 and _cuts_rows(x))
     aligned = all(size * x.element_size() % 16 == 0 for size in stack.shape[1:])  # the kernel wants 16-byte strides
     return has_kernel and aligned
+
+
+def _product_by_expert(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """A grouped product as a loop, with `ends` on the host."""
+    spans = [slice(start, stop) for start, stop in pairwise([0, *ends.tolist()])]
+    result = _empty_product(a, b, ends)
+    for expert, rows in enumerate(spans):
+        if b.ndim == 3:
+            torch.mm(a[rows], b[expert], out=result[rows])
+        else:
+            torch.mm(a[:, rows], b[rows], out=result[expert])
+    return result
+
+
+def _empty_product(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    if b.ndim == 3:
+        return a.new_empty(a.shape[0], b.shape[-1])
+    return a.new_empty(ends.shape[0], a.shape[0], b.shape[-1])
+
+
+# As one operator, the loop leaves a compiled block whole.
+_product_operator = torch.library.custom_op("treadle::product_by_expert", _product_by_expert, mutates_args=())
+_product_operator.register_fake(_empty_product)
+
+
+@torch.library.custom_op("treadle::rows_again", mutates_args=())
+def _rows_again(x: Tensor, tokens: Tensor, grad: Tensor) -> Tensor:
+    """x[tokens] in a backward pass. Unless it seemed to need `grad`, the compiler would store the forward pass's."""
+    return x.index_select(0, tokens)
+
+
+_rows_again.register_fake(lambda x, tokens, grad: x.new_empty(tokens.shape[0], x.shape[1]))
 
 
 def _one_by_one(x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
@@ -53,6 +92,8 @@ def _one_by_one(x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Te
 def _grouped(x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     with profile_range("experts/dispatch"):
         sorting = _sort_by_expert(choices, len(gate))
+    if not _has_grouped_product(x, gate):  # the layer's one wait for the device, which serves all nine of its products
+        sorting = sorting._replace(ends=sorting.ends.cpu().long())
     # The three gradients are added directly either all or not at all.
     gradients = None
     if gate.requires_grad == up.requires_grad == down.requires_grad:
@@ -76,25 +117,33 @@ class _Sorting(NamedTuple):
     places: Tensor
     """[N * K] each choice's row."""
     ends: Tensor
-    """[E] where each expert's rows end."""
+    """[E] where each expert's rows end: in int32 for the grouped kernel, or in int64 on the host for a loop."""
 
     def rows(self, x: Tensor) -> Tensor:
         """[N, m] -> [R, m]"""
+        if not _cuts_rows(x):
+            return x.index_select(0, self.tokens)
         return torch.index_select(x, 0, self.tokens, out=fresh(len(self.tokens), x.shape[1], like=x))
 
     def product(self, a: Tensor, b: Tensor) -> Tensor:
         """[R, m] by [E, m, n] -> [R, n], each row by its expert's matrix; or [m, R] by [R, n] -> [E, m, n]."""
-        if not len(self.order):
-            if b.ndim == 3:
-                return a.new_zeros(len(a), b.shape[-1])
-            return a.new_zeros(len(self.ends), len(a), b.shape[-1])
-        # Cast at each use, as a bf16 copy of the experts would otherwise be kept for each microbatch in flight.
-        return F.grouped_mm(a, b.to(a.dtype), offs=self.ends)
+        if self.order.shape[0] == 0:
+            return _empty_product(a, b, self.ends).zero_()
+        b = b.to(a.dtype)
+        if self.ends.dtype == torch.int64:
+            loop = _product_operator if torch.compiler.is_compiling() else _product_by_expert
+            return loop(a, b, self.ends)
+        return F.grouped_mm(a, b, offs=self.ends)
 
     def gradient(self, gradients: Gradients | None, stack: Tensor, d_outputs: Tensor, inputs: Tensor) -> Tensor | None:
         """[R, m] and [R, n] -> the stack's gradient [E, m, n]; or None, having added it to its sum in `gradients`."""
         if gradients is None:
-            return self.product(d_outputs.T, inputs)
+            gradient = self.product(d_outputs.T, inputs)
+            if self.ends.dtype == torch.int64 or _cuts_rows(inputs):
+                return gradient
+            # On a B200 the kernel is reported to leave the result of an expert without tokens unwritten.
+            has_tokens = self.ends > F.pad(self.ends[:-1], (1, 0))
+            return gradient.masked_fill_(~has_tokens[:, None, None], 0)
         if stack in gradients.sums:
             beta = 1
         else:
@@ -110,13 +159,13 @@ class _Sorting(NamedTuple):
 
     def by_choice(self, rows: Tensor) -> Tensor:
         """[R, m] -> [N, K, m], with zeros for NONE."""
-        if rows.is_cpu:  # put back the rows that were cut off
+        if _cuts_rows(rows):  # put back the rows that were cut off
             rows = F.pad(rows, (0, 0, 0, len(self.places) - len(rows)))
         return torch.where(self.chosen[..., None], rows[self.places.view_as(self.chosen)], 0)
 
     def by_token(self, rows: Tensor) -> Tensor:
         """[R, m] -> [N, m], the sum of each token's rows. It gathers, as a scatter would add in no fixed order."""
-        if not rows.is_cpu:
+        if not _cuts_rows(rows):
             return self.by_choice(rows).sum(1, dtype=rows.dtype)  # autocast would widen it
         counts = self.chosen.sum(1)
         offsets = counts.cumsum(0) - counts
@@ -128,8 +177,8 @@ def _sort_by_expert(choices: Tensor, experts: int) -> _Sorting:
     chosen = choices != NONE
     sorted_choices, order = choices.where(chosen, experts).flatten().sort(stable=True)
     ends = torch.searchsorted(sorted_choices, torch.arange(experts, device=device), right=True, out_int32=True)
-    places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=device))  # the inverse order
-    if choices.is_cpu:
+    places = torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=device))  # its inverse
+    if _cuts_rows(choices):
         order = order[: int(ends[-1])]
     tokens = order // choices.shape[1]
     return _Sorting(chosen, order, tokens, places, ends)
@@ -154,6 +203,7 @@ class _Grouped(torch.autograd.Function):
     ) -> Tensor:
         sorting = _Sorting(*indices)
         ctx.gradients = gradients
+        ctx.compiled = torch.compiler.is_compiling()
         # The sums are looked up by the parameters themselves, which saved tensors need not be.
         ctx.stacks = (None, None, None) if gradients is None else (gate, up, down)
         with profile_range("experts/dispatch"):
@@ -196,7 +246,7 @@ class _Grouped(torch.autograd.Function):
         d_x = sorting.by_token(sorting.product(d_gates, gate))
         d_x.add_(sorting.by_token(sorting.product(d_ups, up)))
         if experts_train:
-            rows = sorting.rows(x)
+            rows = _rows_again(x, sorting.tokens, grad) if ctx.compiled else sorting.rows(x)
             d_gate = sorting.gradient(ctx.gradients, gate_stack, d_gates, rows)
             d_up = sorting.gradient(ctx.gradients, up_stack, d_ups, rows)
         d_indices = [None] * len(indices)

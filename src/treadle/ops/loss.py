@@ -1,16 +1,24 @@
 """Cross-entropy through the output head, a chunk of tokens at a time. N tokens, D width, V vocabulary."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from treadle.batch import host_copy
+from treadle.ops import device as devices
+from treadle.ops import kernels
 from treadle.ops.cpu.gradients import Gradients
 from treadle.ops.cpu.heap import fresh
 from treadle.ops.layers import at_least_fp32, by_hand, collector_of, product_dtype
 from treadle.ops.twins import slow
+
+TARGET_MULTIPLE = 128
+"""An accelerator rounds its number of targets up to a multiple of this, which suits its kernels and its allocator."""
 
 
 class Head(NamedTuple):
@@ -31,13 +39,29 @@ class Head(NamedTuple):
 def at_targets(weights: Tensor, *per_slot: Tensor) -> tuple[Tensor, ...]:
     """The loss weights and the other tensors, flattened from [B, T, ...] to [N, ...].
 
-    A CPU leaves out the slots of weight 0. An accelerator keeps them, as the host would have to wait for their number.
+    Slots of weight 0 are left out, though an accelerator keeps a few. So the caller must still apply the weights.
     """
     flat = tuple(values.flatten(0, 1) for values in (weights, *per_slot))
-    if weights.device.type != "cpu" or slow() or bool(weights.all()):
+    kept = target_slots(weights)
+    if kept is None:
         return flat
-    kept = flat[0].nonzero()[:, 0]
     return tuple(values.index_select(0, kept) for values in flat)
+
+
+def target_slots(weights: Tensor) -> Tensor | None:
+    """The flat slots to compute, or None for all. They are found on the host, which so never waits for the device."""
+    on_host = host_copy(weights)
+    if on_host is None or slow():
+        return None
+    is_target = on_host.flatten() != 0
+    slots = is_target.nonzero()[:, 0]
+    if devices.is_accelerator(weights.device):
+        count = max(1, math.ceil(len(slots) / TARGET_MULTIPLE)) * TARGET_MULTIPLE
+        others = (~is_target).nonzero()[:, 0]
+        slots = torch.cat([slots, others])[:count]
+    if len(slots) == len(is_target):
+        return None
+    return devices.send(slots, weights.device)
 
 
 def cross_entropy(
@@ -45,19 +69,43 @@ def cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """Weighted sums over hidden [B, T, D] of the cross-entropy and of z_weight * logsumexp^2.
 
-    The gradient of both flows through the first, so the caller must give them one divisor. The `slow()` branch is the
+    The gradient of both flows through the first, so the caller must give them one divisor. `_plain_loss` is the
     definition; training runs `_ChunkedLoss`, whose gradient is derived by hand. A change to the loss needs both.
     """
     weights, hidden, targets = at_targets(weights, hidden, targets)
-    if slow():
-        logits = head.logits(hidden)
-        z_loss = z_weight * (weights * logits.logsumexp(-1).square()).sum()
-        total = (weights * F.cross_entropy(logits, targets, reduction="none")).sum() + z_loss
+    if slow() or len(hidden) == 0:
+        total, z_loss = _plain_loss(hidden, head, targets, weights, z_weight)
+    elif product_dtype(hidden) == torch.float16:
+        total, z_loss = _recomputed_loss(hidden, head, targets, weights, z_weight)
     else:
         training = torch.is_grad_enabled()  # asked here, as it is always off inside a Function
         gradients = collector_of(head.weight)
         total, z_loss = _ChunkedLoss.apply(hidden, *head, targets, weights, z_weight, training, gradients)
     return total - z_loss.detach(), z_loss.detach()
+
+
+def _plain_loss(hidden: Tensor, head: Head, targets: Tensor, weights: Tensor, z_weight: float) -> tuple[Tensor, Tensor]:
+    """The whole loss, and the part of it that is the z-loss."""
+    logits = head.logits(hidden)
+    z_loss = z_weight * (weights * logits.logsumexp(-1).square()).sum()
+    return (weights * F.cross_entropy(logits, targets, reduction="none")).sum() + z_loss, z_loss
+
+
+_compiled_plain_loss = kernels.compiled(_plain_loss)
+
+
+def _recomputed_loss(
+    hidden: Tensor, head: Head, targets: Tensor, weights: Tensor, z_weight: float
+) -> tuple[Tensor, Tensor]:
+    """For fp16, whose gradients are in range only once the loss scale has reached them, in the backward pass."""
+    size = chunk_size(hidden, head)
+    parts = []
+    for x, target, weight in zip(hidden.split(size), targets.split(size), weights.split(size), strict=True):
+        kernels.rows_vary(x, target, weight)
+        sums = checkpoint(_compiled_plain_loss, x, head, target, weight, z_weight, use_reentrant=False)
+        parts.append(torch.stack(sums))
+    total, z_loss = torch.stack(parts).sum(0)
+    return total, z_loss
 
 
 @torch.no_grad()
@@ -73,10 +121,14 @@ def log_probabilities(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
-def chunks(hidden: Tensor, head: Head) -> Iterator[slice]:
+def chunk_size(hidden: Tensor, head: Head) -> int:
     """Few enough tokens that their logits stay in a CPU's cache, yet enough to repay reading the head."""
-    max_logits = 2**21 if hidden.device.type == "cpu" else 2**28
-    size = max(256, max_logits // len(head.weight))
+    max_logits = 2**28 if devices.is_accelerator(hidden.device) else 2**21
+    return max(256, max_logits // len(head.weight))
+
+
+def chunks(hidden: Tensor, head: Head) -> Iterator[slice]:
+    size = chunk_size(hidden, head)
     return (slice(start, start + size) for start in range(0, len(hidden), size))
 
 
@@ -84,6 +136,65 @@ def _logits(head: Head, x: Tensor) -> Tensor:
     if not by_hand(x) or head.bias is not None or head.cap is not None:
         return head.logits(x)
     return torch.mm(x, head.weight.T, out=fresh(len(x), len(head.weight), like=x))
+
+
+class _Chunk(NamedTuple):
+    logsumexp: Tensor
+    """[n, 1]"""
+    target_logit: Tensor
+    """[n, 1]"""
+    grad_logits: Tensor | None
+    """[n, V] in the dtype of the products: weight * (probs * (1 + 2 * z_weight * logsumexp) - one_hot(target))."""
+
+
+def _chunk_in_place(x: Tensor, head: Head, target: Tensor, weight: Tensor, z_weight: float, training: bool) -> _Chunk:
+    """Without a compiler, each operator is a pass over the logits. They share one array."""
+    logits = _logits(head, x)
+    # The softmax overwrites the logits, so whatever else needs them comes first.
+    cap_slope = None if head.cap is None else 1 - (logits / head.cap).square()
+    max_logit = logits.amax(-1, keepdim=True)
+    target_logit = logits.gather(1, target)
+    probs = torch.softmax(logits, -1, out=logits)
+    # From the likeliest token, whose probability cannot underflow.
+    logsumexp = max_logit - probs.amax(-1, keepdim=True).log()
+    if not training:
+        return _Chunk(logsumexp, target_logit, None)
+    grad_logits = probs.mul_(weight * (1 + 2 * z_weight * logsumexp))
+    grad_logits.scatter_add_(1, target, -weight.to(logits.dtype))
+    if cap_slope is not None:
+        grad_logits.mul_(cap_slope)
+    return _Chunk(logsumexp, target_logit, grad_logits.to(x.dtype))
+
+
+def _chunk_fused(x: Tensor, head: Head, target: Tensor, weight: Tensor, z_weight: float, training: bool) -> _Chunk:
+    products = F.linear(x, head.weight, head.bias)
+    kernels.rows_vary(products, target, weight)
+    return _Chunk(*_compiled_softmax_gradient(products, head.cap, target, weight, z_weight))
+
+
+def softmax_gradient(
+    products: Tensor, cap: float | None, target: Tensor, weight: Tensor, z_weight: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The fields of a `_Chunk`. It compiles to one kernel, which reads the logits twice and writes their gradient."""
+
+    def capped(values: Tensor) -> Tensor:
+        values = at_least_fp32(values)
+        return values if cap is None else cap * torch.tanh(values / cap)
+
+    logits = capped(products)
+    # Spelled out, the compiler finds the maximum and the sum in one pass. `logsumexp` would take two.
+    max_logit = logits.amax(-1, keepdim=True)
+    exps = (logits - max_logit).exp()
+    total = exps.sum(-1, keepdim=True)
+    logsumexp = max_logit + total.log()
+    is_target = torch.arange(logits.shape[1], device=logits.device) == target
+    grad_logits = weight * (exps * ((1 + 2 * z_weight * logsumexp) / total) - is_target.to(logits.dtype))
+    if cap is not None:
+        grad_logits = grad_logits * (1 - (logits / cap).square())
+    return logsumexp, capped(products.gather(1, target)), grad_logits.to(products.dtype)
+
+
+_compiled_softmax_gradient = kernels.compiled(softmax_gradient)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -104,39 +215,31 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         dtype = product_dtype(head_weight)
         head = Head(head_weight.to(dtype), None if bias is None else bias.to(dtype), cap)
+        sum_dtype = torch.promote_types(dtype, torch.float32)
         grad_hidden = grad_weight = grad_bias = None
         if training and ctx.needs_input_grad[0]:
-            grad_hidden = torch.zeros_like(hidden)
+            grad_hidden = torch.empty_like(hidden)
         if training and ctx.needs_input_grad[1]:
-            grad_weight = torch.zeros_like(head_weight)
+            grad_weight = torch.zeros_like(head_weight, dtype=sum_dtype)
         if training and bias is not None and ctx.needs_input_grad[2]:
-            grad_bias = torch.zeros_like(bias)
+            grad_bias = torch.zeros_like(bias, dtype=sum_dtype)
 
-        loss, z_loss = at_least_fp32(hidden.new_zeros(2)).unbind()
-        for rows in chunks(hidden, head):
+        run_chunk = _chunk_in_place
+        size = chunk_size(hidden, head)
+        if training and kernels.current().compile and devices.is_accelerator(hidden.device):
+            run_chunk = _chunk_fused
+            size *= 2  # no logits are stored in fp32, so this takes the same memory
+
+        loss, z_loss = hidden.new_zeros(2, dtype=sum_dtype).unbind()
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
             x = hidden[rows].to(dtype)  # [n, D]
-            target = targets[rows, None]  # [n, 1]
-            loss_weight = loss_weights[rows, None]  # [n, 1]
-            logits = _logits(head, x)  # [n, V]
-
-            # The softmax overwrites the logits, so whatever else needs them comes first.
-            cap_slope = None if cap is None else 1 - (logits / cap).square()
-            max_logit = logits.amax(-1, keepdim=True)
-            target_logit = logits.gather(1, target)
-            probs = torch.softmax(logits, -1, out=logits)
-            # From the likeliest token, whose probability cannot underflow.
-            logsumexp = max_logit - probs.amax(-1, keepdim=True).log()
-            z_loss = z_loss + z_weight * (loss_weight * logsumexp.square()).sum()
-            loss = loss + (loss_weight * (logsumexp - target_logit)).sum()
-            if not training:
+            weight = loss_weights[rows, None]  # [n, 1]
+            logsumexp, target_logit, grad_logits = run_chunk(x, head, targets[rows, None], weight, z_weight, training)
+            z_loss = z_loss + z_weight * (weight * logsumexp.square()).sum()
+            loss = loss + (weight * (logsumexp - target_logit)).sum()
+            if grad_logits is None:
                 continue
-
-            # loss_weight * (probs * (1 + 2 * z_weight * logsumexp) - one_hot(target))
-            grad_logits = probs.mul_(loss_weight * (1 + 2 * z_weight * logsumexp))
-            grad_logits.scatter_add_(1, target, -loss_weight.to(logits.dtype))
-            if cap_slope is not None:
-                grad_logits.mul_(cap_slope)
-            grad_logits = grad_logits.to(dtype)
 
             if grad_hidden is not None:
                 grad_hidden[rows] = grad_logits @ head.weight
@@ -147,7 +250,7 @@ class _ChunkedLoss(torch.autograd.Function):
                     grad_weight += grad_logits.T @ x
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)
-            del logits, probs, grad_logits  # so that the next chunk can reuse the memory
+            del grad_logits  # so that the next chunk can reuse the memory
 
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         ctx.gradients = gradients
