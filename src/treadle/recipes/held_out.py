@@ -81,7 +81,7 @@ def _evaluate(job: Job, files: ModelFiles, loops: int | None) -> dict[str, Any]:
             batch = evaluation.adjust(batch, step)
         return batch if loops is None else replace(batch, loops=loops)
 
-    layout = Layout(job.settings, job.model, job.objective, training=False)
-    layout.allocate(job.weights | files.weights)
+    layout = Layout(job.settings, files.model, job.objective, training=False)
+    layout.allocate(files.weights)
     sums = {name: layout.measure(rows, adjust) for name, rows in evaluation.sets.items()}
     return summarize_sets(job.objective, sums, evaluation.tags)

@@ -1,34 +1,59 @@
-"""Results that are slow to make, kept in the user's cache under a hash of all that they depend on."""
+"""Results that are slow to make, kept in the user's cache under a hash of all that they depend on.
 
-import hashlib
-import json
+An entry is a folder. It lists its files with their hashes, and is made again if one of them is missing or differs.
+"""
+
+import os
 from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
 
-from treadle.errors import InputError
-from treadle.storage.files import cache_folder, replacing
+from treadle.errors import InputError, notice
+from treadle.storage.files import cache_folder, read_json, replacing, write_json
+from treadle.storage.fingerprints import digest, file_digest
 
+__all__ = ["cached", "digest"]
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
+CONTENTS = ".contents.json"
 
 
 def cached(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
     """The folder for `key`, filled on first use. Of several processes one fills it, and the others wait."""
     folder = cache_folder() / kind / key[:32]
-    if folder.exists():
+    if _is_sound(folder):
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if not folder.exists():
-                with replacing(folder) as scratch:
-                    scratch.mkdir()
-                    fill(scratch)
+            if _is_sound(folder):
+                return folder
+            if (folder / CONTENTS).exists():
+                notice(f"The cache at {folder} is damaged, so it is filled again.")
+            with replacing(folder) as scratch:
+                scratch.mkdir()
+                fill(scratch)
+                _list_contents(scratch)
     except OSError as error:
         raise InputError(
             f"Cannot fill the cache at {folder}: {error}. Free some space, or set TREADLE_CACHE to another folder."
         ) from error
     return folder
+
+
+def _is_sound(folder: Path) -> bool:
+    try:
+        hashes = read_json(folder / CONTENTS)["files"]
+        return all(file_digest(folder / name) == sha256 for name, sha256 in hashes.items())
+    except (InputError, OSError, KeyError):
+        return False
+
+
+def _list_contents(folder: Path) -> None:
+    hashes = {}
+    for path in folder.rglob("*"):
+        if path.is_file():
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())  # or a power cut could leave a hash remembered for bytes that are lost
+            hashes[path.relative_to(folder).as_posix()] = file_digest(path)
+    write_json(folder / CONTENTS, {"files": hashes})

@@ -10,11 +10,11 @@ import h5py
 import numpy as np
 import pytest
 
-from treadle.data.read import sources
 from treadle.data.read.records import ReadOptions, read_records
 from treadle.data.read.sources import Source, absolute, find_sources, fingerprint, local_copy, total_bytes
 from treadle.data.tokens.token_files import is_token_file, open_token_file, write_bin, write_hdf5
 from treadle.errors import InputError
+from treadle.storage import fingerprints
 
 IDS = np.random.default_rng(0).integers(0, 50_257, 1000)
 
@@ -153,7 +153,8 @@ def test_a_pattern_without_files_is_refused(pattern, message, corpus):
 
 @pytest.mark.parametrize("remember_above", [0, 1 << 20])
 def test_fault_20_one_changed_byte_changes_the_fingerprint(remember_above, tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "REMEMBER_ABOVE", remember_above)
+    monkeypatch.setattr(fingerprints, "REMEMBER_ABOVE", remember_above)
+    monkeypatch.setattr(fingerprints, "SETTLED_SECONDS", 0)
     a, b, copy = (str(tmp_path / name) for name in "abc")
     for path, text in [(a, "one"), (b, "two"), (copy, "one")]:
         (tmp_path / path).write_text(text)

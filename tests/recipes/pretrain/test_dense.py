@@ -36,7 +36,7 @@ def random_ids(count, seed=0):
 
 
 def span(ids, eos_id=None):
-    return Span.whole(Tokens(ids=np.asarray(ids), eos_id=eos_id, place="", content="", largest=(max(ids), "")))
+    return Span.whole(Tokens(ids=np.asarray(ids), eos_id=eos_id, place="", content="", key="", largest=(max(ids), "")))
 
 
 def first_step(built):

@@ -10,19 +10,18 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, BinaryIO
 
-from filelock import FileLock
-
 from treadle.errors import InputError, suggestion
-from treadle.storage.files import cache_folder, replacing, write_text
+from treadle.storage.cache import cached
+from treadle.storage.fingerprints import digest, file_digest
 from treadle.storage.remote import download, is_remote, remote_path, store_errors
 
 if TYPE_CHECKING:
     from upath import UPath
 
 COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
-REMEMBER_ABOVE = 256 << 20
-"""Bytes. A larger local file is hashed once, until it is next written to."""
 
+_SIGNATURE = re.compile(r"(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|token|sig|se|st)=[^&]*", re.IGNORECASE)
+"""The parts of a signed URL that change while its file does not."""
 _NAMED = re.compile(r"(\w[^=*?]*)=(.+)", re.DOTALL)
 _WILDCARD = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(
@@ -215,24 +214,18 @@ def fingerprint(files: Sequence[str]) -> str:
     return hashlib.sha256("\n".join(digests).encode()).hexdigest()[:32]
 
 
-def _digest(file: BinaryIO) -> str:
-    digest = hashlib.sha256()
-    while block := file.read(1 << 20):
-        digest.update(block)
-    return digest.hexdigest()
+def cache_key(files: Sequence[str]) -> str:
+    """For caching what is made of these files: their contents, and their suffixes, which decide how they are parsed."""
+    # A web server's ETag tells the versions of one address apart, and two addresses may have the same.
+    addresses = [_SIGNATURE.sub("", path) for path in files if is_remote(path) and path.startswith("http")]
+    return digest(fingerprint(files), [suffix(path) for path in files], addresses)
 
 
 def _local_digest(path: str) -> str:
-    with open_binary(path) as file:
-        status = os.fstat(file.fileno())
-        if status.st_size <= REMEMBER_ABOVE:
-            return _digest(file)
-        # A program can put the modification time back, but not the change time.
-        key = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        with _cache_entry("digests", "-".join(map(str, key))) as memo:
-            if not memo.exists():
-                write_text(memo, _digest(file))
-            return memo.read_text()
+    try:
+        return file_digest(Path(path))
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
 
 
 def _remote_digest(url: str) -> str:
@@ -242,24 +235,17 @@ def _remote_digest(url: str) -> str:
             if info.get(key):
                 return f"{info['size']}:{info[key]}"
         with path.open("rb") as file:
-            return _digest(file)
-
-
-@contextmanager
-def _cache_entry(folder: str, name: str) -> Iterator[Path]:
-    """A path in the cache that no other process is filling."""
-    path = cache_folder() / folder / name
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock"):
-        yield path
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def local_copy(path: str) -> Path:
     """The file itself, or a cached download of it."""
     if not is_remote(path):
         return Path(path)
-    with _cache_entry("downloads", fingerprint([path]) + suffix(path)) as copy:
-        if not copy.exists():
-            with _reading(path) as file, replacing(copy) as scratch:
-                download(file, scratch)
-        return copy
+    name = "download" + suffix(path)
+
+    def fill(folder: Path) -> None:
+        with _reading(path) as file:
+            download(file, folder / name)
+
+    return cached("downloads", cache_key([path]), fill) / name

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from treadle.data.read.records import ReadOptions, read_records
-from treadle.data.read.sources import Source, fingerprint, local_copy
+from treadle.data.read.sources import Source, cache_key, local_copy
 from treadle.data.tokens.store import prepared_folders, record_files
 from treadle.data.tokens.token_files import is_token_file, open_token_file
 from treadle.data.tokens.tokenizer import END_OF_TEXT, Tokenizer
@@ -145,7 +145,7 @@ def _learn(name: str, sources: Sequence[Source], options: ReadOptions, rules: To
         stride = max(1, sum(map(len, pieces)) // (CHARACTERS_PER_ID * int(size)))
         Tokenizer.learn(pieces[::stride], int(size), rules.specials, rules.lowercase).save(folder)
 
-    contents = [fingerprint(source.files) for source in texts]
+    contents = [cache_key(source.files) for source in texts]
     key = digest(2, contents, size, options, rules.holdout, rules.specials, rules.lowercase)
     tokenizer = Tokenizer.load(cached("tokenizers", key, learn_into))
     tokenizer.name = name

@@ -15,7 +15,7 @@ import numpy as np
 
 from treadle.data.documents import Extents
 from treadle.data.read.records import ReadOptions, Record, read_records
-from treadle.data.read.sources import Source, fingerprint, local_copy
+from treadle.data.read.sources import Source, cache_key, fingerprint, local_copy
 from treadle.data.tokens.encode import documents
 from treadle.data.tokens.token_files import is_token_file, open_token_file
 from treadle.data.tokens.tokenizer import Tokenizer
@@ -41,6 +41,8 @@ class Tokens:
     place: str
     content: str
     """A hash of the files that the ids came from."""
+    key: str
+    """For caching what is made of these ids. Unlike `content`, it also depends on the tokenizer and the parser."""
     largest: tuple[int, str]
     """The largest id, and where it is."""
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
@@ -86,6 +88,7 @@ class StoreWriter:
         """The largest id, the number of its file, and its line."""
         self.columns: dict[str, tuple[str, str]] = {}
         """By name, the type of a value, and whether "tokens" or "documents" have one each."""
+        self.list_lengths: dict[str, int] = {}
         self.notes: dict[str, Any] = {}
         self._folder = folder
         self._closing = closing
@@ -111,6 +114,12 @@ class StoreWriter:
             self.columns[name] = (_DOCUMENT_DTYPE, "documents")
             self._write(name, value.to_bytes(8, "little", signed=True))
 
+    def extend_list(self, name: str, values: Sequence[int]) -> None:
+        """A column of any length, for what is neither one value a token nor one a document."""
+        self.columns[name] = (_DOCUMENT_DTYPE, name)
+        self.list_lengths[name] = self.list_lengths.get(name, 0) + len(values)
+        self._write(name, np.array(values, _DOCUMENT_DTYPE).tobytes())
+
     def _write(self, name: str, data: bytes) -> None:
         if name not in self._outputs:
             self._outputs[name] = self._closing.enter_context((self._folder / f"{name}.bin").open("wb"))
@@ -132,6 +141,7 @@ def writing_store(folder: Path, files: Sequence[str], tokenizer: Tokenizer | Non
         "documents": writer.document_count,
         "largest": writer.largest,
         "tokenizer": tokenizer.fingerprint if tokenizer else None,
+        **writer.list_lengths,
     }
     if writer.columns:
         manifest["columns"] = writer.columns
@@ -164,8 +174,8 @@ def cached_store(
     """The store that `write` makes of these files. `depends_on` is whatever else decides what it writes."""
     content = digest(fingerprint(files), options.columns, options.encoding)
     vocabulary = tokenizer.fingerprint if tokenizer else None
-    key = digest(FORMAT_VERSION, content, vocabulary, options, *depends_on)
-    return _open_store(cached("tokens", key, write), content, files)
+    key = digest(FORMAT_VERSION, cache_key(files), vocabulary, options, *depends_on)
+    return _open_store(cached("tokens", key, write), content, key, files)
 
 
 def prepared_folders(source: Source) -> list[Path]:
@@ -197,7 +207,7 @@ def open_source(source: Source, tokenizer: Tokenizer | None, options: ReadOption
     return parts
 
 
-def _open_store(folder: Path, content: str, files: Sequence[str] = ()) -> Tokens:
+def _open_store(folder: Path, content: str, key: str, files: Sequence[str] = ()) -> Tokens:
     """`files` are those that it was written from, if they are known."""
     manifest = read_json(folder / MANIFEST)
     check_format(manifest, FORMAT_VERSION, folder)
@@ -218,7 +228,9 @@ def _open_store(folder: Path, content: str, files: Sequence[str] = ()) -> Tokens
         place = str(folder)
         largest = (largest_id, place)
     notes = manifest.get("notes", {})
-    return Tokens(ids=ids, ends=ends, place=place, content=content, largest=largest, columns=columns, notes=notes)
+    return Tokens(
+        ids=ids, ends=ends, place=place, content=content, key=key, largest=largest, columns=columns, notes=notes
+    )
 
 
 def _map_column(folder: Path, name: str, dtype: str, count: int) -> np.ndarray:
@@ -232,13 +244,14 @@ def _open_prepared(folder: Path, tokenizer: Tokenizer | None) -> Tokens:
     made_with = read_json(folder / MANIFEST).get("tokenizer")
     if made_with and tokenizer is not None and made_with != tokenizer.fingerprint:
         raise InputError(f"{folder} was prepared with another tokenizer than {tokenizer.name}. Prepare it again.")
-    tokens = _open_store(folder, content="")  # first, because it tells what is missing
-    return replace(tokens, content=fingerprint([str(folder / "tokens.bin"), str(folder / "ends.bin")]))
+    tokens = _open_store(folder, content="", key="")  # first, because it tells what is missing
+    content = fingerprint([str(folder / "tokens.bin"), str(folder / "ends.bin")])
+    return replace(tokens, content=content, key=content)
 
 
 def _open_flat(path: str, tokenizer: Tokenizer | None) -> Tokens:
     file = open_token_file(str(local_copy(path)))
-    content = fingerprint([path])
+    key = cache_key([path])
 
     def scan(into: Path) -> None:
         largest = (-1, 0)
@@ -251,9 +264,9 @@ def _open_flat(path: str, tokenizer: Tokenizer | None) -> Tokens:
             largest = max(largest, (int(ids.max()), start + int(ids.argmax())))
         write_json(into / "scan.json", {"largest": largest})
 
-    largest_id, index = read_json(cached("scans", content, scan) / "scan.json")["largest"]
+    largest_id, index = read_json(cached("scans", key, scan) / "scan.json")["largest"]
     eos_id = file.eos_id
     if eos_id is None and tokenizer is not None:
         eos_id = tokenizer.eos_id
     largest = (largest_id, f"{path}, token {index}")
-    return Tokens(ids=file.tokens, eos_id=eos_id, place=path, content=content, largest=largest)
+    return Tokens(ids=file.tokens, eos_id=eos_id, place=path, content=fingerprint([path]), key=key, largest=largest)

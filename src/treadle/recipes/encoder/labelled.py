@@ -99,8 +99,7 @@ def _of_records(files: Sequence[str], tokenizer: Tokenizer, options: ReadOptions
                 writer.end_document(label=label, cut=was_cut, file=writer.file_numbers[record.path], line=record.line)
             writer.notes.update(labels=list(numbers), skipped=tally.skipped)
 
-    suffixes = [Path(file).suffixes for file in files]  # they decide how a file is parsed
-    store = cached_store(files, tokenizer, options, write, depends_on=(limit, suffixes))
+    store = cached_store(files, tokenizer, options, write, depends_on=(limit,))
 
     def place(index: int) -> str:
         return f"{files[store.columns['file'][index]]}, line {store.columns['line'][index]}"

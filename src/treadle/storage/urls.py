@@ -1,0 +1,69 @@
+"""Keeping the secrets of URLs, and Hub tokens, out of files and messages. Other text stays as it is."""
+
+import re
+from typing import Any
+
+BLANK = "***"
+
+_URL = re.compile(r"(?P<scheme>\b[a-z][a-z0-9+]{0,31}://)(?P<rest>[^\s\"<>]+)", re.IGNORECASE)
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}\b")
+_HOST = re.compile(r"(\[[^\]]*\]|[^:]*)(:\d*)?")
+_CLOSING_PUNCTUATION = ".,:;)'"
+_CONTAINER_SCHEMES = ("abfs://", "abfss://", "wasb://", "wasbs://")
+"""In Azure's URLs, what precedes the @ is a container."""
+_PUBLIC_PARAMETERS = {"dl", "download", "export", "format", "inline", "raw", "ref", "rev", "revision", "version"}
+"""Any other parameter of a query may be a credential."""
+
+
+def without_secrets(text: str) -> str:
+    """With the user, the password and the query's values of each URL blanked."""
+    return _HUB_TOKEN.sub(BLANK, _URL.sub(_blanked_url, text))
+
+
+def values_without_secrets(value: Any) -> Any:
+    """The same for each string in nested lists and dictionaries."""
+    if isinstance(value, str):
+        return without_secrets(value)
+    if isinstance(value, dict):
+        return {values_without_secrets(key): values_without_secrets(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [values_without_secrets(item) for item in value]
+    return value
+
+
+def has_blanks(text: str) -> bool:
+    """Whether it holds a URL that has lost a secret, and so can no longer be fetched."""
+    return any(BLANK in match["rest"] for match in _URL.finditer(text))
+
+
+def _blanked_url(match: re.Match[str]) -> str:
+    # urlsplit gives up on the very URLs that end up in messages, such as one with a "/" in its password.
+    scheme = match["scheme"]
+    rest = match["rest"].rstrip(_CLOSING_PUNCTUATION)
+    punctuation = match["rest"][len(rest) :]
+    if scheme.lower() not in _CONTAINER_SCHEMES:
+        rest = _without_user(rest)
+    address, mark, query = rest.partition("?")
+    is_wildcard = not scheme.lower().startswith("http") and "=" not in query
+    if query and not is_wildcard:
+        query = "&".join(map(_blanked_parameter, query.split("&")))
+    return f"{scheme}{address}{mark}{query}{punctuation}"
+
+
+def _without_user(rest: str) -> str:
+    authority = re.split("[/?#]", rest, maxsplit=1)[0]
+    if "@" in authority:
+        return BLANK + rest[authority.rindex("@") :]
+    password_ends_later = not _HOST.fullmatch(authority) and "@" in rest
+    if password_ends_later:
+        return BLANK + rest[rest.rindex("@") :]
+    return rest
+
+
+def _blanked_parameter(parameter: str) -> str:
+    name, _, value = parameter.partition("=")
+    if not parameter or name.lower() in _PUBLIC_PARAMETERS:
+        return parameter
+    if not value.strip("="):  # a bare token, perhaps with base64's padding
+        return BLANK
+    return f"{name}={BLANK}"
