@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -10,7 +11,8 @@ from treadle.batch import Batch
 from treadle.checks.checked_job import CheckedJob
 from treadle.checks.documents import documents, longest_document
 from treadle.checks.results import CheckResult, measured, skipped, worst_distance
-from treadle.generate import generate
+from treadle.generate.generator import Generator, Request
+from treadle.generate.rows import Prefix
 from treadle.models.base import Model
 from treadle.models.cache import Cache
 from treadle.settings.sampling import Sampling
@@ -72,22 +74,27 @@ def _cache(model: Model, batch: Batch) -> CheckResult:
     context_length = model.context_length or document.tokens.shape[1] + NEW_TOKENS
     count = min(NEW_TOKENS, context_length // 2)
     prompt = document.tokens[0, : context_length - count].tolist()
-    decoder = model
+    decoder: Any = model
+    prefix = None
     if document.prefix is not None:
-        if not hasattr(model, "after"):
+        if not hasattr(model, "read_context"):
             return skipped("cache", "this model cannot decode after a shared context")
-        decoder = model.after(document.prefix[document.prefix_rows].trimmed())  # type: ignore[operator]
+        context = document.prefix[document.prefix_rows].trimmed()
+        _, _, cache = decoder.read_context(context)
+        prefix = Prefix(context.tokens[0].tolist(), cache)
+        decoder = decoder.writer
 
     probe = Cache()
     decoder(Batch.of_documents([prompt[:2]]).to(device), probe)
-    if not probe.state:
+    if not probe.state and not probe.recurrent:
         return skipped("cache", "this model keeps nothing in a cache")
 
     cached_hidden = []
     sampling = Sampling(max_tokens=count, temperature=1.0, loops=batch.loops)
     with decoder.register_forward_hook(lambda _module, _inputs, output: cached_hidden.append(output.hidden[0, -1])):
-        new_tokens = list(generate(decoder, prompt, sampling))
+        [completion] = Generator(decoder, sampling, prefix=prefix).complete([Request(prompt)])
+    new_tokens = completion.ids
     whole = Batch.of_documents([prompt + new_tokens[:-1]], start=int(document.positions[0, 0])).to(device)
     whole = replace(whole, loops=batch.loops, prefix=document.prefix, prefix_rows=document.prefix_rows)
-    difference = worst_distance(torch.stack(cached_hidden), model(whole).hidden[0, -count:])
+    difference = worst_distance(torch.stack(cached_hidden[-count:]), model(whole).hidden[0, -count:])
     return measured("cache", difference, f"{count} tokens generated with the cache, and in one pass")

@@ -1,12 +1,12 @@
 """Talking to a decoder, through the template that it was trained with."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from treadle.data.chat.templates import Message
 from treadle.errors import InputError, notice
-from treadle.inference.decoder import LoadedDecoder
+from treadle.generate.generator import Request
+from treadle.inference.decoder import LoadedDecoder, pieces_of
 
 _MARKER = "zqz"
 """Text that no template would write by itself."""
@@ -31,12 +31,13 @@ class Conversation:
 
     def reply(self, text: str, **sampling: Any) -> Iterator[str]:
         """The answer to a user's message, piece by piece. Takes max_tokens, temperature, top_p, seed and loops."""
-        end_id = self.template.end_id
+        generator = self.loaded.generator(**sampling)
+        generator.stop_ids = {*generator.stop_ids, self.template.end_id}
         self.messages.append({"role": "user", "content": text})
-        ids = self.loaded.generate_ids(self._prompt(), **sampling)
+        request = Request(self._prompt())
         answer = {"role": "assistant", "content": ""}
         self.messages.append(answer)
-        for piece in self.loaded.as_text(itertools.takewhile(lambda token: token != end_id, ids)):
+        for piece in pieces_of(generator.stream(request)):
             answer["content"] += piece
             yield piece
 

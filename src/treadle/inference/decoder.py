@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers.decoders import DecodeStream
 
 from treadle.batch import Batch
 from treadle.data.chat import conversations
@@ -21,7 +20,8 @@ from treadle.data.stream import Rows
 from treadle.data.tokens.store import open_source, record_files
 from treadle.data.windows import Span, check_length, eval_windows
 from treadle.errors import InputError, notice
-from treadle.generate import generate
+from treadle.generate.generator import Completion, Generator, Request
+from treadle.generate.text import TextStream
 from treadle.inference.base import LoadedModel
 from treadle.objectives.tokens import TokenObjective
 from treadle.ops.loss import log_probabilities
@@ -33,6 +33,15 @@ LONGEST_DEFAULT_ROW = 2048
 KINDS: tuple[Kind, ...] = ("text", "ids", "chat", "pairs")
 
 
+def pieces_of(growing: Iterable[Completion]) -> Iterator[str]:
+    """The text that a completion gains, as it does."""
+    length = 0
+    for completion in growing:
+        if len(completion.text) > length:
+            yield completion.text[length:]
+            length = len(completion.text)
+
+
 class LoadedDecoder(LoadedModel):
     def stream(self, prompt: str, **sampling: Any) -> Iterator[str]:
         """Without a tokenizer, the prompt and the result are ids with spaces between them."""
@@ -41,19 +50,25 @@ class LoadedDecoder(LoadedModel):
             if not all(word.isdecimal() for word in words):
                 raise InputError("This model has no tokenizer. Give the prompt as ids (12 7 99), or add --tokenizer.")
             ids = self._in_vocabulary([int(word) for word in words], "--prompt")
-            return (f" {token}" for token in self.generate_ids(ids, **sampling))
+            return (f" {so_far.ids[-1]}" for so_far in self.generator(**sampling).stream(Request(ids)) if so_far.ids)
         if prompt.encode(errors="ignore").decode() != prompt:
             raise InputError("The prompt is not valid Unicode. Give it as UTF-8.")
         ids = self.tokenizer.start_ids + self.tokenizer.encode(prompt)
         ids = ids or self.stop_ids()[:1]  # an empty prompt asks for a new document
-        return self.as_text(self.generate_ids(ids, **sampling), after=ids)
+        context_length = self.model.context_length
+        if context_length is not None and len(ids) > context_length:
+            notice(f"The prompt has {len(ids):,} tokens, and the model sees only the last {context_length:,}.")
+        return pieces_of(self.generator(**sampling).stream(Request(ids, continues_text=True)))
 
-    def generate_ids(self, prompt: Sequence[int], **sampling: Any) -> Iterator[int]:
+    def generate_ids(self, prompt: Sequence[int], **sampling: Any) -> list[int]:
         """The new ids, with the stop id if one was drawn."""
+        [completion] = self.generator(**sampling).complete([Request(prompt)])
+        return completion.ids
+
+    def generator(self, **sampling: Any) -> Generator:
         chosen = changed(Sampling(), sampling)
         self._check_loops(chosen.loops)
-        vocab_size = self.tokenizer.size if self.tokenizer else None
-        return generate(self.model, prompt, chosen, stop_ids=self.stop_ids(), vocab_size=vocab_size)
+        return Generator(self.model, chosen, self.stop_ids(), self.tokenizer)
 
     def stop_ids(self) -> list[int]:
         if self.inference_defaults.get("stop_ids"):
@@ -72,24 +87,15 @@ class LoadedDecoder(LoadedModel):
     def _template(self) -> Template:
         return self.make_template({})
 
-    def as_text(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+    def as_text(self, ids: Iterable[int]) -> Iterator[str]:
         """A character that spans several tokens comes once it is whole."""
         assert self.tokenizer is not None
-        backend = self.tokenizer.backend
         stop_ids = self.stop_ids()
-        decoder = DecodeStream(skip_special_tokens=True)
-        for token in after:
-            decoder.step(backend, token)
-        pending = []
+        stream = TextStream(self.tokenizer)
         for token in ids:
-            if token in stop_ids:
-                continue
-            pending.append(token)
-            text = decoder.step(backend, token)
-            if text is not None:
-                pending.clear()
-                yield text
-        yield self.tokenizer.decode(pending)
+            if token not in stop_ids:
+                yield stream.add(token)
+        yield stream.finish()
 
     def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
         seq_len = self.inference_defaults.get("seq_len")

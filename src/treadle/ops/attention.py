@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,19 +36,30 @@ class Mask:
     """Which keys each query sees. One is made for a forward pass and shared by the layers, with what it has cached."""
 
     def __init__(
-        self, documents: Tensor, *, causal: bool = True, window: int | None = None, earlier: Tensor | None = None
+        self,
+        documents: Tensor,
+        *,
+        causal: bool = True,
+        window: int | None = None,
+        earlier: Tensor | None = None,
+        starts: Sequence[int] | None = None,
     ) -> None:
         """A query sees keys of its own document at a distance below `window`. Results at padding mean nothing.
 
-        `earlier` [B, L] tells which cached keys are tokens, if some are padding.
+        With a KV cache, `starts` tells at which key each row's queries begin: see `Cache.begin`. In training after a
+        shared context, the queries are the last of the keys, and `earlier` [B, L] tells which of the others are tokens.
         """
         self.documents = documents
         self.causal = causal
         self.window = window
         self.earlier = earlier
+        self.starts = starts
+        self._of_cache: Tensor | None = None
         # An accelerator's mask is built here, not on first use, so that it stays outside the compiled blocks.
         self.flex_mask: Any = None
         self.dense_mask: Tensor | None = None
+        if starts is not None:
+            return
         if has_flex(documents) and earlier is None:
             self.flex_mask = self.block_mask()
         elif not documents.is_cpu:
@@ -59,6 +70,8 @@ class Mask:
         length = self.documents.shape[1]
         if keys is None:
             keys = length
+        if self.starts is not None:
+            return self._cached_keys(keys)
         visible = _visible_by_distance(length, keys, self.causal, self.window, self.documents.device)  # [T, keys]
         if keys == length:
             same_document = self.documents[:, :, None] == self.documents[:, None, :]  # [B, T, T]
@@ -67,6 +80,16 @@ class Mask:
             return visible[None, None]
         real_keys = F.pad(self.earlier, (0, length), value=True)  # [B, keys]
         return (visible & real_keys[:, None])[:, None]
+
+    def _cached_keys(self, keys: int) -> Tensor:
+        if self._of_cache is None:
+            device = self.documents.device
+            starts = torch.tensor(self.starts, device=device)[:, None]
+            slots = starts + torch.arange(self.documents.shape[1], device=device)  # [B, T]
+            slots = slots.where(self.documents != PADDING, starts)  # so that padding too sees some key
+            distance = slots[..., None] - torch.arange(keys, device=device)  # [B, T, keys]
+            self._of_cache = ((distance >= 0) & (distance < (self.window or keys)))[:, None]
+        return self._of_cache
 
     def block_mask(self) -> Any:
         """The same for FlexAttention, without a cache."""
@@ -131,8 +154,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, *, scale: float | None =
     q, k = q.to(v.dtype), k.to(v.dtype)
     if slow():
         return _definition(q, k, v, mask.dense(k.shape[1]), scale, dropout)
+    if mask.starts is not None:
+        return _attend_to_cache(q, k, v, mask, scale)
     if k.shape[1] > q.shape[1]:
-        return _attend_to_cache(q, k, v, mask, scale, dropout)
+        return _sdpa(q, k, v, mask.dense(k.shape[1]), scale, dropout)
     if mask.flex_mask is not None and not dropout and q.shape[-1] >= FLEX_MIN_HEAD_SIZE:
         return flex(q, k, v, mask.flex_mask, scale)
     if q.device.type != "cpu":
@@ -158,13 +183,18 @@ def flex(q: Tensor, k: Tensor, v: Tensor, block_mask: Any, scale: float) -> Tens
     return kernel(q, k, v, block_mask=block_mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
 
-def _attend_to_cache(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
-    if q.shape[1] > 1 or mask.earlier is not None:
-        return _sdpa(q, k, v, mask.dense(k.shape[1]), scale, dropout)
-    # Generating: the one query sees all that its window holds, so it needs no mask.
-    if mask.window:
-        k, v = k[:, -mask.window :], v[:, -mask.window :]
-    return _sdpa(q, k, v, None, scale, dropout)
+def _attend_to_cache(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:
+    assert mask.starts is not None
+    visible = mask.dense(k.shape[1])
+    if mask.window:  # no query sees the keys before this one
+        first = max(0, min(mask.starts) + 1 - mask.window)
+        k, v, visible = k[:, first:], v[:, first:], visible[..., first:]
+    if q.shape[1] > 1:
+        return _sdpa(q, k, v, visible, scale, 0.0)
+    # One query a row. The heads that share a key head pass for its queries, so that the cache is read only once.
+    grouped = q[:, 0].unflatten(1, (k.shape[2], -1))  # [B, G, H / G, E]
+    output = F.scaled_dot_product_attention(grouped, k.transpose(1, 2), v.transpose(1, 2), visible, scale=scale)
+    return output.flatten(1, 2)[:, None]
 
 
 def _attend_by_bucket(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:

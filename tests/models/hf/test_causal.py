@@ -58,7 +58,7 @@ def test_fault_09_packed_training_equals_one_by_one_and_the_result_loads_and_gen
     loaded.model.inner.get_input_embeddings().register_forward_pre_hook(lambda _, ids: fed.append(ids[0].numel()))
     greedy = list(loaded.generate_ids(prompt, max_tokens=12, temperature=0))
     assert greedy == exported.generate(torch.tensor([prompt]), max_new_tokens=12)[0, len(prompt) :].tolist()
-    assert fed == [len(prompt)] + [1] * (len(greedy) - 1)
+    assert fed[-len(greedy) - 1 :] == [len(prompt) - 1] + [1] * len(greedy)
 
 
 def test_a_configuration_alone_starts_from_the_seed_as_transformers_would(tmp_path):

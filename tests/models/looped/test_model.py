@@ -115,9 +115,9 @@ def test_fault_32_cached_logits_equal_uncached(loops):
     tokens = torch.randint(50, (64,), generator=torch.Generator().manual_seed(0)).tolist()
     want, cache = logits(model, replace(Batch.of_documents([tokens]), loops=loops)), Cache()
     for stop in range(5, 65):
-        new = replace(Batch.of_documents([tokens[cache.length : stop]], start=cache.length), loops=loops)
-        torch.testing.assert_close(logits(model, new, cache), want[:, cache.length : stop], atol=1e-4, rtol=0)
-        cache.length = stop
+        start = cache.length
+        new = replace(Batch.of_documents([tokens[start:stop]], start=start), loops=loops)
+        torch.testing.assert_close(logits(model, new, cache), want[:, start:stop], atol=1e-4, rtol=0)
 
 
 def test_projection_keeps_the_axes_that_it_finds(tmp_path, ids):

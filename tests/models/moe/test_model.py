@@ -179,9 +179,9 @@ def test_a_token_depends_only_on_its_own_document_so_far(changes):
     assert_near(model(packed).hidden[1, 3:11], alone, 1e-4)
     cache = Cache()
     for stop in (1, 2, 5, 6, 7, 8):
-        new = Batch.of_documents([document[cache.length : stop]], start=cache.length)
-        assert_near(model(new, cache).hidden[0], alone[cache.length : stop], 1e-4)
-        cache.length = stop
+        start = cache.length
+        new = Batch.of_documents([document[start:stop]], start=start)
+        assert_near(model(new, cache).hidden[0], alone[start:stop], 1e-4)
 
 
 def biases(trainer):

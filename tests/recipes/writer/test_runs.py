@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import treadle
 from treadle.data.read.records import ReadOptions, read_records
 from treadle.data.tokens.tokenizer import Tokenizer
-from treadle.recipes.writer import inference
+from treadle.models.writer.model import Writer
 from treadle.recipes.writer.data import ChatFormat, Field, Passage, PlainFormat, group, split_records
 from treadle.step import Trainer
 
@@ -194,8 +194,8 @@ def test_the_export_scores_and_writes_as_defined(home, trained, tmp_path, family
     flags = ("--context", tmp_path / "context.txt", "--prompt", "a", "--temperature", 0, "--max-tokens", 8)
     assert run("sample", trained(family), *flags).out == defined["a"] + "\n"
 
-    reads, read = [], inference.read
-    monkeypatch.setattr(inference, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    reads, read = [], Writer.read_context
+    monkeypatch.setattr(Writer, "read_context", lambda *arguments: reads.append(1) or read(*arguments))
     loaded, alone, greedy = (
         treadle.load(trained(family)),
         treadle.load(home / family),

@@ -170,7 +170,8 @@ class Decoder(PipelineModel):
     def context(self, batch: Batch, cache: Cache | None) -> Context:
         config = self.config
         windows = {config.window(layer) for layer in range(config.num_hidden_layers)}
-        masks = {window: Mask(batch.documents, window=window) for window in windows}
+        starts = None if cache is None else cache.begin(batch)
+        masks = {window: Mask(batch.documents, window=window, starts=starts) for window in windows}
         rotation = None
         if config.positions == "rotary":
             rotation = Rotation(batch.positions, self._frequencies(batch.tokens.device))

@@ -1,6 +1,5 @@
 """Any causal model that transformers has, behind treadle's interface. B rows, T slots, D width, V vocabulary."""
 
-import inspect
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -13,13 +12,12 @@ from treadle.errors import InputError
 from treadle.models.base import Model, Output
 from treadle.models.cache import Cache
 from treadle.models.folder import LoadOptions
+from treadle.models.hf import caching
 from treadle.models.hf.base import HFModel, empty_module, read_hf_weights
 from treadle.models.weights import LazyStateDict
 from treadle.ops.attention import Mask
 from treadle.ops.loss import Head
 
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
-"""What transformers' models call their cache, in their arguments and in their outputs."""
 _TINY = 2.0**-10
 """A logit that no cap changes, so that it shows the scale."""
 _HUGE = 2.0**20
@@ -39,10 +37,14 @@ class HFCausalLM(HFModel):
 
     logit_transform: LogitTransform | None = None
     """The first forward pass measures it."""
+    cached_runner: caching.Runner | None = None
+    """The first pass with a cache chooses it."""
 
     def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
         if cache is not None:
-            return Output(self._run_cached(batch.tokens, cache))
+            if self.cached_runner is None:
+                self.cached_runner = caching.choose_runner(self._run, self.inner)
+            return Output(self.cached_runner(self._run, self.inner, batch, cache))
         device = batch.tokens.device
         documents = batch.documents.cpu()
         if not batch.real.any():  # a rank with a blank batch must run the model too
@@ -79,22 +81,6 @@ class HFCausalLM(HFModel):
         hidden, _ = self._run(padded, use_cache=False)
         parts = hidden.split([len(bucket) for bucket in buckets])
         return [part[:, : bucket.shape[1]] for part, bucket in zip(parts, buckets, strict=True)]
-
-    def _run_cached(self, tokens: Tensor, cache: Cache) -> Tensor:
-        """With the model's own cache. If it has none, all the tokens so far run again."""
-        all_tokens = cache.extend((self, "tokens"), tokens)
-        own_cache = cache.state.get(self)
-        if own_cache:
-            hidden, output = self._run(tokens, use_cache=True, **own_cache)
-        else:
-            hidden, output = self._run(all_tokens, use_cache=True)
-        arguments = inspect.signature(self.inner.forward).parameters
-        accepted = [name for name in _CACHE_NAMES if name in arguments]
-        returned = [name for name in _CACHE_NAMES if name in output.keys()]  # noqa: SIM118
-        cache.state[self] = {}
-        if accepted and returned:
-            cache.state[self][accepted[0]] = output[returned[0]]
-        return hidden[:, -tokens.shape[1] :]
 
     def _run(self, tokens: Tensor, **options: Any) -> tuple[Tensor, Any]:
         """tokens [B, T] -> what enters the head [B, T, D], already scaled, and the model's output.

@@ -151,12 +151,13 @@ class Looped(Model):
 
     def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
         config = self.config
+        starts = None if cache is None else cache.begin(batch)
         masks = {}
         rotations = {}
         for window in {config.window(layer) for layer in range(config.layers)}:
             theta = config.sliding_rope_theta if window else config.full_rope_theta
             frequencies = rotary_frequencies(config.head_dim // 2, theta, batch.tokens.device)
-            masks[window] = Mask(batch.documents, window=window)
+            masks[window] = Mask(batch.documents, window=window, starts=starts)
             rotations[window] = Rotation(batch.positions, frequencies)
 
         def through(layers: range, x: Tensor, loop: int = 0) -> Tensor:

@@ -104,12 +104,11 @@ class Attention(nn.Module):
 
     def _offset_keys(self, k: Tensor, context: Context) -> Tensor:
         """The second half of each key becomes that of the token before, or zeros at a document's first token."""
-        length = k.shape[1]
         first_half, second_half = k.chunk(2, -1)
-        if context.cache is not None:
-            second_half = context.cache.extend((self, "second_half"), second_half)
-        previous = second_half[:, -length - 1 : -1]  # one short, unless the cache holds an earlier token
-        previous = F.pad(previous, (0, 0, 0, 0, 1, 0))[:, -length:]
+        if context.cache is None:
+            previous = F.pad(second_half[:, :-1], (0, 0, 0, 0, 1, 0))
+        else:
+            previous = context.cache.previous((self, "second_half"), second_half)
         return torch.cat([first_half, previous * context.has_previous], -1)
 
 
@@ -227,7 +226,8 @@ class Moe(PipelineModel):
     def context(self, batch: Batch, cache: Cache | None) -> Context:
         config = self.config
         documents = batch.documents
-        masks = {window: Mask(documents, window=window) for window in set(_windows(config))}
+        starts = None if cache is None else cache.begin(batch)
+        masks = {window: Mask(documents, window=window, starts=starts) for window in set(_windows(config))}
         frequencies = rotary_frequencies(config.head_size // 4, config.rope_theta, documents.device)
         rotation = Rotation(batch.positions, frequencies)
         # True at a row's first slot: what comes before it is the cache's last token, or else zeros.

@@ -22,7 +22,7 @@ from treadle.models.cache import Cache
 from treadle.models.low_rank import attach_lora
 from treadle.models.weights import LazyStateDict, model_tensors, write_file
 from treadle.models.writer.origin import Origin
-from treadle.models.writer.state import Continuation, State, follow, read
+from treadle.models.writer.state import State, follow, read
 from treadle.ops.divergence import divergence
 from treadle.ops.loss import Head
 from treadle.ops.twins import slow
@@ -111,10 +111,15 @@ class Writer(Model):
 
         return _as_one_text(run, batch)
 
-    def after(self, context: Batch) -> Model:
-        """The writer as a plain decoder that has read one context."""
-        _, state = read(self.reader, context)
-        return Continuation(self.writer, state)
+    @torch.no_grad()
+    def read_context(self, context: Batch) -> tuple[Tensor, Cache, Cache]:
+        """The reader's hidden states [T, D] for one context, and its KV cache, for the reader and for the writer."""
+        cache = Cache()
+        hidden = self.reader(context, cache).hidden[0]
+        counterparts = {}
+        for path, module in self.reader.named_modules():
+            counterparts[module] = self.writer.get_submodule(path)
+        return hidden, cache, cache.renamed(counterparts)
 
     def head(self) -> Head:
         return self.reader.head()

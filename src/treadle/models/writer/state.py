@@ -1,5 +1,8 @@
 """Running a causal model on from a state that it never changes, so that many rows can share one read of a context.
 
+This is how a writer trains: gradients flow through the rows, and a layer may be recomputed. To generate, it uses the KV
+cache like any decoder.
+
 C contexts, L their slots, B rows, T their slots, D width.
 """
 
@@ -12,11 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.batch import Batch
-from treadle.models.base import Model, Output
-from treadle.models.cache import Cache
+from treadle.models.base import Model
 from treadle.models.decoder.model import Decoder
 from treadle.ops.attention import Mask
-from treadle.ops.loss import Head
 
 
 class State(NamedTuple):
@@ -50,31 +51,6 @@ def follow(model: Model, batch: Batch, state: State) -> Tensor:
     """Hidden states [B, T, D] of rows that each continue the context that `prefix_rows` names."""
     views = [_View(layer, batch.prefix_rows, keeps=False) for layer in state.layers]
     return _run(model, batch, views, _then_tokens(state.real[batch.prefix_rows], batch))
-
-
-class Continuation(Model):
-    """A model as it is after one context, to generate with. Its later states go into the caller's cache."""
-
-    def __init__(self, model: Model, state: State) -> None:
-        super().__init__()
-        self.model = model
-        self.start = state
-        self.vocab_size = model.vocab_size
-
-    def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
-        state = self.start
-        if cache is not None:
-            state = cache.state.get(self, self.start)
-        views = [_View(layer, None, keeps=True) for layer in state.layers]
-        real = _then_tokens(state.real, batch)
-        context_length = self.start.real.shape[1]
-        hidden = _run(self.model, replace(batch, positions=batch.positions + context_length), views, real)
-        if cache is not None:
-            cache.state[self] = State([view.after for view in views], real)
-        return Output(hidden)
-
-    def head(self) -> Head:
-        return self.model.head()
 
 
 def _then_tokens(real: Tensor, batch: Batch) -> Tensor:

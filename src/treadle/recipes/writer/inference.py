@@ -12,13 +12,13 @@ from treadle.batch import Batch
 from treadle.data.read.records import ReadOptions, read_records
 from treadle.data.read.sources import find_sources
 from treadle.errors import InputError
-from treadle.generate import generate
+from treadle.generate.generator import Generator, Request
+from treadle.generate.rows import Prefix, continue_prefix
 from treadle.inference.base import LoadedModel
-from treadle.inference.decoder import LoadedDecoder
+from treadle.inference.decoder import LoadedDecoder, pieces_of
 from treadle.models.base import Model
 from treadle.models.folder import ModelFiles
 from treadle.models.writer.model import Writer
-from treadle.models.writer.state import Continuation, read
 from treadle.ops.loss import log_probabilities
 from treadle.recipes.writer.build import LONGEST_DEFAULT_ITEM, grouped
 from treadle.recipes.writer.data import Passage, make_prompt_format
@@ -96,8 +96,10 @@ class Reading:
         self._loaded = loaded
         self.ids = list(ids)
         self._room(0)
-        hidden, self._state = read(loaded.model.reader, Batch.of_documents([ids]).to(loaded.device))
-        self.hidden = hidden[0]
+        model = loaded.model
+        hidden, for_reader, for_writer = model.read_context(Batch.of_documents([ids]).to(loaded.device))
+        self._prefixes = {model.reader: Prefix(self.ids, for_reader), model.writer: Prefix(self.ids, for_writer)}
+        self.hidden = hidden
         """[tokens, width] the reader's last hidden states: what a task head takes."""
 
     def logits(self) -> Tensor:
@@ -136,24 +138,21 @@ class Reading:
         loaded._check_loops(chosen.loops)
         self._check_prompt(ids)
         room = self._room(len(ids)) + 1  # the last new token is never read
-        chosen = replace(chosen, max_tokens=int(min(chosen.max_tokens, room)))
         model: Model
         if writes:
             model = loaded.model.writer
             stop_ids = [loaded.prompt_format.end_id]
-            decoded_after: Sequence[int] = ()  # a target is tokenized by itself, so it is decoded by itself
         else:
             model = loaded.model.reader
             stop_ids = loaded.reader.stop_ids()
-            decoded_after = ids
-        vocab_size = loaded.prompt_format.tokenizer.size
-        new = generate(Continuation(model, self._state), ids, chosen, stop_ids=stop_ids, vocab_size=vocab_size)
-        return loaded.reader.as_text((token for token in new if token not in stop_ids), after=decoded_after)
+        generator = Generator(model, chosen, stop_ids, loaded.prompt_format.tokenizer, prefix=self._prefixes[model])
+        # A target is tokenized by itself, so it is decoded by itself.
+        request = Request(ids, max_tokens=int(min(chosen.max_tokens, room)), continues_text=not writes)
+        return pieces_of(generator.stream(request))
 
-    @torch.no_grad()
     def _hidden(self, model: Model, ids: Sequence[int]) -> Tensor:
         self._check_prompt(ids)
-        return Continuation(model, self._state)(Batch.of_documents([ids]).to(self._loaded.device)).hidden[0]
+        return continue_prefix(model, self._prefixes[model], ids)
 
     def _check_prompt(self, ids: Sequence[int]) -> None:
         if not ids:

@@ -1,13 +1,17 @@
-"""Generation: the cache against no cache, greedy decoding, sampling, and when it stops."""
+"""One sequence: greedy decoding, sampling, and when it stops."""
 
 from collections import Counter
 
+import numpy as np
 import pytest
+import tokenizers
 import torch
 
 from treadle.batch import Batch
+from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.generate import generate
+from treadle.generate.drawing import _drop_unlikely, draw
+from treadle.generate.generator import Generator, Request
 from treadle.models.base import Model, Output
 from treadle.models.decoder.config import DecoderSettings
 from treadle.models.decoder.model import Decoder
@@ -48,8 +52,9 @@ def decoder(context_length=64, **changes):
     return model.eval()
 
 
-def drawn(model, stop_ids=(), vocab_size=None, **sampling):
-    return list(generate(model, PROMPT, Sampling(**sampling), stop_ids=stop_ids, vocab_size=vocab_size))
+def drawn(model, stop_ids=(), tokenizer=None, **sampling):
+    [completion] = Generator(model, Sampling(**sampling), stop_ids, tokenizer).complete([Request(PROMPT)])
+    return completion.ids
 
 
 def frequencies(tokens):
@@ -81,19 +86,21 @@ def test_the_cache_changes_no_sample(name):
     assert drawn(model, max_tokens=30, cache=True) == drawn(model, max_tokens=30, cache=False)
 
 
-@pytest.mark.parametrize(("cache", "expected"), [(True, [5, 1, 1, 1]), (False, [5, 6, 7, 8])])
+@pytest.mark.parametrize(("cache", "expected"), [(True, [1, 4, 1, 1, 1, 1]), (False, [5, 6, 7, 8])])
 def test_with_the_cache_each_token_runs_once(cache, expected):
     model = decoder()
     lengths = []
     model.register_forward_pre_hook(lambda _, inputs: lengths.append(inputs[0].tokens.shape[1]))
     drawn(model, max_tokens=4, cache=cache)
-    assert lengths == expected
+    assert lengths == expected  # the first token is a trial, which sizes the cache
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.5, 2.0])
 def test_samples_follow_the_tempered_probabilities(temperature):
     powers = [p ** (1 / temperature) for p in PROBS]
-    tokens = drawn(Fixed(), max_tokens=2000, temperature=temperature)
+    logits = torch.tensor(PROBS).log().expand(2000, -1)
+    tokens, logprobs = draw(logits, Sampling(temperature=temperature), [np.random.default_rng(0)] * 2000)
+    assert logprobs == pytest.approx([np.log(powers[token] / sum(powers)) for token in tokens], abs=1e-6)
     assert frequencies(tokens) == pytest.approx([power / sum(powers) for power in powers], abs=0.04)
 
 
@@ -106,6 +113,22 @@ def test_a_tiny_temperature_is_greedy():
 )
 def test_top_p_keeps_the_fewest_likeliest_tokens_that_reach_it(top_p, kept):
     assert set(drawn(Fixed(), max_tokens=300, temperature=1, top_p=top_p)) == kept
+
+
+@pytest.mark.parametrize(
+    "limits", [{"top_k": 7}, {"min_p": 0.3}, {"top_p": 0.3}, {"top_p": 0.9}, {"top_k": 40, "top_p": 0.6, "min_p": 0.1}]
+)
+def test_the_tokens_that_may_be_drawn_are_those_of_transformers(limits):
+    from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+    logits = torch.randn(3, 1000, generator=torch.Generator().manual_seed(0))
+    theirs = logits
+    for name, warper in (("top_k", TopKLogitsWarper), ("top_p", TopPLogitsWarper), ("min_p", MinPLogitsWarper)):
+        if name in limits:
+            theirs = warper(limits[name])(None, theirs)
+    weights = (logits - logits.amax(-1, keepdim=True)).exp()
+    _drop_unlikely(weights, Sampling(**limits))
+    assert torch.equal(weights > 0, theirs.isfinite())
 
 
 def test_the_seed_alone_decides_a_sample():
@@ -126,10 +149,10 @@ def test_it_ends_with_the_first_stop_id_or_at_max_tokens():
 
 
 def test_ids_beyond_the_tokenizer_are_never_drawn():
-    assert set(drawn(Fixed(), vocab_size=3, max_tokens=300, temperature=1)) == {0, 1, 2}
-    assert drawn(Fixed(), vocab_size=1, max_tokens=3, temperature=0) == [0, 0, 0]
+    three = Tokenizer(tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1, "c": 2})), {}, "three")
+    assert set(drawn(Fixed(), tokenizer=three, max_tokens=300, temperature=1)) == {0, 1, 2}
 
 
 def test_an_empty_prompt_is_refused():
     with pytest.raises(InputError, match="no tokens"):
-        next(generate(Fixed(), [], Sampling()))
+        next(Generator(Fixed(), Sampling()).complete([Request([])]))
