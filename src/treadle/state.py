@@ -10,8 +10,10 @@ from treadle.batch import Batch
 from treadle.job import Evaluation, Job
 from treadle.models.parameters import specs
 from treadle.objectives.tags import summarize_sets
+from treadle.ops import device as devices
 from treadle.optim.ema import Ema
 from treadle.parallel.choose import make_layout
+from treadle.parallel.layout import MEMORY_ADVICE
 
 
 class TrainingState:
@@ -25,7 +27,8 @@ class TrainingState:
         self.layout = make_layout(settings, job.model, job.objective)
         self.layout.place(job.weights)
         trained = self.layout.trained()
-        self.optimizer.bind(trained, roles)
+        with devices.explaining_memory(MEMORY_ADVICE):
+            self.optimizer.bind(trained, roles)
         self.optimizer.check_start()
         if settings.optim.offload:
             self.layout.cast_down(list(trained.values()))

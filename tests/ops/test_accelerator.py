@@ -7,10 +7,12 @@ from torch._dynamo.testing import CompileCounter
 from treadle.models.parameters import specs
 from treadle.objectives.model_with_loss import ModelWithLoss
 from treadle.ops import attention
+from treadle.ops.kernels import Kernels
 from treadle.ops.twins import slow_twins
 from treadle.step import Trainer
 
 from support import families, relative_error
+from support.accelerator import as_accelerator
 from support.ops import draw, packed
 
 META = torch.device("meta")
@@ -60,16 +62,18 @@ def test_blocks_compile_whole_and_once(family, kinds_of_block, folder):
 
 
 @pytest.mark.slow
-def test_flex_attention_compiles_once_as_the_window_grows(folder, monkeypatch):
-    monkeypatch.setattr(attention, "has_flex", lambda tensor: True)
+def test_flex_attention_compiles_once_as_the_window_grows(folder):
     job = families.tiny_job("encoder", folder)
     Trainer(job)
-    counter, counts = compile_blocks(job.model), []
+    counts = []
     batches = [job.stream.rows(step, 0, 1) for step in range(3)]
-    for batch in batches:
-        with torch.no_grad():  # on a CPU it has no backward pass
-            job.model(batch)
-        counts.append(counter.frame_count)
+    with as_accelerator() as counter, Kernels(attention="flex").active():
+        for block in job.model.blocks():
+            block.forward = torch.compile(block.forward, fullgraph=True)
+        for batch in batches:
+            with torch.no_grad():  # on a CPU it has no backward pass
+                job.model(batch)
+            counts.append(counter.frame_count)
     assert len({batch.window for batch in batches}) == 3
     assert counts[0] == counts[-1] > 0
 

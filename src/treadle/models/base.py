@@ -49,6 +49,8 @@ class Model(nn.Module):
     """It honours `Batch.loops`."""
     stateless: bool = False
     """Its forward pass changes nothing on it, so a CPU may run several microbatches through it at once."""
+    fixed_shapes: bool = True
+    """Its blocks see batches of one shape as tensors of one shape. If not, they are compiled only on request."""
     row_group: int | None = None
     """If statistics are taken over groups of whole rows, their size. A microbatch then never cuts one."""
 
@@ -61,6 +63,10 @@ class Model(nn.Module):
     def blocks(self) -> Sequence[nn.Module]:
         """The units of sharding, recomputation and compiling."""
         return ()
+
+    def attention_config(self) -> Any:
+        """An object with `num_attention_heads` and `head_dim` or `hidden_size`, by which kernels are chosen."""
+        return getattr(self, "config", None)
 
     def adopt(self, weights: LazyStateDict) -> None:
         """See a run's starting weights before it trains. A model may refuse them, or learn its specs from them."""

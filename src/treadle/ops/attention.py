@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.batch import PADDING
+from treadle.batch import PADDING, host_copy
+from treadle.ops import device as devices
+from treadle.ops import kernels
 from treadle.ops.cpu.blocked_attention import blocked_attention
 from treadle.ops.layers import by_hand
 from treadle.ops.twins import slow
 
 BLOCKED_LENGTHS = range(80, 1025)
 """For `blocked_attention`. Below these the fused kernel is as fast; above them nearly so, in far less memory."""
-FLEX_MIN_HEAD_SIZE = 16
-"""FlexAttention's kernel refuses smaller heads."""
 
 
 class Buckets(NamedTuple):
@@ -56,14 +56,23 @@ class Mask:
         self.starts = starts
         self._of_cache: Tensor | None = None
         # An accelerator's mask is built here, not on first use, so that it stays outside the compiled blocks.
+        self.unmasked = False
         self.flex_mask: Any = None
-        self.dense_mask: Tensor | None = None
-        if starts is not None:
-            return
-        if has_flex(documents) and earlier is None:
+        self.bias: Tensor | None = None
+        if devices.is_accelerator(documents.device) and starts is None and earlier is None and not slow():
+            self._prepare_for_accelerator()
+
+    def _prepare_for_accelerator(self) -> None:
+        length = self.documents.shape[1]
+        windowed = self.window is not None and self.window < length
+        if not windowed and self.whole_rows:
+            self.unmasked = True
+        elif kernels.current().attention == "flex" and length >= kernels.FLEX_MIN_LENGTH:
             self.flex_mask = self.block_mask()
-        elif not documents.is_cpu:
-            self.dense_mask = self.dense()
+        else:
+            # Given booleans, SDPA would make this in each layer, and store each for the backward pass.
+            visible = self.dense()
+            self.bias = torch.full_like(visible, -torch.inf, dtype=kernels.current().dtype).masked_fill_(visible, 0)
 
     def dense(self, keys: int | None = None) -> Tensor:
         """[B, 1, T, keys] True where a query sees a key. More keys than slots are a cache of the same document."""
@@ -104,15 +113,17 @@ class Mask:
             near = ((query - key).abs() < window) & (documents[row, query] == documents[row, key])
             return near & (key <= query) if causal else near
 
-        create = _compiled(create_block_mask) if documents.is_cuda else create_block_mask
-        return create(sees, rows, None, length, length, device=documents.device)
+        return _compiled(create_block_mask)(sees, rows, None, length, length, device=documents.device)
 
     @functools.cached_property
     def whole_rows(self) -> bool:
         """Each row is one document, so documents need no mask. Causal attention never sees trailing padding."""
-        in_first_document = self.documents == self.documents[:, :1]
+        documents = host_copy(self.documents)
+        if documents is None:  # a mask costs less than waiting for the device
+            return False
+        in_first_document = documents == documents[:, :1]
         if self.causal:
-            in_first_document |= self.documents == PADDING
+            in_first_document |= documents == PADDING
         return bool(in_first_document.all())
 
     @functools.cached_property
@@ -152,32 +163,33 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, *, scale: float | None =
     if scale is None:
         scale = q.shape[-1] ** -0.5
     q, k = q.to(v.dtype), k.to(v.dtype)
-    if slow():
+    if slow() or kernels.current().attention == "math":
         return _definition(q, k, v, mask.dense(k.shape[1]), scale, dropout)
     if mask.starts is not None:
         return _attend_to_cache(q, k, v, mask, scale)
     if k.shape[1] > q.shape[1]:
         return _sdpa(q, k, v, mask.dense(k.shape[1]), scale, dropout)
-    if mask.flex_mask is not None and not dropout and q.shape[-1] >= FLEX_MIN_HEAD_SIZE:
-        return flex(q, k, v, mask.flex_mask, scale)
-    if q.device.type != "cpu":
-        visible = mask.dense() if mask.dense_mask is None else mask.dense_mask
-        return _sdpa(q, k, v, visible, scale, dropout)
+    if devices.is_accelerator(q.device):
+        return _attend_on_accelerator(q, k, v, mask, scale, dropout)
     if mask.whole_rows:
         return _attend_within_rows(q, k, v, mask, None, scale, dropout)
     return _attend_by_bucket(q, k, v, mask, scale, dropout)
 
 
-def has_flex(tensor: Tensor) -> bool:
-    """Not while generating or scoring, where each new length would be compiled anew."""
-    return tensor.is_cuda and not slow() and not torch.is_inference_mode_enabled()
+def _attend_on_accelerator(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
+    if mask.unmasked:
+        return _sdpa(q, k, v, None, scale, dropout, causal=mask.causal)
+    if mask.flex_mask is not None and not dropout:
+        return flex(q, k, v, mask.flex_mask, scale)
+    visible = mask.dense() if mask.bias is None else mask.bias.to(q.dtype)
+    return _sdpa(q, k, v, visible, scale, dropout)
 
 
 def flex(q: Tensor, k: Tensor, v: Tensor, block_mask: Any, scale: float) -> Tensor:
     from torch.nn.attention.flex_attention import flex_attention  # slow to import, and a CPU never needs it
 
     kernel: Any = flex_attention
-    if q.is_cuda and not torch.compiler.is_compiling():  # it has a fused kernel only when compiled
+    if not torch.compiler.is_compiling():  # it has a fused kernel only when compiled
         kernel = _compiled(flex_attention)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return kernel(q, k, v, block_mask=block_mask, scale=scale, enable_gqa=True).transpose(1, 2)
@@ -185,11 +197,14 @@ def flex(q: Tensor, k: Tensor, v: Tensor, block_mask: Any, scale: float) -> Tens
 
 def _attend_to_cache(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:
     assert mask.starts is not None
+    length = q.shape[1]
+    if not any(mask.starts) and length <= (mask.window or length):  # a prompt's first pass needs no mask
+        return _sdpa(q, k[:, :length], v[:, :length], None, scale, 0.0, causal=True)
     visible = mask.dense(k.shape[1])
     if mask.window:  # no query sees the keys before this one
         first = max(0, min(mask.starts) + 1 - mask.window)
         k, v, visible = k[:, first:], v[:, first:], visible[..., first:]
-    if q.shape[1] > 1:
+    if length > 1:
         return _sdpa(q, k, v, visible, scale, 0.0)
     # One query a row. The heads that share a key head pass for its queries, so that the cache is read only once.
     grouped = q[:, 0].unflatten(1, (k.shape[2], -1))  # [B, G, H / G, E]
@@ -238,15 +253,24 @@ def _sdpa(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float, dropout: float, causal: bool = False
 ) -> Tensor:
     """PyTorch's fused kernel, which wants the heads before the slots."""
+    takes_flash = kernels.current().flash and visible is None
+    if devices.is_accelerator(q.device) and not takes_flash:
+        # Its other fused kernel refuses grouped heads, and what is left would make the whole [T, T] matrix.
+        k, v = _for_each_head(k, q), _for_each_head(v, q)
+    gqa = q.shape[2] != k.shape[2]
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    output = F.scaled_dot_product_attention(q, k, v, visible, dropout, is_causal=causal, scale=scale, enable_gqa=True)
+    output = F.scaled_dot_product_attention(q, k, v, visible, dropout, is_causal=causal, scale=scale, enable_gqa=gqa)
     return output.transpose(1, 2)
 
 
+def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
+    """Keys or values [B, T, G, E] -> [B, T, H, E]"""
+    heads_per_group = q.shape[2] // x.shape[2]
+    return x[:, :, :, None].expand(-1, -1, -1, heads_per_group, -1).flatten(2, 3)
+
+
 def _definition(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, dropout: float) -> Tensor:
-    heads_per_group = q.shape[2] // k.shape[2]
-    k = k.repeat_interleave(heads_per_group, dim=2)
-    v = v.repeat_interleave(heads_per_group, dim=2)
+    k, v = _for_each_head(k, q), _for_each_head(v, q)
     scores = torch.einsum("bihe,bjhe->bhij", q, k) * scale
     probs = scores.masked_fill(~visible, -torch.inf).softmax(-1)
     probs = F.dropout(probs, dropout)
@@ -255,11 +279,12 @@ def _definition(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, 
 
 def _visible_by_distance(queries: int, keys: int, causal: bool, window: int | None, device: torch.device) -> Tensor:
     """[queries, keys]; the queries are the last of the keys."""
-    distance = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
-    near = distance.abs() < (window or keys)
-    return near & (distance >= 0) if causal else near
+    own_key = keys - queries  # the diagonal on which a query meets itself
+    reach = (window or keys) - 1
+    visible = torch.ones(queries, keys, dtype=torch.bool, device=device).triu_(own_key - reach)
+    return visible.tril_(own_key if causal else own_key + reach)
 
 
 @functools.cache
 def _compiled(function: Callable) -> Callable:
-    return torch.compile(function)
+    return kernels.compiled(function)

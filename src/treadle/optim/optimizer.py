@@ -150,7 +150,11 @@ class Optimizer:
         """Scale the gradients down in place if their norm, as `gradient_norm` gave it, is above `optim.clip`."""
         limit = self.settings.clip
         if limit and gradient_norm > limit:
-            torch._foreach_mul_([local(grad) for grad in self.gradients().values()], limit / gradient_norm)
+            self.scale_gradients(limit / gradient_norm)
+
+    @torch.no_grad()
+    def scale_gradients(self, factor: float) -> None:
+        torch._foreach_mul_([local(grad) for grad in self.gradients().values()], factor)
 
     @torch.no_grad()
     def update(self, step: int) -> None:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from treadle.ops.experts import NONE
+from treadle.ops.kernels import compiled, rows_vary
 from treadle.ops.profiling import profile_range
 from treadle.parallel.recompute import kept
 
@@ -27,6 +28,7 @@ class Dispatch:
         self.count = len(next(experts.parameters())) // group.size()
         self.first = group.rank() * self.count
         self.plain = copy.deepcopy(experts).to("meta")
+        self.plain.forward = compiled(self.plain.forward)
 
     @torch.compiler.disable
     def __call__(self, x: Tensor, choices: Tensor, gates: Tensor) -> Tensor:
@@ -37,6 +39,7 @@ class Dispatch:
         choices = choices - self.first
         choices = choices.where((choices >= 0) & (choices < self.count), NONE)
         own = {name: stack.to_local() for name, stack in self.experts.named_parameters()}  # type: ignore[attr-defined]
+        rows_vary(x, choices, gates)
         return torch.func.functional_call(self.plain, own, (x, choices, gates))
 
     def _all_to_all(self, x: Tensor, choices: Tensor, gates: Tensor) -> Tensor:
@@ -48,13 +51,20 @@ class Dispatch:
             tokens = wanted.nonzero()[:, 1]
             sent = wanted.sum(1)  # [X]
             received = kept(lambda: self._trade([1] * size, [1] * size, sent))
-            there = partial(self._trade, sent.tolist(), received.tolist())
-            back = partial(self._trade, received.tolist(), sent.tolist())
-            arrived = _Travel.apply(there, back, *(values.index_select(0, tokens) for values in (x, choices, gates)))
+            sent_counts, received_counts = sent.tolist(), received.tolist()
+            there = partial(self._trade, sent_counts, received_counts)
+            back = partial(self._trade, received_counts, sent_counts)
+            # A token is once at most among one rank's. Taken a rank at a time, its sums so have a fixed order.
+            tokens_by_rank = tokens.split(sent_counts)
+            leaving = [_select(values, tokens_by_rank) for values in (x, choices, gates)]
+            arrived = _Travel.apply(there, back, *leaving)
         results = self._own_experts(*arrived)
         with profile_range("experts/combine"):
             (results,) = _Travel.apply(back, there, results)
-            return results.new_zeros(x.shape).index_add(0, tokens, results)
+            total = results.new_zeros(x.shape)
+            for own, part in zip(tokens_by_rank, results.split(sent_counts), strict=True):
+                total.index_add_(0, own, part)
+            return total
 
     def _ring(self, x: Tensor, choices: Tensor, gates: Tensor) -> Tensor:
         """Every token goes to every rank. Sizes do not depend on the routing."""
@@ -82,6 +92,10 @@ class Dispatch:
         own = torch.empty_like(parts[0])
         dist.reduce_scatter(own, parts, group=self.group)
         return own
+
+
+def _select(values: Tensor, tokens_by_rank: Sequence[Tensor]) -> Tensor:
+    return torch.cat([values.index_select(0, tokens) for tokens in tokens_by_rank])
 
 
 class _Travel(torch.autograd.Function):

@@ -13,6 +13,7 @@ from torch import nn
 from treadle.collectives import chunk
 from treadle.models.base import Model, PipelineModel
 from treadle.models.parameters import Role, specs
+from treadle.models.precision import fp32_names
 from treadle.settings.layout import LayoutSettings
 
 AXES = ("pipeline", "replica", "shard", "expert")
@@ -20,6 +21,7 @@ MICROBATCHES_A_STAGE = 4
 """A pipeline aims at this many: more would hardly shorten its idle time, and would make each one small."""
 
 _stack_names: WeakKeyDictionary[Model, list[str]] = WeakKeyDictionary()
+_fp32_names: WeakKeyDictionary[Model, list[str]] = WeakKeyDictionary()
 
 
 class RankShare(NamedTuple):
@@ -83,8 +85,11 @@ class Grid:
         return modules
 
     def never_sharded(self) -> set[nn.Parameter]:
-        """Scalars, and what both ends of a pipeline use."""
-        whole = {parameter for parameter in self.model.parameters() if parameter.ndim == 0}
+        """What both ends of a pipeline use, and the small parameters that FSDP would round to half precision."""
+        if self.model not in _fp32_names:  # a plan asks about hundreds of grids
+            _fp32_names[self.model] = fp32_names(self.model)
+        whole = set(map(self.model.get_parameter, _fp32_names[self.model]))
+        whole |= {parameter for parameter in self.model.parameters() if parameter.ndim == 0}
         if self.layout.pipeline > 1:
             whole |= _parameters(self.modules(0)) & _parameters(self.modules(self.layout.stages - 1))
         return whole

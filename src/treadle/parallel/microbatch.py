@@ -1,14 +1,16 @@
 """How much goes through the model at once. It follows from shapes and total memory, never from timing."""
 
 import math
+import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from treadle.batch import Batch
 from treadle.errors import SettingsError
 from treadle.models.base import Model
+from treadle.models.shapes import kernel_shapes
 from treadle.ops import device as devices
 from treadle.parallel.grid import Grid
 from treadle.settings.run import ShapedSettings
@@ -34,6 +36,14 @@ class Microbatching:
     recompute: str = "none"
     workers: int = 1
     """How many microbatches a CPU runs side by side."""
+    fill: bool = False
+    """Fill a short microbatch up with blank rows, so that compiled blocks see one shape."""
+    kept_share: float = 0.0
+    """Under recomputation, the share of the blocks that keep their activations all the same."""
+
+    @property
+    def recomputed_share(self) -> float:
+        return 0.0 if self.recompute == "none" else 1 - self.kept_share
 
     def cut(self, read: Read, start: int, stop: int, indivisible: bool) -> Iterator[Batch]:
         """The microbatches of rows [start, stop), which `read` gives."""
@@ -44,6 +54,8 @@ class Microbatching:
                 yield from batch.split_documents(self.tokens)
             elif self.trim:
                 yield batch.trimmed()
+            elif self.fill:
+                yield batch.filled_up(rows)
             else:
                 yield batch
 
@@ -63,8 +75,11 @@ def state_bytes(
         per_trained = 4 * master_bytes  # and two moments
         if settings.ema is not None:
             per_trained += master_bytes
+        if device is not None and devices.is_accelerator(device) and compute_bytes < master_bytes:
+            if settings.layout.shard == 1:
+                per_trained += compute_bytes  # the step's cast
     frozen = share.held - share.trained
-    return compute_bytes * frozen + per_trained * share.trained + 2 * master_bytes * share.gathered
+    return compute_bytes * frozen + per_trained * share.trained + (compute_bytes + master_bytes) * share.gathered
 
 
 def choose_microbatching(
@@ -76,15 +91,13 @@ def choose_microbatching(
     """
     accelerator = devices.is_accelerator(device)
     fewest_tokens = settings.seq_len * (model.row_group or 1)
-    per_token = model.activation_size() * devices.compute_dtype(device, settings.precision).itemsize
+    per_token = _activation_bytes(model, settings, device)
     usable = 0.7 if accelerator else 0.9
     free = usable * memory - state
 
-    recompute = settings.recompute
-    if recompute is None:
-        recompute = "none" if per_token * fewest_tokens <= free else "all"
-    if recompute != "none":  # one block's activations, and each block's input
-        per_token = int(per_token * min(1.0, 0.1 + 1 / max(1, len(model.blocks()))))
+    recompute, kept_share = _choose_recomputation(model, settings, accelerator, free / (per_token * fewest_tokens))
+    if recompute != "none":
+        per_token = int(per_token * _memory_share(model, kept_share))
     needed = state + per_token * fewest_tokens
     if needed > memory:
         raise SettingsError(
@@ -92,19 +105,63 @@ def choose_microbatching(
             f"{memory / 2**30:.1f} GB. On a laptop take a small preset (quick, moe-laptop, encoder-laptop); "
             "otherwise shard it with --layout.shard, or lower --seq-len."
         )
-    if settings.micro_rows is not None:
-        return Microbatching(settings.micro_rows, trim=not accelerator, recompute=recompute)
-
     room = _Room(model, settings.seq_len, free, per_token, accelerator)
+    micro = Microbatching(settings.micro_rows or room.rows(workers=1), recompute=recompute, kept_share=kept_share)
+    if accelerator:
+        return replace(micro, rows=equal_rows(model, settings, micro.rows), trim=False)
+    if settings.micro_rows is not None:
+        return micro
+
     # Ranks that compute together need equal numbers of microbatches, which documents would not give.
-    on_its_own = not accelerator and settings.layout.degree == 1
+    on_its_own = settings.layout.degree == 1
     if on_its_own and room.tokens(workers=1) < settings.seq_len and model.row_group is None:
-        return Microbatching(1, tokens=room.tokens(workers=1), recompute=recompute)
+        return replace(micro, rows=1, tokens=room.tokens(workers=1))
     if recompute == "none" and can_work_side_by_side(model, settings, device):
         side_by_side = _side_by_side(room, settings, cores)
         if side_by_side is not None:
             return side_by_side
-    return Microbatching(room.rows(workers=1), trim=not accelerator, recompute=recompute)
+    return micro
+
+
+def equal_rows(model: Model, settings: ShapedSettings, most: int) -> int:
+    """The rows that cut a rank's share into as few microbatches as `most` would, all of one size: 4 x 48 for 58."""
+    if settings.layout.pipeline > 1 or settings.batch_schedule:  # these cut each step in a way of their own
+        return most
+    group = model.row_group or 1
+    ranks = int(os.environ.get("WORLD_SIZE", settings.ranks))
+    groups = math.ceil(settings.batch_rows / group / ranks)
+    count = math.ceil(groups * group / most)
+    return math.ceil(groups / count) * group
+
+
+def _activation_bytes(model: Model, settings: ShapedSettings, device: torch.device) -> int:
+    """What one token leaves for the backward pass, without recomputation."""
+    total = model.activation_size() * devices.compute_dtype(device, settings.precision).itemsize
+    if devices.keeps_attention_weights(device):
+        heads = kernel_shapes(model, settings.seq_len).heads
+        total += len(model.blocks()) * (heads + 1) * settings.seq_len * 4  # in fp32; the one more is the mask
+    return total
+
+
+def _choose_recomputation(model: Model, settings: ShapedSettings, accelerator: bool, room: float) -> tuple[str, float]:
+    """The mode, and the share of blocks that it spares. `room` is the share of one row's activations that would fit."""
+    blocks = len(model.blocks())
+    if getattr(settings, "recompute_blocks", None) is not None:
+        return settings.recompute or "all", 1 - settings.recompute_blocks / blocks
+    if settings.recompute is not None:
+        return settings.recompute, 0.0
+    if room >= 1:
+        return "none", 0.0
+    if accelerator:
+        for kept in range(blocks - 1, 0, -1):
+            if _memory_share(model, kept / blocks) <= room:
+                return "all", kept / blocks
+    return "all", 0.0
+
+
+def _memory_share(model: Model, kept_share: float) -> float:
+    """Of the activations, under recomputation: the kept blocks', the others' inputs, and the one block in hand."""
+    return min(1.0, kept_share + 0.1 * (1 - kept_share) + 1 / max(1, len(model.blocks())))
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from torch.distributed import pipelining
 from treadle.batch import PADDING, Batch
 from treadle.models.base import Output, PipelineModel, run_blocks
 from treadle.objectives.totals import add, microbatch_loss, statistic_sums
-from treadle.ops import device as devices
 from treadle.ops.profiling import profile_range
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.microbatch import Read
@@ -41,7 +40,7 @@ class Stage(nn.Module):
         layout, model = self.layout, self.layout.model
         assert isinstance(model, PipelineModel)
         batch = layout.batches[int(number)]
-        with devices.autocast(layout.device, layout.settings.precision):
+        with layout.autocast():
             if self.first:
                 carried = model.enter(batch), batch.weights.new_zeros(())
             x, penalty = carried

@@ -17,6 +17,7 @@ def make_grid(settings: ShapedSettings, model: Model, ranks: int | None = None) 
     """The grid of these settings, on `ranks` or else --ranks."""
     grid = Grid(settings.layout, ranks or settings.ranks, model)
     _check_flags(settings)
+    _check_recomputed_blocks(settings, len(model.blocks()))
     _check_row_groups(settings, grid.group)
     problem = find_problem(grid, settings)
     if problem is None:
@@ -35,6 +36,15 @@ def _check_flags(settings: ShapedSettings) -> None:
         raise SettingsError("--optim.offload works only where each rank has the whole model. Give it or --layout.*.")
     if settings.compile and layout.schedule != "1f1b":
         raise SettingsError(f"PyTorch cannot run compiled layers under {layout.schedule}. Leave out --compile.")
+
+
+def _check_recomputed_blocks(settings: ShapedSettings, blocks: int) -> None:
+    if getattr(settings, "recompute_blocks", None) is None:
+        return
+    if settings.recompute == "none":
+        raise SettingsError("--recompute-blocks would have no effect with --recompute none. Leave one of them out.")
+    if settings.recompute_blocks > blocks:
+        raise SettingsError(f"--recompute-blocks is {settings.recompute_blocks}, and the model has {blocks}. Lower it.")
 
 
 def _check_row_groups(settings: ShapedSettings, group: int) -> None:

@@ -11,12 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 from treadle import collectives
 from treadle.batch import Batch
 from treadle.data.stream import Rows
+from treadle.errors import notice
 from treadle.models.moe.model import Experts
 from treadle.models.parameters import specs
 from treadle.models.placing import starting_values
@@ -46,6 +47,11 @@ class Sharded(Layout):
         whole = self.grid.never_sharded()
         if layout.shard > 1:
             return_freed_memory()
+            if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+                notice(
+                    f"Under torch {torch.__version__}, sharding needs every rank to use the same parameters in each "
+                    "microbatch. treadle's own models do. If yours does not, upgrade to torch 2.13."
+                )
         unfilled = {tensor: name for name, tensor in model_tensors(self.model).items()}
 
         def take(tensor: Tensor, rows: slice = slice(None)) -> Tensor:
@@ -100,7 +106,13 @@ class Sharded(Layout):
     def _shard(self, unit: nn.Module, whole: set[nn.Parameter]) -> None:
         # A pipeline would gather a layer again for each microbatch, so it keeps its stages whole for the step.
         reshard = False if self.settings.layout.pipeline > 1 else None
-        sharded = fully_shard(unit, mesh=self.mesh["shard"], reshard_after_forward=reshard, ignored_params=whole)
+        policy = MixedPrecisionPolicy()
+        if self.kernels.dtype != torch.float32:
+            # Gathered in the compute dtype, a weight needs no cast, which autograd would store and FSDP could not free.
+            # Inputs are left as they are, or rotary angles would be rounded.
+            policy = MixedPrecisionPolicy(self.kernels.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        mesh = self.mesh["shard"]
+        sharded = fully_shard(unit, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy, ignored_params=whole)
         sharded.set_gradient_divide_factor(1.0)  # each term is already divided by its global count
         sharded.set_force_sum_reduction_for_comms(True)
         if hasattr(sharded, "set_reduce_scatter_unused_params"):
@@ -111,7 +123,7 @@ class Sharded(Layout):
         _, most_rows = self.grid.rows(size, 0)
         count = most_rows if indivisible else math.ceil(most_rows / self.micro.rows)
         own = self.micro.cut(read, *self.grid.rows(size, self.rank), indivisible)
-        blanks = (self.blank(read, size) for _ in range(count))
+        blanks = (self.blank(read, size, indivisible) for _ in range(count))
         return itertools.islice(itertools.chain(own, blanks), count)
 
     def measure(self, rows: Rows, adjust: Callable[[Batch], Batch] = lambda batch: batch) -> dict[str, Tensor]:

@@ -17,6 +17,10 @@ class StepResult:
     """From the model's `after_step`."""
     watched: dict[str, Any] = field(default_factory=dict)
     """The norms that --watch.every asks for."""
+    loss_scale: float | None = None
+    """In fp16, what the loss was multiplied by for the backward pass."""
+    overflowed: bool = False
+    """The scaled gradients left the range of fp16. The update is skipped, and that is no fault of the run."""
 
     @property
     def loss(self) -> float:

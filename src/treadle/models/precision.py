@@ -1,0 +1,65 @@
+"""Which of a model's weights compute in half precision, and casting them: for good, or once for a whole step."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from treadle.models.parameters import Role, specs
+
+SMALL_VALUES = 2**22
+"""A larger parameter is a product's matrix, whatever it is called."""
+
+
+def fp32_names(model: nn.Module) -> list[str]:
+    """The parameters that are never rounded: gains, biases, routers, and small tables such as Mamba's decay rates."""
+    names = []
+    for name, spec in specs(model).items():
+        is_table = spec.role is Role.MATRIX and not name.endswith("weight")
+        is_sensitive = spec.role in (Role.VECTOR, Role.GATE) or is_table
+        if is_sensitive and model.get_parameter(name).numel() <= SMALL_VALUES:
+            names.append(name)
+    return names
+
+
+def matrices(model: nn.Module) -> list[nn.Parameter]:
+    """All the other parameters. The embedding is one, so the residual stream has the compute dtype too."""
+    in_fp32 = set(fp32_names(model))
+    return [p for name, p in model.named_parameters() if name not in in_fp32 and p.is_floating_point()]
+
+
+def cast_down(parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
+    """Hold these in the compute dtype: they are frozen, or their fp32 masters lie elsewhere."""
+    for parameter in parameters:
+        parameter.data = parameter.data.to(dtype)
+
+
+class StepCasts:
+    """Puts one cast of each trained matrix in its place, for all the passes of a step.
+
+    Autocast alone would cast again in each microbatch, and each call of a compiled block would store a copy of its own.
+    A cast stores nothing for the backward pass, so every microbatch's gradient can pass through it to the fp32 weight.
+    """
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self.weights = [weight for weight in matrices(model) if weight.requires_grad and not weight.is_meta]
+        trained = set(self.weights)
+        self.places: list[tuple[dict[str, Any], str, nn.Parameter]] = []  # a tied weight has several
+        for module in model.modules():
+            for name, weight in module._parameters.items():
+                if weight is not None and weight in trained:
+                    self.places.append((module._parameters, name, weight))
+
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        casts = {weight: weight.to(self.dtype) for weight in self.weights}
+        try:
+            for parameters, name, weight in self.places:
+                parameters[name] = casts[weight]
+            yield
+        finally:
+            for parameters, name, weight in self.places:
+                parameters[name] = weight
