@@ -3,15 +3,11 @@ import os
 # The suite runs in two workers and starts ranks of its own; more threads would only fight over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-from pathlib import Path
-
 import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
-
-SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 
 def unavailable(reason):
@@ -24,13 +20,6 @@ def unavailable(reason):
 @pytest.fixture(scope="session", autouse=True)
 def token_cache(tmp_path_factory):
     os.environ["TREADLE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-
-
-@pytest.fixture(scope="session")
-def shared():
-    if not SHARED.is_dir():
-        unavailable("needs the shared data beside the checkout")
-    return SHARED
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,6 @@
 
 import itertools
 import shlex
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -13,29 +12,7 @@ from treadle.parallel.refusals import make_grid
 from treadle.settings.layout import LayoutSettings
 
 from support import job, refused, story
-
-KINDS = {"F": "f", "I": "i", "W": "w", "B": "iw"}
-
-
-def order(schedule, ranks, microbatches):
-    """Each rank's (kinds, stage, microbatch), from the schedule that a run would make."""
-    from treadle.parallel.pipeline import make_schedule
-
-    if schedule == "1f1b":  # it runs from code, not from a table; tests/parallel/test_layouts.py watches it do this
-        return [one_f_one_b(rank, ranks, microbatches) for rank in range(ranks)]
-    grid = Grid(LayoutSettings(pipeline=ranks, schedule=schedule), ranks, None)
-    about = {"num_stages": grid.layout.stages, "group_size": ranks, "group_rank": 0, "submod": None}
-    made = make_schedule(schedule, [SimpleNamespace(stage_index=n, **about) for n in grid.stages(0)], microbatches)
-    tasks = made.pipeline_order_with_comms
-    singles = [[one for task in tasks[rank] for one in task.sub_actions or [task]] for rank in range(ranks)]
-    named = [[(t.computation_type.value, t.stage_index, t.microbatch_index) for t in row] for row in singles]
-    return [[(KINDS[kind], stage, number) for kind, stage, number in row if kind in KINDS] for row in named]
-
-
-def one_f_one_b(rank, ranks, count):
-    ahead = ranks - rank
-    steady = [task for n in range(count) for task in [("iw", rank, n)] + [("f", rank, n + ahead)] * (n + ahead < count)]
-    return [("f", rank, n) for n in range(ahead)] + steady
+from support.schedules import order
 
 
 def simulate(orders):

@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from parallel import test_grid
 from treadle import collectives
 from treadle.batch import Batch
 from treadle.data.stream import Rows
@@ -26,7 +25,7 @@ from treadle.run.checkpoint_tensors import load_shards, read_shards
 from treadle.run.checkpoints import Checkpoints
 from treadle.step import Trainer, accumulate_gradients
 
-from support import assert_identical, job, moe_case
+from support import assert_identical, job, moe_case, schedules
 from support.forking import Processes, join
 
 pytestmark = pytest.mark.slow
@@ -246,7 +245,7 @@ def check_order(schedule):
         ):
             noting(stage, method, kind)
     trainer.backward(0)
-    assert ran == test_grid.order(schedule, 2, 4)[collectives.rank()]
+    assert ran == schedules.order(schedule, 2, 4)[collectives.rank()]
 
 
 def check_short_step(alone):

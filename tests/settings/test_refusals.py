@@ -246,7 +246,7 @@ def test_help_and_a_wrong_flag_are_answered_without_torch():
     program = """
 import contextlib, sys
 from treadle import cli
-from treadle.settings.load import presets
+from treadle.recipes.registry import presets
 lines = [[name, "--help"] for name in cli.COMMANDS] + [["train", name, "--stepz"] for name in presets()]
 for words in [["--help"], ["train", "dense", "--help"], *lines]:
     with contextlib.suppress(SystemExit):

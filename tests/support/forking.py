@@ -5,11 +5,12 @@ Several are ranks, with the environment that torchrun gives them.
 
 import multiprocessing
 import os
-import socket
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["treadle.api", "treadle.cli.train", "torch.distributed.checkpoint", "torch._dynamo"])
@@ -18,8 +19,10 @@ CONTEXT.set_forkserver_preload(["treadle.api", "treadle.cli.train", "torch.distr
 class Processes:
     def __init__(self, function, *arguments, ranks=1):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free.getsockname()[1], "WORLD_SIZE": ranks}
+        # Served from here, as by torchrun. A port that was only seen to be free could be taken meanwhile.
+        self._store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self._store.port, "WORLD_SIZE": ranks}
+        shared["TORCHELASTIC_USE_AGENT_STORE"] = True
         self.members = []
         for rank in range(ranks):
             place = {key: str(value) for key, value in (shared | {"RANK": rank}).items() if ranks > 1}

@@ -13,9 +13,9 @@ from treadle.models.folder import LoadOptions
 from treadle.run.finding import find_model
 
 
-def marked_tokens(model: str, records: Sequence[Record], template: str | None) -> Iterator[list[tuple[str, bool]]]:
+def marked_tokens(model: str, records: Sequence[Record], template_file: str | None) -> Iterator[list[tuple[str, bool]]]:
     """For each record. Every token of a document is a target but the first."""
-    if template or any(record.kind not in ("text", "ids") for record in records):
+    if template_file or any(record.kind not in ("text", "ids") for record in records):
         raise SettingsError(
             "--init shows either dialogues, or documents without a template. For other data, use treadle check RECIPE."
         )

@@ -12,6 +12,7 @@ import numpy as np
 
 from treadle.errors import InputError
 from treadle.run.metrics import FILE, read_metrics
+from treadle.run.record import read_record
 from treadle.storage.files import check_format, read_json, read_text
 
 NEWEST_FORMAT = 1
@@ -27,10 +28,10 @@ class LoggedRun:
     def __init__(self, path: Path, name: str) -> None:
         self.path = path
         self.name = name
-        self.record = _read_versioned(path / "record.json")
+        self.record = read_record(path / "record.json")
         self.summary: dict[str, Any] = {}
         if (path / "summary.json").exists():
-            self.summary = _read_versioned(path / "summary.json")
+            self.summary = _read_summary(path / "summary.json")
         self.config = _read_config(path / "config.toml")
         self.status: str = self.summary.get("status", "in progress")
         self.result: dict[str, Any] = self.summary.get("eval") or {}
@@ -140,7 +141,7 @@ def _run_folders(path: Path) -> list[Path]:
     return folders
 
 
-def _read_versioned(path: Path) -> dict[str, Any]:
+def _read_summary(path: Path) -> dict[str, Any]:
     contents = read_json(path)
     check_format(contents, NEWEST_FORMAT, path)
     return contents

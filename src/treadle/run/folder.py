@@ -14,7 +14,8 @@ from treadle.errors import InputError, SettingsError
 from treadle.job import Job
 from treadle.run.config_file import CONFIG, to_toml
 from treadle.run.progress import Progress
-from treadle.run.record import RECORD, definition, differences, make_record, read_record, redact
+from treadle.run.provenance import make_record
+from treadle.run.record import RECORD, definition, differences, read_record, redact
 from treadle.run.summary import SUMMARY, make_summary
 from treadle.settings.migration import SETTINGS_VERSION
 from treadle.storage.files import PARTIAL, read_json, write_json, write_text

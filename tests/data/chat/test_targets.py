@@ -172,7 +172,7 @@ def test_a_template_that_would_drop_part_of_a_conversation_is_refused(file, sour
     with pytest.raises(InputError, match=r"line 1.* would drop") as error:
         stored(INPUTS / file, Template(tokenizer(source)))
     assert lost in str(error.value)
-    assert stored(INPUTS / file, Template(tokenizer(source), file="default")).table["targets"].all()
+    assert stored(INPUTS / file, Template(tokenizer(source), file="default")).columns["targets"].all()
 
 
 def test_reasoning_within_a_reply_may_not_be_dropped_either():
@@ -223,7 +223,7 @@ def test_fault_20_the_cache_follows_data_vocabulary_template_and_variables_but_n
 
     def entries(path=data, words=None, variables=None):
         stored(path, Template(words or tokenizer(), variables))
-        return len(list((tmp_path / "cache").glob("*/*/ids.bin")))
+        return len(list((tmp_path / "cache").glob("*/*/tokens.bin")))
 
     assert entries() == entries(shutil.copy(data, tmp_path / "moved.jsonl")) == 1
     assert entries(words=tokenizer("Read on. " + CHATML)) == 2
@@ -236,8 +236,8 @@ def test_fault_20_the_cache_follows_data_vocabulary_template_and_variables_but_n
 def test_the_held_out_records_depend_on_the_data_alone_and_stay_whole(tmp_path):
     def held(records, template):
         train, test = stored(write_jsonl(tmp_path / "a.jsonl", records), Template(tokenizer(template))).hold_out(0.29)
-        assert not set(train.table["record"]) & set(test.table["record"])
-        return sorted({records[n]["messages"][0]["content"] for n in test.table["record"]})
+        assert not set(train.columns["record"]) & set(test.columns["record"])
+        return sorted({records[n]["messages"][0]["content"] for n in test.columns["record"]})
 
     records = dialogues(100)
     assert len(held(records, CHATML)) == 29

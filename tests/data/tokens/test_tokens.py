@@ -89,7 +89,7 @@ def test_paragraphs_without_spaces_are_cut_too(learned, monkeypatch):
     text = ("日本語の文。" * 20 + "\n\n") * 9
     runs = [ids for ids, _, _ in encode.documents([Record("text", {"text": text})], learned)]
     assert len(runs) > 1
-    assert sum(runs, []) == [*learned.encode(text), learned.eos_id]
+    assert [token for ids in runs for token in ids] == [*learned.encode(text), learned.eos_id]
 
 
 def test_preparing_text_learns_a_tokenizer_if_none_is_named(tmp_path):

@@ -215,11 +215,12 @@ def test_a_native_model_trains_without_importing_transformers(base, data, tmp_pa
 
 
 @pytest.mark.slow
-def test_smollm2_has_transformers_ids_and_refuses_the_tool_calls_that_its_template_drops(hub, shared):
+def test_smollm2_has_transformers_ids_and_refuses_the_tool_calls_that_its_template_drops(hub, tmp_path):
     from transformers import AutoTokenizer
 
-    model, folder = hub("HuggingFaceTB/SmolLM2-135M-Instruct"), shared / "data" / "chat"
-    calls, talks = folder / "taskmaster4_tools.jsonl", folder / "taskmaster4_messages.jsonl"
+    model = hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+    calls = TESTS / "inputs" / "chat_tool_calls.jsonl"
+    talks = write_dialogues(tmp_path)
     assert "would drop the tool calls" in refused("train", "chat", "--init", model, "--data", calls, "--no-save")
     documents = job("chat", init=model, data=talks, holdout=0).stream.data.parts[0].documents
     records = [json.loads(line)["messages"] for line in talks.read_text().splitlines()]

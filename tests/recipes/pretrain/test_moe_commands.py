@@ -2,6 +2,7 @@
 
 import json
 import math
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -172,10 +173,13 @@ def test_a_small_balancing_group_is_warned_of(capsys):
 
 
 @pytest.mark.slow
-def test_a_short_laptop_run_learns_and_balances(shared, tmp_path):
+def test_a_short_laptop_run_learns_and_balances(tmp_path):
     """A twin, in seconds, of the run in docs/experts.md."""
     shape = {"hidden_size": 32, "num_hidden_layers": 2, "moe_intermediate_size": 16, "initializer_range": 0.3}
-    data = shared / "data/prose/the_time_machine.txt"
-    treadle.train("moe-laptop", data=data, model=shape, tokenizer="bpe:512", batch_rows=8, steps=60, out=tmp_path)
-    assert summary(tmp_path)["eval"]["bpb"] < 3.5
-    assert logged(tmp_path, "router/idle")[60] == 0 and logged(tmp_path, "router/busiest")[60] < 1.5
+    data = tmp_path / "manual.txt"
+    manual = "".join(dict.fromkeys(topics.values()))  # real English that comes with Python
+    data.write_text(" ".join(manual.split())[:180_000], encoding="utf-8")
+    out = tmp_path / "run"
+    treadle.train("moe-laptop", data=data, model=shape, tokenizer="bpe:512", batch_rows=8, steps=60, out=out)
+    assert summary(out)["eval"]["bpb"] < 3.5
+    assert logged(out, "router/idle")[60] == 0 and logged(out, "router/busiest")[60] < 1.5

@@ -22,7 +22,7 @@ from treadle.recipes.encoder.special_tokens import add_cls_sep
 from treadle.storage.files import check_destination, holds_only, remove, write_json
 
 _PASSAGE = re.compile(r"(?s).{1,16000}\Z|.{1,15999}\n|.{1,16000}(?= )|.{1,16000}")
-"""The rest of a text, or else up to a line's end, or a word's. Even at four tokens a character, it fits in a document."""
+"""The rest of a text, or else up to a line's end, or a word's. It fits a document at four tokens a character."""
 _SMALL_NUMBER = re.compile("0|[1-9][0-9]{0,3}")
 _UNLABELLED = "-1"
 

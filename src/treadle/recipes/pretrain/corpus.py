@@ -69,7 +69,7 @@ def load_corpus(
     tokenizer_for_size: Callable[[int], str],
     vocab_size: int | None = None,
 ) -> Corpus:
-    """`tokenizer_for_size` names the recipe's for data of so many bytes. `vocab_size` is the model's, if it is fixed."""
+    """`tokenizer_for_size` names the recipe's for data of so many bytes. `vocab_size` is the model's, if fixed."""
     inherited = init.tokenizer if init else None
     if not settings.has_data:
         return Corpus(inherited)
