@@ -68,6 +68,7 @@ class Layout:
         state = state_bytes(model, settings, training, self.device)
         cores = torch.get_num_threads() if training else 1
         self.micro = choose_microbatching(model, settings, self.device, memory, state, cores)
+        self._spare_bytes = memory - state
         self.workers: Workers | None = None
         self.casts: StepCasts | None = None
         self.shapes = kernel_shapes(model, settings.seq_len, settings.layout.expert)
@@ -284,6 +285,28 @@ class Layout:
         finally:
             self._measuring = False
         return self.sum_over_ranks(totals)
+
+    @contextmanager
+    def inference(self) -> Iterator[Model]:
+        """The whole model with its current weights, to generate with. It changes nothing that training depends on.
+
+        All ranks enter together. Inside, each may run the model as often as it likes, without waiting for the others.
+        """
+        self.set_training(False)
+        eager = replace(self.kernels, compile=False)  # the shapes change with every token
+        self._measuring = True
+        try:
+            with torch.no_grad(), self.computing(), eager.active(), self.autocast(), self.whole_model() as model:
+                yield model
+        finally:
+            self._measuring = False
+
+    def whole_model(self) -> AbstractContextManager[Model]:
+        return nullcontext(self.model)
+
+    def inference_memory(self) -> int:
+        """The bytes that are spare inside `inference`, from which a generator sizes its batch."""
+        return self._spare_bytes
 
     def measure_batch(self, batch: Batch) -> dict[str, Tensor]:
         measures, _ = self.model_with_loss(batch)

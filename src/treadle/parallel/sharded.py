@@ -6,6 +6,7 @@ FSDP sums gradients over the shards. `all_reduce.py` sums them over whatever rep
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 
 import torch
 import torch.distributed as dist
@@ -17,13 +18,15 @@ from torch.distributed.tensor import DTensor, Shard
 from treadle import collectives
 from treadle.batch import Batch
 from treadle.data.stream import Rows
-from treadle.errors import notice
+from treadle.errors import SettingsError, notice
+from treadle.models.base import Model
 from treadle.models.moe.model import Experts
 from treadle.models.parameters import specs
 from treadle.models.placing import starting_values
 from treadle.models.weights import LazyStateDict, model_tensors
 from treadle.ops.cpu.heap import return_freed_memory
 from treadle.parallel.experts import Dispatch
+from treadle.parallel.gathering import gathered, without_weights
 from treadle.parallel.grid import AXES
 from treadle.parallel.layout import Layout
 from treadle.parallel.microbatch import Read
@@ -38,7 +41,9 @@ class Sharded(Layout):
         """A block at a time is filled and at once cut down to this rank's part, so the whole model never exists."""
         self.mesh = init_device_mesh(self.device.type, self.grid.shape, mesh_dim_names=AXES)
         self.peers = self._along("replica", "shard", "expert") or self.mesh.get_group("replica")
+        self._unsharded = without_weights(self.model, self.kernels.dtype)
         stages = self._along("pipeline")
+        self._other_stages = stages
         copies = self._along("replica", "expert")
         expert_copies = self._along("replica")
         collectives.set_groups(collectives.ProcessGroups(stages, copies, expert_copies))
@@ -130,6 +135,21 @@ class Sharded(Layout):
         sums = super().measure(rows, adjust)
         self.reshard()
         return sums
+
+    def whole_model(self) -> AbstractContextManager[Model]:
+        self.inference_memory()
+        self.reshard()
+        return gathered(self._unsharded, self.tensors(), self._other_stages, self.device)
+
+    def inference_memory(self) -> int:
+        whole = sum(parameter.nbytes for parameter in self._unsharded.parameters())
+        spare = super().inference_memory()
+        if whole > spare:
+            raise SettingsError(
+                f"To generate, each rank holds the whole model, which takes {whole / 2**30:.1f} GiB, and training "
+                f"leaves {spare / 2**30:.1f} GiB. Use more ranks or --optim.offload, or evaluate the saved checkpoints."
+            )
+        return spare - whole
 
     def reshard(self) -> None:
         """Weights that stay gathered after a forward pass would go stale when the shards change, as under an EMA."""
