@@ -35,7 +35,7 @@ status=$?
 
 # torchrun exits 1 after any signal, so the outcome is read from the summary that this attempt wrote.
 if [[ $run/summary.json -nt $started ]] && grep -q '"status": "interrupted"' "$run/summary.json"; then
-    status=0
+    status=143 # 128 plus SIGTERM, as treadle's own: a job that depends on this one must not start yet
     $ending || scontrol requeue "$SLURM_JOB_ID"
 fi
 rm -f "$started"

@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle import collectives, loop
 from treadle.data.tokens.tokenizer import Tokenizer
-from treadle.errors import InputError, SettingsError
+from treadle.errors import InputError, SettingsError, notice
 from treadle.inference.base import LoadedModel
 from treadle.inference.decoder import LoadedDecoder
 from treadle.job import Job
@@ -20,10 +20,11 @@ from treadle.recipes import registry
 from treadle.recipes.held_out import evaluate_run
 from treadle.recipes.loading import load_settings
 from treadle.run.exporting import check_export, write_export
-from treadle.run.finding import Which, find_model
+from treadle.run.finding import Which, find_model, refuse_unfinished
 from treadle.run.folder import RunFolder
 from treadle.run.loggers import check_loggers
 from treadle.run.resuming import with_run_settings
+from treadle.run.shipping import unsaved_model
 from treadle.run.summary import SUMMARY
 from treadle.settings.override import override
 from treadle.settings.run import Settings
@@ -49,10 +50,10 @@ def train(recipe: str | Path | Settings | Job, **changes: Any) -> dict[str, Any]
             settings = with_run_settings(settings)
         _require_data(settings)
     check_loggers(settings)
-    if settings.save:
+    if settings.save or launch.has_launcher():  # which has given its ranks a scratch folder
         return _train(settings, job)
-    with tempfile.TemporaryDirectory() as scratch:
-        return _train(override(settings, {"out": scratch, "save": True, "checkpoints": None}), job)
+    with tempfile.TemporaryDirectory() as scratch:  # for the metrics and the summary
+        return _train(override(settings, {"out": scratch, "checkpoints": None}), job)
 
 
 def build(recipe: str | Path | Settings, **changes: Any) -> Job:
@@ -89,11 +90,16 @@ def _train(settings: Settings, job: Job | None) -> dict[str, Any]:
     launch.join(settings)
     summary = loop.train(job, out)
     epilogue = job.epilogue
+    unsaved = None if settings.save else unsaved_model(job, summary)
     del job  # the epilogue loads the model anew, and should find the memory free
     is_first_rank = collectives.rank() == 0
     launch.leave()
     if is_first_rank and epilogue is not None and summary["status"] == "done" and "epilogue" not in summary:
-        summary["epilogue"] = epilogue(load(out, device=settings.device, trust_remote_code=settings.trust_remote_code))
+        files = _find(out, None, None, settings.trust_remote_code) if settings.save else unsaved
+        if files is None:
+            notice("There are no samples, as --no-save did not keep the weights that were judged.")
+            return summary
+        summary["epilogue"] = epilogue(_loaded(files, settings.device))
         write_json(out / SUMMARY, summary)
     return summary
 
@@ -105,8 +111,6 @@ def _train_on_ranks(settings: Settings, job: Job) -> dict[str, Any]:
     folder.check()
     folder.check_free()
     launch.launch(settings, "train")
-    if not (folder.path / SUMMARY).exists():
-        return {"status": "interrupted"}
     return read_json(folder.path / SUMMARY)
 
 
@@ -134,7 +138,10 @@ def load(
     trust_remote_code: bool = False,
 ) -> LoadedModel:
     """Open a run folder, a checkpoint, a model folder or a Hub model, to generate, score or evaluate with it."""
-    files = _find(model, weights, tokenizer, trust_remote_code)
+    return _loaded(_find(model, weights, tokenizer, trust_remote_code), device)
+
+
+def _loaded(files: ModelFiles, device: str | None) -> LoadedModel:
     recipe = registry.RECIPES.get(files.model.task)
     if recipe is not None and recipe.load is not None:
         return recipe.load(files, device)
@@ -167,6 +174,8 @@ def export(
 ) -> None:
     """Write a model folder, a tensor at a time."""
     out = Path(out).resolve()
+    if weights is None:
+        refuse_unfinished(model)
     check_export(model, out)
     files = _find(model, weights, tokenizer, trust_remote_code)
     if not files.weights and any(parameter.is_meta for parameter in files.model.parameters()):

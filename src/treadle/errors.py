@@ -4,8 +4,15 @@ import difflib
 import importlib
 import os
 import sys
+import threading
 from collections.abc import Iterable
 from types import ModuleType
+from typing import TextIO
+
+SIGPIPE = 13
+"""Windows has no such signal, and the exit status is the same there."""
+
+_stderr_closed = threading.Event()
 
 
 class TreadleError(Exception):
@@ -28,12 +35,44 @@ class RunFailed(TreadleError):
     """Training started and could not go on. The last sound checkpoint is kept."""
 
 
+class Interrupted(SystemExit):
+    """A signal has stopped the work, after a save. Left uncaught, it ends the program with 128 plus the signal."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(128 + signal)
+
+
+def exit_status(error: BaseException | None) -> int:
+    """With which the command line ends after this error."""
+    if error is None:
+        return 0
+    if isinstance(error, SystemExit) and isinstance(error.code, int):
+        return error.code
+    return getattr(error, "exit_status", 1)
+
+
 def notice(message: str) -> None:
     """Tell the user something, once however many ranks there are."""
     first_rank = os.environ.get("RANK", "0") == "0"
     said_by_launcher = "TREADLE_HEARD" in os.environ
-    if first_rank and not said_by_launcher:
+    if not first_rank or said_by_launcher:
+        return
+    try:
         print(message, file=sys.stderr, flush=True)
+    except OSError as error:  # the reader or the terminal has gone, which must not cost a run its work
+        mute(sys.__stderr__)
+        if isinstance(error, BrokenPipeError):
+            _stderr_closed.set()
+
+
+def stderr_was_closed() -> bool:
+    return _stderr_closed.is_set()
+
+
+def mute(stream: TextIO | None) -> None:
+    """From now on, discard what is written to a stream that has failed. Python flushes it once more on exit."""
+    if stream is not None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def suggestion(wrong: str, choices: Iterable[str]) -> str:

@@ -69,13 +69,23 @@ def test_ranks_restart_after_an_error_and_save_on_sigterm(words, tmp_path):
     flags = ["--out", tmp_path / "two", "--ranks", 2, "--max-restarts", 1, "--save-every", 2]
     line = [sys.executable, "-m", "treadle", *map(str, words + flags)]
     done = subprocess.run(line, env=environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 128 + signal.SIGTERM, done.stderr
     before, after = done.stderr.split("Restarting")
     assert "Rank 1 failed" in before and "a loose cable" in before and done.stderr.count("Traceback") == 1
     assert "Resuming after step 2" in after and summary(tmp_path / "two")["status"] == "interrupted"
     assert f"Resuming after step {summary(tmp_path / 'two')['steps']}" in run(*words, "--out", tmp_path / "two").err
     run(*words, "--out", tmp_path / "one")
     assert_same_run(tmp_path / "two", tmp_path / "one", 1e-5)
+
+
+def test_ranks_outlast_a_hang_up_under_nohup_and_do_not_restart_after_a_signal_to_one(words, tmp_path):
+    hang_up = "import time; os.kill(os.getppid(), signal.SIGHUP); time.sleep(0.5)"
+    environment = with_accidents(tmp_path / "site", {1: hang_up, 5: "os.kill(os.getpid(), signal.SIGTERM)"})
+    flags = ["--out", tmp_path / "two", "--ranks", 2, "--max-restarts", 1]
+    line = ["nohup", sys.executable, "-m", "treadle", *map(str, words + flags)]
+    done = subprocess.run(line, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 128 + signal.SIGTERM and "Restarting" not in done.stderr, done.stderr
+    assert (summary(tmp_path / "two")["status"], summary(tmp_path / "two")["steps"]) == ("interrupted", 6)
 
 
 def bad_input_on_rank_1(*words):
@@ -174,7 +184,7 @@ def test_two_machines_train_from_a_bucket_and_survive_a_kill(words, bucket, tmp_
 
 @pytest.mark.parametrize(
     ("outcome", "exits", "requeued"),
-    [("interrupted", 0, True), ("done", 0, False), ("failed", 1, False), ("", 1, False)],
+    [("interrupted", 143, True), ("done", 0, False), ("failed", 1, False), ("", 1, False)],
 )
 def test_the_slurm_script_requeues_only_an_interrupted_run(outcome, exits, requeued, tmp_path):
     """Against stand-ins for Slurm's commands. Without an outcome, the summary is an earlier attempt's."""

@@ -14,6 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from treadle.optim.optimizer import Optimizer
 from treadle.run.metrics import read_metrics
 
 from support import attempt, logged, run, story, summary
@@ -76,7 +77,8 @@ def test_tensorboard_has_one_chart_across_a_resume(words):
 
 @pytest.fixture
 def wandb(monkeypatch):
-    fake = SimpleNamespace(started=[], lines=[], define_metric=lambda *_, **__: None, finish=lambda: None)
+    fake = SimpleNamespace(started=[], lines=[], ended=[], define_metric=lambda *_, **__: None, Settings=dict)
+    fake.finish = lambda exit_code=None: fake.ended.append(exit_code)
     fake.init = lambda **options: fake.started.append(options) or fake
     fake.log = fake.lines.append
     monkeypatch.setitem(sys.modules, "wandb", fake)
@@ -93,6 +95,21 @@ def test_wandb_has_one_run_across_a_resume_and_another_for_a_new_folder(words, w
     first, resumed, anew = wandb.started
     assert [first[key] for key in ("project", "entity", "group", "tags")] == ["p", "e", "g", ["a", "b"]]
     assert first["id"] == resumed["id"] != anew["id"]
+
+
+def test_wandb_gets_a_run_of_its_own_and_a_bounded_wait_that_holds_up_no_file(words, wandb):
+    written = []
+    wandb.finish = lambda **_: written.extend(path.name for path in words[-1].iterdir())
+    run(*words, "--wandb.project", "p")
+    assert {"model", "summary.json"} <= set(written)
+    assert wandb.started[0]["reinit"] == "create_new" and wandb.started[0]["settings"]["finish_timeout"] > 0
+
+
+def test_wandb_is_told_how_the_run_ended(words, wandb, monkeypatch):
+    run(*words, "--wandb.project", "p", "--stop-after", 1)
+    monkeypatch.setattr(Optimizer, "gradient_norm", lambda _: float("nan"))
+    attempt(*words, "--wandb.project", "p")
+    assert wandb.ended == [0, 1]
 
 
 @pytest.mark.parametrize("failing", ["init", "log", "finish"])
@@ -191,12 +208,17 @@ def test_export_and_train_push_the_model_folder_to_a_private_repository(words, s
     assert not [name for name, content in files_in(words[-1]).items() if TOKEN.encode() in content]
 
 
-def test_a_refused_push_keeps_the_export_and_does_not_stop_training(words, stand_in_hub, tmp_path):
+def test_a_refused_push_exits_1_after_training_and_the_same_command_then_pushes(words, stand_in_hub, tmp_path):
     stand_in_hub.token = "another"
-    assert "Training goes on" in run(*words, "--push-to", "zoe/loom").err
+    result = attempt(*words, "--push-to", "zoe/loom", "--save-every", 3)
+    assert result.status == 1 and "Training goes on" in result.err and summary(words[-1])["status"] == "done"
     result = attempt("export", words[-1], "--out", tmp_path / "exported", "--push-to", "zoe/loom")
     assert result.status == 1 and "hf auth login" in result.err and TOKEN not in result.err
     assert (tmp_path / "exported/model.safetensors").exists()
+
+    stand_in_hub.token = TOKEN
+    assert "already finished" in run(*words, "--push-to", "zoe/loom").err
+    assert stand_in_hub.commits == [files_in(words[-1] / "model")]
 
 
 @pytest.mark.parametrize("form", ["http://zoe:SECRET@{}/a.txt", "http://SECRET@{}/a.txt", "http://{}/a.txt?sig=SECRET"])

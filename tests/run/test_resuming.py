@@ -302,7 +302,8 @@ def signalled(numbers, words):
 @pytest.mark.slow
 @pytest.mark.parametrize(("number", "ranks"), [(signal.SIGINT, 1), (signal.SIGTERM, 1), (signal.SIGTERM, 2)])
 def test_sigusr1_saves_and_other_signals_save_and_stop(number, ranks, words, unbroken, tmp_path):
-    Processes(signalled, {3: signal.SIGUSR1, 6: number}, [*words, "--out", tmp_path], ranks=ranks).succeed()
+    processes = Processes(signalled, {3: signal.SIGUSR1, 6: number}, [*words, "--out", tmp_path], ranks=ranks)
+    assert processes.wait() == [128 + number] * ranks, processes.output
     assert (saved(tmp_path), summary(tmp_path)["status"]) == ([3, 6], "interrupted")
     run(*words, "--out", tmp_path)
     assert logged(tmp_path) == pytest.approx(logged(unbroken), rel=1e-5 * (ranks - 1), abs=0)

@@ -30,9 +30,9 @@ def test_the_run_keeps_its_definition_and_checkpoints_but_not_its_cadence(stoppe
     assert json.loads((stopped / "record.json").read_text())["given"] == given
 
 
-def test_the_command_may_change_which_checkpoints_are_kept(stopped):
+def test_the_command_may_keep_more_checkpoints_and_those_that_were_kept_for_good_stay(stopped):
     run("train", "dense-tiny", "--keep-steps", 4)
-    assert sorted(path.name for path in (stopped / "checkpoints").iterdir()) == ["step-4", "step-8"]
+    assert sorted(path.name for path in (stopped / "checkpoints").iterdir()) == ["step-2", "step-4", "step-8"]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from treadle.job import Job
 from treadle.models.parameters import initial_values, specs
 from treadle.ops import device as devices
 from treadle.parallel.grid import AXES, expert_stacks
+from treadle.run.best import keeps_best
 from treadle.run.folder import RunFolder
 from treadle.run.record import definition
 from treadle.settings.run import Settings
@@ -214,7 +215,7 @@ def _most_checkpoints_at_once(job: Job) -> int:
     count += len([step for step in settings.keep_steps if step < job.steps])
     if settings.keep_every:
         count += (job.steps - 1) // settings.keep_every
-    if settings.tracks_best:
+    if keeps_best(job):
         count += 1
     return min(count, job.steps)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.analysis.minutes import Build, trial_job
 from treadle.analysis.sweep import SweepPoint
-from treadle.errors import InputError, RunFailed, SettingsError, TreadleError, notice
+from treadle.errors import InputError, Interrupted, RunFailed, SettingsError, TreadleError, notice
 from treadle.ops import device as devices
 from treadle.parallel import launch
 from treadle.settings.override import override
@@ -26,15 +26,17 @@ class SweepOutcome:
     """The first line of each error, by the run's name. The errors themselves would keep their models in memory."""
     only_refusals: bool = True
     """Whether every failure was bad input or settings."""
-    interrupted: bool = False
 
     def raise_failures(self) -> None:
         if not self.failures:
             return
+        error_class = InputError if self.only_refusals else RunFailed
+        raise error_class(self.failures_in_words())
+
+    def failures_in_words(self) -> str:
         lines = [f"{len(self.failures)} of {self.runs} runs failed:"]
         lines += [f"  {name}: {message}" for name, message in self.failures.items()]
-        error_class = InputError if self.only_refusals else RunFailed
-        raise error_class("\n".join(lines))
+        return "\n".join(lines)
 
 
 def train_sweep(points: Sequence[SweepPoint], train: Train, build: Build) -> SweepOutcome:
@@ -47,15 +49,16 @@ def train_sweep(points: Sequence[SweepPoint], train: Train, build: Build) -> Swe
         try:
             devices.forget_peak_memory(devices.choose(point.settings.device))
             status = train(_sized_to_budget(point, build))["status"]
+        except (Interrupted, KeyboardInterrupt):
+            if outcome.failures:
+                notice(outcome.failures_in_words())
+            raise
         except Exception as error:
             notice(str(error) if isinstance(error, TreadleError) else traceback.format_exc())
             outcome.failures[point.name] = str(error).partition("\n")[0]
             if not isinstance(error, InputError):
                 outcome.only_refusals = False
             continue
-        if status == "interrupted":
-            outcome.interrupted = True
-            break
         if status == "done":
             outcome.finished.append(point.settings.run_folder)
     return outcome

@@ -100,6 +100,7 @@ class CheckedJob:
             log_every=1,
             precision="fp32",
             keep_last=STEPS,
+            save=True,
             **{key: getattr(defaults, key) for key in _TURNED_OFF},
         )
         if single_process:

@@ -1,12 +1,13 @@
 """The command line: a module for each command, which parses, calls and prints. torch is imported only after parsing."""
 
 import os
+import signal
 import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
 from treadle import __version__
-from treadle.errors import SettingsError, TreadleError, notice, suggestion
+from treadle.errors import SIGPIPE, Interrupted, SettingsError, TreadleError, mute, notice, suggestion
 from treadle.parallel.failure import fail
 
 
@@ -118,13 +119,16 @@ def main(argv: list[str] | None = None) -> None:
     words = sys.argv[1:] if argv is None else argv
     try:
         _run(words)
+        sys.stdout.flush()  # here, where a closed pipe or a full disk is still handled
     except TreadleError as error:
         notice(f"treadle: {error}")
         sys.exit(error.exit_status)
     except KeyboardInterrupt:
-        sys.exit("treadle: interrupted.")
+        notice("treadle: interrupted.")
+        raise Interrupted(signal.SIGINT) from None
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        mute(sys.stdout)
+        raise Interrupted(SIGPIPE) from None
     except OSError as error:
         sys.exit(f"treadle: {error}. Mend that and run the same command again.")
 

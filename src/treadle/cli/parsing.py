@@ -1,6 +1,7 @@
 """Flags, through tyro."""
 
 import dataclasses
+import itertools
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from treadle.recipes.loading import load_settings
 from treadle.recipes.registry import presets
 from treadle.settings.override import override
 from treadle.settings.run import Settings
-from treadle.settings.values import changed, flag, flatten
+from treadle.settings.values import changed, field_types, flag, flatten
 
 if TYPE_CHECKING:
     from treadle.inference.base import LoadedModel
@@ -89,6 +90,7 @@ def parse_recipe(command: str, words: Sequence[str], options: type[T] = _NoOptio
         namespace={"__doc__": sys.modules[type(defaults).__module__].__doc__},
     )
     program = f"treadle {command} {recipe}"
+    flags = _spell_out_switches(flags, defaults)
     parsed: Any = tyro.cli(arguments, args=flags, prog=program, config=(tyro.conf.AvoidSubcommands,))
     values = flatten(parsed.settings)
     settings = override(defaults, {key: values[key] for key in typed_keys})
@@ -128,6 +130,23 @@ def _typed_settings(words: Sequence[str], defaults: Settings, options: type) -> 
         elif name not in own_flags and positive not in own_flags:
             raise SettingsError(f"unknown flag {name}. {suggestion(name, [*key_by_flag, *own_flags])}")
     return keys
+
+
+def _spell_out_switches(words: Sequence[str], defaults: Settings) -> list[str]:
+    """A switch whose default is worked out takes --NAME and --no-NAME like any other. tyro wants a value for it."""
+    switches = {flag(key) for key, hint in field_types(type(defaults)).items() if hint == bool | None}
+    spelled = []
+    for word, following in itertools.zip_longest(words, words[1:], fillvalue="--"):
+        name = word.replace("_", "-")
+        if not name.startswith("--") or not following.startswith("-"):
+            spelled.append(word)
+        elif name in switches:
+            spelled += [name, "True"]
+        elif _without_no(name) in switches:
+            spelled += [_without_no(name), "False"]
+        else:
+            spelled.append(word)
+    return spelled
 
 
 def _without_no(name: str) -> str:

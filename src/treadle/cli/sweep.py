@@ -26,8 +26,6 @@ def main(words: list[str]) -> None:
     from treadle.analysis.sweep_training import train_sweep
 
     outcome = train_sweep(points, api.train, registry.build)
-    if outcome.interrupted:
-        return
     if outcome.finished:
         comparison = compare(find_runs(outcome.finished), Method())
         print(comparison_text(comparison))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from typing import Any
 
@@ -11,24 +12,45 @@ from treadle.settings.run import Settings
 
 
 def main(words: list[str]) -> None:
+    if hasattr(signal, "SIGUSR1"):  # it asks for a save, and must not end a run that has nothing to save yet
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     settings, _ = parse_recipe("train", words)
     from treadle import api
-    from treadle.parallel.launch import is_worker
+    from treadle.parallel.launch import has_launcher, is_worker
 
     if settings.ranks > 1:
         os.environ.setdefault("TREADLE_COMMAND", json.dumps(sys.argv))  # the ranks record what the user typed
     summary = api.train(settings)
     # One process reports: the launcher of --ranks, or under torchrun the first rank.
-    if is_worker() and (os.environ["RANK"] != "0" or "TREADLE_LAUNCHER" in os.environ):
+    if is_worker() and (os.environ["RANK"] != "0" or has_launcher()):
         return
-    if "steps" in summary:  # ranks that were interrupted early leave no summary
-        _print_summary(summary, settings)
+    _print_summary(summary, settings)
+
+
+def _what_ships(summary: dict[str, Any]) -> str | None:
+    """A sentence, unless it is simply the last step. A summary of version 0.1 does not say."""
+    model = summary.get("model")
+    if model is None:
+        return None
+    step = model["step"]
+    weights = "the moving average at step" if model["weights"] == "ema" else "step"
+    if step == 0:
+        return "No later step was better, so the model is step 0: the weights that the run started from."
+    if step < summary["steps"]:
+        latest = in_words(summary["last_eval"])
+        return f"The model is {weights} {step:,}, the best. The latest evaluation gave {latest}."
+    if model["weights"] == "ema":
+        return f"The model is {weights} {step:,}."
+    return None
 
 
 def _print_summary(summary: dict[str, Any], settings: Settings) -> None:
     place = f" in {settings.run_folder}" if settings.save else ""
-    print(f"{summary['status'].capitalize()}: {summary['steps']:,} steps, {summary['train_seconds']:.1f} s{place}.")
-    if summary["eval"] and summary["status"] == "done":
+    outcome = "Stopped early" if summary["stopped_early"] else summary["status"].capitalize()
+    print(f"{outcome}: {summary['steps']:,} steps, {summary['train_seconds']:.1f} s{place}.")
+    if sentence := _what_ships(summary):
+        print(sentence)
+    if summary["eval"]:
         figures = in_words(summary["eval"])
         if summary["first_eval"]:
             figures += f" (at the start: {in_words(summary['first_eval'])})"

@@ -18,9 +18,10 @@ import psutil
 import torch.distributed as dist
 
 from treadle import collectives
-from treadle.errors import SettingsError, notice
+from treadle.errors import Interrupted, SettingsError, notice
 from treadle.ops import device as devices
 from treadle.parallel.failure import REPORTS, Failure, find_cause, first_failure
+from treadle.parallel.signals import save_signals, stop_signals
 from treadle.settings.run import Settings
 from treadle.settings.values import flatten
 from treadle.storage.files import write_json
@@ -43,6 +44,11 @@ atexit.register(_joined.close)
 
 def is_worker() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def has_launcher() -> bool:
+    """Whether --ranks started this process, and not the user's own torchrun."""
+    return _LAUNCHER in os.environ
 
 
 def needs_launcher(settings: Settings) -> bool:
@@ -133,18 +139,30 @@ def _attempt(settings: Settings, command: tuple[str, ...], folder: Path) -> Fail
             rdzv_endpoint="127.0.0.1:0",
             local_addr="127.0.0.1",
             max_restarts=0,
+            signals_to_handle=",".join(number.name for number in stop_signals()),
             logs_specs=DefaultLogsSpecs(log_dir=str(folder / "logs")),
         )
         try:
             elastic_launch(config, sys.executable)(
                 "-m", "treadle", command[0], str(folder / "settings.json"), *command[1:]
             )
-        except SignalException:  # the ranks got the signal too, and have saved, or said why not
+        except SignalException as error:  # the ranks got the signal too, and have saved, or said why not
             failure = first_failure(folder)
-            return failure if failure is not None and failure.lasting else None
+            if failure is not None and failure.lasting:
+                return failure
+            raise Interrupted(error.sigval) from None
         except ChildFailedError as error:
-            return find_cause({rank: failure.exitcode for rank, failure in error.failures.items()}, folder)
+            exit_codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
+            _raise_if_interrupted(list(exit_codes.values()), folder)
+            return find_cause(exit_codes, folder)
     return None
+
+
+def _raise_if_interrupted(exit_codes: list[int], folder: Path) -> None:
+    """A signal went to a rank and not to the launcher. Once the first has left, the launcher ends the others."""
+    signalled = [code - 128 for code in exit_codes if code > 128]
+    if signalled and first_failure(folder) is None:
+        raise Interrupted(signalled[0])
 
 
 @contextmanager
@@ -155,11 +173,11 @@ def _as_launcher(settings: Settings, folder: Path) -> Iterator[None]:
         for child in psutil.Process().children():
             child.send_signal(number)
 
-    numbers = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
     environment = dict(os.environ)
-    handlers = {number: signal.getsignal(number) for number in numbers}
+    handlers = {number: signal.getsignal(number) for number in (*stop_signals(), *save_signals())}
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
-    signal.signal(signal.SIGUSR1, forward_signal)
+    for number in save_signals():
+        signal.signal(number, forward_signal)
     os.environ.update({_LAUNCHER: str(os.getpid()), REPORTS: str(folder), _HEARD: "1"})
     cores = psutil.cpu_count(logical=False) or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // settings.ranks)))

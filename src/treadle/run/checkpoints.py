@@ -63,7 +63,7 @@ class Checkpoints:
         steps = collectives.on_first_rank(self.steps) if together else self.steps()
         problems: list[str] = []
         for step in reversed(steps):
-            problem = _damage_on_any_rank(self.path(step)) if together else damage(self.path(step))
+            problem = damage_on_any_rank(self.path(step)) if together else damage(self.path(step))
             if problem is None:
                 for passed_over in problems:
                     notice(f"{passed_over} Using step {step} instead.")
@@ -209,9 +209,8 @@ class Checkpoints:
 
     def prune(self, keep: Collection[int]) -> None:
         """A kill in mid-deletion must leave nothing that looks like a checkpoint."""
-        for step in self.steps():
-            if step in keep:
-                continue
+        unwanted = [step for step in self.steps() if step not in keep]
+        for step in unwanted:
             checkpoint = self.path(step)
             if self._in_bucket:
                 delete(checkpoint / MANIFEST)
@@ -220,6 +219,13 @@ class Checkpoints:
                 hidden_name = f".old-{checkpoint.name}{PARTIAL}"
                 rename(checkpoint, hidden_name)
                 delete(self.folder / hidden_name)
+        # s3fs passes over a key that it may not delete, so only a new listing shows whether they have gone.
+        left = sorted(set(unwanted) & set(self._begun_steps()))
+        if left:
+            notice(
+                f"Could not delete {self.path(left[0])}, so old checkpoints are piling up ({len(left)} so far). "
+                "Grant the right to delete there, or remove them yourself."
+            )
 
 
 def damage(checkpoint: Folder, share: slice = slice(None)) -> str | None:
@@ -238,7 +244,8 @@ def damage(checkpoint: Folder, share: slice = slice(None)) -> str | None:
     return None
 
 
-def _damage_on_any_rank(checkpoint: Folder) -> str | None:
+def damage_on_any_rank(checkpoint: Folder) -> str | None:
+    """All ranks call it, and share the work of hashing."""
     share = slice(collectives.rank(), None, collectives.ranks())
     for problem in collectives.on_every_rank(partial(damage, checkpoint, share)):
         if problem is not None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from treadle.errors import notice
+from treadle.errors import mute, notice
 
 
 class Console:
@@ -30,7 +30,10 @@ class Console:
 
     def close(self) -> None:
         if self.bar is not None:
-            self.bar.stop()
+            try:
+                self.bar.stop()
+            except OSError:  # the terminal has hung up
+                mute(sys.__stderr__)
 
 
 def in_words(result: Mapping[str, Any]) -> str:

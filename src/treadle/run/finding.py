@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from treadle.errors import InputError
+from treadle.models.finite import refusing_non_finite
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.registry import open_model
 from treadle.models.weights import LazyStateDict
+from treadle.run.best import judged_ema
 from treadle.run.checkpoint_tensors import read_shards
 from treadle.run.checkpoints import MANIFEST, PROGRESS, Checkpoints, damage
 from treadle.storage.cache import cached, digest
@@ -21,15 +23,41 @@ Which = Literal["last", "best", "ema"]
 
 
 def find_model(name: str | Path, options: LoadOptions | None = None, which: Which | None = None) -> ModelFiles:
-    """For a run, the default is its model/ if it has finished, else its newest checkpoint."""
+    """For a run, the default is its model/ if it has finished or was stopped as asked, else its newest checkpoint."""
     path = locate_folder(name) if is_bucket(name) else locate(name, weights=True)
     try:
         path = _choose(name, path, which)
         if isinstance(path, Path) and not (path / MANIFEST).exists():
-            return open_model(path, options)
-        return _open_checkpoint(path, options or LoadOptions(), ema=which == "ema")
+            files = open_model(path, options)
+        else:
+            files = _open_checkpoint(path, options or LoadOptions(), ema=_wants_ema(path, which))
     except OSError as error:
         raise InputError(f"{name} cannot be read ({error}). Check the address and your access.") from error
+    return replace(files, weights=refusing_non_finite(files.model, files.weights, path))
+
+
+def refuse_unfinished(name: str | Path) -> None:
+    """Half-trained weights must not pass for a run's result. One that --stop-after ended was meant to end there."""
+    run = locate_folder(name) if is_bucket(name) else Path(name).expanduser()
+    if not exists(run / "record.json"):
+        return
+    status = _summary(run).get("status", "running or killed")
+    if status not in ("done", "stopped"):
+        raise InputError(
+            f"{name} has not finished (status: {status}). Run its command again, "
+            "or add --weights last to take its newest checkpoint as it is."
+        )
+
+
+def _summary(run: Folder) -> dict[str, Any]:
+    return get_json(run / "summary.json") if exists(run / "summary.json") else {}
+
+
+def _wants_ema(checkpoint: Folder, which: Which | None) -> bool:
+    """The best weights are the ones that were judged."""
+    if which == "best":
+        return judged_ema(get_json(checkpoint / PROGRESS).get("best_results"))
+    return which == "ema"
 
 
 def _choose(name: str | Path, path: Folder, which: Which | None) -> Folder:
@@ -39,6 +67,8 @@ def _choose(name: str | Path, path: Folder, which: Which | None) -> Folder:
     if exists(path / MANIFEST) or exists(path / PROGRESS):
         if problem := damage(path):
             raise InputError(f"{problem} Use another checkpoint.")
+        if which == "best":
+            raise InputError(f"{name} is one checkpoint. For the best weights give its run, or leave out --weights.")
         return path
     if not isinstance(path, Path) or exists(path / "run.json"):  # what --checkpoints named
         return _choose_checkpoint(Checkpoints(path), name, which)
@@ -48,14 +78,18 @@ def _choose(name: str | Path, path: Folder, which: Which | None) -> Folder:
 
 
 def _choose_in_run(run: Folder, which: Which | None) -> Folder:
-    finished = exists(run / "summary.json") and get_json(run / "summary.json").get("status") == "done"
-    if which is None and finished and exists(run / "model"):
+    summary = _summary(run)
+    shipped_step = (summary.get("model") or {}).get("step")  # version 0.1 did not record it
+    has_shipped = summary.get("status") == "done" or (summary.get("status") == "stopped" and shipped_step is not None)
+    if which is None and has_shipped and exists(run / "model"):
         if not isinstance(run, Path):
             raise InputError(f"{run / 'model'} is a model folder in a bucket. Copy it to a disk, and give that folder.")
         return run / "model"
     elsewhere = get_json(run / "record.json").get("checkpoints")
-    folder = locate_folder(elsewhere) if elsewhere else run / "checkpoints"
-    return _choose_checkpoint(Checkpoints(folder), run, which)
+    checkpoints = Checkpoints(locate_folder(elsewhere) if elsewhere else run / "checkpoints")
+    if which == "ema" and has_shipped and shipped_step is not None:
+        return _verified(checkpoints, shipped_step)
+    return _choose_checkpoint(checkpoints, run, which)
 
 
 def _choose_checkpoint(checkpoints: Checkpoints, run: object, which: Which | None) -> Folder:
@@ -67,9 +101,13 @@ def _choose_checkpoint(checkpoints: Checkpoints, run: object, which: Which | Non
     best = get_json(checkpoints.path(newest) / PROGRESS).get("best_step")
     if best not in checkpoints.steps():
         raise InputError(f"{run} has not kept its best step ({best}). Train with --keep-best, or take the last.")
-    if problem := damage(checkpoints.path(best)):
-        raise InputError(f"{problem} Take the last weights instead.")
-    return checkpoints.path(best)
+    return _verified(checkpoints, best)
+
+
+def _verified(checkpoints: Checkpoints, step: int) -> Folder:
+    if problem := damage(checkpoints.path(step)):
+        raise InputError(f"{problem} Give another checkpoint, or --weights last.")
+    return checkpoints.path(step)
 
 
 def _open_checkpoint(checkpoint: Folder, options: LoadOptions, ema: bool) -> ModelFiles:

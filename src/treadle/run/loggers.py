@@ -11,6 +11,9 @@ from treadle.job import Job
 from treadle.settings.run import Settings
 from treadle.storage.files import read_json, read_text, write_text
 
+UPLOAD_SECONDS = 120
+"""How long the end of a run waits for Weights & Biases."""
+
 
 def check_loggers(settings: Settings) -> None:
     if settings.tensorboard:
@@ -29,7 +32,7 @@ class TensorBoard:
         for name, value in numbers.items():
             self.writer.add_scalar(name, value, step)
 
-    def close(self) -> None:
+    def close(self, exit_status: int) -> None:
         self.writer.close()
 
 
@@ -50,6 +53,8 @@ class WeightsAndBiases:
             name=run.name,
             id=read_text(identity).strip(),
             resume="allow",
+            reinit="create_new",  # a run that the user's script has open is not ours to write to or finish
+            settings=wandb.Settings(finish_timeout=UPLOAD_SECONDS),
             config=read_json(run / "record.json")["definition"],
         )
         self.run.define_metric("*", step_metric="step")  # its own counter refuses the steps that a resume repeats
@@ -57,8 +62,8 @@ class WeightsAndBiases:
     def write(self, step: int, numbers: Mapping[str, float]) -> None:
         self.run.log({"step": step, **numbers})
 
-    def close(self) -> None:
-        self.run.finish()
+    def close(self, exit_status: int) -> None:
+        self.run.finish(exit_code=exit_status)
 
 
 class MetricLoggers:
@@ -79,10 +84,10 @@ class MetricLoggers:
             with self._dropped_on_failure(kind):
                 logger.write(metrics["step"], numbers)
 
-    def close(self) -> None:
+    def close(self, exit_status: int) -> None:
         for kind, logger in list(self.loggers.items()):
             with self._dropped_on_failure(kind):
-                logger.close()
+                logger.close(exit_status)
 
     @contextmanager
     def _dropped_on_failure(self, kind: type) -> Iterator[None]:

@@ -37,8 +37,15 @@ class MetricsFile:
 
 
 def _line(metrics: Mapping[str, Any]) -> str:
-    line = dict(metrics)
-    for key, value in metrics.items():
-        if isinstance(value, float) and not math.isfinite(value):
-            line[key] = None  # JSON has no NaN
-    return json.dumps(line) + "\n"
+    return json.dumps(without_nan(metrics)) + "\n"
+
+
+def without_nan(value: Any) -> Any:
+    """JSON has neither NaN nor infinity, so they become null, at any depth."""
+    if isinstance(value, Mapping):
+        return {key: without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_nan(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

@@ -3,12 +3,13 @@
 import statistics
 import time
 from pathlib import Path
+from types import TracebackType
 from typing import Any, Self
 
 import torch
 
 from treadle import collectives
-from treadle.errors import notice
+from treadle.errors import exit_status, notice
 from treadle.job import Job
 from treadle.models.base import Flops
 from treadle.objectives.tags import as_metrics
@@ -47,11 +48,11 @@ class Monitor:
         self._last_step_ended = time.perf_counter()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         if self.writes:
             self.console.close()
-            self.loggers.close()
             self.file.close()
+            self.loggers.close(exit_status(error))
 
     def step(self, result: StepResult) -> None:
         """After `progress.step` has moved on."""

@@ -1,7 +1,8 @@
 """How far a run has come. With the tensors, this is all that a checkpoint holds."""
 
 from dataclasses import dataclass, field
-from typing import Any
+
+from treadle.run.best import Metric, Results
 
 RECENT_STEPS = 500
 
@@ -18,14 +19,23 @@ class Progress:
     recent_rates: list[float] = field(default_factory=list)
     """Tokens a second of the last steps."""
     bad_steps_in_a_row: int = 0
-    first_results: dict[str, Any] | None = None
+    first_results: Results | None = None
     """Of the evaluations before step 1."""
-    results: dict[str, Any] | None = None
-    """Of the latest evaluations, by name."""
-    best_results: dict[str, Any] | None = None
+    results: Results | None = None
+    """Of the latest evaluations."""
+    evaluated_step: int | None = None
+    """When those were made."""
+    best_results: Results | None = None
     best_step: int | None = None
     since_best: int = 0
     """Evaluations since the best one."""
+    kept_steps: list[int] = field(default_factory=list)
+    """The checkpoints that are kept for good."""
+
+    @property
+    def current_results(self) -> Results | None:
+        """Of the weights as they are now, if they have been evaluated."""
+        return self.results if self.evaluated_step == self.step else None
 
     def note_step(self, tokens: int, flops: float, seconds: float) -> None:
         self.tokens += tokens
@@ -34,24 +44,18 @@ class Progress:
         self.recent_rates.append(round(tokens / seconds, 2))
         del self.recent_rates[:-RECENT_STEPS]
 
-    def note_evaluation(self, results: dict[str, Any]) -> bool:
-        """True for a new best, which must be strictly lower."""
+    def note_evaluation(self, results: Results) -> None:
         self.results = results
+        self.evaluated_step = self.step
         if self.step == 0:
             self.first_results = results
-        loss = main_result(results).get("loss")
-        best = main_result(self.best_results).get("loss")
-        if loss is not None and (best is None or loss < best):
-            self.best_results = results
+
+    def note_if_best(self, metric: Metric) -> bool:
+        """True if the latest evaluation is a new best, which must be strictly better."""
+        if metric.cost(self.results) < metric.cost(self.best_results):
+            self.best_results = self.results
             self.best_step = self.step
             self.since_best = 0
             return True
         self.since_best += 1
         return False
-
-
-def main_result(results: dict[str, Any] | None) -> dict[str, Any]:
-    """That of the first evaluation, which is the run's."""
-    if not results:
-        return {}
-    return next(iter(results.values()))

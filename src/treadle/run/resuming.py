@@ -2,9 +2,12 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
-from treadle.errors import notice
+from treadle.errors import SettingsError, notice
+from treadle.job import Job
+from treadle.run.best import keeps_best
 from treadle.run.config_file import CONFIG, read_config
 from treadle.run.record import RECORD, REDACTED, read_record
 from treadle.settings.override import alternatives_of, override
@@ -44,6 +47,20 @@ def with_run_settings(settings: S) -> S:
     # The architecture is that of --init, but for what was asked for.
     inherited = {key for key in kept if key.startswith("model.") and key not in chosen_before}
     return replace(resumed, given=resumed.given - inherited)
+
+
+def check_judged_alike(job: Job, folder: Path) -> None:
+    """A run that keeps its best step compares new figures with stored ones, so both must be measured alike."""
+    if not keeps_best(job) or not (folder / CONFIG).is_file():
+        return
+    stored = checked(job.settings, read_config(folder / CONFIG))
+    for key in ("eval_rows", "eval_weights"):
+        before, now = stored.get(key), getattr(job.settings, key)
+        if key in job.settings.given and before != now:
+            raise SettingsError(
+                f"{folder} chooses its best step with {flag(key)} {before}, and figures with {now} could not be "
+                f"compared with those. Leave out {flag(key)}, or give another --out."
+            )
 
 
 def _is_another_run(settings: Settings, definition: dict[str, Any]) -> bool:

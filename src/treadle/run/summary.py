@@ -1,4 +1,4 @@
-"""summary.json: how a run ended."""
+"""summary.json: how a run ended, and the figures of the weights in model/."""
 
 import statistics
 from typing import Any
@@ -8,16 +8,24 @@ import torch
 from treadle import collectives
 from treadle.job import Job
 from treadle.ops import device as devices
-from treadle.run.progress import Progress, main_result
+from treadle.run.best import main_result
+from treadle.run.metrics import without_nan
+from treadle.run.progress import Progress
+from treadle.run.shipping import Candidate, ships_ema
 
 FORMAT_VERSION = 1
 SUMMARY = "summary.json"
 
 
-def make_summary(job: Job, status: str, progress: Progress, device: torch.device) -> dict[str, Any]:
+def make_summary(
+    job: Job, status: str, progress: Progress, device: torch.device, shipped: Candidate | None = None
+) -> dict[str, Any]:
     """Every rank calls this."""
-    results = progress.best_results if job.settings.tracks_best else progress.results  # of the weights in model/
-    return {
+    model, results = None, None
+    if shipped is not None:
+        model = {"step": shipped.step, "weights": "ema" if ships_ema(job) else "live"}
+        results = shipped.results
+    summary = {
         "format_version": FORMAT_VERSION,
         "status": status,
         "steps": progress.step,
@@ -29,12 +37,15 @@ def make_summary(job: Job, status: str, progress: Progress, device: torch.device
         "train_seconds": progress.train_seconds,
         "tokens_per_s": statistics.median(progress.recent_rates or [0]),
         "peak_memory_mb": max(collectives.gather(devices.peak_memory_mb(device))),
+        "model": model,
         "eval": main_result(results) or None,
         "evaluations": results,
         "first_eval": main_result(progress.first_results) or None,
+        "last_eval": main_result(progress.results) or None,
         "best_step": progress.best_step,
         "stopped_early": status == "done" and progress.step < job.steps,
     }
+    return without_nan(summary)
 
 
 def _head_size(job: Job) -> int:

@@ -35,4 +35,8 @@ def upgrade(values: Mapping[str, Any], version: int) -> dict[str, Any]:
     for newer in range(version + 1, SETTINGS_VERSION + 1):
         for name in ("*", recipe, preset):
             missing |= ADDED[newer].get(name, {})
-    return missing | dict(values)
+    upgraded = missing | dict(values)
+    had_patience = isinstance(values.get("patience"), int)
+    if version < 2 and had_patience and values.get("keep_best") is False:
+        upgraded["keep_best"] = None  # false was only the default then, and did not overrule --patience
+    return upgraded

@@ -102,8 +102,9 @@ class Settings:
     """Keep a moving average of the weights with this decay."""
     eval_weights: Literal["live", "ema", "both"] = "both"
     """With --ema, which weights to evaluate."""
-    keep_best: bool = False
-    """Make model/ the step with the lowest held-out loss, not the last."""
+    keep_best: bool | None = None
+    """Make model/ the step with the lowest held-out loss; with --no-keep-best, the last. By default, a run that repeats
+    its data ships its best step if the last is more than 5% worse."""
     patience: Size | None = None
     """Stop after this many evaluations in a row without a new best. Implies --keep-best."""
     skip_bad_steps: Count = 0
@@ -112,7 +113,7 @@ class Settings:
     out: str | None = None
     """The run folder. Default: runs/RECIPE."""
     save: bool = True
-    """With --no-save, nothing is written to the run folder."""
+    """With --no-save there is no run folder, checkpoint or model: only the figures are printed."""
     checkpoints: str | None = None
     """Keep checkpoints in this folder or bucket URL, not in the run folder."""
     eval_every: Count = 1000
@@ -191,8 +192,11 @@ class Settings:
         return self.seed if self.data_seed is None else self.data_seed
 
     @property
-    def tracks_best(self) -> bool:
-        return self.keep_best or self.patience is not None
+    def ships_best(self) -> bool:
+        """Whether model/ is the best step however small its lead."""
+        if self.keep_best is not None:
+            return self.keep_best
+        return self.patience is not None
 
     @classmethod
     def defines_run(cls, key: str) -> bool:
