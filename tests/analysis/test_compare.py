@@ -54,14 +54,74 @@ def test_the_published_law_and_the_free_fit(tmp_path):
 def test_gates(tmp_path, gains, slowed, gates):
     write_scales(tmp_path, "adamw", LOSSES)
     write_scales(tmp_path, "muonh", map(float.__sub__, LOSSES, gains), [slowed * speed for speed in SPEEDS])
-    _, fit = compared(tmp_path, "--baseline", "optim.name=adamw")["laws"]
+    _, fit = compared(tmp_path, "--baseline", "optim.name=adamw", "--loss-noise", 0)["laws"]
     assert (fit["name"], fit["gate_1"], fit["gate_2"]) == ("optim.name=muonh", *gates)
+
+
+@pytest.mark.parametrize(
+    ("gain", "pace", "wobble", "seeds", "verdict"),
+    [
+        (0.0, 1.2, 0.15, 1, "undecided"),  # a change of nothing, on a busy machine
+        (0.0, 0.8, 0.15, 3, "undecided"),
+        (0.0, 1.2, 0.01, 3, "passed"),
+        (0.0, 0.8, 0.01, 3, "failed"),
+        (0.01, 1.0, 0.0, 1, "undecided"),  # one seed cannot show so small a gain
+        (0.01, 1.0, 0.0, 3, "passed"),
+        (0.001, 1.0, 0.0, 3, "undecided"),
+        (0.2, 1.0, 0.01, 1, "passed"),
+    ],
+)
+def test_a_gate_is_not_decided_by_noise(tmp_path, gain, pace, wobble, seeds, verdict):
+    for budget, loss in zip(BUDGETS[:2], LOSSES, strict=False):
+        for seed in range(seeds):
+            shared = {"budget": budget, "steps": budget, "seed": seed, "wobble": wobble}
+            write_run(tmp_path / f"a{budget}-{seed}", loss + seed / 1000, new=0, **shared)
+            write_run(tmp_path / f"b{budget}-{seed}", loss + seed / 1000 - gain, speed=1000 * pace, new=1, **shared)
+    assert f"gate 1 {verdict};" in run("compare", tmp_path, "--baseline", "new=0").out
+
+
+def test_the_gates_take_the_macro_loss_and_marins_asymptote_only_under_its_tokenizer(tmp_path):
+    for name, loss, macro_loss in (("a", 1.5, 1.4), ("b", 1.4, 1.5)):
+        result = {"macro_loss": macro_loss, "sources": {"large": {}, "small": {}}}
+        write_run(tmp_path / name, loss, result=result, name=name, **{"model.vocab_size": 256})
+    found = compared(tmp_path, "--baseline", "name=a")
+    assert (found["metric"], found["asymptote"]) == ("macro_loss", 0)
+    assert found["groups"][1]["loss_factor"] == pytest.approx((1.4 / 1.5) ** (1 / 0.0941))
+
+
+def test_classifiers_are_ranked_by_accuracy_or_f1(tmp_path):
+    for name, loss, accuracy, f1 in (("a", 0.3, 0.80, 0.79), ("b", 0.5, 0.90, 0.70)):
+        for seed in range(3):
+            result = {"accuracy": accuracy + seed / 100, "macro_f1": f1 + seed / 100, "bpb": None}
+            write_run(tmp_path / f"{name}{seed}", loss, result=result, seed=seed, name=name, tokenizer=name * 32)
+
+    def ranking(*flags):
+        return [(group["settings"]["name"], group["verdict"]) for group in compared(tmp_path, *flags)["groups"]]
+
+    assert ranking() == [("b", "best"), ("a", "worse")]
+    assert ranking("--metric", "macro_f1") == [("a", "best"), ("b", "worse")]
+    assert ranking("--baseline", "name=a") == [("b", "better"), ("a", "baseline")]
+    assert "91.00% ± 1.00%" in run("compare", tmp_path).out
+
+
+def test_seeds_that_pack_into_other_step_counts_are_one_row(tmp_path):
+    for epochs in (10, 11):
+        for seed, rows in enumerate((401, 402, 405)):
+            steps = math.ceil(epochs * rows / 4)
+            lengths = {"steps": steps, "schedule.warmup_steps": steps // 5}
+            facts = {"rows": rows, "epochs": steps * 4 / rows}
+            write_run(tmp_path / f"{epochs}-{seed}", 30 / epochs, seed=seed, facts=facts, given=["epochs"], **lengths)
+    assert [group["runs"] for group in compared(tmp_path)["groups"]] == [
+        ["11-0", "11-1", "11-2"],
+        ["10-0", "10-1", "10-2"],
+    ]
 
 
 def test_two_changes_are_followed_apart_over_scales_of_ones_own(tmp_path):
     for name, gain in (("adamw", 0), ("muon", -0.1), ("muonh", 0.1)):
         write_scales(tmp_path, name, [loss - gain for loss in LOSSES[:2]])
     words = (tmp_path, "--baseline", "optim.name=adamw", "--scales", *BUDGETS[:2], "--horizons", 1e19)
+    words += ("--loss-noise", 0)
     gates = {fit["name"]: fit.get("gate_2") for fit in compared(*words)["laws"]}
     assert gates == {"baseline": None, "optim.name=muon": False, "optim.name=muonh": True}
     assert "optim.name=muonh: gate 1 passed; gate 2 passed" in run("compare", *words).out
@@ -143,6 +203,7 @@ def test_the_test_of_noise_agrees_with_tables_and_with_chance():
     shift = 2.7764 * math.sqrt(2 / 3)
     assert laws.p_value([-1, 0, 1], [shift - 1, shift, shift + 1]) == pytest.approx(0.05, abs=1e-5)
     assert laws.p_value([12.7062 * math.sqrt(3)], [-1, 1]) == pytest.approx(0.05, abs=1e-5)
+    assert laws.margin_of_difference([-1, 0, 1], [4, 5, 6]) == pytest.approx(shift, abs=1e-3)
     draw = random.Random(0)
     p_values = [laws.p_value(*([draw.gauss() for _ in range(3)] for _ in "ab")) for _ in range(1000)]
     assert 20 < sum(p < 0.05 for p in p_values) < 60

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.analysis import laws
 from treadle.analysis.formatting import brief
-from treadle.analysis.method import Method
+from treadle.analysis.method import Method, higher_is_better
 from treadle.analysis.run_groups import (
     RunGroup,
     by_interest,
@@ -17,6 +17,7 @@ from treadle.analysis.run_groups import (
     tells_more_apart,
 )
 from treadle.analysis.runs import LoggedRun, differing
+from treadle.analysis.speedups import is_faster, speedup
 from treadle.errors import SettingsError
 
 Baselines = Mapping[float, RunGroup]
@@ -70,51 +71,41 @@ def _has_setting(run: LoggedRun, word: str) -> bool:
         return brief(run.settings[key]) == typed
 
 
-def speedup(variant: RunGroup, baseline: RunGroup, method: Method) -> dict[str, Any]:
-    """The baseline's time to the variant's loss, over the variant's. Times on unlike hardware say nothing."""
-    factor = laws.loss_factor(baseline.score, variant.score, method.asymptote, method.exponent)
-    figures = {"loss_factor": factor, "budget_ratio": variant.budget / baseline.budget, "speedup": None}
-    hardware = {repr(run.record.get("hardware")) for run in (*variant.runs, *baseline.runs)}
-    if len(hardware) == 1:
-        baseline_seconds = baseline.mean_summary("tokens") / baseline.speed
-        variant_seconds = variant.mean_summary("tokens") / variant.speed
-        figures["speedup"] = factor * baseline_seconds / variant_seconds
-    return figures
-
-
 def fitted_laws(groups: Sequence[RunGroup], baselines: Baselines, method: Method) -> list[dict[str, Any]]:
     """The baseline's fit, then each variant's, made the same way, with its gates."""
-    if not baselines:
+    if not baselines or higher_is_better(groups[0].metric):
         return []
     baseline_fit = _fit("baseline", list(baselines.values()), method)
     fits = [baseline_fit]
     scales = sorted(method.scales or baselines)
     for name, series in _variants(groups, baselines).items():
         fit = _fit(name, series, method)
-        is_faster = {}
-        for group in series:
-            figures = speedup(group, baselines[group.scale], method)
-            is_faster[group.scale] = (figures["speedup"] or figures["loss_factor"]) > 1
+        wins = {group.scale: is_faster(speedup(group, baselines[group.scale], method)) for group in series}
         # Either has no predictions if it was trained at one budget only.
         predictions = zip(fit["predicted"], baseline_fit["predicted"], strict=False)
         stays_lower = all(ours["score"] < theirs["score"] for ours, theirs in predictions)
 
-        fit["gate_1"] = _gate(is_faster, scales[:2], fewest_scales=2)
-        fit["gate_2"] = _gate(is_faster, scales, fewest_scales=2 if method.scales else 4)
-        if fit["gate_2"] and not stays_lower:
-            fit["gate_2"] = False
+        gate_1 = _gate(wins, scales[:2], fewest_scales=2)
+        gate_2 = _gate(wins, scales, fewest_scales=2 if method.scales else 4)
+        if gate_2 == "passed" and not stays_lower:
+            gate_2 = "failed"
+        for key, verdict in (("gate_1", gate_1), ("gate_2", gate_2)):
+            fit[key] = {"passed": True, "failed": False}.get(verdict)
+            fit[f"{key}_verdict"] = verdict
         fits.append(fit)
     return fits
 
 
-def _gate(is_faster: Mapping[float, bool], scales: Sequence[float], fewest_scales: int) -> bool | None:
-    """Whether the variant is faster at all these scales. None if it has lost at none, but some are missing."""
-    wins = [is_faster[scale] for scale in scales if scale in is_faster]
-    if not all(wins):
-        return False
-    if len(wins) < max(len(scales), fewest_scales):
-        return None
-    return True
+def _gate(wins: Mapping[float, bool | None], scales: Sequence[float], fewest_scales: int) -> str:
+    """Whether the variant is faster at all these scales. A win of None is within noise."""
+    known = [wins[scale] for scale in scales if scale in wins]
+    if False in known:
+        return "failed"
+    if len(known) < max(len(scales), fewest_scales):
+        return "needs more scales"
+    if None in known:
+        return "undecided"
+    return "passed"
 
 
 def _fit(name: str, series: Sequence[RunGroup], method: Method) -> dict[str, Any]:
@@ -122,7 +113,7 @@ def _fit(name: str, series: Sequence[RunGroup], method: Method) -> dict[str, Any
     scores = [group.score for group in series]
     fit: dict[str, Any] = {"name": name, "budgets": budgets, "scores": scores, "law": None, "predicted": []}
     if len(set(budgets)) > 1:
-        law = laws.fit_law(budgets, scores, method.asymptote)
+        law = laws.fit_law(budgets, scores, method.asymptote or 0)
         fit["law"] = asdict(law)
         fit["predicted"] = [{"budget": budget, "score": law(budget)} for budget in method.horizons]
     return fit

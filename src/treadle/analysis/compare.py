@@ -3,19 +3,28 @@
 import math
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from treadle.analysis import laws
-from treadle.analysis.baselines import Baselines, choose_baselines, fitted_laws, speedup
-from treadle.analysis.method import Method
-from treadle.analysis.run_groups import RunGroup, by_interest, finite_score, group_by, scales_of, tells_more_apart
+from treadle.analysis.baselines import Baselines, choose_baselines, fitted_laws
+from treadle.analysis.method import HIGHER_IS_BETTER, LOWER_IS_BETTER, Method, higher_is_better
+from treadle.analysis.run_groups import (
+    RunGroup,
+    by_interest,
+    finite_score,
+    group_by,
+    group_seeds,
+    scales_of,
+    tells_more_apart,
+)
 from treadle.analysis.runs import LoggedRun, differing, find_runs, is_run
+from treadle.analysis.speedups import speedup
 from treadle.errors import InputError, SettingsError, notice, suggestion
 
 FORMAT_VERSION = 1
-SIGNIFICANCE = 0.05
-"""A difference with a higher p-value is called noise."""
+LLAMA3_VOCABULARY = 128_256
 
 
 def runs_to_compare(paths: Sequence[str | Path], method: Method) -> list[LoggedRun]:
@@ -41,18 +50,21 @@ def compare(runs: Sequence[LoggedRun], method: Method) -> dict[str, Any]:
     metric = _metric(runs, method)
     why_not_ranked = _why_not_ranked(runs, metric)
     ranked = why_not_ranked is None
-    if method.baseline:
-        _check_speedups_possible(runs, why_not_ranked, metric, method.asymptote)
+    has_speedups = bool(method.baseline) and not higher_is_better(metric)
+    if has_speedups:
+        if method.asymptote is None:
+            method = replace(method, asymptote=_default_asymptote(runs, metric))
+        _check_speedups_possible(runs, why_not_ranked, metric, method.asymptote or 0)
 
-    groups = [RunGroup(members, metric) for members in group_by(runs, lambda run: run.group_key)]
+    groups = [RunGroup(members, metric) for members in group_seeds(runs)]
     scales = scales_of([group.budget for group in groups], method.scales)
     for group, scale in zip(groups, scales, strict=True):
         group.scale = scale
     baselines = choose_baselines(groups, method)
     if baselines:
-        groups.sort(key=lambda group: (group.scale, group.score))
+        groups.sort(key=lambda group: (group.scale, group.rank_key))
     elif ranked:
-        groups.sort(key=lambda group: group.score)
+        groups.sort(key=lambda group: group.rank_key)
 
     keys = differing([group.settings for group in groups])
     rows = []
@@ -64,25 +76,47 @@ def compare(runs: Sequence[LoggedRun], method: Method) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "metric": metric,
+        "asymptote": method.asymptote if has_speedups else None,
         "ranked": ranked,
         "why_not_ranked": why_not_ranked,
         "telling_settings": _telling_settings(groups, keys),
         "groups": rows,
         "laws": fitted_laws(groups, baselines, method),
-        "isoflop": _isoflops(groups, method) if ranked else [],
+        "isoflop": _isoflops(groups, method) if ranked and not higher_is_better(metric) else [],
     }
 
 
 def _metric(runs: Sequence[LoggedRun], method: Method) -> str:
     if method.metric is None:
-        return "loss" if _share_tokenizer(runs) else "bpb"
+        return _default_metric(runs, method)
     metric = method.metric.removeprefix("eval/")
     known = []
     for run in runs:
-        known += [key for key in run.scores if key.endswith(("loss", "bpb", "perplexity"))]
+        known += [key for key in run.scores if key.endswith(LOWER_IS_BETTER + HIGHER_IS_BETTER)]
     if metric not in known:
-        raise SettingsError(f"--metric {metric} is not a held-out loss of these runs. {suggestion(metric, known)}")
+        raise SettingsError(f"--metric {metric} is not a held-out figure of these runs. {suggestion(metric, known)}")
     return metric
+
+
+def _default_metric(runs: Sequence[LoggedRun], method: Method) -> str:
+    if all("macro_f1" in run.scores for run in runs):  # they are classifiers
+        return "accuracy"
+    if not _share_tokenizer(runs):
+        return "bpb"
+    # The gates are defined on the macro loss, in which a large source does not drown a small one.
+    if method.baseline and all(len(run.result.get("sources", ())) > 1 for run in runs):
+        return "macro_loss"
+    return "loss"
+
+
+def _default_asymptote(runs: Sequence[LoggedRun], metric: str) -> float:
+    """Marin's figure is a loss for each Llama 3 token, and says nothing about other tokens."""
+    has_llama3_vocabulary = runs[0].settings.get("model.vocab_size") == LLAMA3_VOCABULARY
+    tokenizer = str(runs[0].config.get("tokenizer")).lower()
+    names_llama3 = "llama-3" in tokenizer or tokenizer.endswith("marin-tokenizer")
+    if metric.endswith("loss") and (has_llama3_vocabulary or names_llama3):
+        return laws.ASYMPTOTE
+    return 0.0
 
 
 def _share_tokenizer(runs: Sequence[LoggedRun]) -> bool:
@@ -110,12 +144,13 @@ def _why_not_ranked(runs: Sequence[LoggedRun], metric: str) -> str | None:
         if finite_score(run, metric) is None:
             return f"{run.name} has no held-out {metric}"
     share_tokenizer = _share_tokenizer(runs)
-    if not share_tokenizer and not metric.endswith("bpb"):
+    is_classifier = "macro_f1" in runs[0].scores  # whose figures are per example, whatever the tokenizer
+    if not share_tokenizer and not is_classifier and not metric.endswith("bpb"):
         return f"their tokenizers differ, and {metric} is per token"
 
     def amount_scored(run: LoggedRun) -> float:
         tokens = run.result.get("tokens", 0)
-        if share_tokenizer:
+        if share_tokenizer or is_classifier:
             return tokens
         return tokens * run.result["loss"] / run.result["bpb"]  # the bytes, times ln 2
 
@@ -166,6 +201,7 @@ def _row(group: RunGroup, keys: Sequence[str]) -> dict[str, Any]:
         "loss": group.mean_score("loss"),
         "bpb": group.mean_score("bpb"),
         "accuracy": group.mean_score("accuracy"),
+        "macro_f1": group.mean_score("macro_f1"),
         "active_parameters": group.mean_summary("active_parameters"),
         "tokens": group.mean_summary("tokens"),
         "flops": group.mean_summary("flops"),
@@ -182,6 +218,8 @@ def _judged(group: RunGroup, best: RunGroup, baselines: Baselines, method: Metho
         baseline = baselines[group.scale]
         if group is baseline:
             return {"verdict": "baseline"}
+        if higher_is_better(group.metric):  # no scaling law turns accuracy into compute
+            return _verdict(group, baseline)
         return _verdict(group, baseline) | speedup(group, baseline, method)
     if group is best:
         return {"verdict": "best"}
@@ -193,9 +231,9 @@ def _verdict(group: RunGroup, reference: RunGroup) -> dict[str, Any]:
     p = laws.p_value(group.scores, reference.scores)
     if p is None:
         verdict = "noise unknown"
-    elif p > SIGNIFICANCE:
+    elif p > laws.SIGNIFICANCE:
         verdict = "within noise"
-    elif difference < 0:
+    elif group.rank_key < reference.rank_key:
         verdict = "better"
     else:
         verdict = "worse"

@@ -5,8 +5,6 @@ from typing import Any
 
 from treadle.analysis.formatting import aligned, brief
 
-_GATE_OUTCOMES = {True: "passed", False: "failed", None: "needs more scales"}
-
 
 def comparison_text(comparison: Mapping[str, Any]) -> str:
     parts = [aligned(comparison_table(comparison))]
@@ -45,15 +43,19 @@ def _cells(group: Mapping[str, Any], comparison: Mapping[str, Any]) -> dict[str,
     cells["seeds"] = cell("seeds", "{}")
     cells["loss"] = cell("loss", "{:.4f}")
     cells["bpb"] = cell("bpb", "{:.4f}")
-    cells[comparison["metric"]] = cell("score", "{:.4f}") + cell("spread", " ± {:.4f}")  # may replace one of those two
     cells["accuracy"] = cell("accuracy", "{:.2%}")
+    cells["macro_f1"] = cell("macro_f1", "{:.2%}")
+    digits = ".2%" if comparison["metric"].endswith(("accuracy", "accuracy_norm", "f1")) else ".4f"
+    # This may replace one of the four above.
+    cells[comparison["metric"]] = cell("score", "{:" + digits + "}") + cell("spread", " ± {:" + digits + "}")
     cells["FLOPs"] = cell("flops", "{:.2e}")
     cells["seconds"] = cell("train_seconds", "{:,.1f}")
-    cells["difference"] = cell("difference", "{:+.4f}")
+    cells["difference"] = cell("difference", "{:+" + digits + "}")
     cells["p"] = cell("p", "{:.3f}")
     cells["verdict"] = cell("verdict", "{}")
     cells["loss factor"] = cell("loss_factor", "{:.4g}")
     cells["speedup"] = cell("speedup", "{:.4g}")
+    cells["95% interval"] = cell("interval", "{0[0]:.3g} to {0[1]:.3g}")
     cells["run"] = group["runs"][0]
     if len(group["runs"]) > 1:
         cells["run"] += ", ..."
@@ -70,6 +72,8 @@ def findings(comparison: Mapping[str, Any]) -> list[str]:
         lines.append("One seed cannot tell a difference from noise. Train more with sweep --vary seed=0,1,2.")
     if any("loss_factor" in group and group["speedup"] is None for group in groups):
         lines.append("Where the hardware differs there is only the loss factor, and the gates go by that.")
+    if comparison["asymptote"] == 0:
+        lines.append("The speedups take the loss's asymptote as 0, which understates differences. See --asymptote.")
     for group in groups:
         ratio = group.get("budget_ratio", 1)
         if not 0.8 <= ratio <= 1.25:
@@ -86,8 +90,8 @@ def findings(comparison: Mapping[str, Any]) -> list[str]:
 def _law_clauses(fit: Mapping[str, Any], metric: str) -> list[str]:
     clauses = []
     if "gate_1" in fit:  # the baseline has no gates
-        clauses.append(f"gate 1 {_GATE_OUTCOMES[fit['gate_1']]}")
-        clauses.append(f"gate 2 {_GATE_OUTCOMES[fit['gate_2']]}")
+        clauses.append(f"gate 1 {fit['gate_1_verdict']}")
+        clauses.append(f"gate 2 {fit['gate_2_verdict']}")
     law = fit["law"]
     if law:
         clauses.append(f"{metric} = {law['asymptote']:g} + {law['coefficient']:.4g} C^{-law['exponent']:.4g}")

@@ -1,5 +1,6 @@
 """The arithmetic of judging a change: scaling laws, effective speedups, isoFLOP parabolas, and noise."""
 
+import bisect
 import math
 import statistics
 from collections.abc import Sequence
@@ -10,6 +11,9 @@ import numpy as np
 # Marin's fit, for the Paloma macro loss under the Llama 3 tokenizer.
 ASYMPTOTE = 1.6
 EXPONENT = 0.0941
+
+SIGNIFICANCE = 0.05
+"""A difference with a higher p-value is called noise."""
 
 
 @dataclass(frozen=True)
@@ -50,22 +54,43 @@ def best_size(sizes: Sequence[float], losses: Sequence[float]) -> tuple[list[flo
 
 
 def p_value(ours: Sequence[float], theirs: Sequence[float]) -> float | None:
-    """Of Welch's two-sided t-test. A lone seed borrows the other side's variance; two lone seeds have none."""
-    few, many = sorted((ours, theirs), key=len)
-    if len(many) < 2:
+    """Of Welch's two-sided t-test. Two lone seeds have none."""
+    if max(len(ours), len(theirs)) < 2:
         return None
+    error, freedom = _standard_error(ours, theirs)
+    difference = abs(statistics.fmean(ours) - statistics.fmean(theirs))
+    if error == 0:
+        return 0.0 if difference else 1.0
+    return _student_tails(difference / error, freedom)
+
+
+def margin_of_difference(ours: Sequence[float], theirs: Sequence[float]) -> float | None:
+    """Half the width of Welch's 95% interval for the difference of the means. Two lone seeds have none."""
+    if max(len(ours), len(theirs)) < 2:
+        return None
+    error, freedom = _standard_error(ours, theirs)
+    candidates = np.arange(1.95, 12.8, 0.001)  # Student's t at 5% lies here for any degrees of freedom
+    index = bisect.bisect_left(candidates, True, key=lambda t: _student_tails(t, freedom) <= SIGNIFICANCE)
+    return error * float(candidates[index])
+
+
+def _standard_error(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float]:
+    """Of the difference of the means, with its degrees of freedom. A lone seed borrows the other side's variance."""
+    few, many = sorted((ours, theirs), key=len)
     # The variance of each side's mean.
     variance_many = statistics.variance(many) / len(many)
     variance_few = statistics.variance(few if len(few) > 1 else many) / len(few)
     variance = variance_few + variance_many
-    difference = abs(statistics.fmean(few) - statistics.fmean(many))
-    if variance == 0:
-        return 0.0 if difference else 1.0
     freedom = len(many) - 1.0
-    if len(few) > 1:
+    if len(few) > 1 and variance > 0:
         freedom = variance**2 / (variance_few**2 / (len(few) - 1) + variance_many**2 / freedom)
+    return math.sqrt(variance), freedom
+
+
+def _student_tails(t: float, freedom: float) -> float:
+    """The probability beyond -t and t."""
     # With t = sqrt(freedom) * tan(angle), Student's density is proportional to cos(angle) ** (freedom - 1).
-    angle = math.atan(difference / math.sqrt(variance * freedom))
+    angle = math.atan(t / math.sqrt(freedom))
     midpoints = (np.arange(1000) + 0.5) / 1000
 
     def area_beyond(start: float) -> float:

@@ -1,5 +1,6 @@
 """One HTML page about some runs. It loads nothing and has no script, and the template escapes all that users wrote."""
 
+import itertools
 from collections.abc import Sequence
 from importlib import resources
 
@@ -7,9 +8,12 @@ import jinja2
 
 from treadle.analysis.compare import compare
 from treadle.analysis.compare_text import comparison_table, findings
+from treadle.analysis.drawing import PALETTE
+from treadle.analysis.figures import LoggedFigure, logged_figures, marks
 from treadle.analysis.formatting import brief
 from treadle.analysis.method import Method
-from treadle.analysis.page_charts import PALETTE, sections
+from treadle.analysis.page_charts import sections
+from treadle.analysis.run_groups import group_seeds
 from treadle.analysis.runs import LoggedRun, differing
 
 
@@ -50,6 +54,7 @@ def render(runs: Sequence[LoggedRun], method: Method) -> str:
         differing_rows.append((colours[run], run.name, cells))
     shared = {key: brief(value) for key, value in all_settings[0].items() if key not in differing_keys}
 
+    drawn, flat = logged_figures(runs)
     template = resources.files("treadle.analysis").joinpath("page.html").read_text(encoding="utf-8")
     return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         title=runs[0].name if len(runs) == 1 else f"{len(runs)} runs",
@@ -57,7 +62,10 @@ def render(runs: Sequence[LoggedRun], method: Method) -> str:
         groups=groups,
         findings=remarks,
         unfinished=unfinished,
-        sections=sections(colours, comparison),
+        marks=marks(runs),
+        sections=sections(colours, drawn, comparison),
+        run_names=[run.name for run in runs],
+        flat={figure.name: _values(figure) for figure in flat},
         samples=samples,
         differing_keys=differing_keys,
         differing_rows=differing_rows,
@@ -67,13 +75,22 @@ def render(runs: Sequence[LoggedRun], method: Method) -> str:
 
 def _colours(runs: Sequence[LoggedRun]) -> dict[LoggedRun, str]:
     """Runs that differ only in their seeds share one."""
-    group_keys = list(dict.fromkeys(run.group_key for run in runs))
-    return {run: PALETTE[group_keys.index(run.group_key) % len(PALETTE)] for run in runs}
+    colours = {}
+    for group, colour in zip(group_seeds(runs), itertools.cycle(PALETTE)):
+        colours |= dict.fromkeys(group, colour)
+    return {run: colours[run] for run in runs}
+
+
+def _values(figure: LoggedFigure) -> list[str]:
+    """Each run's one value."""
+    cells = []
+    for curve in figure.curves:
+        cells.append(f"{curve.values[-1]:,.6g}" if len(curve.values) else "")
+    return cells
 
 
 def _progress(run: LoggedRun) -> str:
-    for line in reversed(run.metrics):
-        if line.get("loss") is not None:
-            steps = run.settings.get("steps", 0)
-            return f"{run.status}: step {line['step']:,} of {steps:,}, loss {line['loss']:.4f}"
-    return f"{run.status}: no step yet"
+    loss = run.curves["loss"]
+    if not len(loss.steps):
+        return f"{run.status}: no step yet"
+    return f"{run.status}: step {loss.steps[-1]:,} of {run.settings.get('steps', 0):,}, loss {loss.values[-1]:.4f}"

@@ -6,12 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
+from treadle.analysis.method import higher_is_better
 from treadle.analysis.runs import SEEDS, LoggedRun
 
 T = TypeVar("T")
 
 SAME_SCALE = 1.25
 """Budgets within this ratio are one scale: steps are whole, and a change moves the cost of a token a little."""
+LENGTHS = ("steps", "schedule.warmup_steps", "schedule.decay_steps", "optim.momentum_warmup")
+"""The step count, and the settings whose defaults follow it."""
 
 
 class RunGroup:
@@ -19,13 +22,13 @@ class RunGroup:
 
     def __init__(self, runs: list[LoggedRun], metric: str) -> None:
         self.runs = runs
+        self.metric = metric
         self.settings = runs[0].settings_without_seeds
-        # A repeat of one seed says nothing about noise, so each seed counts once.
-        by_seed = {}
-        for run in runs:
-            seeds = tuple(run.settings.get(key) for key in SEEDS)
-            by_seed[seeds] = finite_score(run, metric)
-        self.scores = [score for score in by_seed.values() if score is not None]
+        by_seed = {tuple(run.settings.get(key) for key in SEEDS): run for run in runs}
+        self.seeds = list(by_seed.values())
+        """One run for each seed, as a repeat of a seed says nothing about noise."""
+        scores = [finite_score(run, metric) for run in self.seeds]
+        self.scores = [score for score in scores if score is not None]
         self.score = statistics.fmean(self.scores) if self.scores else math.nan
         self.budget = statistics.fmean(run.budget for run in runs)
         self.scale = self.budget
@@ -34,6 +37,11 @@ class RunGroup:
     @property
     def name(self) -> str:
         return self.runs[0].name
+
+    @property
+    def rank_key(self) -> float:
+        """The best group has the lowest."""
+        return -self.score if higher_is_better(self.metric) else self.score
 
     @property
     def speed(self) -> Any:
@@ -45,6 +53,42 @@ class RunGroup:
     def mean_summary(self, key: str) -> Any:
         """The mean of a figure of summary.json, or None if no run has it."""
         return _mean(run.summary.get(key) for run in self.runs)
+
+
+def group_seeds(runs: Sequence[LoggedRun]) -> list[list[LoggedRun]]:
+    """Runs that differ only in their seeds, and in what follows from those."""
+    groups = []
+    for alike in group_by(runs, _without_lengths):
+        by_length: list[list[LoggedRun]] = []
+        for run in alike:
+            for group in by_length:
+                if any(_same_length(run, member) for member in group):
+                    group.append(run)
+                    break
+            else:
+                by_length.append([run])
+        groups += by_length
+    return groups
+
+
+def _without_lengths(run: LoggedRun) -> str:
+    return repr(sorted(item for item in run.settings_without_seeds.items() if item[0] not in LENGTHS))
+
+
+def _same_length(one: LoggedRun, other: LoggedRun) -> bool:
+    """Under another seed documents pack into more or fewer rows, so the same epochs can take other step counts."""
+    unequal = {key for key in LENGTHS if one.settings.get(key) != other.settings.get(key)}
+    if not unequal:
+        return True
+    chosen = {*one.record.get("given", ()), *other.record.get("given", ())}
+    if "steps" not in unequal or unequal & chosen:
+        return False
+    ours, theirs = one.record.get("data", {}), other.record.get("data", {})
+    if ours.get("rows") == theirs.get("rows") or "epochs" not in ours or "epochs" not in theirs:
+        return False
+    # Each has its epochs rounded up to a whole step.
+    epochs_a_step = max(ours["epochs"] / one.settings["steps"], theirs["epochs"] / other.settings["steps"])
+    return abs(ours["epochs"] - theirs["epochs"]) <= epochs_a_step
 
 
 def finite_score(run: LoggedRun, metric: str) -> float | None:

@@ -1,7 +1,6 @@
 """Reading run folders, finished or not, without torch."""
 
 import functools
-import json
 import os
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -10,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from treadle.analysis.curves import Curves
 from treadle.errors import InputError
-from treadle.run.metrics import FILE, read_metrics
 from treadle.run.record import read_record
 from treadle.storage.files import check_format, read_json, read_text
 
 NEWEST_FORMAT = 1
 SPEED_STEPS = 100
+SPEED_STRETCHES = 5
 SEEDS = ("seed", "data_seed")
 _ALSO_COMPARED = ("precision", "ranks", "layout", "micro_rows", "recompute", "compile", "eval_rows")
 """These do not define a run, but they change its time or its score."""
@@ -38,11 +38,8 @@ class LoggedRun:
         self.fingerprints: dict[str, str] = self.record.get("fingerprints", {})
 
     @functools.cached_property
-    def metrics(self) -> list[dict[str, Any]]:
-        try:
-            return read_metrics(self.path)
-        except json.JSONDecodeError as error:
-            raise InputError(f"{self.path / FILE}: a line is not JSON: {error.doc[:40]!r}. Delete it.") from error
+    def curves(self) -> Curves:
+        return Curves(self.path)
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
@@ -54,17 +51,14 @@ class LoggedRun:
             section = key.partition(".")[0]
             if section in _ALSO_COMPARED:
                 settings[key] = value
+        if "recipe_file" in self.record:  # it stands where the recipe's name does on the command line
+            settings["recipe"] = self.record["recipe_file"]
         settings["hardware"] = self.record.get("hardware", {}).get("device")
         return settings
 
     @property
     def settings_without_seeds(self) -> dict[str, Any]:
         return {key: value for key, value in self.settings.items() if key not in SEEDS}
-
-    @property
-    def group_key(self) -> str:
-        """Equal for runs that differ only in their seeds."""
-        return repr(sorted(self.settings_without_seeds.items()))
 
     @functools.cached_property
     def scores(self) -> dict[str, Any]:
@@ -80,27 +74,28 @@ class LoggedRun:
     @property
     def speed(self) -> float:
         """Tokens a second over about the last hundred steps. The first step never counts."""
-        lines = [line for line in self.metrics if "train_seconds" in line]
-        if len(lines) < 2:
+        tokens, seconds = self._recent_progress()
+        if len(tokens) < 2:
             return self.summary["tokens_per_s"]
-        *earlier, last = lines
-        wanted_step = last["step"] - SPEED_STEPS
-        first = min(earlier, key=lambda line: abs(wanted_step - line["step"]))
-        return (last["tokens"] - first["tokens"]) / (last["train_seconds"] - first["train_seconds"])
+        return float((tokens[-1] - tokens[0]) / (seconds[-1] - seconds[0]))
 
-    def series(self, key: str, against: str = "tokens") -> tuple[list[float], list[float]]:
-        """One metric (y) against another (x). An evaluation whose step was not logged gets an interpolated x."""
-        x_by_step = {0: 0.0}
-        for line in self.metrics:
-            if line.get(against) is not None:
-                x_by_step[line["step"]] = line[against]
-        last_step = max(x_by_step)
-        y_by_step = {}
-        for line in self.metrics:
-            if isinstance(line.get(key), int | float) and line["step"] <= last_step:
-                y_by_step[line["step"]] = line[key]
-        x = np.interp(list(y_by_step), list(x_by_step), list(x_by_step.values()))
-        return x.tolist(), list(y_by_step.values())
+    @property
+    def recent_speeds(self) -> list[float]:
+        """The same for each of a few stretches of those steps."""
+        tokens, seconds = self._recent_progress()
+        edges = np.linspace(0, len(tokens) - 1, min(len(tokens), SPEED_STRETCHES + 1)).round().astype(int)
+        speeds = np.diff(tokens[edges]) / np.diff(seconds[edges])
+        return speeds[speeds > 0].tolist()
+
+    def _recent_progress(self) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens and the seconds so far, at each logged step of about the last hundred."""
+        steps, seconds = self.curves["train_seconds"]
+        first = 0
+        if len(steps) > 1:
+            wanted_step = int(steps[-1]) - SPEED_STEPS
+            first = int(np.abs(steps[:-1].astype(int) - wanted_step).argmin())
+        tokens = self.curves["tokens"]
+        return tokens.values[np.searchsorted(tokens.steps, steps[first:])], seconds[first:]
 
 
 def is_run(path: str | Path) -> bool:

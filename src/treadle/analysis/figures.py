@@ -1,0 +1,138 @@
+"""Sorting all that some runs logged: what needs a curve, what repeats another figure, and what belongs together."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from treadle.analysis.curves import Curve
+from treadle.analysis.runs import LoggedRun
+
+TRAINING, HELD_OUT, RATES, EXPERTS = "Training", "Held out", "Learning rates and norms", "Experts"
+DATA, SPEED = "Data", "Speed and memory"
+HEADINGS = (TRAINING, HELD_OUT, RATES, EXPERTS, DATA, SPEED)
+_HEADING_BY_PATTERN = {
+    r"(eval|task)/.*": HELD_OUT,
+    r"lr|lr/.*|momentum|grad_norm|norm/.*": RATES,
+    r"(.*/)?router/.*": EXPERTS,
+    r"tokens|flops|epoch|mixture/.*|loops|mask|noise|window": DATA,
+    r".*_per_s|.*_seconds|time|mfu.*|peak_memory_mb": SPEED,
+}
+_MARKED = ("mixture/stage", "skipped")
+"""These are shown as marks on the other charts."""
+_TOLERANCE = 1e-3
+MOST_SKIPS = 20
+
+
+@dataclass(eq=False)
+class LoggedFigure:
+    name: str
+    curves: list[Curve]
+    """One for each run. It is empty if the run did not log the figure."""
+    repeats: list[str] = field(default_factory=list)
+    """The figures whose charts would look the same, each with how it follows from this one."""
+
+    @property
+    def heading(self) -> str:
+        for pattern, heading in _HEADING_BY_PATTERN.items():
+            if re.fullmatch(pattern, self.name, re.DOTALL):
+                return heading
+        return TRAINING
+
+    @property
+    def family(self) -> str:
+        """Equal for one figure of several sources, tensors or layers."""
+        first, *middle = self.name.split("/")
+        if first == "eval" and middle:
+            figure = middle[-1].removeprefix("macro_").removeprefix("micro_")
+            return f"eval/*/{figure}"
+        if first in ("norm", "mixture") and len(middle) > 1:
+            return f"{first}/{middle[0]}/*"
+        return re.sub(r"(?<=[./_])\d+(?=[./])", "*", self.name)
+
+    @property
+    def changes(self) -> bool:
+        return any(len(curve.values) and np.ptp(curve.values) > 0 for curve in self.curves)
+
+
+class Mark(NamedTuple):
+    step: int
+    label: str
+
+
+def logged_figures(runs: Sequence[LoggedRun]) -> tuple[list[LoggedFigure], list[LoggedFigure]]:
+    """Those to draw, and those that have one value in each run."""
+    names = dict.fromkeys(name for run in runs for name in run.curves.names if name not in _MARKED)
+    drawn, flat = [], []
+    by_shape: dict[object, list[LoggedFigure]] = {}
+    for name in names:
+        figure = LoggedFigure(name, [run.curves[name] for run in runs])
+        if not figure.changes:
+            flat.append(figure)
+            continue
+        heading, owner, lengths = _shape(figure)
+        candidates = by_shape.setdefault((heading, owner, lengths), [])
+        overall = by_shape.get((heading, None, lengths), []) if owner else []  # a lone source equals the whole
+        for earlier in (*candidates, *overall):
+            relation = _relation(earlier, figure)
+            if relation is not None:
+                earlier.repeats.append(name + relation)
+                break
+        else:
+            candidates.append(figure)
+            drawn.append(figure)
+    return drawn, flat
+
+
+def _shape(figure: LoggedFigure) -> tuple[str, str | None, tuple[int, ...]]:
+    """Only figures that agree in this can repeat each other, so that thousands need not be compared in pairs."""
+    owner = None
+    if figure.name.startswith("norm/"):
+        owner = figure.name
+    elif figure.name.count("/") > 1:
+        owner = figure.name.rpartition("/")[0]  # a source or a layer
+    lengths = tuple(len(curve.steps) for curve in figure.curves)
+    return figure.heading, owner, lengths
+
+
+def _relation(earlier: LoggedFigure, later: LoggedFigure) -> str | None:
+    """How `later` follows from `earlier`, or None if it does not."""
+    pairs = list(zip(earlier.curves, later.curves, strict=True))
+    if not all(np.array_equal(first.steps, second.steps) for first, second in pairs):
+        return None
+    if later.name.endswith("perplexity") and earlier.name.endswith("loss"):
+        is_exponential = all(np.allclose(np.log(second.values), first.values) for first, second in pairs)
+        return " (its exponential)" if is_exponential else None
+    first, second = max(pairs, key=lambda pair: np.abs(pair[0].values).sum())
+    factor = second.values.sum() / (first.values.sum() or 1)
+    # A tolerance on the values would hide a small difference that is the point, such as an auxiliary term.
+    if all(np.allclose(second.values, first.values, rtol=1e-9, atol=0) for first, second in pairs):
+        return ""
+    if abs(factor - 1) > 0.1 and all(_is_multiple(first, second, factor) for first, second in pairs):
+        return f" (times {factor:.3g})"
+    return None
+
+
+def _is_multiple(first: Curve, second: Curve, factor: float) -> bool:
+    if not len(first.values):
+        return True
+    error = np.abs(second.values - factor * first.values).max()
+    return bool(error <= _TOLERANCE * np.ptp(second.values))
+
+
+def marks(runs: Sequence[LoggedRun]) -> list[Mark]:
+    """The first step of each mixture stage and batch size, and the steps that were skipped."""
+    found = set()
+    for run in runs:
+        stages = run.curves["mixture/stage"]
+        for index in np.flatnonzero(np.diff(stages.values)) + 1:
+            found.add(Mark(int(stages.steps[index]), f"mixture stage {stages.values[index]:.0f}"))
+        last_step = run.curves["tokens"].steps.max(initial=0)
+        for steps_done, rows in run.settings.get("batch_schedule") or ():
+            if steps_done < last_step:
+                found.add(Mark(steps_done + 1, f"batch size {rows}"))
+        for step in run.curves["skipped"].steps[:MOST_SKIPS]:
+            found.add(Mark(int(step), "skipped"))
+    return sorted(found)
