@@ -7,7 +7,6 @@ A command that writes an output for the user takes two steps:
         ...
 """
 
-import codecs
 import json
 import os
 import shutil
@@ -92,18 +91,19 @@ def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
+def marked_encoding(start: bytes) -> str | None:
+    """The encoding that a byte order mark names. Its codec removes the mark."""
+    encoding = json.detect_encoding(start)
+    return encoding if encoding in ("utf-8-sig", "utf-16", "utf-32") else None  # any other answer is a guess
+
+
 def read_text(path: Path) -> str:
     """A small text file: UTF-8 unless a byte order mark says otherwise, with any line ends."""
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path.") from error
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):  # first, because UTF-16's mark begins this one
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = "utf-8-sig"
+    encoding = marked_encoding(raw) or "utf-8"
     try:
         return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
