@@ -4,7 +4,6 @@ import json
 import shlex
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 import tyro
@@ -17,6 +16,7 @@ from treadle.data.read.records import Kind, ReadOptions, Record
 from treadle.data.read.sources import find_sources
 from treadle.errors import SettingsError, notice, suggestion
 from treadle.settings.values import Size
+from treadle.storage.outputs import local_output
 
 SHOWN_RECORDS = 5
 
@@ -105,7 +105,7 @@ def _print_tokens(records: list[Record], model: str, template: str | None, as_js
 
 
 def prepare(arguments: Prepare) -> None:
-    out = Path(arguments.out)
+    out = local_output(arguments.out)
     files = _files(arguments)
     options = ReadOptions.of(arguments)
     naming = {}

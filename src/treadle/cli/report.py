@@ -9,7 +9,7 @@ from treadle.analysis.method import Method
 from treadle.analysis.runs import find_runs
 from treadle.cli.parsing import parse
 from treadle.errors import InputError
-from treadle.storage.files import write_text
+from treadle.storage.outputs import local_output, writing_file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +24,17 @@ class Arguments(Method):
 
 def main(words: list[str]) -> None:
     arguments = parse(Arguments, "report", words)
-    out = Path(arguments.out)
+    out = local_output(arguments.out)
     if out.is_dir() or out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} is not an HTML file. Give a name such as report.html.")
     runs = find_runs(arguments.runs, arguments.baseline_folders)
     from treadle.analysis.page import render
 
-    write_text(out, render(runs, arguments))
+    with writing_file(out, "an earlier report", _is_report) as scratch:
+        scratch.write_text(render(runs, arguments), encoding="utf-8")
     print(out)
+
+
+def _is_report(file: Path) -> bool:
+    with file.open("rb") as page:
+        return b"<title>treadle: " in page.read(4096)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from treadle.seeds import numpy_generator
+from treadle.storage.fingerprints import as_number
 
 NO_LABEL = -1
 _ARRAY_SPAN = 2**44
@@ -29,6 +30,8 @@ class Extents:
     """A class for each document, or NO_LABEL."""
     is_piece: np.ndarray | None = None
     """For each document, whether `cut` made it from a longer one."""
+    keys: np.ndarray | None = None
+    """A hash of each document's content, if that is known without reading the ids."""
 
     @staticmethod
     def between(ids: Any, bounds: np.ndarray) -> Extents:
@@ -50,6 +53,9 @@ class Extents:
         for part in parts:
             starts.append(part.starts + ids.append(part.ids))
             trained.append(part.trained)
+        keys = None
+        if any(part.keys is not None for part in parts):
+            keys = np.concatenate([part.content_keys() for part in parts])
         return Extents(
             ids,
             np.concatenate(starts),
@@ -57,6 +63,7 @@ class Extents:
             trained=None if parts[0].trained is None else trained,
             labels=np.concatenate([part.label_numbers() for part in parts]),
             is_piece=np.concatenate([part.pieces() for part in parts]),
+            keys=keys,
         )
 
     def __len__(self) -> int:
@@ -69,6 +76,7 @@ class Extents:
             lengths=self.lengths[chosen],
             labels=None if self.labels is None else self.labels[chosen],
             is_piece=None if self.is_piece is None else self.is_piece[chosen],
+            keys=None if self.keys is None else self.keys[chosen],
         )
 
     def label_numbers(self) -> np.ndarray:
@@ -78,6 +86,20 @@ class Extents:
     def pieces(self) -> np.ndarray:
         """`is_piece`, or False for each if nothing was cut."""
         return np.zeros(len(self), bool) if self.is_piece is None else self.is_piece
+
+    def content_keys(self) -> np.ndarray:
+        """`keys`, or else a hash of each document's ids."""
+        if self.keys is not None:
+            return self.keys
+        keys = np.empty(len(self), np.int64)
+        for number, (start, length) in enumerate(zip(self.starts.tolist(), self.lengths.tolist(), strict=True)):
+            keys[number] = as_number(self.ids[start : start + length].astype("<u4").tobytes())
+        return keys
+
+    def distinct(self) -> Extents:
+        """The first copy of each document."""
+        _, firsts = np.unique(self.content_keys(), return_index=True)
+        return self[np.sort(firsts)]
 
     def with_labels(self, labels: Any) -> Extents:
         return replace(self, labels=np.asarray(labels, np.int64))
@@ -98,6 +120,7 @@ class Extents:
             starts=repeated.starts + number * size + np.minimum(number, longer),
             lengths=np.where(number < longer, size + 1, size),
             is_piece=repeated.pieces() | (counts[owners] > 1),
+            keys=None if repeated.keys is None else repeated.keys ^ number,
         )
 
 

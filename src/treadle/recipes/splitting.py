@@ -5,20 +5,27 @@ data = hold_out(data, settings, rule)
 evaluations = make_evaluations(settings, data.map(rows).held_out)
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from treadle.batch import Batch
-from treadle.data.read.sources import Source, find_sources
+from treadle.data.read.sources import Source, cache_key, find_sources
 from treadle.data.stream import Rows, SubsampledRows
-from treadle.errors import SettingsError, suggestion
+from treadle.data.tokens.store import prepared_folders
+from treadle.errors import InputError, SettingsError, notice, suggestion
 from treadle.job import Evaluation
 from treadle.recipes.mixing import with_sources_as_data
+from treadle.settings.override import override
 from treadle.settings.run import Settings
 
 T = TypeVar("T")
 U = TypeVar("U")
+S = TypeVar("S", bound=Settings)
+
+_COMPANIONS = ("tokenizer.json", "tokenizer_config.json", "labels.json")
+"""They describe the token files beside them, and are no data themselves."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,23 @@ def find_data(settings: Settings) -> Split[Source]:
     for name, source in sources.items():
         if name not in train:
             held_out[name] = source
+    if getattr(settings, "holdout_by", "content") == "content" and held_out:
+        evaluated = {cache_key([file]) for source in held_out.values() for file in source.files}
+        train = {name: _without_files(source, evaluated) for name, source in train.items()}
     return Split(train, held_out)
+
+
+def _without_files(source: Source, evaluated: set[str]) -> Source:
+    """Before they are read, so that not even a learned tokenizer sees them. `hold_out` finds single records."""
+    if prepared_folders(source):
+        return source
+    repeated = {file for file in source.files if cache_key([file]) in evaluated and Path(file).name not in _COMPANIONS}
+    others = tuple(file for file in source.files if file not in repeated)
+    if not repeated or all(Path(file).name in _COMPANIONS for file in others):
+        return source  # one file may hold both splits
+    more = f" and {len(repeated) - 1:,} more" if len(repeated) > 1 else ""
+    notice(f"Left {min(repeated)}{more} out of training, as evaluation data.")
+    return replace(source, files=others)
 
 
 def holdout_share(settings: Settings) -> float:
@@ -62,18 +85,81 @@ def holdout_share(settings: Settings) -> float:
     return 0.0 if settings.eval_data else settings.holdout
 
 
-def hold_out(data: Split[T], settings: Settings, rule: Callable[[str, T, float], tuple[T, T | None]]) -> Split[T]:
-    """Take a part from each training source, if the settings ask for that.
+def with_default_holdout(settings: S) -> S:
+    """A mixture's sets of weight 0 are its evaluation data. Parts of its training sources would blur their figures."""
+    has_evaluation_sets = settings.mixture.named != settings.mixture.trained
+    if has_evaluation_sets and "holdout" not in settings.given and not settings.eval_data:
+        return override(settings, {"holdout": 0.0})
+    return settings
 
-    `rule(name, data, share)` returns what is trained on and what is held out, which is None if nothing can be.
-    """
+
+class HoldoutRule(Generic[T]):
+    """How one form of data is split, and what makes two of its records the same."""
+
+    unit: str
+    """What `size` counts, in the plural."""
+
+    def size(self, part: T) -> int:
+        raise NotImplementedError
+
+    def choose(self, name: str, part: T, share: float) -> T | None:
+        """What to hold out of a source: a share of its distinct content. None if nothing can be."""
+        raise NotImplementedError
+
+    def remover(self, evaluated: Sequence[T]) -> Callable[[T], T]:
+        """A function that takes out of a source whatever also occurs in `evaluated`."""
+        raise NotImplementedError
+
+    def cut(self, name: str, part: T, share: float) -> tuple[T, T | None]:
+        """For --holdout-by position: what is trained on and what is held out, with no regard to copies."""
+        raise SettingsError("This recipe holds data out only by content. Leave out --holdout-by.")
+
+
+def hold_out(data: Split[T], settings: Settings, rule: HoldoutRule[T]) -> Split[T]:
+    """Take a part from each training source if the settings ask for that, and train on nothing that is evaluated."""
     share = holdout_share(settings)
+    if getattr(settings, "holdout_by", "content") == "position":
+        return _hold_out_by_position(data, share, rule)
+
+    train = _without(data.train, data.held_out, rule)
+    chosen = {}
+    if share:
+        for name, whole in train.items():
+            part = rule.choose(name, whole, share)
+            if part is not None:
+                chosen[name] = part
+        train = _without(train, chosen, rule)
+
+    for name, whole in data.train.items():
+        copies = rule.size(whole) - rule.size(train[name])
+        if name in chosen:
+            copies -= rule.size(chosen[name])
+        if copies > 0:
+            notice(f"Left {copies:,} {rule.unit} of {name} out of training, because they repeat held-out data.")
+    return Split(train, data.held_out | chosen)
+
+
+def _without(train: dict[str, T], evaluated: dict[str, T], rule: HoldoutRule[T]) -> dict[str, T]:
+    if not evaluated:
+        return train
+    remove = rule.remover(list(evaluated.values()))
+    left = {name: remove(part) for name, part in train.items()}
+    for name, part in left.items():
+        if not rule.size(part):
+            raise InputError(
+                f"{name} has too little to train on: all of it is also in the evaluation data "
+                f"({', '.join(evaluated)}), which is never trained on. Add data, or give other --eval-data."
+            )
+    return left
+
+
+def _hold_out_by_position(data: Split[T], share: float, rule: HoldoutRule[T]) -> Split[T]:
     if not share:
         return data
     train = {}
     held_out = dict(data.held_out)
     for name, whole in data.train.items():
-        train[name], part = rule(name, whole, share)
+        train[name], part = rule.cut(name, whole, share)
         if part is not None:
             held_out[name] = part
     return Split(train, held_out)

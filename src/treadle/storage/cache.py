@@ -7,15 +7,18 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 from filelock import FileLock
 
 from treadle.errors import InputError, notice
 from treadle.storage.files import cache_folder, read_json, replacing, write_json
 from treadle.storage.fingerprints import digest, file_digest
 
-__all__ = ["cached", "digest"]
+__all__ = ["cached", "cached_array", "digest"]
 
 CONTENTS = ".contents.json"
+QUICK_TOKENS = 2**18
+"""A pass over so few tokens costs no more than the cache would."""
 
 
 def cached(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
@@ -39,6 +42,14 @@ def cached(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
             f"Cannot fill the cache at {folder}: {error}. Free some space, or set TREADLE_CACHE to another folder."
         ) from error
     return folder
+
+
+def cached_array(kind: str, key: str, tokens: int, compute: Callable[[], np.ndarray]) -> np.ndarray:
+    """The result of a pass over so many tokens."""
+    if tokens <= QUICK_TOKENS:
+        return compute()
+    folder = cached(kind, key, lambda into: np.save(into / "array.npy", compute()))
+    return np.load(folder / "array.npy")
 
 
 def _is_sound(folder: Path) -> bool:

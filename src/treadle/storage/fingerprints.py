@@ -22,6 +22,11 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 
+def as_number(content: bytes) -> int:
+    """A hash that fits in a signed 64-bit column."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little", signed=True)
+
+
 def file_digest(path: Path) -> str:
     """The SHA-256 of a file."""
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.data.chat.targets import examples_of, tokenize
+from treadle.data.chat.targets import examples_of, messages_of, tokenize
 from treadle.data.chat.templates import Template
 from treadle.data.documents import Extents
 from treadle.data.read.records import Kind, ReadOptions, Record, Tally, read_records
@@ -27,6 +27,7 @@ _COLUMNS = (
     "hash",  # of the tokens and targets
     "record",  # the number of the record, which may give several examples
     "record_hash",  # of the record's id, else of its content
+    "conversation",  # a hash of the messages up to the last reply
     "file",
     "line",
 )
@@ -37,6 +38,8 @@ class ChatExamples:
     documents: Extents
     columns: dict[str, np.ndarray]
     """Each of _COLUMNS, with a value for each example."""
+    prefixes: np.ndarray
+    """[N, 2] for each reply, a hash of the messages up to it, and its record's value of "conversation"."""
     files: Sequence[str]
     skipped: dict[str, int]
     """Records that never became examples, by what they had."""
@@ -46,7 +49,8 @@ class ChatExamples:
 
     def __getitem__(self, chosen: np.ndarray) -> ChatExamples:
         columns = {name: values[chosen] for name, values in self.columns.items()}
-        return replace(self, documents=self.documents[chosen], columns=columns)
+        prefixes = self.prefixes[np.isin(self.prefixes[:, 1], columns["conversation"])]
+        return replace(self, documents=self.documents[chosen], columns=columns, prefixes=prefixes)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -82,10 +86,11 @@ def open_conversations(source: Source, template: Template, options: ReadOptions)
         template.tokenizer,
         options,
         lambda into: _write(into, source.files, template, options),
-        depends_on=(template.sources, template.variables),
+        depends_on=(template.sources, template.variables, _COLUMNS),
     )
     columns = {name: store.columns[name] for name in _COLUMNS}
-    return ChatExamples(store.documents(), columns, source.files, store.notes["skipped"])
+    prefixes = store.columns["prefixes"].reshape(-1, 2)
+    return ChatExamples(store.documents(), columns, prefixes, source.files, store.notes["skipped"])
 
 
 def count_dropped(parts: Iterable[ChatExamples], limit: int) -> tuple[dict[str, int], str]:
@@ -112,15 +117,23 @@ def count_dropped(parts: Iterable[ChatExamples], limit: int) -> tuple[dict[str, 
 def _write(folder: Path, files: Sequence[str], template: Template, options: ReadOptions) -> None:
     tally = Tally()
     records = _with_distinct_ids(read_records(files, options, tally), options, tally)
+    last_number = -1
+    prefixes: list[int] = []
     with writing_store(folder, files, template.tokenizer) as writer:
         for number, record, ids, trained in _tokenized(records, template):
             example_hash = hashlib.sha256(ids.astype("<u4").tobytes() + trained.tobytes()).hexdigest()
+            if number != last_number:  # a record may give several examples
+                last_number = number
+                prefixes = _prefix_hashes(record)
+                for prefix in prefixes:
+                    writer.extend_list("prefixes", [prefix, prefixes[-1]])
             writer.add(ids.tolist(), record, trained=trained)
             writer.end_document(
                 targets=int(trained.sum()),
                 hash=_as_number(example_hash),
                 record=number,
                 record_hash=_as_number(digest(record.id or record.fields)),
+                conversation=prefixes[-1],
                 file=writer.file_numbers[record.path],
                 line=record.line,
             )
@@ -141,6 +154,17 @@ def _tokenized(records: Iterable[Record], template: Template) -> Iterator[tuple[
                 examples.append(example)
         for (number, record), (ids, trained) in zip(origins, tokenize(examples, template), strict=True):
             yield number, record, ids, trained
+
+
+def _prefix_hashes(record: Record) -> list[int]:
+    """Of the conversation up to each reply. Which replies are trained makes no difference."""
+    so_far = digest(record.fields.get("tools"))
+    hashes = []
+    for message in messages_of(record):
+        so_far = digest(so_far, message["role"], message.get("content"), message.get("tool_calls"))
+        if message["role"] == "assistant":
+            hashes.append(_as_number(so_far))
+    return hashes or [_as_number(so_far)]
 
 
 def _as_number(hex_digest: str) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from treadle.data.read.records import ReadOptions, read_records
 from treadle.data.read.sources import Source, cache_key, local_copy
 from treadle.data.tokens.store import prepared_folders, record_files
-from treadle.data.tokens.token_files import is_token_file, open_token_file
+from treadle.data.tokens.token_files import is_token_file, open_token_file, tokenizer_folder
 from treadle.data.tokens.tokenizer import END_OF_TEXT, Tokenizer
 from treadle.errors import SettingsError
 from treadle.storage.cache import cached, digest
@@ -97,6 +97,9 @@ def prepared_with(sources: Sequence[Source]) -> str | None:
                 return str(folder)
         if is_token_file(source.files[0]):
             name = open_token_file(str(local_copy(source.files[0]))).tokenizer
+            beside = tokenizer_folder(Path(source.files[0]))
+            if name and name.endswith(beside.suffix) and beside.is_dir():  # the two may have moved together
+                return str(beside)
             if name and not is_learned(name):  # learning again, on other text, would give other ids
                 return _TIKTOKEN_NAMES.get(name, name)
     return None

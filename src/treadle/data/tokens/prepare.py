@@ -1,7 +1,6 @@
 """Tokenizing ahead of time, into a folder or an HDF5 file that --data takes as it is."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,9 +11,10 @@ from treadle.data.read.sources import Source, is_remote, total_bytes
 from treadle.data.tokens.choose import GPT2_TOKENIZER, TokenizerRules, is_learned, learned_for_size, resolve_tokenizer
 from treadle.data.tokens.encode import documents
 from treadle.data.tokens.store import MANIFEST, write_store
-from treadle.data.tokens.token_files import write_hdf5, written_here
+from treadle.data.tokens.token_files import tokenizer_folder, vocabulary_digest, write_hdf5, written_here
 from treadle.data.tokens.tokenizer import TEMPLATE_FILE, Tokenizer
-from treadle.storage.files import check_destination, holds_only, replacing
+from treadle.errors import InputError
+from treadle.storage.outputs import check_folder, writing_file, writing_folder, written_files
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", TEMPLATE_FILE)
 WRITE_TOKENS = 1 << 20
@@ -34,64 +34,69 @@ def prepare_tokens(
     `name_for_size` names a folder's default tokenizer, for data of so many bytes.
     """
     is_hdf5 = out.suffix.lower() in (".h5", ".hdf5")
-    check_destination(out, _EARLIER, written_here if is_hdf5 else _is_prepared_folder)
-    files = without_outputs(files, [out, _tokenizer_folder(out)])
     options = replace(options, kinds=("text", "ids"), pieces=True)
 
     def default(text_files: Sequence[str]) -> str:
         return GPT2_TOKENIZER if is_hdf5 else name_for_size(total_bytes(text_files))
 
-    sources = [Source("data", tuple(files))]
-    tokenizer = resolve_tokenizer(tokenizer_name, None, sources, options, TokenizerRules(default=default)).tokenizer
+    def choose_tokenizer(inputs: Sequence[str]) -> Tokenizer | None:
+        sources = [Source("data", tuple(inputs))]
+        return resolve_tokenizer(tokenizer_name, None, sources, options, TokenizerRules(default=default)).tokenizer
+
     if is_hdf5:
-        return _prepare_hdf5(files, out, tokenizer, options, max_tokens)
-    with replacing(out.resolve()) as scratch:
-        scratch.mkdir()
+        files = without_outputs(files, [out, *tokenizer_folder(out).glob("*")])
+        with writing_file(out, _EARLIER, written_here) as scratch:
+            return _prepare_hdf5(files, out, scratch, choose_tokenizer(files), options, max_tokens)
+
+    check_folder(out, _EARLIER, lambda folder: (folder / MANIFEST).exists())
+    files = without_outputs(files, [out / name for name in written_files(out, _prepared_by_release)])
+    with writing_folder(out, _prepared_by_release, inputs=files) as scratch:
+        tokenizer = choose_tokenizer(files)
         if tokenizer is not None:
             tokenizer.save(scratch)
         return write_store(scratch, files, tokenizer, options, max_tokens)
 
 
-def without_outputs(files: Sequence[str], outputs: Sequence[Path]) -> Sequence[str]:
+def without_outputs(files: Sequence[str], outputs: Iterable[Path]) -> Sequence[str]:
     """An output may lie within the input folder, and must not be read when the command is run again."""
     places = {output.resolve() for output in outputs}
-    inputs = []
-    for file in files:
-        path = Path(file).resolve()
-        if is_remote(file) or (path not in places and path.parent not in places):
-            inputs.append(file)
-    return inputs or files
+    inputs = [file for file in files if is_remote(file) or Path(file).resolve() not in places]
+    if not inputs:
+        raise InputError(f"{files[0]} is what this command writes, so it cannot be its input. Give another --out.")
+    return inputs
 
 
-def _is_prepared_folder(folder: Path) -> bool:
-    return (folder / MANIFEST).exists() and holds_only(folder, MANIFEST, "tokens.bin", "ends.bin", *TOKENIZER_FILES)
-
-
-def _is_tokenizer_folder(folder: Path) -> bool:
-    return (folder / "tokenizer.json").exists() and holds_only(folder, *TOKENIZER_FILES)
-
-
-def _tokenizer_folder(out: Path) -> Path:
-    """Where a learned tokenizer is kept beside an HDF5 file, since its name would not find it again."""
-    return out.resolve().with_suffix(".tokenizer")
+def _prepared_by_release(folder: Path) -> list[Path]:
+    if not (folder / MANIFEST).exists():
+        return []
+    return [folder / name for name in (MANIFEST, "tokens.bin", "ends.bin", *TOKENIZER_FILES)]
 
 
 def _prepare_hdf5(
-    files: Sequence[str], out: Path, tokenizer: Tokenizer | None, options: ReadOptions, max_tokens: int | None
+    files: Sequence[str],
+    out: Path,
+    scratch: Path,
+    tokenizer: Tokenizer | None,
+    options: ReadOptions,
+    max_tokens: int | None,
 ) -> int:
+    """A tokenizer that its name might not find again, because it is learned or local, is kept beside the file."""
     chunks = _chunks(files, tokenizer, options, max_tokens)
     if tokenizer is None:
-        return write_hdf5(out, chunks, None, None)
-    if is_learned(tokenizer.name):
-        folder = _tokenizer_folder(out)
-        check_destination(folder, _EARLIER, _is_tokenizer_folder)
-        count = write_hdf5(out, chunks, str(folder), tokenizer.eos_id)
-        tokenizer.save(folder)
-        return count
-    name = tokenizer.name
-    if name != "bytes" and Path(name).exists():
-        name = os.path.abspath(name)
-    return write_hdf5(out, chunks, name, tokenizer.eos_id)
+        return write_hdf5(scratch, chunks, None, None)
+    vocabulary = vocabulary_digest(tokenizer)
+    is_local = tokenizer.name != "bytes" and Path(tokenizer.name).exists()
+    if not is_local and not is_learned(tokenizer.name):
+        return write_hdf5(scratch, chunks, tokenizer.name, tokenizer.eos_id, vocabulary)
+
+    def kept_by_release(folder: Path) -> list[Path]:
+        return [folder / name for name in TOKENIZER_FILES] if out.exists() else []
+
+    folder = tokenizer_folder(out)
+    check_folder(folder, _EARLIER, lambda place: (place / "tokenizer.json").exists())
+    with writing_folder(folder, kept_by_release) as copy:
+        tokenizer.save(copy)
+        return write_hdf5(scratch, chunks, str(folder), tokenizer.eos_id, vocabulary)
 
 
 def _chunks(

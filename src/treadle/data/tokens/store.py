@@ -17,7 +17,7 @@ from treadle.data.documents import Extents
 from treadle.data.read.records import ReadOptions, Record, read_records
 from treadle.data.read.sources import Source, cache_key, fingerprint, local_copy
 from treadle.data.tokens.encode import documents
-from treadle.data.tokens.token_files import is_token_file, open_token_file
+from treadle.data.tokens.token_files import is_token_file, open_token_file, vocabulary_digest
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.storage.cache import cached, digest
@@ -251,6 +251,8 @@ def _open_prepared(folder: Path, tokenizer: Tokenizer | None) -> Tokens:
 
 def _open_flat(path: str, tokenizer: Tokenizer | None) -> Tokens:
     file = open_token_file(str(local_copy(path)))
+    if file.vocabulary and tokenizer is not None and file.vocabulary != vocabulary_digest(tokenizer):
+        raise InputError(f"{path} was prepared with another tokenizer than {tokenizer.name}. Prepare it again.")
     key = cache_key([path])
 
     def scan(into: Path) -> None:

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from treadle.data.read.sources import local_copy, open_binary
+from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, import_extra
 from treadle.storage.files import check_format, replacing
+from treadle.storage.fingerprints import digest
 
 FORMAT_VERSION = 1
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -29,6 +31,18 @@ class TokenFile:
     """Has a length, and slices to a numpy array. Never in memory whole."""
     tokenizer: str | None = None
     eos_id: int | None = None
+    vocabulary: str | None = None
+    """The `vocabulary_digest` of the tokenizer that wrote it."""
+
+
+def vocabulary_digest(tokenizer: Tokenizer) -> str:
+    """Equal for tokenizers whose ids mean the same, whatever special tokens were added since."""
+    return digest(tokenizer.backend.get_vocab(with_added_tokens=False))
+
+
+def tokenizer_folder(hdf5_file: Path) -> Path:
+    """Where a copy of the tokenizer is kept."""
+    return hdf5_file.resolve().with_suffix(".tokenizer")
 
 
 def is_token_file(path: str) -> bool:
@@ -129,6 +143,8 @@ def _open_hdf5(path: str, local: Path) -> TokenFile:
                 token_file.tokenizer = name.decode() if isinstance(name, bytes) else str(name)
             if "eos_id" in notes:
                 token_file.eos_id = int(notes["eos_id"])
+            if "vocabulary" in notes:
+                token_file.vocabulary = str(notes["vocabulary"])
             return token_file
     except (OSError, RuntimeError, KeyError, ValueError, TypeError, OverflowError) as error:
         raise _damaged(path, error) from error
@@ -152,14 +168,16 @@ def _check_dataset(path: str, dataset: Any, file_size: int) -> None:
         raise InputError(f"{path}: claims {len(dataset):,} tokens, but not all were written. Prepare it again.")
 
 
-def write_hdf5(path: Path, chunks: Iterable[np.ndarray], tokenizer: str | None, eos_id: int | None) -> int:
+def write_hdf5(
+    path: Path, chunks: Iterable[np.ndarray], tokenizer: str | None, eos_id: int | None, vocabulary: str | None = None
+) -> int:
     """Returns the number of tokens."""
     with replacing(path) as scratch, _h5py().File(scratch, "w") as file:
         dataset = file.create_dataset("tokens", (0,), "<i4", maxshape=(None,), chunks=(1 << 14,))
         for chunk in filter(len, chunks):
             dataset.resize((len(dataset) + len(chunk),))
             dataset[-len(chunk) :] = chunk
-        notes = {"format_version": FORMAT_VERSION, "tokenizer": tokenizer, "eos_id": eos_id}
+        notes = {"format_version": FORMAT_VERSION, "tokenizer": tokenizer, "eos_id": eos_id, "vocabulary": vocabulary}
         for holder in (file, dataset):
             holder.attrs.update({key: value for key, value in notes.items() if value is not None})
         return len(dataset)

@@ -12,6 +12,7 @@ from treadle.models.writer.config import PROMPT_FORMATS
 from treadle.models.writer.model import BUNDLED_READER, DESCRIPTION_FILE, WEIGHTS_FILE, Writer
 from treadle.models.writer.origin import Frozen, Origin
 from treadle.storage.hub import locate
+from treadle.storage.local_paths import where_it_is_now
 
 
 def open_folder(
@@ -32,6 +33,7 @@ def open_folder(
     bundle = folder / BUNDLED_READER
     if bundle.exists():
         reader_name = str(bundle.resolve())
+    reader_name = where_it_is_now(reader_name, folder)
     remedy = f"Put that reader's files in {bundle}, or its new path in {file}."
     reader_options = LoadOptions(trust_remote_code=options.trust_remote_code, task_heads=True)
     try:

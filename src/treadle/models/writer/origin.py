@@ -1,7 +1,6 @@
 """The models that a writer is built on, and what it records of them."""
 
 import functools
-import hashlib
 import inspect
 import shutil
 from collections.abc import Mapping
@@ -9,12 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from treadle.errors import InputError
 from treadle.models.decoder.model import Decoder
 from treadle.models.folder import ModelFiles
+from treadle.models.identity import weights_digest
+from treadle.models.own_files import model_files_in
 from treadle.models.weights import model_tensors
+from treadle.storage.files import read_json
 
 TRANSFORMERS_TYPES = ("qwen3_5_text", "llama")
 """The architectures whose layers in transformers are known to run from a shared state."""
@@ -44,12 +44,9 @@ class Frozen:
     @functools.cached_property
     def sha256(self) -> str:
         """Of the tensors, however they are spread over files."""
-        digest = hashlib.sha256()
-        for name, read in sorted(self.files.weights.items()):
-            tensor = read().contiguous()
-            digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-            digest.update(tensor.flatten().view(torch.uint8).numpy().data)
-        return digest.hexdigest()
+        folder = self.files.path
+        stands_alone = folder is not None and (folder / "config.json").exists()
+        return weights_digest(self.files.weights, folder if stands_alone else None)
 
     def check_base(self, base: "Frozen") -> None:
         """Refuse a base whose architecture or vocabulary is not this reader's."""
@@ -74,9 +71,11 @@ class Frozen:
         if source is None or not source.is_dir():
             raise InputError(f"The reader {self.name} is not a folder, so it cannot be bundled. Leave out --bundle.")
         folder.mkdir()
-        for file in source.iterdir():
-            if file.is_file():
-                shutil.copyfile(file, folder / file.name)
+        files = model_files_in(source)
+        if (source / "config.json").exists() and "auto_map" in read_json(source / "config.json"):
+            files += source.glob("*.py")  # the model's own code
+        for file in files:
+            shutil.copyfile(file, folder / file.name)
 
     def _architecture(self) -> dict[str, Any]:
         settings = {key: getattr(self.config, key, None) for key in _CONFIG_KEYS}

@@ -28,6 +28,7 @@ from treadle.models.base import Model
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.lora import Adapted
 from treadle.objectives.tokens import TokenObjective
+from treadle.recipes.chat.holdout import ConversationHoldout
 from treadle.recipes.chat.loop_counts import LoopCounts
 from treadle.recipes.chat.settings import ChatSettings
 from treadle.recipes.common import Rates, make_fingerprints, make_job, model_tokenizer, round_up
@@ -186,7 +187,7 @@ def _read(settings: ChatSettings, opened: ModelFiles, sources: Split[Source]) ->
         longer_context = limit
 
     holdout = _holdout(settings, model, sum(part.records for part in everything.train.values()))
-    examples = hold_out(everything, replace(settings, holdout=holdout), lambda _, part, share: part.hold_out(share))
+    examples = hold_out(everything, replace(settings, holdout=holdout), ConversationHoldout())
     examples, facts = _drop_and_report(examples, everything.parts(), limit)
 
     pad_id = template.tokenizer.special_id("pad") or 0

@@ -11,7 +11,8 @@ import numpy as np
 from treadle.data.documents import NO_LABEL, Extents
 from treadle.data.read.sources import Source, is_remote
 from treadle.data.tokens.store import prepared_folders
-from treadle.data.tokens.token_files import BIN_MAGIC, HEADER_BYTES, open_token_file, write_bin
+from treadle.data.tokens.token_files import BIN_MAGIC, HEADER_BYTES, open_token_file, vocabulary_digest, write_bin
+from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.storage.files import check_format, read_json
 
@@ -59,6 +60,18 @@ def beside(bin_file: str, name: str) -> Path | None:
     if is_remote(bin_file) or not file.exists():
         return None
     return file
+
+
+def check_tokenizer(bin_files: Sequence[str], tokenizer: Tokenizer | None) -> None:
+    """Refuse shards whose ids mean something else to this tokenizer than to the one beside them."""
+    if tokenizer is None:
+        return
+    for file in dict.fromkeys(beside(path, "tokenizer.json") for path in bin_files):
+        if file is not None and vocabulary_digest(Tokenizer.load(file)) != vocabulary_digest(tokenizer):
+            raise InputError(
+                f"The shards in {file.parent} were prepared with another tokenizer than {tokenizer.name}. "
+                "Give the text itself, or prepare it again with --tokenizer MODEL."
+            )
 
 
 def label_names(bin_file: str) -> list[str] | None:

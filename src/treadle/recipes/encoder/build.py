@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 
 from treadle.batch import Batch
-from treadle.data.documents import Extents, evenly_spaced
+from treadle.data.documents import Extents
 from treadle.data.packing import DocumentRows
 from treadle.data.read.records import ReadOptions, read_records
-from treadle.data.read.sources import Source
+from treadle.data.read.sources import Source, cache_key
 from treadle.data.stream import ConcatRows, Rows, SubsampledRows
 from treadle.data.tokens.store import open_source
 from treadle.data.tokens.tokenizer import Tokenizer
-from treadle.data.windows import MAX_HELD_OUT, RandomRows
-from treadle.errors import InputError, SettingsError
+from treadle.data.windows import RandomRows
+from treadle.errors import SettingsError
 from treadle.inference.base import LoadedModel
 from treadle.job import Job
 from treadle.models.encoder.model import Encoder
 from treadle.recipes.common import Rates, make_job, open_init
-from treadle.recipes.encoder.bin_files import bin_files_of, map_bin, read_bin
+from treadle.recipes.encoder.bin_files import bin_files_of, check_tokenizer, map_bin, read_bin
 from treadle.recipes.encoder.common import (
     encoder_fingerprints,
     encoder_tokenizer,
@@ -33,6 +33,7 @@ from treadle.recipes.encoder.common import (
     with_momentum_warmup,
     with_vocabulary,
 )
+from treadle.recipes.encoder.holdout import DocumentHoldout
 from treadle.recipes.encoder.labelled import read_examples
 from treadle.recipes.encoder.masking import MaskedRows, MaskedStream, Masker
 from treadle.recipes.encoder.objective import MaskedObjective
@@ -40,6 +41,7 @@ from treadle.recipes.encoder.settings import EncoderSettings
 from treadle.recipes.mixing import has_length
 from treadle.recipes.splitting import Split, find_data, hold_out, make_evaluations
 from treadle.settings.run import shaped
+from treadle.storage.cache import cached_array, digest
 
 RATES: dict[str, Rates] = {
     "large-model": {"muon": {"lr": 0.003, "embed_lr": 0.006, "adam_lr": 0.003}},
@@ -78,11 +80,13 @@ def build(settings: EncoderSettings) -> Job:
         settings = replace(settings, model=model.config)
     masker = make_masker(model, tokenizer)
 
-    def spaced_documents(name: str, documents: Extents, share: float) -> tuple[Extents, Extents]:
-        return _hold_out(documents, share, seq_len, sources.train[name])
+    def read(source: Source) -> Extents:
+        documents = read_documents(source, model, tokenizer, options)
+        key = digest(cache_key(source.files), tokenizer and tokenizer.fingerprint, model.config.cls_token_id, options)
+        keys = cached_array("documents", key, int(documents.lengths.sum()), documents.content_keys)
+        return replace(documents, keys=keys)
 
-    data = sources.map(lambda source: read_documents(source, model, tokenizer, options))
-    data = hold_out(data, settings, spaced_documents)
+    data = hold_out(sources.map(read), settings, DocumentHoldout(seq_len))
     train = training_rows(settings, data.train, seq_len) or {"random": RandomRows(model.vocab_size, seq_len)}
     held_out = {name: masked_rows(documents, seq_len, masker) for name, documents in data.held_out.items()}
 
@@ -123,6 +127,7 @@ def read_documents(source: Source, model: Encoder, tokenizer: Tokenizer | None, 
     cls_id = model.config.cls_token_id
     bin_files = bin_files_of(source)
     if bin_files:
+        check_tokenizer(bin_files, tokenizer)
         return Extents.join([read_bin(path, cls_id, model.vocab_size) for path in bin_files])
 
     any_kind = replace(options, kinds=("labelled", "text", "ids"), labels_optional=True)
@@ -153,21 +158,6 @@ def _ids_in(sources: Split[Source], options: ReadOptions) -> int:
         else:
             largest += [part.largest[0] for part in open_source(source, None, options)]
     return max(largest, default=-1) + 1
-
-
-def _hold_out(documents: Extents, share: float, seq_len: int, source: Source) -> tuple[Extents, Extents]:
-    """Evenly spaced, as files often come sorted. A text is held out whole, unless it is a large part of the data."""
-    total = int(documents.lengths.sum())
-    share = min(share, MAX_HELD_OUT / total)
-    if documents.lengths.max() > share * total / 4:
-        documents = documents.cut(seq_len)
-    held_out = evenly_spaced(len(documents), max(share, 1 / len(documents)))
-    if held_out.all():
-        raise InputError(
-            f"{source.files[0]}: too little text. Nothing is left of its {total} tokens once a part is held out. "
-            "Add text, or give --holdout 0."
-        )
-    return documents[~held_out], documents[held_out]
 
 
 def _frequency_loss(

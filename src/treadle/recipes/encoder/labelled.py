@@ -13,9 +13,10 @@ from treadle.data.read.sources import Source
 from treadle.data.tokens.store import cached_store, writing_store
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, notice, suggestion
-from treadle.recipes.encoder.bin_files import bin_files_of, label_names, read_bin
+from treadle.recipes.encoder.bin_files import bin_files_of, check_tokenizer, label_names, read_bin
 from treadle.recipes.encoder.special_tokens import TruncatingTokenizer
 from treadle.seeds import numpy_generator
+from treadle.storage.fingerprints import as_number
 
 BATCH_RECORDS = 1024
 
@@ -56,6 +57,7 @@ def read_examples(
     """No document has more than `limit` tokens."""
     bin_files = bin_files_of(source)
     if bin_files:
+        check_tokenizer(bin_files, tokenizer)
         return [_of_bin_file(path, cls_id, vocab_size, limit) for path in bin_files]
     if tokenizer is None:
         raise InputError(f"{source.files[0]} is text, and the model has no tokenizer. Name one with --tokenizer.")
@@ -85,6 +87,12 @@ def _text_or_pair(record: Record) -> str | tuple[str, str]:
     return record.fields["text"]
 
 
+def _text_hash(record: Record) -> int:
+    """Texts that differ only in case or spacing are one text: many tokenizers cannot tell them apart."""
+    texts = (record.fields["text"], record.fields.get("text_pair", ""))
+    return as_number("\n".join(" ".join(text.casefold().split()) for text in texts).encode())
+
+
 def _of_records(files: Sequence[str], tokenizer: Tokenizer, options: ReadOptions, limit: int) -> LabelledExamples:
     tally = Tally()
 
@@ -96,10 +104,11 @@ def _of_records(files: Sequence[str], tokenizer: Tokenizer, options: ReadOptions
                 if "label" in record.fields:
                     label = numbers.setdefault(record.fields["label"], len(numbers))
                 writer.add(ids, record)
-                writer.end_document(label=label, cut=was_cut, file=writer.file_numbers[record.path], line=record.line)
+                file = writer.file_numbers[record.path]
+                writer.end_document(label=label, cut=was_cut, text=_text_hash(record), file=file, line=record.line)
             writer.notes.update(labels=list(numbers), skipped=tally.skipped)
 
-    store = cached_store(files, tokenizer, options, write, depends_on=(limit,))
+    store = cached_store(files, tokenizer, options, write, depends_on=(limit, "text"))
 
     def place(index: int) -> str:
         return f"{files[store.columns['file'][index]]}, line {store.columns['line'][index]}"
@@ -110,7 +119,8 @@ def _of_records(files: Sequence[str], tokenizer: Tokenizer, options: ReadOptions
     cut = np.flatnonzero(store.columns["cut"])
     if len(cut):
         report_cut(len(cut), limit, place(cut[0]))
-    return LabelledExamples(store.documents(), store.notes["labels"], place)
+    documents = replace(store.documents(), keys=store.columns["text"])
+    return LabelledExamples(documents, store.notes["labels"], place)
 
 
 def _of_bin_file(path: str, cls_id: int | None, vocab_size: int, limit: int) -> LabelledExamples:

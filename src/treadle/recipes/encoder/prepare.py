@@ -3,7 +3,6 @@
 import functools
 import glob
 import re
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,14 +11,15 @@ from treadle.data.read.records import ReadOptions, Record, read_records
 from treadle.data.read.sources import Source
 from treadle.data.tokens.choose import resolve_tokenizer
 from treadle.data.tokens.prepare import without_outputs
-from treadle.data.tokens.tokenizer import Tokenizer
+from treadle.data.tokens.tokenizer import TEMPLATE_FILE, Tokenizer
 from treadle.errors import InputError, SettingsError
 from treadle.recipes.encoder import bin_files
 from treadle.recipes.encoder.bin_files import BESIDE, DOCUMENT_TOKENS, LABELS_FILE, MARK
 from treadle.recipes.encoder.common import TOKENIZER_RULES, tokenizer_for_text
 from treadle.recipes.encoder.labelled import encode_records, in_order, report_cut
 from treadle.recipes.encoder.special_tokens import add_cls_sep
-from treadle.storage.files import check_destination, holds_only, remove, write_json
+from treadle.storage.files import write_json
+from treadle.storage.outputs import check_folder, writing_folder, written_files
 
 _PASSAGE = re.compile(r"(?s).{1,16000}\Z|.{1,15999}\n|.{1,16000}(?= )|.{1,16000}")
 """The rest of a text, or else up to a line's end, or a word's. It fits a document at four tokens a character."""
@@ -43,35 +43,35 @@ def prepare_shards(
     stem = f"{name}_{split}"
     if not re.fullmatch(r"\w[\w.-]*", stem):
         raise SettingsError(f"--name and --split make the file name {stem!r}. Use only letters, digits and dashes.")
-    check_destination(out, "shards", lambda folder: holds_only(folder, "*.bin", ".*", *BESIDE))
-    existing = sorted(out.iterdir()) if out.is_dir() else []
-    same_split = [path for path in existing if re.fullmatch(rf"{re.escape(stem)}_\d{{6}}\.bin", path.name)]
-    other_splits = [path for path in existing if path.suffix == ".bin" and path not in same_split]
-
-    files = without_outputs(files, [out])
+    check_folder(out, "a folder of shards", lambda folder: any(folder.glob("*.bin")))
+    same_split = re.compile(rf"{re.escape(stem)}_\d{{6}}\.bin")
     options = replace(options, kinds=("labelled", "text"), labels_optional=True)
-    tokenizer = _tokenizer(tokenizer_name, files, options, out if other_splits else None)
-    earlier_labels = bin_files.label_names(str(other_splits[0])) if other_splits else None
-    labels = _labels(files, options, earlier_labels)
+    files = without_outputs(files, [out / name for name in written_files(out, _shards_of_release)])
+    other_splits: list[Path] = []
 
-    scratch = out / f".{stem}.partial"
-    try:
-        remove(scratch)
+    def stays(name: str) -> bool:
+        return bool(other_splits) and not same_split.fullmatch(name)
+
+    with writing_folder(out, _shards_of_release, inputs=files, stays=stays) as scratch:
+        other_splits += sorted(path for path in out.glob("*.bin") if not same_split.fullmatch(path.name))
+        tokenizer = _tokenizer(tokenizer_name, files, options, out if other_splits else None)
+        earlier_labels = bin_files.label_names(str(other_splits[0])) if other_splits else None
+        labels = _labels(files, options, earlier_labels)
         documents = _documents(_in_passages(read_records(files, options)), tokenizer, labels)
         count = bin_files.write_bin_files(_until(documents, max_tokens), scratch, stem)
-        tokenizer.save(scratch)
+        if not other_splits or not (out / "tokenizer.json").exists():
+            tokenizer.save(scratch)
+            (scratch / TEMPLATE_FILE).unlink(missing_ok=True)
         if labels:
             write_json(scratch / LABELS_FILE, {"format_version": bin_files.FORMAT_VERSION, "labels": labels})
-        outdated = same_split if other_splits else existing
-        for path in outdated:
-            if not path.name.startswith("."):
-                path.unlink()
-        for path in scratch.iterdir():
-            if path.suffix == ".bin" or path.name in BESIDE:
-                shutil.move(path, out / path.name)
-    finally:
-        remove(scratch)
     return count, f"{glob.escape(str(out))}/{stem}_*.bin"
+
+
+def _shards_of_release(folder: Path) -> list[Path]:
+    shards = list(folder.glob("*_" + "[0-9]" * 6 + ".bin"))
+    if not shards or not (folder / "tokenizer.json").exists():
+        return []
+    return shards + [folder / name for name in BESIDE]
 
 
 def _tokenizer(name: str | None, files: Sequence[str], options: ReadOptions, shared: Path | None) -> Tokenizer:

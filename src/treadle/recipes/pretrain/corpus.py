@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from treadle.data import windows
 from treadle.data.read.records import ReadOptions
 from treadle.data.read.sources import Source, total_bytes
 from treadle.data.stream import ConcatRows, Rows, SubsampledRows
@@ -21,6 +20,7 @@ from treadle.models.folder import ModelFiles
 from treadle.objectives.tokens import TokenObjective
 from treadle.recipes.common import Rates, check_fits, make_fingerprints, make_job, round_up
 from treadle.recipes.mixing import make_stream
+from treadle.recipes.pretrain.holdout import TextHoldout
 from treadle.recipes.pretrain.settings import TextSettings
 from treadle.recipes.splitting import Split, find_data, hold_out, holdout_share, make_evaluations
 from treadle.settings.run import shaped
@@ -87,12 +87,8 @@ def load_corpus(
     def read(source: Source) -> list[Span]:
         return [Span.whole(_with_eos(part, settings)) for part in open_source(source, tokenizer, options)]
 
-    def cut_off_end(name: str, spans: list[Span], share: float) -> tuple[list[Span], list[Span]]:
-        byte_lengths = tokenizer.byte_lengths if tokenizer else None
-        rest, end = windows.hold_out(spans[-1].tokens, share, byte_lengths)
-        return [*spans[:-1], rest], [end]
-
-    return Corpus(tokenizer, hold_out(sources.map(read), settings, cut_off_end), seconds)
+    rule = TextHoldout(tokenizer.byte_lengths if tokenizer else None)
+    return Corpus(tokenizer, hold_out(sources.map(read), settings, rule), seconds)
 
 
 def _default_tokenizer(for_size: Callable[[int], str], init: ModelFiles | None, files: Sequence[str]) -> str | None:

@@ -32,7 +32,8 @@ from treadle.recipes.encoder.common import (
     with_momentum_warmup,
     with_vocabulary,
 )
-from treadle.recipes.encoder.labelled import LabelledExamples, in_order, read_examples, stratified
+from treadle.recipes.encoder.holdout import ClassHoldout
+from treadle.recipes.encoder.labelled import LabelledExamples, in_order, read_examples
 from treadle.recipes.encoder.masking import TokenDropout
 from treadle.recipes.mixing import has_length
 from treadle.recipes.splitting import Split, find_data, hold_out, make_evaluations
@@ -67,7 +68,7 @@ def build(settings: ClassifierSettings) -> Job:
     data = examples.map(lambda parts: numbered(parts, labels))
     if data.train:
         settings = _sized(settings, data, native)
-    data = hold_out(data, settings, _hold_out)
+    data = hold_out(data, settings, ClassHoldout())
     class_sizes = np.zeros(len(labels))
     for documents in data.train.values():
         class_sizes += np.bincount(documents.label_numbers(), minlength=len(labels))
@@ -173,14 +174,6 @@ def _check_labels(parts: Sequence[LabelledExamples], names: Sequence[str], num_l
         if other != name:
             notice(f"Warning: the labels {name!r} and {other!r} are two classes. Is one misspelt?")
             break
-
-
-def _hold_out(name: str, documents: Extents, share: float) -> tuple[Extents, Extents | None]:
-    held_out = stratified(documents.label_numbers(), share)
-    if not held_out.any():
-        notice(f"{name} has too few examples to hold any out.")
-        return documents, None
-    return documents[~held_out], documents[held_out]
 
 
 def _sized(settings: ClassifierSettings, data: Split[Extents], native: bool) -> ClassifierSettings:

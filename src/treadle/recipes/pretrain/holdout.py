@@ -1,0 +1,41 @@
+"""Running text holds out its end."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from treadle.data import windows
+from treadle.data.tokens.repeats import HeldOutText, cut_to
+from treadle.data.windows import Span
+from treadle.recipes.splitting import HoldoutRule
+
+Text = list[Span]
+
+
+class TextHoldout(HoldoutRule[Text]):
+    unit = "tokens"
+
+    def __init__(self, byte_lengths: np.ndarray | None) -> None:
+        self.byte_lengths = byte_lengths
+
+    def size(self, part: Text) -> int:
+        return sum(map(len, part))
+
+    def cut(self, name: str, part: Text, share: float) -> tuple[Text, Text]:
+        rest, end = windows.hold_out(part[-1].tokens, share, self.byte_lengths)
+        return [*part[:-1], rest], [end]
+
+    def choose(self, name: str, part: Text, share: float) -> Text:
+        """If the end occurs so often that its copies are most of the text, a shorter end is held out."""
+        last = cut_to([span for span in part if len(span)][-1])
+        _, end = self.cut(name, [last], share)
+        if len(last) * share > windows.MAX_HELD_OUT:  # the end is a tiny share, and a pass over the text is slow
+            return end
+        lost = len(last) - len(HeldOutText(end).removed_from(last))
+        if lost > max(len(last) / 2, 2 * self.size(end)):
+            _, end = self.cut(name, [last], share * self.size(end) / lost)
+        return end
+
+    def remover(self, evaluated: Sequence[Text]) -> Callable[[Text], Text]:
+        held_out = HeldOutText([span for part in evaluated for span in part])
+        return lambda part: [held_out.removed_from(span) for span in part]

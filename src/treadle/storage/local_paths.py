@@ -1,0 +1,60 @@
+"""Paths in a model's description: finding a base that has moved, and leaving this machine's paths out of a copy."""
+
+import os
+from pathlib import Path, PurePath
+from typing import Any
+
+from treadle.storage.files import read_json, write_json
+
+_DESCRIPTIONS = ("config.json", "adapter_config.json", "writer.json", "tokenizer_config.json", "treadle.json")
+_PATH_KEYS = ("name", "init", "base", "template", "tokenizer")
+_PATH_KEY_ENDINGS = ("name_or_path", "_file")
+
+
+def where_it_is_now(name: str, dependent: Path) -> str:
+    """`name` is the place of the base of the model in `dependent`. If it is gone, look where the two would be had
+    they been moved together, and in the current folder. The caller checks by content that it is the same base.
+    """
+    is_path = os.path.isabs(name) or name.startswith("./")
+    if not is_path or os.path.exists(name):
+        return name
+    parts = [part for part in PurePath(name).parts if part != PurePath(name).anchor]
+    dependent = dependent.resolve()
+    shortest = len(PurePath(_short_name(name)).parts)
+    for count in range(len(parts), shortest - 1, -1):
+        for folder in (*dependent.parents, Path.cwd()):
+            candidate = folder.joinpath(*parts[-count:])
+            if candidate != dependent and (candidate / "config.json").exists():
+                return str(candidate)
+    return name
+
+
+def remove_local_paths(folder: Path) -> None:
+    """In the files that describe a model, shorten each absolute path to the name of what it points to."""
+    for name in _DESCRIPTIONS:
+        for file in folder.rglob(name):
+            description = read_json(file)
+            shortened = _shortened(description)
+            if shortened != description:
+                write_json(file, shortened)
+
+
+def _shortened(description: dict[str, Any]) -> dict[str, Any]:
+    shortened = {}
+    for key, value in description.items():
+        holds_path = key in _PATH_KEYS or key.endswith(_PATH_KEY_ENDINGS)
+        if isinstance(value, dict):
+            shortened[key] = _shortened(value)
+        elif holds_path and isinstance(value, str) and os.path.isabs(value):
+            shortened[key] = _short_name(value)
+        else:
+            shortened[key] = value
+    return shortened
+
+
+def _short_name(path: str) -> str:
+    """With "./" in front, so that it is never taken for a name on the Hub."""
+    place = PurePath(path)
+    if place.name == "model":  # that of a run
+        return f"./{place.parent.name}/model"
+    return f"./{place.name}"
