@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import TextIO
 
+from treadle.redaction import without_secrets
+
 SIGPIPE = 13
 """Windows has no such signal, and the exit status is the same there."""
 
@@ -19,6 +21,9 @@ class TreadleError(Exception):
     """Its message is all that the user needs: the cause, the place and the fix."""
 
     exit_status = 1
+
+    def __str__(self) -> str:
+        return without_secrets(super().__str__())
 
 
 class InputError(TreadleError):
@@ -58,7 +63,7 @@ def notice(message: str) -> None:
     if not first_rank or said_by_launcher:
         return
     try:
-        print(message, file=sys.stderr, flush=True)
+        print(without_secrets(message), file=sys.stderr, flush=True)
     except OSError as error:  # the reader or the terminal has gone, which must not cost a run its work
         mute(sys.__stderr__)
         if isinstance(error, BrokenPipeError):

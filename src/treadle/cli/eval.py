@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.cli.parsing import LoadArguments, ReadArguments, parse, values_of
-from treadle.errors import SettingsError
+from treadle.errors import SettingsError, notice
 from treadle.settings.values import Size, flag
 
 
@@ -31,7 +31,8 @@ def main(words: list[str]) -> None:
     if arguments.json:
         print(json.dumps(result))
         return
-    print(f"{in_words(result)}, over {result['tokens']:,} targets")
+    label = " (includes training data)" if result.get("trained_on") else ""
+    print(f"{in_words(result)}, over {result['tokens']:,} targets{label}")
     for line in confusions(result):
         print(line)
     if len(result["sources"]) > 1:
@@ -40,11 +41,18 @@ def main(words: list[str]) -> None:
 
 
 def _on_given_data(arguments: Arguments) -> dict[str, Any]:
+    from treadle.recipes.held_out import trained_on
+
     options = values_of(arguments, ReadArguments)
     del options["data"]
     if arguments.seq_len:
         options["seq_len"] = arguments.seq_len
-    return arguments.load().evaluate(*arguments.data, loops=arguments.loops, **options)
+    result = arguments.load().evaluate(*arguments.data, loops=arguments.loops, **options)
+    seen = trained_on(arguments.model, arguments.data)
+    if seen:
+        notice(f"The run was trained on {', '.join(seen)}. For its held-out figures, leave out --data.")
+        result["trained_on"] = seen
+    return result
 
 
 def _on_held_out_data(arguments: Arguments) -> dict[str, Any]:

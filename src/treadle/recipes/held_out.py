@@ -1,19 +1,23 @@
 """Evaluating a run's weights on its own held-out data: the job is built again, and its first evaluation repeated."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from treadle.batch import Batch
+from treadle.data.read.sources import cache_key, find_sources
 from treadle.errors import InputError, SettingsError
 from treadle.job import Job
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.objectives.tags import summarize_sets
 from treadle.parallel.layout import Layout
 from treadle.recipes import registry
+from treadle.recipes.inputs import find_data_again
 from treadle.recipes.loading import load_settings
 from treadle.run.config_file import CONFIG
 from treadle.run.finding import Which, find_model
+from treadle.run.own_code import with_code_fingerprint
 from treadle.run.record import RECORD, definition, differences, read_record
 from treadle.settings.layout import LayoutSettings
 
@@ -32,6 +36,20 @@ def evaluate_run(
     if loops is not None and not job.model.looped:
         raise SettingsError("--loops is for looped models, and this is not one. Leave it out.")
     return _evaluate(job, files, loops)
+
+
+def trained_on(name: str | Path, patterns: Sequence[str]) -> list[str]:
+    """The names of those sources that hold one of the files that this model's run trained on."""
+    run = run_of(name)
+    if run is None:
+        return []
+    try:
+        training_sources = find_data_again(load_settings(run / CONFIG)).train.values()
+        trained = {cache_key([file]) for source in training_sources for file in source.files}
+    except InputError:  # they are no longer there
+        return []
+    sources = find_sources(patterns)
+    return [source.name for source in sources if any(cache_key([file]) in trained for file in source.files)]
 
 
 def run_of(name: str | Path) -> Path | None:
@@ -62,7 +80,7 @@ def _build_again(run: Path, device: str | None, trust_remote_code: bool) -> Job:
             f"The held-out data of {run} cannot be rebuilt: {error}\n"
             f"If a file has moved, correct its path in {run / CONFIG}. To evaluate on other data, give --data."
         ) from error
-    changes = differences(record["definition"], definition(job))
+    changes = differences(record["definition"], definition(with_code_fingerprint(job)))
     if changes:
         listed = "\n".join(changes)
         raise InputError(

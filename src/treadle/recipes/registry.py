@@ -43,10 +43,11 @@ def recipe_of(settings: Settings) -> Recipe:
 
 
 def build(settings: Settings) -> "Job":
+    from treadle.recipes.inputs import with_input_fingerprints
     from treadle.recipes.mixing import with_sources_as_data
     from treadle.recipes.splitting import with_default_holdout
     from treadle.recipes.unused import refuse_unused
 
     job = recipe_of(settings).build(with_default_holdout(with_sources_as_data(settings)))
     refuse_unused(job, preset(settings.recipe))
-    return job
+    return with_input_fingerprints(job)

@@ -87,8 +87,10 @@ def holdout_share(settings: Settings) -> float:
 
 def with_default_holdout(settings: S) -> S:
     """A mixture's sets of weight 0 are its evaluation data. Parts of its training sources would blur their figures."""
-    has_evaluation_sets = settings.mixture.named != settings.mixture.trained
-    if has_evaluation_sets and "holdout" not in settings.given and not settings.eval_data:
+    mixture = settings.mixture
+    if mixture.tags.keys() & set(mixture.trained):  # a tag on a training source asks for a part of it
+        return settings
+    if mixture.named != mixture.trained and "holdout" not in settings.given and not settings.eval_data:
         return override(settings, {"holdout": 0.0})
     return settings
 

@@ -36,6 +36,12 @@ def find_model(name: str | Path, options: LoadOptions | None = None, which: Whic
     return replace(files, weights=refusing_non_finite(files.model, files.weights, path))
 
 
+def stored_model(name: str | Path) -> Folder:
+    """The model folder, checkpoint or file that `find_model` opens by default."""
+    path = locate_folder(name) if is_bucket(name) else locate(name, weights=True)
+    return _choose(name, path, None)
+
+
 def refuse_unfinished(name: str | Path) -> None:
     """Half-trained weights must not pass for a run's result. One that --stop-after ended was meant to end there."""
     run = locate_folder(name) if is_bucket(name) else Path(name).expanduser()

@@ -12,10 +12,12 @@ from filelock import FileLock, Timeout
 from treadle import collectives
 from treadle.errors import InputError, SettingsError
 from treadle.job import Job
+from treadle.redaction import values_without_secrets, without_secrets
 from treadle.run.config_file import CONFIG, to_toml
+from treadle.run.own_code import with_code_fingerprint
 from treadle.run.progress import Progress
 from treadle.run.provenance import make_record
-from treadle.run.record import RECORD, definition, differences, read_record, redact
+from treadle.run.record import BY_CONTENT, RECORD, by_content, definition, differences, read_record
 from treadle.run.summary import SUMMARY, make_summary
 from treadle.settings.migration import SETTINGS_VERSION
 from treadle.storage.files import PARTIAL, read_json, write_json, write_text
@@ -29,7 +31,7 @@ _LOCK = ".lock"
 class RunFolder:
     def __init__(self, path: Path, job: Job) -> None:
         self.path = path
-        self.job = job
+        self.job = with_code_fingerprint(job)
         self.checkpoints = locate_folder(job.settings.checkpoints or path / "checkpoints")
         self._lock = FileLock(path / _LOCK, timeout=0)
 
@@ -38,7 +40,8 @@ class RunFolder:
         collectives.on_first_rank(self.check)
         own = definition(self.job)
         self.checkpoints, first = collectives.on_first_rank(lambda: (self.checkpoints, own))
-        differing = [key for key in own if first.get(key) != own[key]]
+        # Paths may differ from machine to machine, and one's own code may hold the number of its rank.
+        differing = [key for key in by_content(own) if first.get(key) != own[key] and key != "code" + BY_CONTENT]
         if differing:
             raise InputError(
                 f"Rank {collectives.rank()} and rank 0 differ in {differing[0]}. "
@@ -143,8 +146,8 @@ class RunFolder:
                 owner = {"format_version": SETTINGS_VERSION, "definition": definition(self.job)}
                 put_json(self.checkpoints / OWNER, owner)
         record = make_record(self.job, self._given(), self._elsewhere())
-        write_text(self.path / RECORD, redact(json.dumps(record, indent=2)) + "\n")
-        write_text(self.path / CONFIG, redact(to_toml(self.job.settings)))
+        write_text(self.path / RECORD, json.dumps(values_without_secrets(record), indent=2) + "\n")
+        write_text(self.path / CONFIG, without_secrets(to_toml(self.job.settings)))
         (self.path / SUMMARY).unlink(missing_ok=True)
 
     def _elsewhere(self) -> str | None:

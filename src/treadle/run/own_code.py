@@ -14,6 +14,7 @@ import sys
 import sysconfig
 import textwrap
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -21,6 +22,7 @@ from typing import Any
 from torch import nn
 
 from treadle.job import Job
+from treadle.settings.run import Settings
 from treadle.storage.fingerprints import digest
 
 _LIBRARY_FOLDERS = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
@@ -28,11 +30,12 @@ _LONGEST_LIST = 1024
 """A longer one holds data, not parts."""
 
 
-def own_code_digest(job: Job) -> str:
+def with_code_fingerprint(job: Job) -> Job:
+    """Call it before training starts, which changes the parts."""
     walk = _Walk()
     for part in (job.model, job.objective, job.stream, job.optimizer, list(job.evaluations)):
         walk.visit(part)
-    return digest(walk.found)
+    return replace(job, fingerprints={"code": digest(walk.found), **job.fingerprints})
 
 
 class _Walk:
@@ -41,7 +44,7 @@ class _Walk:
         self._seen: dict[int, object] = {}  # holding each keeps its id from being used again
 
     def visit(self, value: Any) -> None:
-        if id(value) in self._seen:
+        if isinstance(value, int | float | str | Settings) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, dict):
@@ -64,7 +67,8 @@ class _Walk:
             self._visit_object(value)
 
     def _visit_all(self, values: Any) -> None:
-        if len(values) <= _LONGEST_LIST:
+        is_ids = len(values) > 16 and type(values[0]) is int and type(values[-1]) is int
+        if len(values) <= _LONGEST_LIST and not is_ids:
             for value in values:
                 self.visit(value)
 

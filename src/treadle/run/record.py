@@ -4,6 +4,7 @@ import json
 import re
 from typing import TYPE_CHECKING, Any
 
+from treadle.redaction import BLANK, values_without_secrets
 from treadle.settings.migration import SETTINGS_VERSION, upgrade
 from treadle.settings.values import flatten
 from treadle.storage.files import check_format, read_json
@@ -14,23 +15,18 @@ if TYPE_CHECKING:
 RECORD = "record.json"
 BY_CONTENT = " (by content)"
 """Ends the key of a fingerprint in a definition."""
-REDACTED = "***"
-_SECRET = re.compile(
-    r"\bhf_[A-Za-z0-9]{20,}"  # a Hub token
-    r"|(?<=://)[^/\s@\"\\]+(?=@)"  # a URL's user and password
-    r"|(?<=[?&])[\w-]+=[^&\s\"\\]+"  # a URL's query
-)
-
-
-def redact(text: str) -> str:
-    return _SECRET.sub(REDACTED, text)
+REDACTED = BLANK
+_NEWER_FINGERPRINTS = {key + BY_CONTENT for key in ("init", "template", "format", "code")}
+"""A run of 0.1 has none of these until it is first resumed."""
+_BLANKED_BY_RELEASE = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@\"\\]+(?=@)|(?<=[?&])[\w-]+=[^&\s\"\\]+")
+"""0.1 blanked this much of any setting, URL or not."""
 
 
 def definition(job: "Job") -> dict[str, Any]:
     """All that decides the weights: not the layout, the paths or the logging."""
     settings = {key: value for key, value in flatten(job.settings).items() if job.settings.defines_run(key)}
     contents = {key + BY_CONTENT: value for key, value in job.fingerprints.items()}
-    return json.loads(redact(json.dumps(settings | contents)))
+    return values_without_secrets(json.loads(json.dumps(settings | contents)))
 
 
 def read_record(file: Any) -> dict[str, Any]:
@@ -45,9 +41,22 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """A line for each key in which two definitions differ."""
     lines = []
     for key in before | now:
-        if before.get(key) != now.get(key):
+        if key + BY_CONTENT in before and key + BY_CONTENT in now:
+            continue  # a path, which may change
+        if key in _NEWER_FINGERPRINTS and key not in before:
+            continue
+        if not _is_same(before.get(key), now.get(key)):
             lines.append(f"  {key}: {_brief(before.get(key))} -> {_brief(now.get(key))}")
     return lines
+
+
+def by_content(definition: dict[str, Any]) -> dict[str, Any]:
+    """Without the paths that a fingerprint stands for."""
+    return {key: value for key, value in definition.items() if key + BY_CONTENT not in definition}
+
+
+def _is_same(before: object, now: object) -> bool:
+    return before == now or json.dumps(before) == _BLANKED_BY_RELEASE.sub(BLANK, json.dumps(now))
 
 
 def _brief(value: object) -> str:

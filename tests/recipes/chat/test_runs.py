@@ -103,7 +103,8 @@ def test_fault_15_fault_16_long_examples_are_dropped_whole_and_each_is_accounted
 def test_the_run_starts_with_its_loss_and_its_overlap_and_eval_agrees(base, data, tmp_path):
     test = write_jsonl(tmp_path / "test.jsonl", [*dialogues(3), {"prompt": "Any silk?", "answer": "No. " * 70}])
     told = train(base, data, tmp_path / "run", "--steps", 2, "--eval-data", test).err
-    assert "Held out 4, of which 3 also occur in training" in told and told.index("step 0") < told.index("step 1/")
+    assert "Left 3 records of chats out of training" in told and "Held out 4, of which 0 also occur" in told
+    assert told.index("step 0") < told.index("step 1/")
     for model, key in ((base, "first_eval"), (tmp_path / "run", "eval")):
         scored, wanted = json.loads(run("eval", model, "--data", test, "--json").out), summary(tmp_path / "run")[key]
         assert (scored["loss"], scored["tokens"]) == (pytest.approx(wanted["loss"], rel=1e-5), wanted["tokens"])

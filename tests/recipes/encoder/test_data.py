@@ -220,7 +220,7 @@ def test_the_writer_refuses_wide_ids_and_foreign_folders(tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps(stored))
     words = ["data", "prepare", write_jsonl(tmp_path / "t.jsonl", [{"text": "a"}]), "--format", "bin", "--out"]
     assert "65,534" in refused(*words, tmp_path / "out", "--tokenizer", tmp_path)
-    assert "holds more than shards" in refused(*words, tmp_path)
+    assert "is not a folder of shards" in refused(*words, tmp_path)
 
 
 def test_shards_give_the_rows_that_their_table_gives(tmp_path):

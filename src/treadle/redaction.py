@@ -31,11 +31,6 @@ def values_without_secrets(value: Any) -> Any:
     return value
 
 
-def has_blanks(text: str) -> bool:
-    """Whether it holds a URL that has lost a secret, and so can no longer be fetched."""
-    return any(BLANK in match["rest"] for match in _URL.finditer(text))
-
-
 def _blanked_url(match: re.Match[str]) -> str:
     # urlsplit gives up on the very URLs that end up in messages, such as one with a "/" in its password.
     scheme = match["scheme"]

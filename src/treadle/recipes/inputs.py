@@ -1,0 +1,61 @@
+"""Fingerprints of what settings name by a path. The registry adds them to every job, so no recipe can forget one."""
+
+import io
+from contextlib import redirect_stderr
+from dataclasses import replace
+from pathlib import Path
+
+from treadle.data.read.formats import format_of
+from treadle.data.read.sources import Source
+from treadle.data.tokens.store import record_files
+from treadle.job import Job
+from treadle.models.identity import model_digest
+from treadle.recipes.splitting import Split, find_data
+from treadle.run.checkpoints import MANIFEST
+from treadle.run.finding import stored_model
+from treadle.settings.run import Settings
+from treadle.storage.files import read_text
+from treadle.storage.fingerprints import digest
+from treadle.storage.remote import exists, get_json
+
+MODEL_SETTINGS = ("init", "base", "reference", "teacher")
+FILE_SETTINGS = ("template",)
+"""A fingerprint has its setting's name, and a resume then compares it in place of the path."""
+
+
+def with_input_fingerprints(job: Job) -> Job:
+    settings = job.settings
+    if not settings.has_data:  # a plan or a benchmark
+        return job
+    fingerprints = {"format": _formats(settings)} | dict(job.fingerprints)
+    for key in MODEL_SETTINGS:
+        name = getattr(settings, key, None)
+        if name is not None and key not in fingerprints:
+            fingerprints[key] = _model(name)
+    for key in FILE_SETTINGS:
+        name = getattr(settings, key, None)
+        if name is not None and Path(name).is_file():
+            fingerprints[key] = digest(read_text(Path(name)))
+    return replace(job, fingerprints=fingerprints)
+
+
+def find_data_again(settings: Settings) -> Split[Source]:
+    """Without repeating its notices."""
+    with redirect_stderr(io.StringIO()):
+        return find_data(settings)
+
+
+def _formats(settings: Settings) -> str:
+    """A file's name may decide how it is parsed, so the same bytes can be other data."""
+    formats = []
+    for source in find_data_again(settings).parts():
+        formats.append([format_of(file, settings.encoding) for file in record_files(source)])
+    return digest(formats)
+
+
+def _model(name: str) -> str:
+    path = stored_model(name)
+    if isinstance(path, Path) and not exists(path / MANIFEST):
+        return model_digest(path)
+    hashes = get_json(path / MANIFEST)["files"]  # a checkpoint, which has just been verified against these
+    return digest({file: sha256 for file, sha256 in hashes.items() if file.endswith((".safetensors", "/config.json"))})
