@@ -1,5 +1,6 @@
 """Making a decoder ready to be fine-tuned: without dropout, and with an adapter if one is asked for."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any
 from treadle.errors import SettingsError, notice
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.lora import Adapted, Adapter, adapt
+from treadle.models.token_rows import vocabulary_layers
 from treadle.run.finding import find_model
 
+USUAL_ALPHA = 32.0
 _FOR_TUNING = {"embed_dropout": 0, "attention_dropout": 0, "residual_dropout": 0, "freeze_bias": True}
 
 
@@ -19,13 +22,15 @@ def ready_to_tune(
     wanted: Mapping[str, Any],
     *,
     rank: int | None,
-    alpha: float,
+    alpha: float | None,
     targets: Sequence[str],
     trust_remote_code: bool,
+    tokens: Sequence[int] = (),
 ) -> ModelFiles:
     """`opened` is what `name` gave. It is opened again only if its configuration must change.
 
-    `wanted` are settings of the architecture; those that it lacks are passed over. A `rank` asks for LoRA.
+    `wanted` are settings of the architecture; those that it lacks are passed over. A `rank` asks for LoRA, which
+    also trains the rows of `tokens`. An `alpha` of None is the usual one, or that of an adapter which `opened` has.
     """
     config = getattr(opened.model, "config", None)
     changes = {}
@@ -37,19 +42,38 @@ def ready_to_tune(
 
     if not isinstance(opened.model, Adapted):
         if rank is not None:
-            adapt(opened, Adapter(rank, alpha, lasting_name(name, opened), changes), targets)
+            alpha = USUAL_ALPHA if alpha is None else alpha
+            rows = _rows_to_train(opened, tokens)
+            adapt(opened, Adapter(rank, alpha, lasting_name(name, opened), changes, rows), targets)
         return opened
     if rank is None:
         model, weights = opened.model.merged(opened.weights)
         return replace(opened, model=model, weights=weights)
     adapter = opened.model.adapter
-    if (rank, alpha) != (adapter.rank, adapter.alpha) or targets:
+    # A rank-stabilised adapter's own alpha is smaller than the plain one of the same scale.
+    own_alphas = (adapter.alpha, adapter.alpha / adapter.rank**0.5) if adapter.rank_stabilised else (adapter.alpha,)
+    same_alpha = alpha is None or any(math.isclose(alpha, own) for own in own_alphas)
+    same_tokens = not tokens or set(tokens) == adapter.token_ids
+    if rank != adapter.rank or not same_alpha or not same_tokens or targets:
         raise SettingsError(
-            f"{name} has an adapter already. Train it on with --adapter.rank {adapter.rank} --adapter.alpha "
-            f"{adapter.alpha:g} and no targets, or merge it first with `treadle export`."
+            f"{name} has an adapter already. Train it on with --adapter.rank {adapter.rank} and no other "
+            "--adapter flag, or merge it first with `treadle export`."
         )
     notice(f"Training the adapter of {name} further.")
     return opened
+
+
+def _rows_to_train(opened: ModelFiles, tokens: Sequence[int]) -> dict[str, Sequence[int]]:
+    if not tokens:
+        return {}
+    layers = vocabulary_layers(opened.model)
+    if not layers:
+        raise SettingsError("A head that is not a plain matrix has no rows to train. Drop --adapter.tokens.")
+    if max(tokens) >= opened.model.vocab_size:
+        raise SettingsError(
+            f"--adapter.tokens has {max(tokens)}. Give ids below the vocabulary size, {opened.model.vocab_size}."
+        )
+    return dict.fromkeys(layers, sorted(set(tokens)))
 
 
 def lasting_name(name: str, opened: ModelFiles) -> str:

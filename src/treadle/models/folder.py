@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from treadle.data.chat.template_defaults import with_template_defaults
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import SettingsError
 from treadle.models.base import Model
@@ -73,17 +74,29 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
     return Tokenizer.load(folder)
 
 
-def read_inference_defaults(folder: Path) -> dict[str, Any]:
-    """What treadle.json says, and where that has no stop ids, those of transformers' generation_config.json."""
-    defaults = {}
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    """generation_config.json, with the folder's stop ids as a list. Without that file, config.json names them."""
+    generation = {}
     if (folder / GENERATION_FILE).exists():
-        stop_ids = read_json(folder / GENERATION_FILE).get("eos_token_id")
-        if stop_ids is not None:
-            defaults["stop_ids"] = stop_ids if isinstance(stop_ids, list) else [stop_ids]
-    if (folder / DEFAULTS_FILE).exists():
-        own = read_json(folder / DEFAULTS_FILE)
-        check_format(own, FORMAT_VERSION, folder)
-        defaults |= own
+        generation = read_json(folder / GENERATION_FILE)
+        generation.pop("_from_model_config", None)  # transformers would then prefer config.json
+        generation.pop("transformers_version", None)
+    elif (folder / "config.json").exists():
+        generation["eos_token_id"] = read_json(folder / "config.json").get("eos_token_id")
+    stop_ids = generation.pop("eos_token_id", None)
+    if isinstance(stop_ids, int):
+        stop_ids = [stop_ids]
+    stop_ids = read_inference_defaults(folder).get("stop_ids") or stop_ids
+    if stop_ids:
+        generation["eos_token_id"] = stop_ids
+    return generation
+
+
+def read_inference_defaults(folder: Path) -> dict[str, Any]:
+    if not (folder / DEFAULTS_FILE).exists():
+        return {}
+    defaults = read_json(folder / DEFAULTS_FILE)
+    check_format(defaults, FORMAT_VERSION, folder)
     return defaults
 
 
@@ -103,21 +116,38 @@ def write_model(folder: Path, files: ModelFiles) -> None:
 
 
 def _write_extras(folder: Path, files: ModelFiles) -> None:
-    write_json(folder / DEFAULTS_FILE, {**files.inference_defaults, "format_version": FORMAT_VERSION})
+    defaults = dict(files.inference_defaults)
+    stop_ids = _stop_ids(files)
+    if stop_ids:
+        defaults["stop_ids"] = stop_ids
+    write_json(folder / DEFAULTS_FILE, defaults | {"format_version": FORMAT_VERSION})
     if files.tokenizer is not None:
-        files.tokenizer.save(folder)
+        with_template_defaults(files.tokenizer, defaults.get("template_kwargs", {})).save(folder)
     if files.model.causal and (folder / "config.json").exists():
-        _write_special_ids(folder, files)
+        _write_special_ids(folder, files, stop_ids)
 
 
-def _write_special_ids(folder: Path, files: ModelFiles) -> None:
+def _stop_ids(files: ModelFiles) -> list[int]:
+    """The ids that this run ended texts with, and those that the model stopped at before."""
+    own = list(files.inference_defaults.get("stop_ids") or ())
+    inherited = files.model.generation_config.get("eos_token_id", ())
+    if inherited and not own and files.tokenizer is not None and files.tokenizer.eos_id is not None:
+        own = [files.tokenizer.eos_id]
+    return list(dict.fromkeys([*own, *inherited]))
+
+
+def _write_special_ids(folder: Path, files: ModelFiles, stop_ids: list[int]) -> None:
     """Left out, these would take the architecture's defaults in transformers, which belong to another vocabulary."""
     ids: dict[str, Any] = {}
     for role in ("bos", "eos", "pad"):
-        ids[f"{role}_token_id"] = files.tokenizer.special_id(role) if files.tokenizer else None
+        token = files.tokenizer.special_id(role) if files.tokenizer else None
+        if token is not None and token >= files.model.vocab_size:  # a spare token, for which the model has no row
+            token = None
+        ids[f"{role}_token_id"] = token
     write_json(folder / "config.json", ids | read_json(folder / "config.json"))
 
     if not (folder / GENERATION_FILE).exists():
-        if files.inference_defaults.get("stop_ids"):
-            ids["eos_token_id"] = files.inference_defaults["stop_ids"]
-        write_json(folder / GENERATION_FILE, {key: value for key, value in ids.items() if value is not None})
+        generation = ids | dict(files.model.generation_config)
+        if stop_ids:
+            generation["eos_token_id"] = stop_ids[0] if len(stop_ids) == 1 else stop_ids
+        write_json(folder / GENERATION_FILE, {key: value for key, value in generation.items() if value is not None})

@@ -14,11 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, SettingsError, suggestion
+from treadle.models import token_rows
 from treadle.models.base import Model
 from treadle.models.folder import LoadOptions, ModelFiles, OpenModel
 from treadle.models.low_rank import attach_lora, is_transposed
 from treadle.models.parameters import Linear, Role, specs
+from treadle.models.peft_config import check_plain_lora
+from treadle.models.token_rows import add_to_rows, attach_rows, vocabulary_layers
 from treadle.models.weights import (
     LazyStateDict,
     in_dtype,
@@ -28,6 +32,7 @@ from treadle.models.weights import (
     read_file,
     write_file,
 )
+from treadle.ops.loss import Head
 from treadle.storage.files import check_format, read_json, write_json
 from treadle.storage.hub import locate
 
@@ -38,29 +43,18 @@ BASE_FILE = "adapter_base.json"
 LORA_CHILD = "low_rank"
 """The name of a layer's LoRA, and so a part of the tensors' names in checkpoints."""
 _GPT2_NAMES = {
+    "model.embed_tokens": "transformer.wte",
     "model.layers": "transformer.h",
     r"self_attn.[qkv]_proj": "attn.c_attn",
     "self_attn.o_proj": "attn.c_proj",
     "mlp.up_proj": "mlp.c_fc",
     "mlp.down_proj": "mlp.c_proj",
 }
-_UNSUPPORTED_KEYS = (
-    "use_dora",
-    "modules_to_save",
-    "rank_pattern",
-    "alpha_pattern",
-    "lora_bias",
-    "alora_invocation_tokens",
-    "target_parameters",
-    "trainable_token_indices",
-    "layer_replication",
-)
-"""Keys of PEFT's configuration that ask for more than plain LoRA."""
 
 
 @dataclass(frozen=True)
 class Adapter:
-    """The caller gives the first four fields, and `adapt` fills in the rest."""
+    """The caller gives the fields before `base`, and `adapt` fills in the rest."""
 
     rank: int
     alpha: float
@@ -68,11 +62,23 @@ class Adapter:
     """A Hub name or an absolute path."""
     base_changes: Mapping[str, Any]
     """Settings with which the base is opened."""
+    tokens: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """By the name of the embedding or the head, the tokens whose rows are trained too."""
+    rank_stabilised: bool = False
+    """Its folder scaled by alpha / sqrt(rank). `alpha` is the plain one that gives the same scale."""
     base: Model | None = None
     """The architecture without the adapter."""
+    base_tokenizer: Tokenizer | None = None
+    is_gpt2: bool = False
+    head_layer: str = ""
+    """The layer whose matrix is the head, if any tokens' rows are trained."""
     base_fingerprint: str = ""
     modules: Mapping[str, list[str]] = field(default_factory=dict)
     """From a module's name in PEFT to the names of the adapted layers. GPT-2 has one where the decoder has three."""
+
+    @property
+    def token_ids(self) -> set[int]:
+        return {token for ids in self.tokens.values() for token in ids}
 
 
 class Adapted(Model):
@@ -84,7 +90,15 @@ class Adapted(Model):
     adapter: Adapter
 
     def borrowed(self) -> set[str]:
-        return {name for name in model_tensors(self) if f".{LORA_CHILD}." not in name}
+        return {name for name in model_tensors(self) if {LORA_CHILD, token_rows.CHILD}.isdisjoint(name.split("."))}
+
+    def head(self) -> Head:
+        head = super().head()
+        layer = self.adapter.head_layer
+        if layer not in self.adapter.tokens:
+            return head
+        rows: Any = self.get_submodule(f"{layer}.{token_rows.CHILD}")
+        return head._replace(weight=rows.added_to(head.weight))
 
     def merged(self, weights: LazyStateDict) -> tuple[Model, LazyStateDict]:
         assert self.adapter.base is not None
@@ -98,6 +112,10 @@ class Adapted(Model):
                 b = weights[_own_name(layer, "B")]
                 merge = partial(_merge, scale, is_transposed(base.get_submodule(layer)))
                 merged[f"{layer}.weight"] = lazy_apply(merge, merged[f"{layer}.weight"], a, b)
+        for layer, ids in self.adapter.tokens.items():
+            matrix = merged[f"{layer}.weight"]
+            merged[f"{layer}.weight"] = lazy_apply(partial(add_to_rows, ids), matrix, weights[_own_rows(layer)])
+        base.generation_config = self.generation_config
         return base, merged
 
     def write_config(self, folder: Path) -> None:
@@ -115,6 +133,9 @@ class Adapted(Model):
             "fan_in_fan_out": transposed,
             "inference_mode": True,
         }
+        if adapter.tokens:
+            by_module = {_name_in_peft(layer, adapter.is_gpt2): list(ids) for layer, ids in adapter.tokens.items()}
+            config["trainable_token_indices"] = by_module
         write_json(folder / CONFIG_FILE, config)
         base_record = {
             "format_version": FORMAT_VERSION,
@@ -129,6 +150,9 @@ class Adapted(Model):
         for module, layers in self.adapter.modules.items():
             tensors[_peft_name(module, "A")] = weights[_own_name(layers[0], "A")]().contiguous()
             tensors[_peft_name(module, "B")] = torch.cat([weights[_own_name(layer, "B")]() for layer in layers])
+        for layer, ids in self.adapter.tokens.items():  # PEFT stores the new rows, not their change
+            rows = weights[f"{layer}.weight"]()[list(ids)].float() + weights[_own_rows(layer)]()
+            tensors[_peft_rows(layer, self.adapter.is_gpt2)] = rows
         write_file(folder / WEIGHTS_FILE, tensors)
 
 
@@ -140,12 +164,17 @@ def adapt(base: ModelFiles, adapter: Adapter, targets: Sequence[str] = ()) -> Ad
             f"An adapter needs a model folder with weights to stay beside it, and {adapter.base_name} is not one. "
             "Write one with `treadle export RUN --out DIR`, and give that."
         )
-    is_gpt2 = read_json(base.path / "config.json").get("model_type") == "gpt2"
+    is_gpt2 = _is_gpt2(base)
     modules = _choose_modules(model, targets, is_gpt2)
     fingerprint = _base_fingerprint(base.weights, modules)
     adapter = replace(adapter, base=copy.deepcopy(model), base_fingerprint=fingerprint, modules=modules)
+    adapter = replace(adapter, base_tokenizer=base.tokenizer, is_gpt2=is_gpt2)
+    if adapter.tokens:
+        adapter = replace(adapter, head_layer=vocabulary_layers(model)[-1])
 
     model.requires_grad_(False)
+    for layer, ids in adapter.tokens.items():
+        attach_rows(model.get_submodule(layer), ids)
     for layers in modules.values():
         loras = [attach_lora(model.get_submodule(name), LORA_CHILD, adapter.rank, adapter.alpha) for name in layers]
         for lora in loras[1:]:
@@ -164,7 +193,7 @@ def open_folder(
     if (folder / BASE_FILE).exists():
         base_record = read_json(folder / BASE_FILE)
         check_format(base_record, FORMAT_VERSION, folder / BASE_FILE)
-    _check_plain_lora(config, folder / CONFIG_FILE)
+    check_plain_lora(config, folder / CONFIG_FILE)
     base_name = config["base_model_name_or_path"]
     rank = config["r"]
     alpha = config.get("lora_alpha", 8)
@@ -181,7 +210,8 @@ def open_folder(
 
     peft_weights = {} if options.weights_follow else read_file(folder / WEIGHTS_FILE)
     targets = _modules_in(peft_weights) or config["target_modules"]
-    model = adapt(base, Adapter(rank, alpha, base_name, changes), targets)
+    tokens = _tokens_in(config, base.model, _is_gpt2(base), folder / CONFIG_FILE)
+    model = adapt(base, Adapter(rank, alpha, base_name, changes, tokens, bool(config.get("use_rslora"))), targets)
     if "fingerprint" in base_record and base_record["fingerprint"] != model.adapter.base_fingerprint:
         raise InputError(
             f"{base_name} has other weights than when the adapter in {folder} was trained on it. "
@@ -189,19 +219,30 @@ def open_folder(
         )
     if options.weights_follow:
         return model, base.weights
-    return model, base.weights | _from_peft(model.adapter, peft_weights, folder / WEIGHTS_FILE)
+    return model, base.weights | _from_peft(model.adapter, peft_weights, base.weights, folder / WEIGHTS_FILE)
 
 
-def _check_plain_lora(config: Mapping[str, Any], file: Path) -> None:
-    unsupported = [key for key in _UNSUPPORTED_KEYS if config.get(key)]
-    is_lora = config.get("peft_type") == "LORA" and isinstance(config.get("r"), int)
-    if is_lora and config.get("base_model_name_or_path") and not unsupported:
-        return
-    reason = f" (it has {unsupported[0]})" if unsupported else ""
-    raise InputError(
-        f"{file} is not plain LoRA on a named base{reason}. "
-        "Merge it with PEFT's merge_and_unload, save that, and give its folder."
-    )
+def _tokens_in(config: Mapping[str, Any], model: Model, is_gpt2: bool, file: Path) -> dict[str, list[int]]:
+    """For `Adapter.tokens`. PEFT takes a list for the embedding, or lists by the ends of the layers' names."""
+    chosen = config.get("trainable_token_indices")
+    if not chosen:
+        return {}
+    layers = {_name_in_peft(layer, is_gpt2): layer for layer in vocabulary_layers(model)}
+    if not isinstance(chosen, dict):
+        chosen = {next(iter(layers), "embed_tokens"): chosen}
+    tokens = {}
+    for target, ids in chosen.items():
+        named = [layer for module, layer in layers.items() if _is_named(module, target)]
+        if not named:
+            raise InputError(f"{file}: treadle cannot apply trainable_token_indices to {target}. Merge it with PEFT.")
+        tokens[named[0]] = ids
+    return tokens
+
+
+def _is_gpt2(base: ModelFiles) -> bool:
+    if base.path is None or not (base.path / "config.json").exists():
+        return False
+    return read_json(base.path / "config.json").get("model_type") == "gpt2"
 
 
 def _base_fingerprint(weights: LazyStateDict, modules: Mapping[str, list[str]]) -> str:
@@ -216,9 +257,10 @@ def _modules_in(peft_weights: LazyStateDict) -> list[str]:
     return [name.removeprefix("base_model.model.").removesuffix(".lora_A.weight") for name in a_names]
 
 
-def _from_peft(adapter: Adapter, peft_weights: LazyStateDict, file: Path) -> LazyStateDict:
+def _from_peft(adapter: Adapter, peft_weights: LazyStateDict, base_weights: LazyStateDict, file: Path) -> LazyStateDict:
     """The adapter's tensors under the model's own names."""
     expected = {_peft_name(module, factor) for module in adapter.modules for factor in "AB"}
+    expected |= {_peft_rows(layer, adapter.is_gpt2) for layer in adapter.tokens}
     mismatched = peft_weights.keys() ^ expected
     if mismatched:
         raise InputError(f"{file}: {min(mismatched)} is missing or unknown. Merge it with PEFT instead.")
@@ -228,6 +270,9 @@ def _from_peft(adapter: Adapter, peft_weights: LazyStateDict, file: Path) -> Laz
         chunks = lazy_chunks(peft_weights[_peft_name(module, "B")], len(layers))
         for layer, chunk in zip(layers, chunks, strict=True):
             weights[_own_name(layer, "B")] = chunk
+    for layer, ids in adapter.tokens.items():
+        rows = peft_weights[_peft_rows(layer, adapter.is_gpt2)]
+        weights[_own_rows(layer)] = lazy_apply(partial(_change_of_rows, ids), rows, base_weights[f"{layer}.weight"])
     return weights
 
 
@@ -264,12 +309,13 @@ def _linear_layers(model: Model, is_gpt2: bool) -> dict[str, list[str]]:
     for name, layer in model.named_modules():
         is_linear = type(layer) in (Linear, nn.Linear) or is_transposed(layer)
         if is_linear and layer in in_blocks:
-            module = _gpt2_name(name) if is_gpt2 else name
-            layers.setdefault(module, []).append(name)
+            layers.setdefault(_name_in_peft(name, is_gpt2), []).append(name)
     return layers
 
 
-def _gpt2_name(name: str) -> str:
+def _name_in_peft(name: str, is_gpt2: bool) -> str:
+    if not is_gpt2:
+        return name
     for ours, theirs in _GPT2_NAMES.items():
         name = re.sub(ours, theirs, name)
     return name
@@ -282,6 +328,18 @@ def _is_named(module: str, target: str) -> bool:
 def _merge(scale: float, transposed: bool, matrix: Tensor, a: Tensor, b: Tensor) -> Tensor:
     change = scale * b.float() @ a.float()
     return matrix + (change.T if transposed else change)
+
+
+def _change_of_rows(ids: Sequence[int], rows: Tensor, matrix: Tensor) -> Tensor:
+    return rows.float() - matrix[list(ids)].float()
+
+
+def _own_rows(layer: str) -> str:
+    return f"{layer}.{token_rows.CHILD}.change"
+
+
+def _peft_rows(layer: str, is_gpt2: bool) -> str:
+    return f"base_model.model.{_name_in_peft(layer, is_gpt2)}.token_adapter.trainable_tokens_delta"
 
 
 def _own_name(layer: str, factor: str) -> str:

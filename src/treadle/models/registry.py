@@ -16,7 +16,14 @@ from treadle.models.decoder import model as decoder
 from treadle.models.decoder.formats import Unsupported
 from treadle.models.decoder.pt_import import open_pt
 from treadle.models.encoder import model as encoder
-from treadle.models.folder import FORMAT_VERSION, LoadOptions, ModelFiles, read_inference_defaults, read_tokenizer
+from treadle.models.folder import (
+    FORMAT_VERSION,
+    LoadOptions,
+    ModelFiles,
+    read_generation_config,
+    read_inference_defaults,
+    read_tokenizer,
+)
 from treadle.models.hf import formats as hf
 from treadle.models.looped import model as looped
 from treadle.models.moe import model as moe
@@ -44,20 +51,16 @@ BY_MODEL_TYPE: dict[str, OpenFolder] = {
 def open_model(path: Path, options: LoadOptions | None = None) -> ModelFiles:
     """A model folder or a .pt file."""
     options = options or LoadOptions()
-    model: Model
     if path.is_file():
         model, weights = open_pt(path, options)
         files = ModelFiles(model, weights, path=path)
     else:
-        inference_defaults = read_inference_defaults(path)
-        tokenizer = read_tokenizer(path)
-        model, weights = _open_architecture(path, options)
-        files = ModelFiles(model, weights, tokenizer, inference_defaults, path)
+        files = _open_folder(path, options)
     if options.task_heads:
-        known = model_tensors(model)
-        files = replace(files, weights={name: read for name, read in weights.items() if name in known})
-    if files.weights and not model.borrowed():
-        check_names(model, files.weights, path)
+        known = model_tensors(files.model)
+        files = replace(files, weights={name: read for name, read in files.weights.items() if name in known})
+    if files.weights and not files.model.borrowed():
+        check_names(files.model, files.weights, path)
     return files
 
 
@@ -66,6 +69,20 @@ BY_FILE: dict[str, OpenFolder] = {
     writer.DESCRIPTION_FILE: partial(writer.open_folder, open_reader=open_model),
 }
 """Models that are built on another one, by the file that describes them in place of a config.json."""
+
+
+def _open_folder(folder: Path, options: LoadOptions) -> ModelFiles:
+    inference_defaults = read_inference_defaults(folder)
+    tokenizer = read_tokenizer(folder)
+    model, weights = _open_architecture(folder, options)
+    if tokenizer is None and isinstance(model, lora.Adapted):  # PEFT saves none beside an adapter
+        tokenizer = model.adapter.base_tokenizer
+    if weights or options.weights_follow:  # a bare configuration may be trained with any vocabulary
+        # An adapter's model already has its base's.
+        model.generation_config = {**model.generation_config, **read_generation_config(folder)}
+    if model.causal and "eos_token_id" in model.generation_config:
+        inference_defaults["stop_ids"] = model.generation_config["eos_token_id"]
+    return ModelFiles(model, weights, tokenizer, inference_defaults, folder)
 
 
 def _open_architecture(folder: Path, options: LoadOptions) -> tuple[Model, LazyStateDict]:

@@ -71,14 +71,14 @@ def write_file(path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, st
 
 def read_weights(folder: Path) -> LazyStateDict:
     """A model folder's tensors under their stored names; none if it has only a configuration."""
+    if (folder / SINGLE_FILE).exists():  # it wins over an index beside it, as in transformers
+        return read_file(folder / SINGLE_FILE)
     if (folder / INDEX_FILE).exists():
         files = sorted(set(read_json(folder / INDEX_FILE).get("weight_map", {}).values()))
         weights: LazyStateDict = {}
         for file in files:
             weights |= read_file(folder / file)
         return weights
-    if (folder / SINGLE_FILE).exists():
-        return read_file(folder / SINGLE_FILE)
     others = [*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]
     if others:  # starting from random weights beside real ones would be a silent fault
         raise InputError(

@@ -16,15 +16,21 @@ from treadle.ops.loss import at_targets, cross_entropy, log_probabilities
 
 class TokenObjective(Objective):
     def __init__(
-        self, byte_lengths: np.ndarray | None = None, z_weight: float = 0.0, penalty_weight: float = 0.0
+        self,
+        byte_lengths: np.ndarray | None = None,
+        z_weight: float = 0.0,
+        penalty_weight: float = 0.0,
+        penalty_name: str = "router_z_loss",
     ) -> None:
         """`byte_lengths`, by token id, gives bits per byte.
 
-        `z_weight` multiplies the z-loss of the logits, and `penalty_weight` the model's penalty (a router's z-loss).
+        `z_weight` multiplies the z-loss of the logits, and `penalty_weight` the model's penalty, which is logged
+        as `penalty_name`.
         """
         self.byte_lengths = None if byte_lengths is None else torch.as_tensor(byte_lengths, dtype=torch.long)
         self.z_weight = z_weight
         self.penalty_weight = penalty_weight
+        self.penalty_name = penalty_name
 
     def counts(self, batch: Batch) -> dict[str, float]:
         targets = float(batch.weights.sum(dtype=torch.float64))
@@ -32,7 +38,7 @@ class TokenObjective(Objective):
         if self.z_weight:
             counts["z_loss"] = targets
         if self.penalty_weight:
-            counts["router_z_loss"] = float(batch.real.sum())
+            counts[self.penalty_name] = float(batch.real.sum())
         return counts
 
     def terms(self, model: Model, batch: Batch, output: Output) -> dict[str, Tensor]:
@@ -42,7 +48,7 @@ class TokenObjective(Objective):
             terms["z_loss"] = z_loss
         if self.penalty_weight:
             assert output.penalty is not None, "this model returns no penalty"
-            terms["router_z_loss"] = self.penalty_weight * output.penalty
+            terms[self.penalty_name] = self.penalty_weight * output.penalty
         return terms
 
     def measure(self, model: Model, batch: Batch, output: Output) -> dict[str, Tensor]:

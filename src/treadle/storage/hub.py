@@ -6,10 +6,13 @@ import sys
 from pathlib import Path
 
 from treadle.errors import InputError, TreadleError
+from treadle.storage.files import read_json
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _DESCRIPTION = ["*.json", "*.jinja", "vocab.txt", "merges.txt", "*.py"]  # code runs only with --trust-remote-code
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*", "adapter_model.safetensors"]
+_REPLACED = [*_WEIGHTS, "adapter_config.json", "adapter_base.json", "writer.json", "writer.safetensors", "config.json"]
+"""An earlier push's files of these names go, or a loader could prefer them to the new model."""
 
 
 def locate(name: str | Path, *, weights: bool) -> Path:
@@ -63,11 +66,26 @@ def push(folder: Path, repository: str) -> None:
     try:
         hub = HfApi()
         name = hub.create_repo(repository, private=True, exist_ok=True).repo_id
-        hub.upload_folder(repo_id=name, folder_path=folder, commit_message="Upload with treadle")
+        if name.casefold() == _built_on(folder).casefold():
+            raise InputError(f"{name} is the model that this one is built on, and would be lost. Push to another name.")
+        hub.upload_folder(
+            repo_id=name, folder_path=folder, commit_message="Upload with treadle", delete_patterns=_REPLACED
+        )
+    except InputError:
+        raise
     except Exception as error:
         raise TreadleError(
             f"Could not push to {repository} ({_first_line(error)}). Check the name and run: hf auth login"
         ) from error
+
+
+def _built_on(folder: Path) -> str:
+    """The name of an adapter's base or a writer's reader, if the folder holds such a model."""
+    if (folder / "adapter_config.json").exists():
+        return str(read_json(folder / "adapter_config.json").get("base_model_name_or_path"))
+    if (folder / "writer.json").exists():
+        return str(read_json(folder / "writer.json")["reader"]["name"])
+    return ""
 
 
 def _first_line(error: Exception) -> str:

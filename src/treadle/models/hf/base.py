@@ -33,7 +33,9 @@ class HFModel(Model):
         # Past nn.Module's __setattr__, which would make `inner` a child and put its name before every tensor's.
         vars(self).update(inner=inner, _modules=inner._modules, _parameters=inner._parameters, _buffers=inner._buffers)
         self._non_persistent_buffers_set = inner._non_persistent_buffers_set
-        self.code_files = sorted(folder.glob("*.py")) if trusted else []
+        self.companion_files = sorted(folder.glob("*.py")) if trusted else []
+        if inner.config.get_text_config() is not inner.config:  # it also reads images or sound, through a processor
+            self.companion_files += sorted(folder.glob("*processor_config.json"))
         self.build_empty = functools.partial(_build_empty, type(inner), copy.deepcopy(inner.config))
         self.vocab_size = len(inner.get_input_embeddings().weight)
         limit = getattr(inner.config.get_text_config(), "max_position_embeddings", None)
@@ -55,6 +57,10 @@ class HFModel(Model):
                 return Role.GATE
         return by_shape
 
+    def get_submodule(self, target: str) -> nn.Module:
+        """ModernBERT and RWKV have a child named `head`, which the method of that name would hide."""
+        return self.inner.get_submodule(target) if target else self
+
     def blocks(self) -> Sequence[nn.Module]:
         """The list of modules that has the most parameters."""
         lists = [module for module in self.modules() if isinstance(module, nn.ModuleList)]
@@ -68,7 +74,7 @@ class HFModel(Model):
 
     def write_config(self, folder: Path) -> None:
         self.inner.config.save_pretrained(folder)
-        self._copy_code(folder)
+        self._copy_companions(folder)
 
     def write(self, folder: Path, weights: LazyStateDict) -> None:
         """Through transformers, which alone knows how its tensors are named and fused on disk."""
@@ -78,10 +84,10 @@ class HFModel(Model):
         with _quiet():
             model.save_pretrained(folder)
         (folder / "generation_config.json").unlink(missing_ok=True)  # it would not know how replies end now
-        self._copy_code(folder)
+        self._copy_companions(folder)
 
-    def _copy_code(self, folder: Path) -> None:
-        for file in self.code_files:
+    def _copy_companions(self, folder: Path) -> None:
+        for file in self.companion_files:
             shutil.copyfile(file, folder / file.name)
 
 
@@ -137,11 +143,23 @@ def read_hf_weights(inner: Any, folder: Path, others_allowed: bool = False) -> L
                 listed = ", ".join(sorted(keys)[:5])
                 raise InputError(f"{folder} {problem} weights {listed}. Check that they belong to its configuration.")
         tensors = model.state_dict()
+        _check_ties(inner, tensors, folder)
         write_weights(into, lazy_state_dict({name: tensors[name] for name in names}))
 
     files = [str(file) for file in sorted(folder.glob("*.safetensors"))]
-    key = digest(1, fingerprint(files), sorted(names), transformers.__version__, others_allowed)
+    key = digest(2, fingerprint(files), sorted(names), transformers.__version__, others_allowed)
     return read_weights(cached("weights", key, convert))
+
+
+def _check_ties(inner: Any, stored: dict[str, Tensor], folder: Path) -> None:
+    """transformers leaves a pair untied if the files hold both and they differ. Here only the first would be used."""
+    first_names: dict[int, str] = {}
+    for name, tensor in inner.state_dict(keep_vars=True).items():
+        first = first_names.setdefault(id(tensor), name)
+        if first != name and not torch.equal(stored[first], stored[name]):
+            raise InputError(
+                f"{folder / 'config.json'} sets tie_word_embeddings, but {name} differs from {first}. Set it to false."
+            )
 
 
 def _build_empty(architecture: Any, config: Any) -> Any:

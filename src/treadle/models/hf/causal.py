@@ -1,5 +1,6 @@
 """Any causal model that transformers has, behind treadle's interface. B rows, T slots, D width, V vocabulary."""
 
+import functools
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -7,13 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.batch import Batch
-from treadle.errors import InputError
+from treadle.batch import PADDING, Batch
+from treadle.errors import InputError, notice
 from treadle.models.base import Model, Output
 from treadle.models.cache import Cache
 from treadle.models.folder import LoadOptions
 from treadle.models.hf import caching
+from treadle.models.hf.balancing import balancing_loss
 from treadle.models.hf.base import HFModel, empty_module, read_hf_weights
+from treadle.models.hf.rotary import frequencies_by_document, length_dependent_layers
 from treadle.models.weights import LazyStateDict
 from treadle.ops.attention import Mask
 from treadle.ops.loss import Head
@@ -39,6 +42,8 @@ class HFCausalLM(HFModel):
     """The first forward pass measures it."""
     cached_runner: caching.Runner | None = None
     """The first pass with a cache chooses it."""
+    balances_experts: bool = False
+    """Return the load-balancing loss of a mixture of experts as the output's penalty."""
 
     def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
         if cache is not None:
@@ -55,11 +60,15 @@ class HFCausalLM(HFModel):
         pieces = batch.tokens.flatten()[slots.to(device)].split([rows * width for rows, width in shapes])
         buckets = [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
         if self.is_sharded():
-            states = self._run_together(buckets)
+            states, penalty = self._run_together(buckets, torch.cat(lengths))
         else:
-            states = [self._run(bucket, use_cache=False)[0] for bucket in buckets]
+            results = [self._run_rows(*bucket) for bucket in zip(buckets, lengths, strict=True)]
+            states = [state for state, _ in results]
+            penalty = torch.stack([loss for _, loss in results]).sum()
         hidden = torch.cat([state.flatten(0, 1) for state in states]).index_select(0, places.to(device))
-        return Output(hidden.unflatten(0, batch.tokens.shape))
+        if not self.balances_experts:
+            return Output(hidden.unflatten(0, batch.tokens.shape))
+        return Output(hidden.unflatten(0, batch.tokens.shape), penalty=penalty * batch.real.any())
 
     def head(self) -> Head:
         """The scale is already in the hidden states, so only the bias needs it."""
@@ -74,13 +83,28 @@ class HFCausalLM(HFModel):
         """Dropout stays off, so that a result does not depend on how the documents are packed or split."""
         return super().train(False)
 
-    def _run_together(self, buckets: list[Tensor]) -> list[Tensor]:
+    def _run_together(self, buckets: list[Tensor], lengths: Tensor) -> tuple[list[Tensor], Tensor]:
         """Each bucket's hidden states, from one pass over all of them, padded to the width of the first."""
         width = buckets[0].shape[1]
         padded = torch.cat([F.pad(bucket, (0, width - bucket.shape[1])) for bucket in buckets])
-        hidden, _ = self._run(padded, use_cache=False)
+        hidden, penalty = self._run_rows(padded, lengths)
         parts = hidden.split([len(bucket) for bucket in buckets])
-        return [part[:, : bucket.shape[1]] for part, bucket in zip(parts, buckets, strict=True)]
+        return [part[:, : bucket.shape[1]] for part, bucket in zip(parts, buckets, strict=True)], penalty
+
+    def _run_rows(self, tokens: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """tokens [B, T] of a padded document a row, and their lengths [B] -> hidden states and the balancing loss."""
+        options = {"output_router_logits": True} if self.balances_experts else {}
+        with frequencies_by_document(self._length_dependent_layers, lengths[:, None]):
+            hidden, output = self._run(tokens, use_cache=False, **options)
+        if not self.balances_experts:
+            return hidden, hidden.new_zeros(())
+        is_real = torch.arange(tokens.shape[1]) < lengths[:, None]
+        documents = torch.arange(len(tokens))[:, None].where(is_real, PADDING).flatten().to(tokens.device)
+        return hidden, balancing_loss(output.router_logits, documents, self.inner.num_experts_per_tok)
+
+    @functools.cached_property
+    def _length_dependent_layers(self) -> list[Any]:
+        return length_dependent_layers(self.inner)
 
     def _run(self, tokens: Tensor, **options: Any) -> tuple[Tensor, Any]:
         """tokens [B, T] -> what enters the head [B, T, D], already scaled, and the model's output.
@@ -114,11 +138,34 @@ class HFCausalLM(HFModel):
 
 
 def open_causal(folder: Path, config: Any, options: LoadOptions) -> tuple[Model, LazyStateDict]:
-    inner = empty_module("AutoModelForCausalLM", config, options.trust_remote_code)
+    _refuse_bidirectional(folder, config.get_text_config())
+    inner = empty_module(_auto_class(config), config, options.trust_remote_code)
+    if config.get_text_config() is not config and inner.config.get_text_config() is inner.config:
+        notice(
+            f"Only the text model of {folder} is used. What is trained or exported from it is a "
+            f"{inner.config.model_type}, without the weights that read images or sound."
+        )
     if inner.get_output_embeddings() is None:
         raise InputError(f"{folder}: the model does not say which layer is its head. Choose another model.")
     weights = read_hf_weights(inner, folder, others_allowed=options.task_heads)
     return HFCausalLM(inner, folder, options.trust_remote_code), weights
+
+
+def _refuse_bidirectional(folder: Path, text_config: Any) -> None:
+    """Such a model would read the padding after a document, and the very tokens that it is to predict."""
+    for key, values in (("use_bidirectional_attention", (True, "all")), ("is_causal", (False,))):
+        if getattr(text_config, key, None) in values:
+            raise InputError(f"{folder / 'config.json'}: with its {key}, a token sees later ones. Give a causal model.")
+
+
+def _auto_class(config: Any) -> str:
+    """Some models that also read images, such as Mistral 3, are not listed among the causal ones."""
+    from transformers.models.auto import modeling_auto
+
+    is_causal = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if not is_causal and config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return "AutoModelForImageTextToText"
+    return "AutoModelForCausalLM"
 
 
 def _fit_transform(probe: Tensor, logits: Tensor) -> LogitTransform | None:

@@ -22,6 +22,8 @@ from treadle.ops.loss import Head
 CLASSIFYING = "ForSequenceClassification"
 PACKED = ("bert", "distilbert", "electra", "roberta", "xlm-roberta", "camembert")
 """Families that take a packed row as it is, with treadle's attention. The others get a padded row a document."""
+BLIND_TO_PADDING = (*PACKED, "albert", "deberta", "deberta-v2", "modernbert", "mpnet")
+"""Families whose outputs are known not to depend on padding. MobileBERT's, ConvBERT's and FNet's do."""
 
 
 class HFEncoder(HFModel):
@@ -40,9 +42,8 @@ class HFEncoder(HFModel):
             self.task = "classifier"
             self.labels = tuple(name for _, name in sorted(self.config.id2label.items()))
             self._mark_class_head()
-        self.separator = None
-        if getattr(self.config, "type_vocab_size", 0) > 1:
-            self.separator = _type_separator(folder)
+        self.blind_to_padding = self.config.model_type in BLIND_TO_PADDING
+        self.use_tokenizer(read_tokenizer(folder))
         self.first_position = _first_position(inner.base_model)
         if self.context_length:
             self.context_length -= self.first_position
@@ -54,6 +55,12 @@ class HFEncoder(HFModel):
 
             AttentionInterface.register("treadle", _attention)
             self.config._attn_implementation = "treadle"
+
+    def use_tokenizer(self, tokenizer: Tokenizer | None) -> None:
+        """Give the texts of a pair the token types that this tokenizer gives them."""
+        self.separator = None
+        if tokenizer is not None and getattr(self.config, "type_vocab_size", 0) > 1:
+            self.separator = _type_separator(tokenizer)
 
     def _mark_class_head(self) -> None:
         for name, spec in specs(self).items():
@@ -86,12 +93,14 @@ class HFEncoder(HFModel):
         return logits.new_zeros(*begins.shape, len(self.labels)).index_put((begins,), logits)
 
     def _padded(self, batch: Batch, inputs: dict[str, Tensor], begins: Tensor) -> Tensor:
-        """Documents of like length run together, so little is spent on padding."""
+        """Documents of like length run together, so little is spent on padding. A family that reads it gets none."""
         starts = begins.flatten().nonzero()[:, 0]  # [N]
         document_of_slot = begins.flatten().cumsum(0) - 1
         lengths = document_of_slot[batch.real.flatten()].bincount(minlength=1).clamp(min=1)  # [N]
         buckets = (1.5 * lengths.log2()).long()
-        if self.is_sharded():
+        if not self.blind_to_padding:
+            buckets = lengths
+        elif self.is_sharded():
             buckets = torch.zeros_like(buckets)
         places = []
         results = []
@@ -113,10 +122,6 @@ class HFEncoder(HFModel):
 
     def head(self) -> Head:
         return Head(torch.eye(len(self.labels), device=next(self.parameters()).device))
-
-    def get_submodule(self, target: str) -> nn.Module:
-        """ModernBERT has a child named `head`, which the method above would hide."""
-        return self.inner.get_submodule(target) if target else self
 
     def for_labels(self, labels: Sequence[str], dropout: float, weights: LazyStateDict) -> tuple[Model, LazyStateDict]:
         """The same encoder as a classifier. A class head is kept only if it has these very labels."""
@@ -180,10 +185,9 @@ def _token_types(tokens: Tensor, begins: Tensor, separator: int) -> Tensor:
     return (separators_before > before_document).long()
 
 
-def _type_separator(folder: Path) -> int | None:
+def _type_separator(tokenizer: Tokenizer) -> int | None:
     """The id after which a pair's tokens are of the second type, if the model's tokenizer tells types apart."""
-    tokenizer = read_tokenizer(folder)
-    if tokenizer is None:
+    if "token_type_ids" not in tokenizer.config.get("model_input_names", ["token_type_ids"]):
         return None
     pair = tokenizer.backend.encode("", "a")
     if 1 not in pair.type_ids[1:]:
