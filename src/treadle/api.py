@@ -1,6 +1,7 @@
 """What the commands do, as functions."""
 
 import functools
+import gc
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,6 +15,7 @@ from treadle.inference.base import LoadedModel
 from treadle.inference.decoder import LoadedDecoder
 from treadle.job import Job
 from treadle.models.folder import LoadOptions, ModelFiles
+from treadle.ops import device as devices
 from treadle.parallel import launch
 from treadle.parallel.choose import check_job
 from treadle.recipes import registry
@@ -26,8 +28,10 @@ from treadle.run.loggers import check_loggers
 from treadle.run.resuming import with_run_settings
 from treadle.run.shipping import unsaved_model
 from treadle.run.summary import SUMMARY
+from treadle.settings.compute import Compute
 from treadle.settings.override import override
 from treadle.settings.run import Settings
+from treadle.settings.values import changed
 from treadle.storage.files import read_json, write_json
 from treadle.storage.hub import push
 
@@ -99,9 +103,20 @@ def _train(settings: Settings, job: Job | None) -> dict[str, Any]:
         if files is None:
             notice("There are no samples, as --no-save did not keep the weights that were judged.")
             return summary
-        summary["epilogue"] = epilogue(_loaded(files, settings.device))
+        try:
+            summary["epilogue"] = epilogue(_loaded_after_training(files, settings))
+        except devices.OutOfMemory as error:  # a sharded model may not fit on one device at all
+            notice(f"The run is done, but has no samples. {error} `treadle sample` takes these flags.")
+            summary["epilogue"] = {}
         write_json(out / SUMMARY, summary)
     return summary
+
+
+def _loaded_after_training(files: ModelFiles, settings: Settings) -> LoadedModel:
+    gc.collect()  # the trainer's parts refer to each other, and still hold the device's memory
+    on_accelerator = devices.is_accelerator(devices.find(settings.device))
+    precision = settings.precision if on_accelerator else None  # a CPU evaluates in fp32
+    return _loaded(files, Compute(device=settings.device, precision=precision))
 
 
 def _train_on_ranks(settings: Settings, job: Job) -> dict[str, Any]:
@@ -135,17 +150,25 @@ def load(
     weights: Which | None = None,
     tokenizer: str | None = None,
     device: str | None = None,
+    precision: str | None = None,
+    attention: str = "auto",
+    compile: bool = False,
     trust_remote_code: bool = False,
 ) -> LoadedModel:
     """Open a run folder, a checkpoint, a model folder or a Hub model, to generate, score or evaluate with it."""
-    return _loaded(_find(model, weights, tokenizer, trust_remote_code), device)
+    compute = _compute(device=device, precision=precision, attention=attention, compile=compile)
+    return _loaded(_find(model, weights, tokenizer, trust_remote_code), compute)
 
 
-def _loaded(files: ModelFiles, device: str | None) -> LoadedModel:
+def _compute(**values: Any) -> Compute:
+    return changed(Compute(), values)
+
+
+def _loaded(files: ModelFiles, compute: Compute) -> LoadedModel:
     recipe = registry.RECIPES.get(files.model.task)
     if recipe is not None and recipe.load is not None:
-        return recipe.load(files, device)
-    return LoadedDecoder(files, device)
+        return recipe.load(files, compute)
+    return LoadedDecoder(files, compute)
 
 
 def evaluate(
@@ -154,10 +177,14 @@ def evaluate(
     weights: Which | None = None,
     loops: int | None = None,
     device: str | None = None,
+    precision: str | None = None,
+    attention: str = "auto",
+    compile: bool = False,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
     """Evaluate a run's model on its own held-out data, with its own objective. For other data, `load` the model."""
-    return evaluate_run(run, weights, loops, device, trust_remote_code)
+    compute = _compute(device=device, precision=precision, attention=attention, compile=compile)
+    return evaluate_run(run, weights, loops, compute.device, trust_remote_code)
 
 
 def export(

@@ -1,5 +1,6 @@
 """The training loop: step, evaluate, save. There is one, and it knows a job only through its interfaces."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from treadle import collectives
 from treadle.errors import Interrupted, TreadleError, notice
 from treadle.job import Job
 from treadle.ops.profiling import profile_range
+from treadle.optim.loss_scale import LossScale
 from treadle.parallel.signals import SignalFlags
 from treadle.run.best import Results, metric_of
 from treadle.run.checkpoints import Checkpoints
@@ -14,13 +16,14 @@ from treadle.run.folder import RunFolder
 from treadle.run.monitor import Monitor
 from treadle.run.profiler import Profiler
 from treadle.run.progress import Progress
+from treadle.run.record import RECORD
 from treadle.run.resuming import check_judged_alike
 from treadle.run.saving import NotFinite, Saver, is_multiple
 from treadle.run.shipping import MODEL, Candidate, ship
 from treadle.run.step_result import StepResult
 from treadle.run.summary import SUMMARY, make_summary
 from treadle.step import Trainer
-from treadle.storage.files import write_json
+from treadle.storage.files import read_json, write_json
 from treadle.storage.hub import push
 
 
@@ -53,6 +56,7 @@ class Run:
         self.saver = Saver(job, self.checkpoints, self.progress, trainer.state)
         self.monitor = Monitor(job, trainer.layout.device, self.out, self.progress, self.resumed)
         self.shipped: Candidate | None = None
+        self.recorded: dict[str, Any] | None = None
 
     def restore(self) -> bool:
         """Load the newest checkpoint, if there is one."""
@@ -62,11 +66,16 @@ class Run:
         self.progress = Progress(**progress)
         self.trainer.optimizer.updates = self.progress.updates
         self.trainer.optimizer.publish()
+        if self.trainer.loss_scale is not None and self.progress.loss_scale is not None:
+            self.trainer.loss_scale = LossScale(**self.progress.loss_scale)
         notice(f"Resuming after step {self.progress.step}.")
         return True
 
     def train(self) -> dict[str, Any]:
         with self.monitor:
+            layout = self.trainer.layout
+            notice(f"Kernels: {layout.kernels.describe(layout.shapes)}.")
+            self.record_execution()
             try:
                 self.take_steps()
                 status = self.conclude()
@@ -106,7 +115,10 @@ class Run:
     def step(self) -> None:
         progress = self.progress
         result = self.trainer.step(progress.step)
-        if result.finite:
+        self.record_execution()
+        if self.trainer.loss_scale is not None:
+            progress.loss_scale = asdict(self.trainer.loss_scale)
+        if result.finite or result.overflowed:
             progress.bad_steps_in_a_row = 0
         elif progress.bad_steps_in_a_row < self.settings.skip_bad_steps:
             progress.bad_steps_in_a_row += 1
@@ -116,14 +128,22 @@ class Run:
         progress.updates = self.trainer.optimizer.updates
         self.monitor.step(result)
 
+    def record_execution(self) -> None:
+        """The kernels and the microbatch, into record.json. A first step that had to give way changes them."""
+        execution = self.trainer.layout.record()
+        if execution != self.recorded and collectives.rank() == 0:
+            write_json(self.out / RECORD, read_json(self.out / RECORD) | {"execution": execution})
+        self.recorded = execution
+
     def fail(self, result: StepResult) -> None:
         if self.progress.updates > 0:
             self.saver.save(prune=False)  # these weights gave the bad step, so the earlier ones may be worth more
         self.checkpoints.wait()
+        hint = "" if result.loss_scale is None else " Some models leave the range of fp16, and need --precision fp32."
         raise NotFinite(
             f"Step {self.progress.step + 1} is not finite (loss {result.loss}, gradient norm {result.grad_norm}), so "
             f"it changed nothing. {self.saver.what_is_kept()}. "
-            "Lower --optim.lr, or let such steps pass with --skip-bad-steps N."
+            f"Lower --optim.lr, or let such steps pass with --skip-bad-steps N.{hint}"
         )
 
     def evaluation_due(self) -> bool:
@@ -151,6 +171,8 @@ class Run:
             return "interrupted"  # whoever sent the signal is waiting, and the checkpoint is enough
         if finished and self.progress.updates == 0 and self.progress.bad_steps_in_a_row > 0:
             raise NotFinite("No step was finite, so nothing was trained. Check the data and the starting weights.")
+        if finished and self.progress.updates == 0 and self.progress.loss_scale is not None:
+            raise NotFinite("Every step overflowed fp16, so nothing was trained. Use --precision fp32.")
         # An evaluation for a stop stays out of the progress, so that the stop changes nothing in the run.
         self.ship(self.progress.current_results or self.trainer.evaluate(self.progress.step))
         return "done" if finished else "stopped"

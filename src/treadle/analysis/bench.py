@@ -80,6 +80,8 @@ def bench(job: Job, steps: int, warmup: int) -> dict[str, Any]:
 
 def _time_step(trainer: Trainer, step: int) -> dict[str, Any]:
     result = trainer.step(step)
+    while result.overflowed:  # the loss scale has been halved
+        result = trainer.step(step)
     if not result.finite:  # such a step skips the optimizer, and would look fast
         raise RunFailed(f"Step {step + 1} is not finite, so its time means nothing. Lower --optim.lr.")
     seconds = max(collectives.gather(result.seconds))  # also starts the ranks' next step together

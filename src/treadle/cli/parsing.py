@@ -12,6 +12,7 @@ import tyro
 from treadle.errors import SettingsError, suggestion
 from treadle.recipes.loading import load_settings
 from treadle.recipes.registry import presets
+from treadle.settings.compute import Compute
 from treadle.settings.override import override
 from treadle.settings.run import Settings
 from treadle.settings.values import changed, field_types, flag, flatten
@@ -35,10 +36,7 @@ class ModelArguments:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoadArguments(ModelArguments):
-    device: Literal["cpu", "cuda", "mps"] | None = None
-    """Default: the fastest present."""
-
+class LoadArguments(Compute, ModelArguments):
     def load(self) -> "LoadedModel":
         from treadle import api
 

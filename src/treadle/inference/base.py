@@ -1,34 +1,75 @@
 """What `treadle.load` returns."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from treadle.data.stream import Rows
 from treadle.errors import InputError, SettingsError
 from treadle.models.folder import ModelFiles
 from treadle.models.placing import place
+from treadle.models.precision import cast_down, matrices
+from treadle.models.shapes import kernel_shapes
 from treadle.objectives.base import Objective
 from treadle.objectives.tags import summarize_sets
 from treadle.ops import device as devices
+from treadle.ops.kernels import Kernels, choose_kernels
+from treadle.ops.trials import proven
+from treadle.parallel.blocks import compile_blocks
 from treadle.parallel.layout import Layout
+from treadle.settings.compute import Compute
 from treadle.settings.run import Settings, ShapedSettings, shaped
 from treadle.settings.values import changed
+
+MEMORY_ADVICE = "Use half precision (--precision bf16 or fp16), shorter inputs, or --device cpu."
+USUAL_LENGTH = 2048
+
+
+def make_ready(files: ModelFiles, compute: Compute) -> tuple[torch.device, Kernels]:
+    """Load the weights straight into the compute dtype, a tensor at a time, and choose the kernels."""
+    model = files.model
+    device = devices.choose(compute.device)
+    devices.check_precision(device, compute.precision)
+    dtype = devices.compute_dtype(device, compute.precision)
+    shapes = kernel_shapes(model, files.inference_defaults.get("seq_len") or USUAL_LENGTH)
+    kernels = choose_kernels(device, dtype, shapes, attention=compute.attention, compile=compute.compile)
+    if kernels.compile and devices.is_accelerator(device):
+        kernels = proven(kernels, shapes, device)
+    if dtype != torch.float32:
+        cast_down(matrices(model), dtype)
+    with devices.explaining_memory(MEMORY_ADVICE):
+        place(model, files.weights, device)
+    if kernels.compile:
+        compile_blocks(model.blocks())
+    model.eval()
+    return device, kernels
 
 
 class LoadedModel:
     """A model with its tokenizer, ready to use. `options` are those of the commands: columns, encoding and so on."""
 
-    def __init__(self, files: ModelFiles, device: str | None = None) -> None:
+    def __init__(self, files: ModelFiles, compute: Compute | None = None) -> None:
         if not files.weights and any(p.is_meta for p in files.model.parameters()):
             raise InputError(f"{files.path} has a configuration but no weights. Train it first, with --init.")
         self.model = files.model
         self.tokenizer = files.tokenizer
         self.inference_defaults = dict(files.inference_defaults)
-        self.device = devices.choose(device)
-        place(self.model, files.weights, self.device)
-        self.model.eval()
+        self.compute = compute or Compute()
+        self.device, self.kernels = make_ready(files, self.compute)
+
+    @contextmanager
+    def computing(self, *, cached: bool = True) -> Iterator[None]:
+        """Around any use of `model` or its head: the precision and the kernels that it was loaded for.
+
+        Passes that may have a KV cache are never compiled, as each layer would need graphs of its own.
+        """
+        kernels = self.kernels.without_compiler() if cached else self.kernels
+        with devices.explaining_memory(MEMORY_ADVICE), kernels.active(), kernels.autocast(self.device):
+            yield
 
     def generate(self, prompt: str, **sampling: Any) -> str:
         """The text that follows the prompt. Takes max_tokens, temperature, top_p, seed and loops."""
@@ -48,7 +89,7 @@ class LoadedModel:
 
     def _settings(self, data: Sequence[str | Path], options: Mapping[str, Any], seq_len: int) -> ShapedSettings:
         defaults = Settings(seq_len=seq_len, batch_rows=1)
-        return shaped(changed(defaults, {"data": data, "device": self.device.type, **options}))
+        return shaped(changed(defaults, {"data": data, **asdict(self.compute), **options}))
 
     def _check_loops(self, loops: int | None) -> None:
         if loops is not None and not self.model.looped:
@@ -62,5 +103,6 @@ class LoadedModel:
         """As a run evaluates, so the figures are those of its summary."""
         self._check_loops(loops)
         layout = Layout(settings, self.model, objective, training=False)
+        layout.kernels = self.kernels
         sums = {name: layout.measure(rows, lambda batch: replace(batch, loops=loops)) for name, rows in sets.items()}
         return summarize_sets(objective, sums)

@@ -68,7 +68,7 @@ class LoadedDecoder(LoadedModel):
     def generator(self, **sampling: Any) -> Generator:
         chosen = changed(Sampling(), sampling)
         self._check_loops(chosen.loops)
-        return Generator(self.model, chosen, self.stop_ids(), self.tokenizer)
+        return Generator(self.model, chosen, self.stop_ids(), self.tokenizer, computing=self.computing)
 
     def stop_ids(self) -> list[int]:
         if self.inference_defaults.get("stop_ids"):
@@ -125,8 +125,9 @@ class LoadedDecoder(LoadedModel):
             start = max(0, done - window // 2)
             batch = replace(Batch.of_documents([ids[start : start + window]]), loops=loops).to(self.device)
             targets = torch.tensor(ids[done + 1 : start + window + 1], device=self.device)
-            hidden = self.model(batch).hidden[0, done - start :][: len(targets)]
-            logprobs += log_probabilities(hidden, self.model.head(), targets).tolist()
+            with self.computing(cached=False):
+                hidden = self.model(batch).hidden[0, done - start :][: len(targets)]
+                logprobs += log_probabilities(hidden, self.model.head(), targets).tolist()
         return logprobs
 
     def _rows(self, source: Source, settings: ShapedSettings) -> Rows:

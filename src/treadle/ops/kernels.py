@@ -4,7 +4,7 @@ import functools
 import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -56,6 +56,10 @@ class Kernels:
     flash: bool = False
     """SDPA has its flash kernel, which is the only fused one that takes grouped heads as they are."""
     experts: Literal["grouped", "sorted"] = "grouped"
+
+    def without_compiler(self) -> "Kernels":
+        attention = "sdpa" if self.attention == "flex" else self.attention
+        return replace(self, compile=False, attention=attention)
 
     def record(self, shapes: Shapes) -> dict[str, Any]:
         precision = next(name for name, dtype in devices.DTYPES.items() if dtype == self.dtype)

@@ -38,7 +38,7 @@ def proven(kernels: Kernels, shapes: Shapes, device: torch.device, *, all_ranks:
         return first_problem is not None
 
     if kernels.compile and fails("The compiled loss", try_loss, "nothing is compiled"):
-        kernels = without_compiler(kernels)
+        kernels = kernels.without_compiler()
     if kernels.attention == "flex" and fails("Flex attention", try_attention, "SDPA takes its place"):
         kernels = replace(kernels, attention="sdpa")
     if kernels.attention == "sdpa" and shapes.head_size and fails("SDPA", try_attention, "attention runs unfused"):
@@ -47,12 +47,6 @@ def proven(kernels: Kernels, shapes: Shapes, device: torch.device, *, all_ranks:
     if has_grouped_experts and fails("The grouped expert kernel", try_experts, "the experts run one after another"):
         kernels = replace(kernels, experts="sorted")
     return kernels
-
-
-def without_compiler(kernels: Kernels) -> Kernels:
-    if kernels.attention == "flex":
-        kernels = replace(kernels, attention="sdpa")
-    return replace(kernels, compile=False)
 
 
 def _problem(trial: Trial, kernels: Kernels, shapes: Shapes, device: torch.device) -> str | None:

@@ -32,3 +32,8 @@ def wrap_blocks(
                 forward = compiled(forward)
         if compile or recomputes:
             block.forward = forward
+
+
+def compile_blocks(blocks: Sequence[nn.Module]) -> None:
+    for block in blocks:
+        block.forward = compiled(block.forward)

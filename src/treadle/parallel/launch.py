@@ -15,6 +15,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import psutil
+import torch
 import torch.distributed as dist
 
 from treadle import collectives
@@ -111,6 +112,11 @@ def _meet(store: dist.Store, rank: int, ranks: int) -> str:
 
 def launch(settings: Settings, *command: str) -> None:
     """Run `treadle COMMAND...` with these settings on `settings.ranks` processes, and wait for them."""
+    if not _launcher_can_wait():
+        notice(
+            f"torch {torch.__version__} gives the ranks only 30 seconds to save after a signal. "
+            "If a checkpoint takes longer, rely on --save-minutes, or upgrade to torch 2.13."
+        )
     for restarts_left in range(settings.max_restarts, -1, -1):
         with tempfile.TemporaryDirectory() as folder:
             failure = _attempt(settings, command, Path(folder))
@@ -119,6 +125,12 @@ def launch(settings: Settings, *command: str) -> None:
         if failure.lasting or not restarts_left:
             raise failure.error
         notice(f"{failure.error}\nRestarting; {restarts_left - 1} more restarts are allowed after this one.")
+
+
+def _launcher_can_wait() -> bool:
+    from torch.distributed.launcher.api import LaunchConfig
+
+    return hasattr(LaunchConfig, "shutdown_timeout")
 
 
 def _attempt(settings: Settings, command: tuple[str, ...], folder: Path) -> Failure | None:

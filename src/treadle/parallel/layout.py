@@ -28,7 +28,7 @@ from treadle.ops import device as devices
 from treadle.ops import kernels
 from treadle.ops.cpu.gradients import Gradients
 from treadle.ops.cpu.workers import Forward, Workers
-from treadle.ops.trials import proven, without_compiler
+from treadle.ops.trials import proven
 from treadle.ops.twins import slow
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.all_reduce import GradientAllReduce
@@ -85,7 +85,7 @@ class Layout:
             self.device,
             dtype,
             self.shapes,
-            attention=getattr(settings, "attention", "auto"),
+            attention=settings.attention,
             compile=settings.compile,
             flops=flops,
         )
@@ -155,11 +155,7 @@ class Layout:
             rows = equal_rows(self.model, settings, math.ceil(groups / 2) * self.grid.group)
             self.micro = replace(self.micro, rows=rows)
             return f"--micro-rows {rows}"
-        left_to_us = (
-            settings.recompute is None
-            and getattr(settings, "recompute_blocks", None) is None
-            and settings.micro_rows is None
-        )
+        left_to_us = settings.recompute is None and settings.recompute_blocks is None and settings.micro_rows is None
         if left_to_us and self.micro.recomputed_share < 1 and self.model.blocks():
             self.micro = replace(self.micro, recompute="all", kept_share=0.0)
             self._wrap_blocks()
@@ -167,7 +163,7 @@ class Layout:
         return None
 
     def stop_compiling(self) -> None:
-        self.kernels = without_compiler(self.kernels)
+        self.kernels = self.kernels.without_compiler()
 
     # Sharing out the rows.
 
@@ -293,7 +289,7 @@ class Layout:
         All ranks enter together. Inside, each may run the model as often as it likes, without waiting for the others.
         """
         self.set_training(False)
-        eager = replace(self.kernels, compile=False)  # the shapes change with every token
+        eager = self.kernels.without_compiler()  # the shapes change with every token
         self._measuring = True
         try:
             with torch.no_grad(), self.computing(), eager.active(), self.autocast(), self.whole_model() as model:

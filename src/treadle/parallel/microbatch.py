@@ -146,7 +146,7 @@ def _activation_bytes(model: Model, settings: ShapedSettings, device: torch.devi
 def _choose_recomputation(model: Model, settings: ShapedSettings, accelerator: bool, room: float) -> tuple[str, float]:
     """The mode, and the share of blocks that it spares. `room` is the share of one row's activations that would fit."""
     blocks = len(model.blocks())
-    if getattr(settings, "recompute_blocks", None) is not None:
+    if settings.recompute_blocks is not None:
         return settings.recompute or "all", 1 - settings.recompute_blocks / blocks
     if settings.recompute is not None:
         return settings.recompute, 0.0

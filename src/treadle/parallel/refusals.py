@@ -39,7 +39,7 @@ def _check_flags(settings: ShapedSettings) -> None:
 
 
 def _check_recomputed_blocks(settings: ShapedSettings, blocks: int) -> None:
-    if getattr(settings, "recompute_blocks", None) is None:
+    if settings.recompute_blocks is None:
         return
     if settings.recompute == "none":
         raise SettingsError("--recompute-blocks would have no effect with --recompute none. Leave one of them out.")

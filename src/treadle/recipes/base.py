@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from treadle.settings.compute import Compute
 from treadle.settings.run import Settings
 
 if TYPE_CHECKING:
@@ -24,6 +25,6 @@ class Recipe:
 
     Without data, it stands random rows in for it and downloads no tokenizer: that is how `plan` and `bench` work.
     """
-    load: Callable[["ModelFiles", str | None], "LoadedModel"] | None = None
+    load: Callable[["ModelFiles", Compute], "LoadedModel"] | None = None
     """Opens, on a device, a model whose `task` is this recipe's name. A recipe that trains decoders needs none."""
     needs_data: bool = True

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from treadle import collectives
 from treadle.errors import InputError, RunFailed, notice
+from treadle.ops import device as devices
 from treadle.run.checkpoint_tensors import load_shards, write_shards
 from treadle.storage.cache import digest
 from treadle.storage.files import PARTIAL, cache_folder, check_format, remove, write_json
@@ -145,7 +146,9 @@ class Checkpoints:
         import torch.distributed.checkpoint  # noqa: F401
 
         snapshot = {name: tensor.to("cpu", copy=True) for name, tensor in state.items()}
-        executor = ThreadPoolExecutor(1)
+        # PyTorch's writer opens a stream on the thread's device even for tensors on the host.
+        device = max((tensor.device for tensor in state.values()), key=devices.is_accelerator)
+        executor = ThreadPoolExecutor(1, initializer=devices.enter, initargs=(device,))
         self._pending = executor.submit(self._write, step, snapshot, keep)
         executor.shutdown(wait=False)
 

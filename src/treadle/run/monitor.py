@@ -65,7 +65,9 @@ class Monitor:
         self._last_step_ended = now
 
         news = job.stream.announcement(step - 1)
-        if not result.finite:
+        if result.overflowed:
+            news = "Its gradients overflowed fp16, so it was skipped and the loss scale is halved."
+        elif not result.finite:
             news = "It is not finite, and was skipped."
         if news:
             notice(f"Step {step}: {news}")
@@ -111,6 +113,8 @@ class Monitor:
             metrics["mfu_median"] = statistics.median(progress.recent_rates) * per_token
         if len(result.sums.terms) > 1:
             metrics |= result.sums.terms
+        if result.loss_scale is not None:
+            metrics["loss_scale"] = result.loss_scale
         if not result.finite:
             metrics["skipped"] = True
         return metrics

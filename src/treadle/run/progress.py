@@ -1,6 +1,7 @@
 """How far a run has come. With the tensors, this is all that a checkpoint holds."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from treadle.run.best import Metric, Results
 
@@ -19,6 +20,8 @@ class Progress:
     recent_rates: list[float] = field(default_factory=list)
     """Tokens a second of the last steps."""
     bad_steps_in_a_row: int = 0
+    loss_scale: dict[str, Any] | None = None
+    """In fp16, the fields of its `LossScale`."""
     first_results: Results | None = None
     """Of the evaluations before step 1."""
     results: Results | None = None

@@ -145,9 +145,11 @@ class Settings:
     """A device's peak FLOP/s, for MFU on hardware that treadle does not know."""
 
     device: Literal["cpu", "cuda", "mps"] | None = None
-    """Default: the fastest present."""
-    precision: Literal["fp32", "bf16"] | None = None
-    """Of the forward pass; weights stay fp32. Default: bf16 on CUDA, else fp32."""
+    """Default: cuda if there is a GPU, else cpu. A Mac's GPU is used only if you ask for mps."""
+    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    """Of the matrix products; trained weights stay in fp32. Default on a GPU: bf16, or fp16 on a T4 or V100."""
+    attention: Literal["auto", "plain"] = "auto"
+    """With plain, attention always runs on PyTorch's built-in SDPA, which needs no compiler and no Triton."""
     ranks: Size = 1
     """Start this many local processes through torchrun."""
     max_restarts: Count = 0
@@ -157,8 +159,10 @@ class Settings:
     """Rows in memory at once on a rank. Default: chosen from the shapes and the device's total memory."""
     recompute: Literal["none", "all", "keep-dispatch"] | None = None
     """Trade time for memory by running each block again in the backward pass. Default: when a row would not fit."""
+    recompute_blocks: Size | None = None
+    """Recompute only this many of the blocks. Default: all, or on a GPU as few as let a row fit."""
     compile: bool | None = None
-    """Compile the blocks. Default: on CUDA."""
+    """Compile the blocks and the loss. Default: on a GPU that has Triton, if the run is long enough to repay it."""
 
     given: Hidden[frozenset[str]] = field(default=frozenset(), compare=False, repr=False)
     """The dotted keys that the user chose. Filled in when settings are loaded."""
@@ -170,6 +174,7 @@ class Settings:
         | {"eval_every", "save_every", "save_minutes", "log_every", "stop_after", "minutes"}
         | {"tensorboard", "wandb", "watch", "profile", "peak_flops"}
         | {"device", "precision", "ranks", "max_restarts", "layout", "micro_rows", "recompute", "compile"}
+        | {"attention", "recompute_blocks"}
         | {"optim.offload", "optim.ns_dtype", "mixture.sources", "mixture.tags"}
     )
     """Keys and sections that say where and how visibly a run happens. The others define the run."""

@@ -57,9 +57,13 @@ class LoadedBidirectional(LoadedModel):
         rows = DocumentRows(documents, max(BATCH_TOKENS, int(documents.lengths.max())))
         for index in range(len(rows)):
             batch = rows.take(np.array([index])).trimmed().to(self.device)
-            with torch.no_grad():
+            with torch.no_grad(), self.computing(cached=False):
                 hidden = self.model(batch).hidden[0]
-            yield batch, hidden
+            yield batch, hidden.float()
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        with torch.no_grad(), self.computing():
+            return self.model.head().logits(hidden)
 
 
 class LoadedEncoder(LoadedBidirectional):
@@ -100,7 +104,7 @@ class LoadedEncoder(LoadedBidirectional):
         unfilled = list(slots)
         while unfilled:
             _, hidden = next(self._hidden(Extents.of([ids])))
-            best = model.head().logits(hidden[unfilled]).cpu()[:, ordinary].softmax(-1).max(-1)
+            best = self._logits(hidden[unfilled]).cpu()[:, ordinary].softmax(-1).max(-1)
             surest = int(best.values.argmax())
             ids[unfilled.pop(surest)] = int(ordinary[best.indices[surest]])
 

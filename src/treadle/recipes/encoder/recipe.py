@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from treadle.recipes.base import Recipe
 from treadle.recipes.encoder.classifier.settings import CLASSIFIER_PRESETS, ClassifierSettings
 from treadle.recipes.encoder.settings import ENCODER_PRESETS, EncoderSettings
+from treadle.settings.compute import Compute
 
 if TYPE_CHECKING:
     from treadle.inference.base import LoadedModel
@@ -18,10 +19,10 @@ def _build_encoder(settings: EncoderSettings) -> "Job":
     return build(settings)
 
 
-def _load_encoder(files: "ModelFiles", device: str | None) -> "LoadedModel":
+def _load_encoder(files: "ModelFiles", compute: Compute) -> "LoadedModel":
     from treadle.recipes.encoder.inference import LoadedEncoder
 
-    return LoadedEncoder(files, device)
+    return LoadedEncoder(files, compute)
 
 
 def _build_classifier(settings: ClassifierSettings) -> "Job":
@@ -30,10 +31,10 @@ def _build_classifier(settings: ClassifierSettings) -> "Job":
     return build(settings)
 
 
-def _load_classifier(files: "ModelFiles", device: str | None) -> "LoadedModel":
+def _load_classifier(files: "ModelFiles", compute: Compute) -> "LoadedModel":
     from treadle.recipes.encoder.classifier.inference import LoadedClassifier
 
-    return LoadedClassifier(files, device)
+    return LoadedClassifier(files, compute)
 
 
 ENCODER = Recipe(name="encoder", presets=ENCODER_PRESETS, build=_build_encoder, load=_load_encoder)

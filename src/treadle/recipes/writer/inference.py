@@ -1,7 +1,7 @@
 """A reader with its writer: one read of a context serves the reader's outputs and any number of written fields."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from treadle.recipes.writer.build import LONGEST_DEFAULT_ITEM, grouped
 from treadle.recipes.writer.data import Passage, make_prompt_format
 from treadle.recipes.writer.objective import WriterObjective
 from treadle.recipes.writer.settings import WriterSettings
+from treadle.settings.compute import Compute
 from treadle.settings.run import shaped
 from treadle.settings.sampling import Sampling
 from treadle.settings.values import changed
@@ -32,14 +33,14 @@ from treadle.settings.values import changed
 class LoadedWriter(LoadedModel):
     model: Writer
 
-    def __init__(self, files: ModelFiles, device: str | None = None) -> None:
-        super().__init__(files, device)
+    def __init__(self, files: ModelFiles, compute: Compute | None = None) -> None:
+        super().__init__(files, compute)
         if files.tokenizer is None:
             raise InputError(f"{files.path} has lost its tokenizer. Name the reader's with --tokenizer.")
         origin = self.model.origin
         self.prompt_format = make_prompt_format(origin.prompt_format, files.tokenizer)
         reader_files = ModelFiles(self.model.reader, {}, files.tokenizer, origin.reader.files.inference_defaults)
-        self.reader = LoadedDecoder(reader_files, device)
+        self.reader = LoadedDecoder(reader_files, compute)
         """The reader alone, as `treadle.load` would give it. It takes no further memory."""
 
     def read(self, context: str) -> "Reading":
@@ -56,7 +57,7 @@ class LoadedWriter(LoadedModel):
         chosen = {"seq_len": defaults.get("seq_len", LONGEST_DEFAULT_ITEM), "data": data, **options}
         longest = max(defaults.get("max_item_tokens", chosen["seq_len"]), options.get("seq_len", 0))
         longest = min(longest, self.model.context_length or longest)
-        settings = changed(WriterSettings(), {"device": self.device.type, "max_item_tokens": longest, **chosen})
+        settings = changed(WriterSettings(), {**asdict(self.compute), "max_item_tokens": longest, **chosen})
         read_options = ReadOptions.of(settings, "contexts")
         records = {}
         for source in find_sources(settings.data):
@@ -97,14 +98,16 @@ class Reading:
         self.ids = list(ids)
         self._room(0)
         model = loaded.model
-        hidden, for_reader, for_writer = model.read_context(Batch.of_documents([ids]).to(loaded.device))
+        with loaded.computing():
+            hidden, for_reader, for_writer = model.read_context(Batch.of_documents([ids]).to(loaded.device))
         self._prefixes = {model.reader: Prefix(self.ids, for_reader), model.writer: Prefix(self.ids, for_writer)}
-        self.hidden = hidden
+        self.hidden = hidden.float()
         """[tokens, width] the reader's last hidden states: what a task head takes."""
 
     def logits(self) -> Tensor:
         """[vocabulary] the reader's, for the token after the context."""
-        return self._loaded.model.head().logits(self.hidden[-1])
+        with self._loaded.computing():
+            return self._loaded.model.head().logits(self.hidden[-1])
 
     def query(self, text: str) -> Tensor:
         """[tokens, width] the reader's last hidden states for a text that continues the context."""
@@ -129,7 +132,8 @@ class Reading:
         target_ids = self._loaded.prompt_format.target(target)
         self._check_prompt(prompt_ids)
         hidden = self._hidden(model.writer, prompt_ids + target_ids[:-1])[-len(target_ids) :]
-        return log_probabilities(hidden, model.head(), torch.tensor(target_ids, device=hidden.device)).tolist()
+        with self._loaded.computing():
+            return log_probabilities(hidden, model.head(), torch.tensor(target_ids, device=hidden.device)).tolist()
 
     def follow(self, ids: Sequence[int], writes: bool, **sampling: Any) -> Iterator[str]:
         """What the writer, or else the reader, generates after the context and these ids."""
@@ -145,14 +149,17 @@ class Reading:
         else:
             model = loaded.model.reader
             stop_ids = loaded.reader.stop_ids()
-        generator = Generator(model, chosen, stop_ids, loaded.prompt_format.tokenizer, prefix=self._prefixes[model])
+        tokenizer = loaded.prompt_format.tokenizer
+        prefix = self._prefixes[model]
+        generator = Generator(model, chosen, stop_ids, tokenizer, prefix=prefix, computing=loaded.computing)
         # A target is tokenized by itself, so it is decoded by itself.
         request = Request(ids, max_tokens=int(min(chosen.max_tokens, room)), continues_text=not writes)
         return pieces_of(generator.stream(request))
 
     def _hidden(self, model: Model, ids: Sequence[int]) -> Tensor:
         self._check_prompt(ids)
-        return continue_prefix(model, self._prefixes[model], ids)
+        with self._loaded.computing():
+            return continue_prefix(model, self._prefixes[model], ids).float()
 
     def _check_prompt(self, ids: Sequence[int]) -> None:
         if not ids:

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from treadle.recipes.base import Recipe
 from treadle.recipes.writer.settings import PRESETS, WriterSettings
+from treadle.settings.compute import Compute
 
 if TYPE_CHECKING:
     from treadle.inference.base import LoadedModel
@@ -17,10 +18,10 @@ def _build(settings: WriterSettings) -> "Job":
     return build(settings)
 
 
-def _load(files: "ModelFiles", device: str | None) -> "LoadedModel":
+def _load(files: "ModelFiles", compute: Compute) -> "LoadedModel":
     from treadle.recipes.writer.inference import LoadedWriter
 
-    return LoadedWriter(files, device)
+    return LoadedWriter(files, compute)
 
 
 WRITER = Recipe(name="writer", presets=PRESETS, build=_build, load=_load)

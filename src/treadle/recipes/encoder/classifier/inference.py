@@ -47,6 +47,6 @@ class LoadedClassifier(LoadedBidirectional):
     def _predict(self, documents: Extents) -> Iterator[dict[str, Any]]:
         for batch, hidden in self._hidden(documents):
             at_cls = hidden[batch.positions[0] == 0]
-            best = self.model.head().logits(at_cls).softmax(-1).max(-1)
+            best = self._logits(at_cls).softmax(-1).max(-1)
             for probability, label in zip(best.values.tolist(), best.indices.tolist(), strict=True):
                 yield {"label": self.model.labels[label], "probability": probability}

@@ -1,0 +1,148 @@
+"""What is compiled for each card: treadle's own code, with the kernels that a long run would choose there."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from absent_card import CUDA
+from torch import Tensor, nn
+
+from treadle.batch import Batch
+from treadle.models.base import Model
+from treadle.models.decoder.config import DecoderSettings
+from treadle.models.decoder.model import Decoder
+from treadle.models.encoder.config import EncoderModelSettings
+from treadle.models.encoder.model import Encoder
+from treadle.models.looped.config import LoopedSettings
+from treadle.models.looped.model import Looped
+from treadle.models.low_rank import attach_lora
+from treadle.models.moe.config import MoeModelSettings
+from treadle.models.moe.model import Moe
+from treadle.models.precision import StepCasts, cast_down, matrices
+from treadle.models.shapes import kernel_shapes
+from treadle.ops import attention, kernels, loss
+from treadle.ops import device as devices
+from treadle.parallel.blocks import wrap_blocks
+from treadle.parallel.microbatch import Microbatching
+
+HEAD_SIZES = (64, 96, 128, 256)
+ROWS = 2
+LENGTH = 1024
+SHORT_LENGTH = 100
+VOCAB_SIZE = 50_304
+
+
+class Case(NamedTuple):
+    name: str
+    run: Callable[[], None]
+    quick_on: tuple[str, ...] = ()
+    """The cards for which it belongs to --quick."""
+
+
+def chosen(shapes: kernels.Shapes, precision: str | None = None) -> kernels.Kernels:
+    dtype = devices.compute_dtype(CUDA, precision)
+    return kernels.choose_kernels(CUDA, dtype, shapes, flops=kernels.COMPILING_PAYS_FLOPS)
+
+
+def fake(*shape: int, dtype: torch.dtype, grad: bool = False) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=CUDA, requires_grad=grad)
+
+
+def fake_batch(length: int) -> Batch:
+    ids = {name: fake(ROWS, length, dtype=torch.long) for name in ("tokens", "targets", "documents", "positions")}
+    return Batch(weights=fake(ROWS, length, dtype=torch.float32), **ids)
+
+
+def attend(head_size: int, length: int, precision: str | None = None, forced: kernels.Kernels | None = None) -> None:
+    """Packed rows, with four query heads to a key head."""
+    choice = forced or chosen(kernels.Shapes(length, 8, 2, head_size), precision)
+    q, k, v = (fake(ROWS, length, heads, head_size, dtype=choice.dtype, grad=True) for heads in (8, 2, 2))
+    with choice.active(), mock.patch.object(attention, "_compiled", kernels.compiled):
+        mask = attention.Mask(fake_batch(length).documents)
+        kernels.compiled(attention.attend)(q, k, v, mask)
+
+
+def blocks(make: Callable[[], Model], length: int = LENGTH, whole_rows: bool = False, recompute: str = "none") -> None:
+    model = make().train()
+    for module in model.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            values = fake(*weight.shape, dtype=weight.dtype)
+            module.register_parameter(name, nn.Parameter(values, weight.requires_grad))
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, fake(*buffer.shape, dtype=buffer.dtype))
+    choice = chosen(kernel_shapes(model, length))
+    forwards = [block.forward for block in model.blocks()]
+    wrap_blocks(model.blocks(), forwards, Microbatching(ROWS, recompute=recompute), compile=True, spread=False)
+    with (
+        mock.patch.object(attention.Mask, "whole_rows", whole_rows),
+        mock.patch.object(attention, "_compiled", kernels.compiled),
+        choice.active(),
+        StepCasts(model, choice.dtype).in_place(),
+        choice.autocast(CUDA),
+    ):
+        model(fake_batch(length))
+
+
+def cross_entropy(cap: float | None = None, tokens: int = 4096, width: int = 1024, vocab: int = VOCAB_SIZE) -> Tensor:
+    choice = chosen(kernels.Shapes())
+    batch = fake_batch(tokens // ROWS)
+    hidden = fake(ROWS, tokens // ROWS, width, dtype=choice.dtype, grad=True)
+    head = loss.Head(fake(vocab, width, dtype=choice.dtype, grad=True), cap=cap)
+    with choice.active(), choice.autocast(CUDA):
+        return loss.cross_entropy(hidden, head, batch.targets, batch.weights, z_weight=1e-4)[0]
+
+
+def llama(head_size: int) -> Model:
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 8 * head_size}
+    style = {"norm": "rms", "activation": "silu", "gated_mlp": True, "qk_norm": True}
+    return Decoder(DecoderSettings(vocab_size=VOCAB_SIZE, num_hidden_layers=1, **heads, **style))
+
+
+def llama_with_lora() -> Model:
+    model = llama(128).requires_grad_(False)
+    cast_down(matrices(model), devices.compute_dtype(CUDA))
+    for name, layer in list(model.named_modules()):
+        if name.endswith(("q_proj", "down_proj")):
+            attach_lora(layer, "low_rank", rank=16, alpha=32)
+    return model
+
+
+def moe() -> Model:
+    return Moe(replace(MoeModelSettings(), num_hidden_layers=1))
+
+
+def encoder() -> Model:
+    return Encoder(EncoderModelSettings(num_hidden_layers=4), window=128)
+
+
+def looped() -> Model:
+    return Looped(LoopedSettings(**LOOPED))
+
+
+EVERY_CARD = ("H100", "A100", "4090", "T4")
+LOOPED: dict = {}
+
+
+def all_cases() -> list[Case]:
+    cases = []
+    for size in HEAD_SIZES:
+        quick_on = EVERY_CARD if size >= 128 else ()
+        cases.append(Case(f"attention, heads of {size}", partial(attend, size, LENGTH), quick_on))
+    return [
+        *cases,
+        Case("attention, fp32", partial(attend, 128, LENGTH, "fp32"), EVERY_CARD),
+        Case("attention, short rows", partial(attend, 64, SHORT_LENGTH), EVERY_CARD),
+        Case("attention, shortest rows for flex", partial(attend, 64, kernels.FLEX_MIN_LENGTH)),
+        Case("loss", cross_entropy, EVERY_CARD),
+        Case("loss, capped", partial(cross_entropy, 30.0)),
+        Case("decoder, whole rows", partial(blocks, partial(llama, 64), whole_rows=True), ("T4",)),
+        Case("decoder, packed rows, recomputed", partial(blocks, partial(llama, 96), recompute="all")),
+        Case("decoder, short rows", partial(blocks, partial(llama, 128), SHORT_LENGTH)),
+        Case("decoder with LoRA", partial(blocks, llama_with_lora)),
+        Case("mixture of experts", partial(blocks, moe), ("H100",)),
+        Case("encoder", partial(blocks, encoder)),
+        Case("looped", partial(blocks, looped)),
+    ]
