@@ -16,8 +16,12 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds it to the table
     from treadle.models.parameters import Linear, Role, normal
     from treadle.objectives.base import Objective
     from treadle.objectives.tokens import TokenObjective
+    from treadle.ops.attention import attend
+    from treadle.ops.logprobs import token_logprobs
     from treadle.ops.loss import Head
     from treadle.optim.optimizer import Optimizer
+    from treadle.optim.rules import Rule
+    from treadle.optim.torch_rule import TorchRule
     from treadle.recipes.chat.settings import ChatSettings
     from treadle.recipes.encoder.classifier.settings import ClassifierSettings
     from treadle.recipes.encoder.settings import EncoderSettings
@@ -55,6 +59,10 @@ _PUBLIC = {
     "objectives.base": ("Objective",),
     "objectives.tokens": ("TokenObjective",),
     "optim.optimizer": ("Optimizer",),
+    "optim.rules": ("Rule",),
+    "optim.torch_rule": ("TorchRule",),
+    "ops.logprobs": ("token_logprobs",),
+    "ops.attention": ("attend",),
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
 

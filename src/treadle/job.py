@@ -54,6 +54,8 @@ class Job:
     """Time spent learning a tokenizer, which counts as training."""
     epilogue: Callable[["LoadedModel"], dict[str, Any]] | None = None
     """Given the finished model, returns more for summary.json, such as a sample."""
+    program: str | None = None
+    """The Python program that put the job together, if no recipe did. `treadle.train` fills it in."""
 
     @property
     def steps(self) -> int:

@@ -15,9 +15,11 @@ from treadle.checks.results import CheckResult, measured, skipped, worst_distanc
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.job import Job
 from treadle.models.base import Model
+from treadle.models.changed import needs_its_program
 from treadle.models.folder import LoadOptions, write_model
 from treadle.models.placing import place
 from treadle.models.registry import BY_FILE, open_model
+from treadle.settings.recipe_file import recipe_file_of
 from treadle.storage.files import read_json
 
 MOST_TOKENS = 512
@@ -35,7 +37,11 @@ def check_exports(checked: CheckedJob, job: Job, folder: Path) -> Iterator[Check
         for name in ("reload", "export", "tokenizer"):
             yield skipped(name, "this model writes no configuration")
         return
-    trusted = checked.settings.trust_remote_code
+    if needs_its_program(job.model):
+        for name in ("reload", "export", "tokenizer"):
+            yield skipped(name, "only your program can build this model")
+        return
+    trusted = checked.settings.trust_remote_code or recipe_file_of(checked.settings) is not None
     document = longest_document(checked.batches()[0], MOST_TOKENS)
     document = replace(document, loops=None, window=None)  # a model folder runs at its own defaults
     with quiet():

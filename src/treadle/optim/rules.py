@@ -28,6 +28,10 @@ class Rule:
         self.settings = settings
         self.decay = decay
 
+    def new_state(self, weight: Tensor) -> dict[str, Tensor]:
+        """One parameter's state at the start, by slot."""
+        return {slot: torch.zeros_like(weight) for slot in self.slots}
+
     def update(self, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]], lr: float, t: int) -> None:
         """`state` has a list for each slot; `t` counts the updates before this one. `grads` may be overwritten."""
         raise NotImplementedError

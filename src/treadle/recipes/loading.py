@@ -1,31 +1,41 @@
-"""From a recipe's name, a config file or a settings object, and changes on top, to settings."""
+"""From a recipe's name, a config file, a recipe file or a settings object, and changes on top, to settings."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import SettingsError
+from treadle.recipes.own_file import defaults_of, load_recipe_file
 from treadle.recipes.registry import RECIPES, preset
-from treadle.run.config_file import read_config
+from treadle.run.config_file import read_code_keys, read_config
 from treadle.settings.override import override
+from treadle.settings.recipe_file import PYTHON_JOB, RECIPE_FILE, TRUSTED_FILE
 from treadle.settings.run import Settings
 from treadle.settings.values import flatten
 
 
 def load_settings(recipe: str | Path | Settings, changes: Mapping[str, Any] | None = None) -> Settings:
     """The recipe's defaults, then the file's values, then `changes`, whose keys may be dotted or nested."""
+    changes = changes or {}
     if isinstance(recipe, Settings):
         settings = _from_object(recipe)
     elif Path(recipe).suffix.lower() in (".toml", ".json"):
-        settings = _from_file(Path(recipe))
+        settings = _from_file(Path(recipe), trusted=changes.get("trust_remote_code") is True)
+    elif _is_code(recipe):
+        settings = load_recipe_file(Path(recipe))
     else:
         settings = preset(str(recipe))
-    return override(settings, changes or {})
+    return override(settings, changes)
+
+
+def _is_code(name: str | Path) -> bool:
+    return Path(name).suffix.lower() == ".py"
 
 
 def _from_object(settings: Settings) -> Settings:
     """Settings made in Python do not know what was chosen, so count whatever differs from the defaults."""
-    defaults = preset(settings.recipe) if settings.recipe else type(settings)()
+    defaults = defaults_of(settings)
     before = flatten(defaults)
     chosen = {}
     for key, value in flatten(settings).items():
@@ -34,12 +44,24 @@ def _from_object(settings: Settings) -> Settings:
     return override(defaults, chosen)
 
 
-def _from_file(path: Path) -> Settings:
+def _from_file(path: Path, trusted: bool) -> Settings:
     values = read_config(path)
+    code = read_code_keys(path)
     try:
         name = values.pop("recipe", None)
+        if PYTHON_JOB in code:
+            raise SettingsError(
+                f"this run's job was put together by a Python program ({code[PYTHON_JOB]}), and its settings alone "
+                "would train another model. Run that program again, or write it as a recipe file: see docs/python.md."
+            )
         if not isinstance(name, str):
             raise SettingsError(f'no recipe is named. Add one, such as recipe = "quick", of: {", ".join(RECIPES)}.')
-        return override(preset(name.lower()), values)
+        name = str(code.get(RECIPE_FILE, name))
+        if RECIPE_FILE not in code and not _is_code(name):
+            return override(preset(name.lower()), values)
+        file = path.parent / name
+        if not trusted and os.environ.get(TRUSTED_FILE) != str(file):
+            raise SettingsError(f"this runs the code in {file}. Read that, then add --trust-remote-code.")
+        return override(load_recipe_file(file), values)
     except SettingsError as error:
         raise SettingsError(f"{path}: {error}") from error

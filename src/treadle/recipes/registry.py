@@ -9,6 +9,7 @@ from treadle.recipes.chat.recipe import CHAT
 from treadle.recipes.encoder.recipe import CLASSIFIER, ENCODER
 from treadle.recipes.pretrain.recipe import DEMO, DENSE, MOE, QUICK
 from treadle.recipes.writer.recipe import WRITER
+from treadle.settings.recipe_file import recipe_file_of
 from treadle.settings.run import Settings
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def preset(name: str) -> Settings:
     if name not in known:
         raise SettingsError(
             f"unknown recipe {name!r}. {suggestion(name, known)} "
-            f"Name a .toml or .json file, or one of: {', '.join(known)}."
+            f"Name a .toml, .json or .py file, or one of: {', '.join(known)}."
         )
     return known[name]
 
@@ -43,6 +44,14 @@ def recipe_of(settings: Settings) -> Recipe:
 
 
 def build(settings: Settings) -> "Job":
+    if recipe_file_of(settings) is None:
+        return _build_stock(settings)
+    from treadle.recipes.own_job import build_own
+
+    return build_own(settings, _build_stock)
+
+
+def _build_stock(settings: Settings) -> "Job":
     from treadle.recipes.inputs import with_input_fingerprints
     from treadle.recipes.mixing import with_sources_as_data
     from treadle.recipes.splitting import with_default_holdout

@@ -10,15 +10,37 @@ import tomli_w
 from treadle.errors import SettingsError
 from treadle.settings.migration import SETTINGS_VERSION, upgrade
 from treadle.settings.override import alternatives_of
+from treadle.settings.recipe_file import PYTHON_JOB, RECIPE_FILE, recipe_file_of
 from treadle.settings.run import Settings
 from treadle.settings.values import flatten
 from treadle.storage.files import check_format, read_json, read_text
 
 CONFIG = "config.toml"
+_CODE_KEYS = (RECIPE_FILE, PYTHON_JOB)
 
 
 def read_config(path: Path) -> dict[str, Any]:
     """The file's values, nested or dotted, for `override`. One that names no version takes today's defaults."""
+    return {key: value for key, value in _read(path).items() if key not in _CODE_KEYS}
+
+
+def read_code_keys(path: Path) -> dict[str, Any]:
+    """The keys that are no settings, but say that the run needs code of the user's."""
+    return {key: value for key, value in _read(path).items() if key in _CODE_KEYS}
+
+
+def code_keys(settings: Settings, program: str | None) -> dict[str, str]:
+    """What a run's config.toml and record.json say of such code. `program` is the job's."""
+    keys = {}
+    file = recipe_file_of(settings)
+    if file is not None:
+        keys[RECIPE_FILE] = file.path.name  # the run's copy
+    if program is not None:
+        keys[PYTHON_JOB] = program
+    return keys
+
+
+def _read(path: Path) -> dict[str, Any]:
     try:
         stored = read_json(path) if path.suffix.lower() == ".json" else tomllib.loads(read_text(path))
     except (ValueError, RecursionError) as error:
@@ -30,9 +52,9 @@ def read_config(path: Path) -> dict[str, Any]:
     return upgrade(values, version)
 
 
-def to_toml(settings: Settings) -> str:
+def to_toml(settings: Settings, program: str | None = None) -> str:
     """Resolved settings as a file that repeats the whole run."""
-    tables: dict[str, Any] = {"format_version": SETTINGS_VERSION}
+    tables: dict[str, Any] = {"format_version": SETTINGS_VERSION, **code_keys(settings, program)}
     for key, value in _repeatable(settings).items():
         *sections, name = key.split(".")
         table = tables

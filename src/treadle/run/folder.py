@@ -13,13 +13,14 @@ from treadle import collectives
 from treadle.errors import InputError, SettingsError
 from treadle.job import Job
 from treadle.redaction import values_without_secrets, without_secrets
-from treadle.run.config_file import CONFIG, to_toml
+from treadle.run.config_file import CONFIG, code_keys, to_toml
 from treadle.run.own_code import with_code_fingerprint
 from treadle.run.progress import Progress
 from treadle.run.provenance import make_record
 from treadle.run.record import BY_CONTENT, RECORD, by_content, definition, differences, read_record
 from treadle.run.summary import SUMMARY, make_summary
 from treadle.settings.migration import SETTINGS_VERSION
+from treadle.settings.recipe_file import recipe_file_of
 from treadle.storage.files import PARTIAL, read_json, write_json, write_text
 from treadle.storage.remote import Folder, locate_folder, names_in, put_json
 
@@ -146,8 +147,12 @@ class RunFolder:
                 owner = {"format_version": SETTINGS_VERSION, "definition": definition(self.job)}
                 put_json(self.checkpoints / OWNER, owner)
         record = make_record(self.job, self._given(), self._elsewhere())
+        record |= code_keys(self.job.settings, self.job.program)
         write_text(self.path / RECORD, json.dumps(values_without_secrets(record), indent=2) + "\n")
-        write_text(self.path / CONFIG, without_secrets(to_toml(self.job.settings)))
+        write_text(self.path / CONFIG, without_secrets(to_toml(self.job.settings, self.job.program)))
+        file = recipe_file_of(self.job.settings)
+        if file is not None:
+            write_text(self.path / file.path.name, file.text)
         (self.path / SUMMARY).unlink(missing_ok=True)
 
     def _elsewhere(self) -> str | None:

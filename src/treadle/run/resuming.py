@@ -9,8 +9,9 @@ from treadle.errors import SettingsError, notice
 from treadle.job import Job
 from treadle.run.best import keeps_best
 from treadle.run.config_file import CONFIG, read_config
-from treadle.run.record import RECORD, REDACTED, read_record
+from treadle.run.record import BY_CONTENT, RECORD, REDACTED, read_record
 from treadle.settings.override import alternatives_of, override
+from treadle.settings.recipe_file import RECIPE_FILE, recipe_file_of
 from treadle.settings.run import Settings
 from treadle.settings.values import checked, flag, flatten
 
@@ -66,6 +67,9 @@ def check_judged_alike(job: Job, folder: Path) -> None:
 def _is_another_run(settings: Settings, definition: dict[str, Any]) -> bool:
     """The settings of a section belong together: one optimizer's make no sense under another."""
     if definition.get("recipe") != settings.recipe:
+        return True
+    file = recipe_file_of(settings)
+    if definition.get(RECIPE_FILE + BY_CONTENT) != (None if file is None else file.fingerprint):
         return True
     values = json.loads(json.dumps(flatten(settings)))
     for key in settings.given:
