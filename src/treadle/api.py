@@ -19,6 +19,7 @@ from treadle.ops import device as devices
 from treadle.parallel import launch
 from treadle.parallel.choose import check_job
 from treadle.recipes import registry
+from treadle.recipes.changed_job import refuse_ignored_settings, remember_settings
 from treadle.recipes.held_out import evaluate_run
 from treadle.recipes.loading import load_settings
 from treadle.run.exporting import check_export, write_export
@@ -47,6 +48,7 @@ def train(recipe: str | Path | Settings | Job, **changes: Any) -> dict[str, Any]
         if changes or launch.needs_launcher(recipe.settings):
             raise SettingsError("A job takes its settings from job.settings, and its ranks from torchrun.")
         job = recipe
+        refuse_ignored_settings(job)
         settings: Settings = job.settings
     else:
         settings = load_settings(recipe, changes)
@@ -57,7 +59,7 @@ def train(recipe: str | Path | Settings | Job, **changes: Any) -> dict[str, Any]
     if settings.save or launch.has_launcher():  # which has given its ranks a scratch folder
         return _train(settings, job)
     with tempfile.TemporaryDirectory() as scratch:  # for the metrics and the summary
-        return _train(override(settings, {"out": scratch, "checkpoints": None}), job)
+        return _train(override(settings, {"out": scratch}), job)
 
 
 def build(recipe: str | Path | Settings, **changes: Any) -> Job:
@@ -71,7 +73,7 @@ def build(recipe: str | Path | Settings, **changes: Any) -> Job:
     _require_data(settings)
     if settings.minutes is not None:
         raise SettingsError("--minutes times a recipe as it stands. Give a job its length in steps, epochs or tokens.")
-    return registry.build(settings)
+    return remember_settings(registry.build(settings))
 
 
 def _require_data(settings: Settings) -> None:

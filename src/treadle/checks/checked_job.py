@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from treadle.batch import Batch
-from treadle.data.stream import Stream
+from treadle.data.stream import Stream, WrappedStream
 from treadle.errors import SettingsError
 from treadle.job import Job
 from treadle.models.base import Model
@@ -46,14 +46,13 @@ _TURNED_OFF = (
 )
 
 
-class FewRows(Stream):
+class FewRows(WrappedStream):
     """The first rows of each step, cut to a length."""
 
     def __init__(self, stream: Stream, most_rows: int, seq_len: int) -> None:
-        self.stream = stream
+        super().__init__(stream)
         self.most_rows = most_rows
         self.seq_len = seq_len
-        self.indivisible = stream.indivisible
 
     def size(self, step: int) -> int:
         return min(self.most_rows, self.stream.size(step))

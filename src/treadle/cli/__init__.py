@@ -131,6 +131,15 @@ def main(argv: list[str] | None = None) -> None:
         raise Interrupted(SIGPIPE) from None
     except OSError as error:
         sys.exit(f"treadle: {error}. Mend that and run the same command again.")
+    except (MemoryError, RuntimeError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        sys.exit("treadle: out of memory. Lower --micro-rows or --seq-len, or take a smaller model.")
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    return isinstance(error, MemoryError) or "can't allocate memory" in str(error) or "out of memory" in str(error)
 
 
 def _run(words: list[str]) -> None:

@@ -62,6 +62,29 @@ class Stream:
         return False
 
 
+class WrappedStream(Stream):
+    """Passes everything on to another stream, so that a subclass says only what it changes."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self.indivisible = stream.indivisible
+
+    def size(self, step: int) -> int:
+        return self.stream.size(step)
+
+    def rows(self, step: int, start: int, stop: int) -> Batch:
+        return self.stream.rows(step, start, stop)
+
+    def describe(self, step: int) -> dict[str, Any]:
+        return self.stream.describe(step)
+
+    def announcement(self, step: int) -> str | None:
+        return self.stream.announcement(step)
+
+    def ends_epoch(self, step: int) -> bool:
+        return self.stream.ends_epoch(step)
+
+
 class BatchSizes:
     """The global batch size in rows, which may change on a schedule of (steps done, rows)."""
 

@@ -179,7 +179,12 @@ def total_memory(device: torch.device, local_ranks: int = 1) -> int:
         limit = container.read_text().strip()
         if limit.isdigit():  # "max" if there is none
             total = min(total, int(limit))
-    return total // local_ranks
+    total //= local_ranks
+    if sys.platform == "linux":
+        address_space, _ = psutil.Process().rlimit(psutil.RLIMIT_AS)  # ulimit -v, which holds for each process
+        if address_space != psutil.RLIM_INFINITY:
+            total = min(total, address_space)
+    return total
 
 
 def peak_memory_mb(device: torch.device) -> float:

@@ -189,9 +189,12 @@ class Optimizer:
     def describe(self, step: int) -> dict[str, float]:
         """Metrics: the main learning rate, and each other one that differs from it."""
         factor = self.factor(step)
-        metrics = {"lr": self.lr * factor}
+        main = self.lr
+        if Role.ADAPTER in self.groups and not any(role in self.groups for role in HIDDEN):
+            main = self.groups[Role.ADAPTER].lr  # the matrices, whose rate `lr` is, are frozen
+        metrics = {"lr": main * factor}
         for role, group in self.groups.items():
-            if group.lr != self.lr:
+            if group.lr != main:
                 metrics[f"lr/{role.value}"] = group.lr * factor
         if self.settings.momentum_warmup:
             last_update = max(0, self.updates - 1)

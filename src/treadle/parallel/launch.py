@@ -23,6 +23,7 @@ from treadle.errors import Interrupted, SettingsError, notice
 from treadle.ops import device as devices
 from treadle.parallel.failure import REPORTS, Failure, find_cause, first_failure
 from treadle.parallel.signals import save_signals, stop_signals
+from treadle.settings.migration import SETTINGS_VERSION
 from treadle.settings.run import Settings
 from treadle.settings.values import flatten
 from treadle.storage.files import write_json
@@ -140,7 +141,8 @@ def _attempt(settings: Settings, command: tuple[str, ...], folder: Path) -> Fail
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
     values = flatten(settings)
-    write_json(folder / "settings.json", {key: values[key] for key in sorted({"recipe", *settings.given})})
+    chosen = {key: values[key] for key in sorted({"recipe", *settings.given})}
+    write_json(folder / "settings.json", {"format_version": SETTINGS_VERSION} | chosen)
     with _as_launcher(settings, folder):
         config = LaunchConfig(
             min_nodes=1,

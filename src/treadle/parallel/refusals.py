@@ -88,11 +88,22 @@ def _stages_problem(grid: Grid) -> str | None:
     blocks = len(model.blocks())
     if not isinstance(model, PipelineModel) or model.looped:
         return f"The model ({type(model).__name__}) is not a plain chain of layers, so --layout.pipeline cannot cut it."
+    if _overrides_forward(model):
+        return (
+            f"The model ({type(model).__name__}) has a forward of its own, which --layout.pipeline would not run. "
+            "Move that code into enter, leave or a block."
+        )
     if stages > blocks:
         return f"This pipeline has {stages} stages, and the model only {blocks} layers."
     if len(grid.layers) != stages or sum(grid.layers) != blocks:
         return f"--layout.layers must be {stages} counts, one for each stage, that add up to {blocks}."
     return None
+
+
+def _overrides_forward(model: PipelineModel) -> bool:
+    """treadle's own models override it only for a faster way to the same result."""
+    own_module = getattr(model.forward, "__module__", "")
+    return not own_module.startswith("treadle.models.") or bool(model._forward_hooks or model._forward_pre_hooks)
 
 
 def _microbatches_problem(grid: Grid, settings: ShapedSettings) -> str | None:

@@ -1,41 +1,101 @@
 """Refusing a setting that would be accepted and do nothing, which is as bad as a misspelt one."""
 
+from dataclasses import replace
+from typing import Any
+
 from treadle.errors import SettingsError
 from treadle.job import Job
+from treadle.models.parameters import Role, specs
+from treadle.optim.optimizer import HIDDEN, Optimizer
+from treadle.run.record import RECORD, read_record
+from treadle.settings.optim import RATES
 from treadle.settings.run import Settings
 from treadle.settings.values import flag, flatten
 
 _MUON_KEYS = ("momentum", "momentum_start", "momentum_warmup", "nesterov", "ns_steps", "ns_coefficients", "ns_eps")
+_SAVING_KEYS = ("checkpoints", "push_to", "save_every", "save_minutes", "async_save", "tensorboard", "profile.ranks")
+_KEEPING_KEYS = ("keep_last", "keep_every", "keep_steps")
+_STORED_IN_ANY_CASE = {"optim.name", *(f"optim.{key}" for key in RATES), *_SAVING_KEYS, *_KEEPING_KEYS}
+"""A run's config.toml has these whether or not its repeat has a use for them."""
 
 
 def refuse_unused(job: Job, preset: Settings) -> None:
-    values = flatten(job.settings)
+    settings = job.settings
+    values = flatten(settings)
     # A run's config.toml gives every setting, so a default that is spelled out does not count as a choice.
-    class_defaults = flatten(type(job.settings)())
+    class_defaults = flatten(type(settings)())
     preset_defaults = flatten(preset)
-    for key, reason in _without_effect(job).items():
+    chosen = settings.given - (settings.from_run & _STORED_IN_ANY_CASE) - _as_in_the_run(settings, values)
+    for key, reason in _without_effect(job, chosen).items():
         is_default = values[key] in (class_defaults[key], preset_defaults[key])
-        if key in job.settings.given and values[key] and not is_default:
+        if key in chosen and values[key] and not is_default:
             raise SettingsError(f"{flag(key)} would have no effect: {reason}. Leave it out.")
 
 
-def _without_effect(job: Job) -> dict[str, str]:
+def _as_in_the_run(settings: Settings, values: dict[str, Any]) -> set[str]:
+    """A run under way goes on under the command that started it."""
+    record = settings.run_folder / RECORD
+    if not record.is_file():
+        return set()
+    return {key for key, value in read_record(record)["definition"].items() if values.get(key) == value}
+
+
+def _without_effect(job: Job, chosen: frozenset[str]) -> dict[str, str]:
     """The reason, by key."""
-    settings, optimizer = job.settings, job.settings.optim.name
-    reasons: dict[str, str] = {}
-    if optimizer in ("adamw", "adamh"):
-        for key in _MUON_KEYS:
-            reasons[f"optim.{key}"] = f"{optimizer} has no Muon part"
-    if optimizer in ("muonh", "adamh"):
-        reasons["optim.weight_decay"] = f"{optimizer} keeps norms fixed and has no weight decay"
+    settings = job.settings
+    reasons = _unused_by_optimizer(job, chosen)
+
+    def note(reason: str, *keys: str) -> None:
+        reasons.update(dict.fromkeys(keys, reason))
+
     if settings.ema is None:
-        reasons["eval_weights"] = "there is no --ema"
+        note("there is no --ema", "eval_weights")
     if not settings.wandb.project:
-        for key in ("wandb.entity", "wandb.group", "wandb.tags"):
-            reasons[key] = "there is no --wandb.project"
+        note("there is no --wandb.project", "wandb.entity", "wandb.group", "wandb.tags")
+    if not settings.watch.every:
+        note("there is no --watch.every", "watch.targets", "watch.histograms")
+    if not settings.profile.ranks:
+        note("there is no --profile.ranks", "profile.start", "profile.count")
+    if not settings.save:
+        note("--no-save keeps nothing", *_SAVING_KEYS, *_KEEPING_KEYS)
     if settings.eval_data:
-        reasons["holdout"] = "there is --eval-data"
+        note("there is --eval-data", "holdout")
     if settings.data and not job.evaluations:
-        for key in ("patience", "keep_best", "eval_rows"):
-            reasons[key] = "nothing is held out to evaluate on"
+        note("nothing is held out to evaluate on", "patience", "keep_best", "eval_rows")
     return reasons
+
+
+def _unused_by_optimizer(job: Job, chosen: frozenset[str]) -> dict[str, str]:
+    optim = job.settings.optim
+    trained = {name for name, parameter in job.model.named_parameters() if parameter.requires_grad}
+    roles = {spec.role for name, spec in specs(job.model).items() if name in trained}
+    reasons = {}
+    if not optim.momentum_warmup:
+        reasons["optim.momentum_start"] = "there is no --optim.momentum-warmup"
+    if optim.name in ("adamw", "adamh"):
+        for key in (*_MUON_KEYS, "ns_dtype"):
+            reasons[f"optim.{key}"] = f"{optim.name} has no Muon part"
+    if optim.name in ("muonh", "adamh"):
+        reasons["optim.weight_decay"] = f"{optim.name} keeps norms fixed and has no weight decay"
+    if not roles.intersection(HIDDEN):
+        reasons["optim.name"] = f"{optim.name} is for the model's own matrices, and this run trains none of them"
+
+    used = {key for key in RATES if _is_rate_used(job, key, roles)}
+    for key in set(RATES) - used:
+        reasons[f"optim.{key}"] = f"no trained parameter takes this learning rate (their roles: {_listed(roles)})"
+    if any(f"optim.{key}" not in chosen for key in used):  # a rate that was not given scales with lr
+        reasons.pop("optim.lr", None)
+    return reasons
+
+
+def _is_rate_used(job: Job, key: str, roles: set[Role]) -> bool:
+    """Whether another value would change the learning rate of any role."""
+    optim, schedule = job.settings.optim, job.settings.schedule
+    changes: dict[str, Any] = {key: 1 + (getattr(optim, key) or max(map(job.optimizer.peak_rate, Role)))}
+    before = Optimizer(optim, schedule, job.steps)
+    after = Optimizer(replace(optim, **changes), schedule, job.steps)
+    return any(before.peak_rate(role) != after.peak_rate(role) for role in roles)
+
+
+def _listed(roles: set[Role]) -> str:
+    return ", ".join(sorted(role.value for role in roles))

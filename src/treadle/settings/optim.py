@@ -1,9 +1,13 @@
 """The optimizer and its schedule."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from treadle.settings.values import Amount, Count, Proportion, Size
+from treadle.settings.values import Amount, Count, Decay, Proportion, Range, Size
+
+# Beyond these limits an update is not finite in float32, whatever the gradient.
+Rate = Annotated[float, Range(0, 1e30)]
+Epsilon = Annotated[float, Range(1e-37)]
 
 RATES = ("lr", "adam_lr", "embed_lr", "head_lr", "expert_lr", "adapter_lr")
 
@@ -14,29 +18,29 @@ class OptimSettings:
 
     name: Literal["adamw", "muon", "muonh", "adamh"] = "adamw"
     """What updates the hidden matrices; the rest take Adam. The H keeps each matrix's norm."""
-    lr: Amount | None = None
+    lr: Rate | None = None
     """Peak rate of the hidden matrices."""
-    adam_lr: Amount | None = None
+    adam_lr: Rate | None = None
     """Of gains, biases, gates and scalars, and of every role below that has no rate of its own."""
-    embed_lr: Amount | None = None
+    embed_lr: Rate | None = None
     """Of the embeddings."""
-    head_lr: Amount | None = None
+    head_lr: Rate | None = None
     """Of the output head. Under muonh and adamh it follows lr."""
-    expert_lr: Amount | None = None
+    expert_lr: Rate | None = None
     """Of routed and shared experts. It follows lr."""
-    adapter_lr: Amount | None = None
+    adapter_lr: Rate | None = None
     """Of LoRA matrices. Under adamw it follows lr."""
-    beta1: Proportion = 0.9
+    beta1: Decay = 0.9
     """Decay of Adam's first moment."""
-    beta2: Proportion = 0.95
+    beta2: Decay = 0.95
     """Decay of Adam's second moment."""
-    eps: Amount = 1e-8
+    eps: Epsilon = 1e-8
     """Added to Adam's denominator."""
-    weight_decay: Amount = 0.0
+    weight_decay: Annotated[float, Range(0, 1000)] = 0.0
     """Decoupled, on every parameter of two or more dimensions, embeddings included."""
     clip: Amount | None = 1.0
     """The largest global gradient norm; None is off."""
-    momentum: Proportion = 0.95
+    momentum: Decay = 0.95
     """Muon's."""
     momentum_start: Proportion = 0.85
     """Where Muon's momentum begins, if it warms up."""
@@ -48,7 +52,7 @@ class OptimSettings:
     """Newton-Schulz rounds."""
     ns_coefficients: tuple[tuple[float, float, float], ...] = ()
     """A B C for each round; the last repeats. Default: Muon's own, or MuonH's five."""
-    ns_eps: Amount = 1e-8
+    ns_eps: Epsilon = 1e-8
     """Added to a matrix's norm before the iteration."""
     ns_dtype: Literal["float32", "bfloat16"] | None = None
     """Default: bfloat16 on CUDA, else float32."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle.errors import SettingsError
@@ -17,6 +18,8 @@ ALTERNATIVES = (
     ("schedule.decay_steps", "schedule.decay_fraction"),
 )
 """Ways to say one thing. Giving one replaces the others."""
+NOT_REPEATED = {"checkpoints": None, "push_to": None, "trust_remote_code": False}
+"""What a repeat of a run does not take from it: it would resume that run, overwrite its upload, or run code unasked."""
 
 
 def override(settings: S, values: Mapping[str, Any]) -> S:
@@ -34,7 +37,12 @@ def override(settings: S, values: Mapping[str, Any]) -> S:
         others = set(keys) - set(chosen)
         flat |= dict.fromkeys(others)
         given -= others
-    return replace(changed(settings, flat), given=frozenset(given))
+    from_run = settings.from_run - flat.keys()
+    if flat.get("out") and Path(flat["out"]).resolve() != settings.run_folder.resolve():
+        dropped = from_run & NOT_REPEATED.keys()
+        flat |= {key: NOT_REPEATED[key] for key in dropped}
+        given -= dropped
+    return replace(changed(settings, flat), given=frozenset(given), from_run=frozenset(from_run))
 
 
 def alternatives_of(key: str) -> tuple[str, ...]:

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal, cast
+from typing import Annotated, ClassVar, Literal, cast
 
 from treadle.errors import SettingsError
 from treadle.settings.layout import LayoutSettings
 from treadle.settings.mixture import MixtureSettings
 from treadle.settings.optim import OptimSettings, ScheduleSettings
-from treadle.settings.values import Amount, Count, Hidden, Proportion, Size
+from treadle.settings.values import Amount, Count, Decay, Hidden, Proportion, Range, Size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,11 +81,11 @@ class Settings:
     data_seed: Count | None = None
     """Fixes the order of the data apart from the weights."""
 
-    steps: Size | None = None
+    steps: Annotated[int, Range(1, 10**12)] | None = None
     """The length of the run and of its schedule."""
-    epochs: Amount | None = None
+    epochs: Annotated[float, Range(0, 10**6)] | None = None
     """The same, in passes over the data."""
-    tokens: Amount | None = None
+    tokens: Annotated[float, Range(0, 1e18)] | None = None
     """The same, in tokens."""
     minutes: Amount | None = None
     """The same, in minutes on this machine: a few steps are timed, and the choice is saved."""
@@ -98,7 +98,7 @@ class Settings:
 
     optim: OptimSettings = field(default_factory=OptimSettings)
     schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
-    ema: Proportion | None = None
+    ema: Decay | None = None
     """Keep a moving average of the weights with this decay."""
     eval_weights: Literal["live", "ema", "both"] = "both"
     """With --ema, which weights to evaluate."""
@@ -166,6 +166,8 @@ class Settings:
 
     given: Hidden[frozenset[str]] = field(default=frozenset(), compare=False, repr=False)
     """The dotted keys that the user chose. Filled in when settings are loaded."""
+    from_run: Hidden[frozenset[str]] = field(default=frozenset(), compare=False, repr=False)
+    """Those of them that come from a file which treadle wrote, such as a run's config.toml."""
 
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         # Data and tokenizer are compared by content, so their paths may change.

@@ -26,6 +26,8 @@ Count = Annotated[int, Range(0)]
 Size = Annotated[int, Range(1)]
 Amount = Annotated[float, Range(0)]
 Proportion = Annotated[float, Range(0, 1)]
+Decay = Annotated[float, Range(0, 0.9999999)]
+"""Of a moving average, which at 1 would never move."""
 Hidden = Annotated[S, tyro.conf.Suppress]
 """For a setting that has no flag."""
 

@@ -16,6 +16,7 @@ from treadle.storage.cache import cached, digest
 
 GPT2_TOKENIZER = "openai-community/gpt2"
 _TIKTOKEN_NAMES = {"r50k_base": GPT2_TOKENIZER, "gpt2": GPT2_TOKENIZER}
+MOST_LEARNED_IDS = 2**21
 SAMPLE_CHARACTERS = 2**26
 """More text than this hardly changes the merges."""
 CHARACTERS_PER_ID = 512
@@ -138,8 +139,10 @@ def _learn(name: str, sources: Sequence[Source], options: ReadOptions, rules: To
         raise SettingsError(f"--tokenizer {name} is learned from text, and the data holds only ids. Leave it out.")
     size = name.removeprefix("bpe:")
     least = 256 + len(rules.specials)
-    if not size.isdecimal() or int(size) < least:
-        raise SettingsError(f"--tokenizer {name}: give bpe:N with a whole N of at least {least}, such as bpe:4096.")
+    if not size.isdecimal() or not least <= float(size) <= MOST_LEARNED_IDS:
+        raise SettingsError(
+            f"--tokenizer {name}: give bpe:N with a whole N from {least} to {MOST_LEARNED_IDS:,}, such as bpe:4096."
+        )
 
     def learn_into(folder: Path) -> None:
         pieces: list[str] = []

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from treadle.batch import Batch
-from treadle.data.stream import CyclingStream, Rows, Stream
+from treadle.data.stream import CyclingStream, Rows, WrappedStream
 from treadle.recipes.encoder.settings import EncoderSettings
 from treadle.seeds import numpy_generator
 
@@ -57,10 +57,11 @@ class MaskedRows(Rows):
         return self.masker(self.data.take(indices), EVALUATION_MASK, EVALUATION_NOISE, seeds)
 
 
-class Limited(Stream):
+class Limited(WrappedStream):
     """Another stream, of which the last step takes only what is left of `limit` rows."""
 
     def __init__(self, source: CyclingStream, limit: int | None) -> None:
+        super().__init__(source)
         self.source = source
         self.limit = limit
 
@@ -70,14 +71,8 @@ class Limited(Stream):
             return size
         return min(size, self.limit - self.source.first_row(step))
 
-    def rows(self, step: int, start: int, stop: int) -> Batch:
-        return self.source.rows(step, start, stop)
-
-    def describe(self, step: int) -> dict[str, Any]:
-        return self.source.describe(step)
-
-    def announcement(self, step: int) -> str | None:
-        return self.source.announcement(step)
+    def ends_epoch(self, step: int) -> bool:
+        return False  # these recipes evaluate by --eval-every alone, as their epochs can be a few steps long
 
 
 class RampValues(NamedTuple):
