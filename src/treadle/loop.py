@@ -1,6 +1,5 @@
 """The training loop: step, evaluate, save. There is one, and it knows a job only through its interfaces."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,6 @@ from treadle import collectives
 from treadle.errors import Interrupted, TreadleError, notice
 from treadle.job import Job
 from treadle.ops.profiling import profile_range
-from treadle.optim.loss_scale import LossScale
 from treadle.parallel.signals import SignalFlags
 from treadle.run.best import Results, metric_of
 from treadle.run.checkpoints import Checkpoints
@@ -66,15 +64,13 @@ class Run:
         self.progress = Progress(**progress)
         self.trainer.optimizer.updates = self.progress.updates
         self.trainer.optimizer.publish()
-        if self.trainer.loss_scale is not None and self.progress.loss_scale is not None:
-            self.trainer.loss_scale = LossScale(**self.progress.loss_scale)
+        self.trainer.loss_scale.restore(self.progress.loss_scale)
         notice(f"Resuming after step {self.progress.step}.")
         return True
 
     def train(self) -> dict[str, Any]:
         with self.monitor:
-            layout = self.trainer.layout
-            notice(f"Kernels: {layout.kernels.describe(layout.shapes)}.")
+            notice(f"Kernels: {self.trainer.layout.execution.describe()}.")
             self.record_execution()
             try:
                 self.take_steps()
@@ -116,8 +112,7 @@ class Run:
         progress = self.progress
         result = self.trainer.step(progress.step)
         self.record_execution()
-        if self.trainer.loss_scale is not None:
-            progress.loss_scale = asdict(self.trainer.loss_scale)
+        progress.loss_scale = self.trainer.loss_scale.state()
         if result.finite or result.overflowed:
             progress.bad_steps_in_a_row = 0
         elif progress.bad_steps_in_a_row < self.settings.skip_bad_steps:
@@ -130,7 +125,8 @@ class Run:
 
     def record_execution(self) -> None:
         """The kernels and the microbatch, into record.json. A first step that had to give way changes them."""
-        execution = self.trainer.layout.record()
+        layout = self.trainer.layout
+        execution = layout.execution.record(layout.micro)
         if execution != self.recorded and collectives.rank() == 0:
             write_json(self.out / RECORD, read_json(self.out / RECORD) | {"execution": execution})
         self.recorded = execution
@@ -139,7 +135,9 @@ class Run:
         if self.progress.updates > 0:
             self.saver.save(prune=False)  # these weights gave the bad step, so the earlier ones may be worth more
         self.checkpoints.wait()
-        hint = "" if result.loss_scale is None else " Some models leave the range of fp16, and need --precision fp32."
+        hint = ""
+        if self.trainer.loss_scale.enabled:
+            hint = " Some models leave the range of fp16, and need --precision fp32."
         raise NotFinite(
             f"Step {self.progress.step + 1} is not finite (loss {result.loss}, gradient norm {result.grad_norm}), so "
             f"it changed nothing. {self.saver.what_is_kept()}. "

@@ -10,10 +10,8 @@ from treadle.batch import Batch
 from treadle.job import Evaluation, Job
 from treadle.models.parameters import specs
 from treadle.objectives.tags import summarize_sets
-from treadle.ops import device as devices
 from treadle.optim.ema import Ema
 from treadle.parallel.choose import make_layout
-from treadle.parallel.layout import MEMORY_ADVICE
 
 
 class TrainingState:
@@ -27,11 +25,11 @@ class TrainingState:
         self.layout = make_layout(settings, job.model, job.objective)
         self.layout.place(job.weights)
         trained = self.layout.trained()
-        with devices.explaining_memory(MEMORY_ADVICE):
+        with self.layout.execution.explaining_memory():
             self.optimizer.bind(trained, roles)
         self.optimizer.check_start()
         if settings.optim.offload:
-            self.layout.cast_down(list(trained.values()))
+            self.layout.execution.cast_down(trained.values())
         self.ema = None if settings.ema is None else Ema(self.optimizer, settings.ema)
 
     def state(self) -> dict[str, Tensor]:

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from treadle.ops.twins import slow_twins
-from treadle.optim.loss_scale import LossScale
 from treadle.step import Trainer
 
 from support import families, relative_error
@@ -18,8 +17,8 @@ def folder(tmp_path_factory):
 
 def first_step(family, folder, **changes):
     trainer = Trainer(families.tiny_job(family, folder, **changes))
-    if trainer.loss_scale is not None:
-        trainer.loss_scale = LossScale(2.0**10)  # a run finds such a scale within its first steps
+    if trainer.loss_scale.enabled:
+        trainer.loss_scale.value = 2.0**10  # a run finds such a scale within its first steps
     result = trainer.backward(0)
     return trainer, result.loss, {name: grad.clone() for name, grad in trainer.optimizer.gradients().items()}
 

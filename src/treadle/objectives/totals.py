@@ -39,8 +39,8 @@ class StepTotals:
     tokens: int
 
     @classmethod
-    def of(cls, sums: Mapping[str, Any], counts: dict[str, float]) -> Self:
-        terms = {name: float(sums[_TERM + name]) for name in counts}
+    def of(cls, sums: Mapping[str, Any], counts: dict[str, float], loss_scale: float = 1.0) -> Self:
+        terms = {name: float(sums[_TERM + name]) / loss_scale for name in counts}
         statistics = {key.removeprefix(_STATISTIC): value for key, value in sums.items() if key.startswith(_STATISTIC)}
         return cls(terms, counts, statistics, int(sums["tokens"]))
 

@@ -1,27 +1,46 @@
 """Loss scaling for fp16, in which small gradients would round to zero (Micikevicius et al. 2018)."""
 
-from dataclasses import dataclass
+import torch
 
+from treadle.optim.optimizer import Optimizer
+
+FIRST = 2.0**16
+LARGEST = 2.0**24
 GROWTH_STEPS = 1000
 """After this many steps without an overflow, the scale doubles."""
-LARGEST = 2.0**24
 
 
-@dataclass(frozen=True)
 class LossScale:
-    """A power of two, so that dividing it out is exact. torch's GradScaler would need a torch optimizer to wrap."""
+    """A power of two, so that dividing it out is exact. In any other precision it stays 1, and does nothing.
 
-    value: float = 2.0**16
-    steady_steps: int = 0
+    torch's GradScaler is of no use here, as it works through a torch optimizer.
+    """
 
-    @property
-    def can_shrink(self) -> bool:
-        """At 1 the scale is not to blame for a gradient that is not finite."""
-        return self.value > 1
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.enabled = dtype == torch.float16
+        self.value = FIRST if self.enabled else 1.0
+        self.steady_steps = 0
 
-    def after(self, overflowed: bool) -> "LossScale":
+    def unscale_gradients(self, optimizer: Optimizer) -> None:
+        if self.value != 1:
+            optimizer.scale_gradients(1 / self.value)
+
+    def update(self, overflowed: bool) -> None:
+        if not self.enabled:
+            return
+        self.steady_steps += 1
         if overflowed:
-            return LossScale(self.value / 2)
-        if self.steady_steps + 1 == GROWTH_STEPS:
-            return LossScale(min(2 * self.value, LARGEST))
-        return LossScale(self.value, self.steady_steps + 1)
+            self.value /= 2
+            self.steady_steps = 0
+        elif self.steady_steps == GROWTH_STEPS:
+            self.value = min(2 * self.value, LARGEST)
+            self.steady_steps = 0
+
+    def state(self) -> dict[str, float] | None:
+        return {"value": self.value, "steady_steps": self.steady_steps} if self.enabled else None
+
+    def restore(self, state: dict[str, float] | None) -> None:
+        """A run may resume in another precision, so either side can be without a scale."""
+        if self.enabled and state is not None:
+            self.value = state["value"]
+            self.steady_steps = int(state["steady_steps"])

@@ -1,6 +1,5 @@
 """The layout says where tensors live, and which rows a rank runs. This one keeps the whole model on each rank."""
 
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -18,30 +17,22 @@ from treadle.batch import Batch
 from treadle.data.stream import Rows, Stream
 from treadle.models.base import Model
 from treadle.models.placing import place
-from treadle.models.precision import StepCasts, cast_down, matrices
-from treadle.models.shapes import kernel_shapes
 from treadle.models.weights import LazyStateDict, model_tensors
 from treadle.objectives.base import Objective
 from treadle.objectives.model_with_loss import ModelWithLoss
 from treadle.objectives.totals import add
 from treadle.ops import device as devices
-from treadle.ops import kernels
 from treadle.ops.cpu.gradients import Gradients
 from treadle.ops.cpu.workers import Forward, Workers
-from treadle.ops.trials import proven
+from treadle.ops.kernels import Kernels
 from treadle.ops.twins import slow
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.all_reduce import GradientAllReduce
-from treadle.parallel.blocks import wrap_blocks
+from treadle.parallel.execution import Execution
 from treadle.parallel.grid import Grid
-from treadle.parallel.microbatch import Read, choose_microbatching, equal_rows, state_bytes
+from treadle.parallel.microbatch import Read, choose_microbatching, state_bytes
 from treadle.parallel.refusals import make_grid
 from treadle.settings.run import ShapedSettings
-
-MEMORY_ADVICE = (
-    "Lower --micro-rows or --seq-len, or add --recompute all. If the weights themselves are too large, "
-    "use --layout.shard, --optim.offload or an adapter (--adapter.rank)."
-)
 
 
 class Layout:
@@ -54,11 +45,8 @@ class Layout:
         self.settings = settings
         self.model = model
         self.objective = objective
-        self.trains = training
-        self._measuring = False
         self.model_with_loss = ModelWithLoss(model, objective).train(training)
         self.device = devices.find(settings.device, settings.ranks)
-        devices.check_precision(self.device, settings.precision)
         self.rank = collectives.rank()
         self.ranks = collectives.ranks() if dist.is_initialized() else settings.ranks
         self.grid = make_grid(settings, model, self.ranks) if training else Grid(settings.layout, self.ranks, model)
@@ -70,30 +58,15 @@ class Layout:
         self.micro = choose_microbatching(model, settings, self.device, memory, state, cores)
         self._spare_bytes = memory - state
         self.workers: Workers | None = None
-        self.casts: StepCasts | None = None
-        self.shapes = kernel_shapes(model, settings.seq_len, settings.layout.expert)
-        self.kernels = self._choose_kernels()
+        self.execution = Execution(settings, model, self.device, self.ranks, training)
 
-    def _choose_kernels(self) -> kernels.Kernels:
-        settings = self.settings
-        flops = 0.0
-        if settings.layout.schedule == "1f1b":  # the other schedules cannot run compiled blocks
-            tokens = (settings.steps or 0) * settings.batch_rows * settings.seq_len
-            flops = 3 * self.model.flops(settings.seq_len).nominal * tokens / self.ranks
-        dtype = devices.compute_dtype(self.device, settings.precision)
-        return kernels.choose_kernels(
-            self.device,
-            dtype,
-            self.shapes,
-            attention=settings.attention,
-            compile=settings.compile,
-            flops=flops,
-        )
+    @property
+    def kernels(self) -> Kernels:
+        return self.execution.kernels
 
-    def record(self) -> dict[str, Any]:
-        """How the steps run, for record.json."""
-        recomputed = round(self.micro.recomputed_share * len(self.model.blocks()))
-        return self.kernels.record(self.shapes) | {"micro_rows": self.micro.rows, "recomputed_blocks": recomputed}
+    @kernels.setter
+    def kernels(self, kernels: Kernels) -> None:
+        self.execution.kernels = kernels
 
     # Giving the model its memory.
 
@@ -101,42 +74,25 @@ class Layout:
         """Give the model its memory and its starting values."""
         assert self.ranks == collectives.ranks(), "--ranks is for the launcher, and these ranks have not been started"
         devices.choose(self.settings.device)
-        accelerator = devices.is_accelerator(self.device)
-        if accelerator:
-            self.kernels = proven(self.kernels, self.shapes, self.device, all_ranks=self.ranks > 1)
+        self.execution.prove_kernels()
         if self.ranks > 1:
             for name, tensor in model_tensors(self.model).items():
                 if not tensor.is_meta and name not in weights:  # born with values, which may differ from rank to rank
                     dist.broadcast(tensor.detach(), 0)
-        self.cast_down([parameter for parameter in self.model.parameters() if not parameter.requires_grad])
-        with devices.explaining_memory(MEMORY_ADVICE):
+        self.execution.cast_down(parameter for parameter in self.model.parameters() if not parameter.requires_grad)
+        with self.execution.explaining_memory():
             self.allocate(weights)
         self.all_reduce = GradientAllReduce(self.trained())
         if self.micro.workers > 1:
             self.workers = Workers(self.micro.workers, list(self.trained().values()))
-        layout = self.settings.layout
-        # FSDP casts as it gathers, and a schedule that splits the backward pass must see the weights themselves.
-        may_cast = layout.shard == 1 and layout.schedule == "1f1b"
-        if accelerator and may_cast and self.kernels.dtype != torch.float32:
-            self.casts = StepCasts(self.model, self.kernels.dtype)
-        one_batch_size = layout.pipeline == 1 and not self.settings.batch_schedule
-        self.micro = replace(self.micro, fill=self.kernels.compile and one_batch_size)
-        self._forwards = [block.forward for block in self.model.blocks()]
-        self._wrap_blocks()
-
-    def _wrap_blocks(self) -> None:
-        spread = self.settings.layout.expert > 1
-        wrap_blocks(self.model.blocks(), self._forwards, self.micro, compile=self.kernels.compile, spread=spread)
+        one_batch_size = self.settings.layout.pipeline == 1 and not self.settings.batch_schedule
+        self.micro = replace(self.micro, fill=self.execution.kernels.compile and one_batch_size)
+        self.execution.prepare(self.micro)
 
     def allocate(self, weights: LazyStateDict) -> None:
         place(self.model, weights, self.device, self.settings.seed)
         everyone = dist.group.WORLD if self.ranks > 1 else None
         collectives.set_groups(collectives.ProcessGroups(copies=everyone, expert_copies=everyone))
-
-    def cast_down(self, parameters: list[nn.Parameter]) -> None:
-        """Hold the matrices among these in the compute dtype. A CPU keeps them in fp32, in which it evaluates."""
-        if devices.is_accelerator(self.device):
-            cast_down(set(parameters) & set(matrices(self.model)), self.kernels.dtype)
 
     def tensors(self) -> dict[str, Tensor]:
         """The parameters and stored buffers that this rank holds, under the model's names."""
@@ -144,26 +100,6 @@ class Layout:
 
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: t for name, t in self.tensors().items() if isinstance(t, nn.Parameter) and t.requires_grad}
-
-    # Giving way, when a first step has failed on a single device.
-
-    def use_less_memory(self) -> str | None:
-        """Halve the microbatch, or else recompute every block. Says which; None if the settings allow neither."""
-        settings = self.settings
-        groups = math.ceil(min(self.micro.rows, settings.batch_rows) / self.grid.group)
-        if groups > 1 and settings.micro_rows is None:
-            rows = equal_rows(self.model, settings, math.ceil(groups / 2) * self.grid.group)
-            self.micro = replace(self.micro, rows=rows)
-            return f"--micro-rows {rows}"
-        left_to_us = settings.recompute is None and settings.recompute_blocks is None and settings.micro_rows is None
-        if left_to_us and self.micro.recomputed_share < 1 and self.model.blocks():
-            self.micro = replace(self.micro, recompute="all", kept_share=0.0)
-            self._wrap_blocks()
-            return "--recompute all"
-        return None
-
-    def stop_compiling(self) -> None:
-        self.kernels = self.kernels.without_compiler()
 
     # Sharing out the rows.
 
@@ -192,20 +128,6 @@ class Layout:
         return batch
 
     # What a step calls.
-
-    @contextmanager
-    def computing(self) -> Iterator[None]:
-        """Around all the passes of a step or an evaluation: the chosen kernels, and weights that are cast once."""
-        casts = nullcontext() if self.casts is None else self.casts.in_place()
-        with devices.explaining_memory(MEMORY_ADVICE), self.kernels.active(), casts:
-            yield
-
-    def autocast(self) -> AbstractContextManager:
-        """Around a forward pass. A run on a CPU evaluates in fp32, as bf16 could round a short fine-tuning away."""
-        has_fp32_weights = not devices.is_accelerator(self.device) and self.settings.layout.shard == 1
-        if self._measuring and self.trains and has_fp32_weights:
-            return nullcontext()
-        return self.kernels.autocast(self.device)
 
     def set_training(self, training: bool) -> None:
         unchanged = self.model.training == training and self.model_with_loss.training == training
@@ -271,15 +193,11 @@ class Layout:
 
         totals: dict[str, Any] = {}
         self.set_training(False)
-        self._measuring = True
-        try:
-            with self.computing():
-                for batch in self.cut(read, len(rows), rows.indivisible):
-                    with self.autocast():
-                        sums = self.measure_batch(batch.to(self.device))
-                    add(totals, {name: value.cpu().double() for name, value in sums.items()})
-        finally:
-            self._measuring = False
+        with self.execution.passes(evaluating=True):
+            for batch in self.cut(read, len(rows), rows.indivisible):
+                with self.execution.autocast():
+                    sums = self.measure_batch(batch.to(self.device))
+                add(totals, {name: value.cpu().double() for name, value in sums.items()})
         return self.sum_over_ranks(totals)
 
     @contextmanager
@@ -289,13 +207,9 @@ class Layout:
         All ranks enter together. Inside, each may run the model as often as it likes, without waiting for the others.
         """
         self.set_training(False)
-        eager = self.kernels.without_compiler()  # the shapes change with every token
-        self._measuring = True
-        try:
-            with torch.no_grad(), self.computing(), eager.active(), self.autocast(), self.whole_model() as model:
-                yield model
-        finally:
-            self._measuring = False
+        passes = self.execution.passes(evaluating=True, compile=False)  # the shapes change with every token
+        with torch.no_grad(), passes, self.execution.autocast(), self.whole_model() as model:
+            yield model
 
     def whole_model(self) -> AbstractContextManager[Model]:
         return nullcontext(self.model)

@@ -40,7 +40,7 @@ class Stage(nn.Module):
         layout, model = self.layout, self.layout.model
         assert isinstance(model, PipelineModel)
         batch = layout.batches[int(number)]
-        with layout.autocast():
+        with layout.execution.autocast():
             if self.first:
                 carried = model.enter(batch), batch.weights.new_zeros(())
             x, penalty = carried

@@ -41,7 +41,7 @@ class Sharded(Layout):
         """A block at a time is filled and at once cut down to this rank's part, so the whole model never exists."""
         self.mesh = init_device_mesh(self.device.type, self.grid.shape, mesh_dim_names=AXES)
         self.peers = self._along("replica", "shard", "expert") or self.mesh.get_group("replica")
-        self._unsharded = without_weights(self.model, self.kernels.dtype)
+        self._unsharded = without_weights(self.model, self.execution.kernels.dtype)
         stages = self._along("pipeline")
         self._other_stages = stages
         copies = self._along("replica", "expert")
@@ -112,10 +112,12 @@ class Sharded(Layout):
         # A pipeline would gather a layer again for each microbatch, so it keeps its stages whole for the step.
         reshard = False if self.settings.layout.pipeline > 1 else None
         policy = MixedPrecisionPolicy()
-        if self.kernels.dtype != torch.float32:
+        if self.execution.kernels.dtype != torch.float32:
             # Gathered in the compute dtype, a weight needs no cast, which autograd would store and FSDP could not free.
             # Inputs are left as they are, or rotary angles would be rounded.
-            policy = MixedPrecisionPolicy(self.kernels.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+            policy = MixedPrecisionPolicy(
+                self.execution.kernels.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
+            )
         mesh = self.mesh["shard"]
         sharded = fully_shard(unit, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy, ignored_params=whole)
         sharded.set_gradient_divide_factor(1.0)  # each term is already divided by its global count

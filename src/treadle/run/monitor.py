@@ -113,7 +113,7 @@ class Monitor:
             metrics["mfu_median"] = statistics.median(progress.recent_rates) * per_token
         if len(result.sums.terms) > 1:
             metrics |= result.sums.terms
-        if result.loss_scale is not None:
+        if result.loss_scale != 1:
             metrics["loss_scale"] = result.loss_scale
         if not result.finite:
             metrics["skipped"] = True

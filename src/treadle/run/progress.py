@@ -21,7 +21,7 @@ class Progress:
     """Tokens a second of the last steps."""
     bad_steps_in_a_row: int = 0
     loss_scale: dict[str, Any] | None = None
-    """In fp16, the fields of its `LossScale`."""
+    """In fp16, the state of its `LossScale`."""
     first_results: Results | None = None
     """Of the evaluations before step 1."""
     results: Results | None = None

@@ -17,10 +17,8 @@ class StepResult:
     """From the model's `after_step`."""
     watched: dict[str, Any] = field(default_factory=dict)
     """The norms that --watch.every asks for."""
-    loss_scale: float | None = None
-    """In fp16, what the loss was multiplied by for the backward pass."""
-    overflowed: bool = False
-    """The scaled gradients left the range of fp16. The update is skipped, and that is no fault of the run."""
+    loss_scale: float = 1.0
+    """What the loss was multiplied by for the backward pass, in fp16."""
 
     @property
     def loss(self) -> float:
@@ -29,6 +27,11 @@ class StepResult:
     @property
     def finite(self) -> bool:
         return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
+    @property
+    def overflowed(self) -> bool:
+        """The scaled gradients left the range of fp16. The update is skipped, and that is no fault of the run."""
+        return self.loss_scale > 1 and math.isfinite(self.loss) and not self.finite
 
     @property
     def has_targets(self) -> bool:

@@ -1,0 +1,107 @@
+"""How a rank runs the model's passes: in what precision, with which kernels, and with which blocks recomputed."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from treadle.models.base import Model
+from treadle.models.precision import StepCasts, cast_down, matrices
+from treadle.models.shapes import kernel_shapes
+from treadle.ops import device as devices
+from treadle.ops.kernels import choose_kernels
+from treadle.ops.trials import proven
+from treadle.parallel.blocks import wrap_blocks
+from treadle.parallel.microbatch import Microbatching
+from treadle.settings.run import ShapedSettings
+
+MEMORY_ADVICE = (
+    "Lower --micro-rows or --seq-len, or add --recompute all. If the weights themselves are too large, "
+    "use --layout.shard, --optim.offload or an adapter (--adapter.rank)."
+)
+
+
+class Execution:
+    def __init__(self, settings: ShapedSettings, model: Model, device: torch.device, ranks: int, trains: bool) -> None:
+        devices.check_precision(device, settings.precision)
+        self.settings = settings
+        self.model = model
+        self.device = device
+        self.ranks = ranks
+        self.on_accelerator = devices.is_accelerator(device)
+        self.shapes = kernel_shapes(model, settings.seq_len, settings.layout.expert)
+        self.kernels = choose_kernels(
+            device,
+            devices.compute_dtype(device, settings.precision),
+            self.shapes,
+            attention=settings.attention,
+            compile=settings.compile,
+            flops=self._flops_to_compile(),
+        )
+        # A run on a CPU evaluates in fp32, as bf16 could round a short fine-tuning away. FSDP gathers no fp32 weights.
+        self._evaluates_in_fp32 = trains and not self.on_accelerator and settings.layout.shard == 1
+        self._evaluating = False
+        self._casts: StepCasts | None = None
+
+    def _flops_to_compile(self) -> float:
+        settings = self.settings
+        if settings.layout.schedule != "1f1b":  # the other schedules cannot run compiled blocks
+            return 0.0
+        tokens = (settings.steps or 0) * settings.batch_rows * settings.seq_len
+        return 3 * self.model.flops(settings.seq_len).nominal * tokens / self.ranks
+
+    def prove_kernels(self) -> None:
+        """All ranks call this together, before the model takes the memory."""
+        if self.on_accelerator:
+            self.kernels = proven(self.kernels, self.shapes, self.device, all_ranks=self.ranks > 1)
+
+    def cast_down(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Hold the matrices among these in the compute dtype. A CPU keeps them in fp32, in which it evaluates."""
+        if self.on_accelerator:
+            cast_down(set(parameters) & set(matrices(self.model)), self.kernels.dtype)
+
+    def prepare(self, micro: Microbatching) -> None:
+        """Once the model has its memory."""
+        layout = self.settings.layout
+        # FSDP casts as it gathers, and a schedule that splits the backward pass must see the weights themselves.
+        may_cast = layout.shard == 1 and layout.schedule == "1f1b"
+        if self.on_accelerator and may_cast and self.kernels.dtype != torch.float32:
+            self._casts = StepCasts(self.model, self.kernels.dtype)
+        self._forwards = [block.forward for block in self.model.blocks()]
+        self.wrap_blocks(micro)
+
+    def wrap_blocks(self, micro: Microbatching) -> None:
+        spread = self.settings.layout.expert > 1
+        wrap_blocks(self.model.blocks(), self._forwards, micro, compile=self.kernels.compile, spread=spread)
+
+    @contextmanager
+    def passes(self, *, evaluating: bool = False, compile: bool = True) -> Iterator[None]:
+        """Around all the passes of a step or an evaluation: the chosen kernels, and weights that are cast once."""
+        kernels = self.kernels if compile else self.kernels.without_compiler()
+        casts = nullcontext() if self._casts is None else self._casts.in_place()
+        before = self._evaluating
+        self._evaluating = evaluating
+        try:
+            with self.explaining_memory(), kernels.active(), casts:
+                yield
+        finally:
+            self._evaluating = before
+
+    def autocast(self) -> AbstractContextManager:
+        """Around a forward pass."""
+        if self._evaluating and self._evaluates_in_fp32:
+            return nullcontext()
+        return self.kernels.autocast(self.device)
+
+    def explaining_memory(self) -> AbstractContextManager[None]:
+        return devices.explaining_memory(MEMORY_ADVICE)
+
+    def describe(self) -> str:
+        return self.kernels.describe(self.shapes)
+
+    def record(self, micro: Microbatching) -> dict[str, Any]:
+        """For record.json."""
+        recomputed = round(micro.recomputed_share * len(self.model.blocks()))
+        return self.kernels.record(self.shapes) | {"micro_rows": micro.rows, "recomputed_blocks": recomputed}
