@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import tomllib
 
 import pytest
 
@@ -47,6 +48,21 @@ def test_an_interrupted_sweep_stops_and_names_the_runs_that_failed(words, monkey
     result = attempt("sweep", *words[1:], "--vary", "tokenizer=./missing,bytes,bpe:300")
     assert result.status == 128 + signal.SIGTERM
     assert "1 of 3 runs failed" in result.err and "Run 3 of 3" not in result.err
+
+
+def test_a_repeat_takes_neither_the_checkpoints_nor_the_repository_nor_the_trust_of_its_run(
+    words, tmp_path, monkeypatch
+):
+    pushed = []
+    monkeypatch.setattr("treadle.loop.push", lambda folder, repository: pushed.append(folder.parent.name))
+    flags = ["--checkpoints", tmp_path / "elsewhere", "--push-to", "zoe/loom", "--trust-remote-code"]
+    run(*words, *flags, "--stop-after", 2)
+    moved = words[-1].rename(tmp_path / "moved")
+    assert "Resuming" not in run("train", moved / "config.toml", "--out", tmp_path / "repeat").err
+    repeat = tomllib.loads((tmp_path / "repeat/config.toml").read_text())
+    assert not {"checkpoints", "push_to"} & repeat.keys() and not repeat["trust_remote_code"]
+    assert "Resuming after step 2" in run("train", moved / "config.toml").err
+    assert pushed == ["run", "moved"]
 
 
 def hang_up(handler, words):

@@ -1,6 +1,7 @@
 """A setting that a run would record and not follow is refused, and so is a value that could only break it."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -49,6 +50,15 @@ def in_scratch(tmp_path, monkeypatch):
 def test_fault_35_a_flag_that_no_part_of_the_run_reads_is_refused(name, flags, data):
     message = refused("plan", *tiny_runs.words(name, data), *flags.split())
     assert f"{flags.split()[0]} would have no effect" in message
+
+
+def test_a_rate_that_a_recipe_worked_out_does_not_block_a_repeat(data):
+    tied = ["--model.tie-word-embeddings", "--model.no-head-bias"]
+    run("train", *tiny_runs.words("dense", data, steps=1), *tied, "--out", "run")
+    config = Path("run/config.toml")
+    config.write_text(config.read_text().replace('head_lr = "none"', "head_lr = 0.1"))
+    assert "head_lr = 0.1" in config.read_text()
+    run("train", config, "--out", "repeat")
 
 
 def test_under_lora_the_logged_rate_is_the_adapters(data):

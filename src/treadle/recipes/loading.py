@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import SettingsError
 from treadle.recipes.own_file import defaults_of, load_recipe_file
 from treadle.recipes.registry import RECIPES, preset
-from treadle.run.config_file import read_code_keys, read_config
+from treadle.run.config_file import CONFIG, is_written_by_treadle, read_code_keys, read_config
+from treadle.run.record import RECORD
 from treadle.settings.override import override
 from treadle.settings.recipe_file import PYTHON_JOB, RECIPE_FILE, TRUSTED_FILE
 from treadle.settings.run import Settings
@@ -22,6 +24,7 @@ def load_settings(recipe: str | Path | Settings, changes: Mapping[str, Any] | No
         settings = _from_object(recipe)
     elif Path(recipe).suffix.lower() in (".toml", ".json"):
         settings = _from_file(Path(recipe), trusted=changes.get("trust_remote_code") is True)
+        settings = _tied_to_its_run(settings, Path(recipe))
     elif _is_code(recipe):
         settings = load_recipe_file(Path(recipe))
     else:
@@ -41,7 +44,17 @@ def _from_object(settings: Settings) -> Settings:
     for key, value in flatten(settings).items():
         if key in settings.given or key not in before or value != before[key]:
             chosen[key] = value
-    return override(defaults, chosen)
+    return replace(override(defaults, chosen), from_run=settings.from_run)
+
+
+def _tied_to_its_run(settings: Settings, path: Path) -> Settings:
+    """A run's config.toml goes on in its own folder, wherever that now lies. With another --out it is a repeat."""
+    if not is_written_by_treadle(path):
+        return settings
+    is_in_run = path.name == CONFIG and (path.parent / RECORD).is_file()
+    if is_in_run and settings.run_folder.resolve() != path.parent.resolve():
+        settings = override(settings, {"out": path.parent})
+    return replace(settings, from_run=settings.given)
 
 
 def _from_file(path: Path, trusted: bool) -> Settings:

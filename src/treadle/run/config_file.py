@@ -40,12 +40,20 @@ def code_keys(settings: Settings, program: str | None) -> dict[str, str]:
     return keys
 
 
-def _read(path: Path) -> dict[str, Any]:
+def is_written_by_treadle(path: Path) -> bool:
+    return "format_version" in _parse(path)
+
+
+def _parse(path: Path) -> dict[str, Any]:
     try:
         stored = read_json(path) if path.suffix.lower() == ".json" else tomllib.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"{path}: not valid TOML: {error}. Mend that line.") from error
-    values = {key.lower(): value for key, value in stored.items()}
+    return {key.lower(): value for key, value in stored.items()}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    values = _parse(path)
     check_format(values, SETTINGS_VERSION, path)
     version = values.pop("format_version", SETTINGS_VERSION)
     # What the upgrade adds comes first, so a value in one of the file's own tables replaces it.

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
 
 from treadle import collectives
@@ -15,13 +14,12 @@ from treadle.job import Job
 from treadle.redaction import values_without_secrets, without_secrets
 from treadle.run.config_file import CONFIG, code_keys, to_toml
 from treadle.run.own_code import with_code_fingerprint
-from treadle.run.progress import Progress
 from treadle.run.provenance import make_record
 from treadle.run.record import BY_CONTENT, RECORD, by_content, definition, differences, read_record
-from treadle.run.summary import SUMMARY, make_summary
+from treadle.run.summary import SUMMARY
 from treadle.settings.migration import SETTINGS_VERSION
 from treadle.settings.recipe_file import recipe_file_of
-from treadle.storage.files import PARTIAL, read_json, write_json, write_text
+from treadle.storage.files import PARTIAL, read_json, write_text
 from treadle.storage.remote import Folder, locate_folder, names_in, put_json
 
 OWNER = "run.json"
@@ -165,12 +163,6 @@ class RunFolder:
             return set(settings.given)
         from_run = {key for key in settings.given if settings.defines_run(key) or key in settings.KEPT_ON_RESUME}
         return set(read_record(self.path / RECORD).get("given", ())) | (settings.given - from_run)
-
-    def write_summary(self, status: str, progress: Progress, device: torch.device) -> dict[str, Any]:
-        summary = make_summary(self.job, status, progress, device)
-        if collectives.rank() == 0:
-            write_json(self.path / SUMMARY, summary)
-        return summary
 
 
 def _has_checkpoints(folder: Folder) -> bool:

@@ -18,7 +18,7 @@ SUMMARY = "summary.json"
 
 
 def make_summary(
-    job: Job, status: str, progress: Progress, device: torch.device, shipped: Candidate | None = None
+    job: Job, status: str, progress: Progress, device: torch.device, shipped: Candidate | None
 ) -> dict[str, Any]:
     """Every rank calls this."""
     model, results = None, None
