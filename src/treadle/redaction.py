@@ -4,6 +4,8 @@ import re
 from typing import Any
 
 BLANK = "***"
+URL_START = re.compile(r"[a-z][a-z0-9+]+:/", re.IGNORECASE)
+"""With one slash, which is what `Path` leaves of two."""
 
 _URL = re.compile(r"(?P<scheme>\b[a-z][a-z0-9+]{0,31}://)(?P<rest>[^\s\"<>]+)", re.IGNORECASE)
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}\b")

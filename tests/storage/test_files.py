@@ -1,41 +1,10 @@
-"""Outputs are written whole or not at all, and never over something of the user's."""
+"""Outputs are written whole or not at all."""
 
 import os
 
 import pytest
 
-from treadle.errors import InputError
-from treadle.storage.files import check_destination, holds_only, read_text, replacing
-
-
-def check(path):
-    check_destination(path, "earlier shards", lambda folder: holds_only(folder, "*.bin", "labels.json"))
-
-
-def test_a_destination_may_be_absent_empty_or_an_earlier_output(tmp_path):
-    def never(path):
-        return False
-
-    check_destination(tmp_path / "absent", "anything", never)
-    check_destination(tmp_path, "anything", never)
-    (tmp_path / "a.bin").touch()
-    (tmp_path / "labels.json").touch()
-    check(tmp_path)
-    assert sorted(os.listdir(tmp_path)) == ["a.bin", "labels.json"]
-
-
-@pytest.mark.parametrize("name", ["notes.txt", ".git", "a.BIN"])
-def test_a_destination_with_anything_else_is_refused(name, tmp_path):
-    (tmp_path / "a.bin").touch()
-    (tmp_path / name).touch()
-    with pytest.raises(InputError, match=r"holds more than earlier shards\. Give another --out"):
-        check(tmp_path)
-
-
-def test_a_file_is_refused_where_a_folder_is_written(tmp_path):
-    (tmp_path / "a.bin").touch()
-    with pytest.raises(InputError, match=r"a\.bin exists"):
-        check(tmp_path / "a.bin")
+from treadle.storage.files import read_text, replacing
 
 
 def test_a_folder_is_replaced_whole_or_not_at_all(tmp_path):

@@ -12,9 +12,11 @@ from treadle.data.chat.template_defaults import with_template_defaults
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import SettingsError
 from treadle.models.base import Model
+from treadle.models.own_files import written_by_release
 from treadle.models.weights import LazyStateDict
 from treadle.settings.values import changed, checked, flag
-from treadle.storage.files import check_format, read_json, replacing, write_json
+from treadle.storage.files import check_format, read_json, write_json
+from treadle.storage.outputs import writing_folder
 
 Config = TypeVar("Config")
 
@@ -108,11 +110,14 @@ def describe_model(folder: Path, files: ModelFiles) -> None:
 
 
 def write_model(folder: Path, files: ModelFiles) -> None:
-    """Write a model folder, whole or not at all."""
-    with replacing(folder) as scratch:
-        scratch.mkdir()
-        files.model.write(scratch, files.weights)
-        _write_extras(scratch, files)
+    """Write a model folder, whole or not at all. Files of the user's in it are kept, if need be under another name."""
+    with writing_folder(folder, written_by_release, set_aside=True) as scratch:
+        fill_model_folder(scratch, files)
+
+
+def fill_model_folder(empty_folder: Path, files: ModelFiles) -> None:
+    files.model.write(empty_folder, files.weights)
+    _write_extras(empty_folder, files)
 
 
 def _write_extras(folder: Path, files: ModelFiles) -> None:

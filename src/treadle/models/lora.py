@@ -19,6 +19,7 @@ from treadle.errors import InputError, SettingsError, suggestion
 from treadle.models import token_rows
 from treadle.models.base import Model
 from treadle.models.folder import LoadOptions, ModelFiles, OpenModel
+from treadle.models.identity import model_digest
 from treadle.models.low_rank import attach_lora, is_transposed
 from treadle.models.parameters import Linear, Role, specs
 from treadle.models.peft_config import check_plain_lora
@@ -35,6 +36,7 @@ from treadle.models.weights import (
 from treadle.ops.loss import Head
 from treadle.storage.files import check_format, read_json, write_json
 from treadle.storage.hub import locate
+from treadle.storage.local_paths import where_it_is_now
 
 FORMAT_VERSION = 1
 CONFIG_FILE = "adapter_config.json"
@@ -73,6 +75,9 @@ class Adapter:
     head_layer: str = ""
     """The layer whose matrix is the head, if any tokens' rows are trained."""
     base_fingerprint: str = ""
+    """Of one matrix. It is all that 0.1 recorded."""
+    base_digest: str = ""
+    """Of all the base's weights and its configuration."""
     modules: Mapping[str, list[str]] = field(default_factory=dict)
     """From a module's name in PEFT to the names of the adapted layers. GPT-2 has one where the decoder has three."""
 
@@ -140,6 +145,7 @@ class Adapted(Model):
         base_record = {
             "format_version": FORMAT_VERSION,
             "fingerprint": adapter.base_fingerprint,
+            "content": adapter.base_digest,
             "changes": adapter.base_changes,
         }
         write_json(folder / BASE_FILE, base_record)
@@ -168,6 +174,7 @@ def adapt(base: ModelFiles, adapter: Adapter, targets: Sequence[str] = ()) -> Ad
     modules = _choose_modules(model, targets, is_gpt2)
     fingerprint = _base_fingerprint(base.weights, modules)
     adapter = replace(adapter, base=copy.deepcopy(model), base_fingerprint=fingerprint, modules=modules)
+    adapter = replace(adapter, base_digest=model_digest(base.path))
     adapter = replace(adapter, base_tokenizer=base.tokenizer, is_gpt2=is_gpt2)
     if adapter.tokens:
         adapter = replace(adapter, head_layer=vocabulary_layers(model)[-1])
@@ -195,6 +202,8 @@ def open_folder(
         check_format(base_record, FORMAT_VERSION, folder / BASE_FILE)
     check_plain_lora(config, folder / CONFIG_FILE)
     base_name = config["base_model_name_or_path"]
+    if "fingerprint" in base_record:
+        base_name = where_it_is_now(base_name, folder)
     rank = config["r"]
     alpha = config.get("lora_alpha", 8)
     if config.get("use_rslora"):
@@ -212,9 +221,10 @@ def open_folder(
     targets = _modules_in(peft_weights) or config["target_modules"]
     tokens = _tokens_in(config, base.model, _is_gpt2(base), folder / CONFIG_FILE)
     model = adapt(base, Adapter(rank, alpha, base_name, changes, tokens, bool(config.get("use_rslora"))), targets)
-    if "fingerprint" in base_record and base_record["fingerprint"] != model.adapter.base_fingerprint:
+    found = {"fingerprint": model.adapter.base_fingerprint, "content": model.adapter.base_digest}
+    if any(base_record.get(key, value) != value for key, value in found.items()):
         raise InputError(
-            f"{base_name} has other weights than when the adapter in {folder} was trained on it. "
+            f"{base_name} has other weights or settings than when the adapter in {folder} was trained on it. "
             f"Restore them, or name their new place in {CONFIG_FILE}."
         )
     if options.weights_follow:

@@ -219,6 +219,7 @@ class Checkpoints:
                 delete(checkpoint / MANIFEST)
                 delete(checkpoint)
             else:
+                _rescue_added_files(Path(checkpoint))
                 hidden_name = f".old-{checkpoint.name}{PARTIAL}"
                 rename(checkpoint, hidden_name)
                 delete(self.folder / hidden_name)
@@ -229,6 +230,22 @@ class Checkpoints:
                 f"Could not delete {self.path(left[0])}, so old checkpoints are piling up ({len(left)} so far). "
                 "Grant the right to delete there, or remove them yourself."
             )
+
+
+def _rescue_added_files(checkpoint: Path) -> None:
+    """Move what the user has put into a checkpoint out of it, before it is deleted."""
+    try:
+        own = {MANIFEST, *json.loads(_manifest_bytes(checkpoint))["files"]}
+    except (KeyError, TypeError, ValueError):
+        return
+    names = [file.relative_to(checkpoint) for file in checkpoint.rglob("*") if not file.is_dir() or file.is_symlink()]
+    added = [name for name in names if name.as_posix() not in own and not name.name.startswith(".nfs")]
+    kept = checkpoint.with_name(f"kept-from-{checkpoint.name}")
+    for name in added:
+        (kept / name).parent.mkdir(parents=True, exist_ok=True)
+        (checkpoint / name).rename(kept / name)
+    if added:
+        notice(f"{checkpoint} is deleted. The files that were added to it are now in {kept}.")
 
 
 def damage(checkpoint: Folder, share: slice = slice(None)) -> str | None:

@@ -6,16 +6,17 @@ from pathlib import Path
 
 import torch
 
-from treadle.models.folder import DEFAULTS_FILE, ModelFiles, write_model
+from treadle.models.folder import DEFAULTS_FILE, ModelFiles, fill_model_folder
+from treadle.models.own_files import written_by_release
 from treadle.models.weights import in_dtype
 from treadle.storage.cache import digest
-from treadle.storage.files import check_destination, read_json
-
-_EXPORTED_SUFFIXES = (".json", ".safetensors", ".jinja", "")
+from treadle.storage.files import read_json
+from treadle.storage.local_paths import remove_local_paths
+from treadle.storage.outputs import check_folder, writing_folder
 
 
 def check_export(source: str | Path, out: Path) -> None:
-    check_destination(out, f"an earlier export of {source}", partial(_is_export_of, source))
+    check_folder(out, f"an earlier export of {source}", partial(_is_export_of, source))
 
 
 def write_export(
@@ -31,7 +32,11 @@ def write_export(
         parameters = {name: weights[name] for name, _ in model.named_parameters() if name in weights}
         weights = weights | in_dtype(parameters, getattr(torch, dtype))
     defaults = {**files.inference_defaults, "export_of": _origin(source)}
-    write_model(out, replace(files, model=model, weights=weights, inference_defaults=defaults))
+    with writing_folder(out, written_by_release) as scratch:
+        fill_model_folder(scratch, replace(files, model=model, weights=weights, inference_defaults=defaults))
+        needs_its_base = not bundle and not (scratch / "config.json").exists()  # and finds it by its path
+        if not needs_its_base:
+            remove_local_paths(scratch)
 
 
 def _origin(source: str | Path) -> str:
@@ -39,10 +44,6 @@ def _origin(source: str | Path) -> str:
 
 
 def _is_export_of(source: str | Path, folder: Path) -> bool:
-    """And nothing has been added to it since, such as a model card or a repository."""
     if not (folder / DEFAULTS_FILE).exists():
         return False
-    for path in folder.rglob("*"):
-        if path.name.startswith(".") or path.suffix not in _EXPORTED_SUFFIXES:
-            return False
     return read_json(folder / DEFAULTS_FILE).get("export_of") == _origin(source)

@@ -8,6 +8,7 @@ SETTINGS_VERSION = 2
 
 ADDED: dict[int, dict[str, dict[str, Any]]] = {
     2: {
+        "*": {"holdout_by": "position"},
         "moe": {"lr_defaults": "large-model"},
         "moe-laptop": {"lr_defaults": "small-model"},
         "encoder": {"lr_defaults": "large-model", "default_tokenizer": "modernbert", "reference_steps": 50_000},

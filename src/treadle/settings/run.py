@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, ClassVar, Literal, cast
 
 from treadle.errors import SettingsError
+from treadle.redaction import URL_START
 from treadle.settings.layout import LayoutSettings
 from treadle.settings.mixture import MixtureSettings
 from treadle.settings.optim import OptimSettings, ScheduleSettings
@@ -66,6 +67,8 @@ class Settings:
     """Count malformed records and go on, instead of refusing the file."""
     holdout: Proportion = 0.05
     """The share held out when there is no --eval-data; 0 turns evaluation off."""
+    holdout_by: Literal["content", "position"] = "content"
+    """By content, no copy of a held-out record is trained on. Runs of 0.1 split by position, and keep their copies."""
     eval_rows: Size | None = None
     """Evaluate at most this many rows of each set, always the same ones."""
     mixture: MixtureSettings = field(default_factory=MixtureSettings)
@@ -188,6 +191,11 @@ class Settings:
 
     @property
     def run_folder(self) -> Path:
+        if self.out and URL_START.match(self.out):
+            raise SettingsError(
+                f"--out {self.out} is a URL, and a run folder lies on a disk. "
+                "Give a local folder, and keep the checkpoints in the bucket with --checkpoints URL."
+            )
         return Path(self.out or f"runs/{self.recipe or 'run'}")
 
     @property

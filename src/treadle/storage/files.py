@@ -1,18 +1,13 @@
-"""Writing local files and folders safely, and reading small files with clear errors.
+"""Writing local files and folders whole or not at all, and reading small files with clear errors.
 
-A command that writes an output for the user takes two steps:
-
-    check_destination(out, "earlier prepared data", is_prepared)  # before the work: destroy nothing of the user's
-    with replacing(out) as scratch:  # a crash leaves no half-written output
-        ...
+What a command writes for the user goes through `outputs` instead.
 """
 
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -32,30 +27,6 @@ def remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
-
-
-def check_destination(path: Path, what: str, is_own: Callable[[Path], bool]) -> None:
-    """Refuse `path` unless it is absent, an empty folder, or only what this command wrote before.
-
-    `is_own(path)` tells the last case, and may be given a file or a folder. `what` names that earlier output in the
-    message, as in "earlier prepared data".
-    """
-    if not path.exists():
-        return
-    if path.is_dir() and not os.listdir(path):
-        return
-    if not is_own(path):
-        raise InputError(f"{path} exists and holds more than {what}. Give another --out.")
-
-
-def holds_only(folder: Path, *patterns: str) -> bool:
-    """Whether this is a folder, and each name in it matches one of the patterns, such as "*.bin"."""
-    if not folder.is_dir():
-        return False
-    others = set(os.listdir(folder))
-    for pattern in patterns:
-        others -= {name for name in others if fnmatchcase(name, pattern)}
-    return not others
 
 
 @contextmanager

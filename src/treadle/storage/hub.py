@@ -2,11 +2,17 @@
 
 import functools
 import re
+import shutil
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from treadle.errors import InputError, TreadleError
 from treadle.storage.files import read_json
+from treadle.storage.local_paths import remove_local_paths
+from treadle.storage.outputs import written_files
 
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _DESCRIPTION = ["*.json", "*.jinja", "vocab.txt", "merges.txt", "*.py"]  # code runs only with --trust-remote-code
@@ -68,15 +74,31 @@ def push(folder: Path, repository: str) -> None:
         name = hub.create_repo(repository, private=True, exist_ok=True).repo_id
         if name.casefold() == _built_on(folder).casefold():
             raise InputError(f"{name} is the model that this one is built on, and would be lost. Push to another name.")
-        hub.upload_folder(
-            repo_id=name, folder_path=folder, commit_message="Upload with treadle", delete_patterns=_REPLACED
-        )
+        with _copy_to_push(folder) as copy:
+            hub.upload_folder(
+                repo_id=name, folder_path=copy, commit_message="Upload with treadle", delete_patterns=_REPLACED
+            )
     except InputError:
         raise
     except Exception as error:
         raise TreadleError(
             f"Could not push to {repository} ({_first_line(error)}). Check the name and run: hf auth login"
         ) from error
+
+
+@contextmanager
+def _copy_to_push(folder: Path) -> Iterator[Path]:
+    """The model and nothing else: no file that the user has added, and no path of this machine."""
+    with tempfile.TemporaryDirectory(prefix=".push-", dir=folder.parent) as scratch:
+        for name in written_files(folder, lambda unlisted: unlisted.glob("[!.]*")):
+            target = Path(scratch, name)
+            target.parent.mkdir(exist_ok=True)
+            try:
+                target.hardlink_to(folder / name)
+            except OSError:  # some file systems have no links
+                shutil.copyfile(folder / name, target)
+        remove_local_paths(Path(scratch))  # it replaces a file, so the original behind a link stays as it is
+        yield Path(scratch)
 
 
 def _built_on(folder: Path) -> str:

@@ -17,13 +17,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from treadle.errors import InputError, notice
+from treadle.redaction import URL_START
 from treadle.storage.files import PARTIAL, check_format, read_json, remove, replacing, write_json
 from treadle.storage.fingerprints import file_digest
 
 FORMAT_VERSION = 1
 WRITTEN_LIST = ".treadle-files.json"
-_URL = re.compile(r"[a-z][a-z0-9+]+:/", re.IGNORECASE)
-"""With one slash, which is what `Path` leaves of two."""
 _ENTRY_POINTS = ("config.json", "adapter_config.json", "writer.json", "prepared.json")
 """Nothing opens a folder that lacks its entry point, so that is the first file to go and the last to come."""
 
@@ -31,11 +30,13 @@ Recognise = Callable[[Path], Iterable[Path]]
 """Finds the files of an output from before folders kept a list."""
 
 
-def local_output(name: str | Path, flag: str = "--out", advice: str = "Give a local path, and upload it.") -> Path:
+def local_output(name: str | Path) -> Path:
     name = str(name).removeprefix("file://")
-    if _URL.match(name):
+    if URL_START.match(name):
         shown = re.sub(":/+", "://", name, count=1)
-        raise InputError(f"{flag} {shown} is a URL, and this output is written to a disk. {advice}")
+        raise InputError(
+            f"--out {shown} is a URL, and this output is written to a disk. Give a local path, then upload it."
+        )
     return Path(name).expanduser()
 
 

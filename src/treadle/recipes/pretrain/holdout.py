@@ -26,13 +26,13 @@ class TextHoldout(HoldoutRule[Text]):
         return [*part[:-1], rest], [end]
 
     def choose(self, name: str, part: Text, share: float) -> Text:
-        """If the end occurs so often that its copies are most of the text, a shorter end is held out."""
+        """If much of the end occurs again, a shorter end is held out, so that with its copies it is about `share`."""
         last = cut_to([span for span in part if len(span)][-1])
         _, end = self.cut(name, [last], share)
         if len(last) * share > windows.MAX_HELD_OUT:  # the end is a tiny share, and a pass over the text is slow
             return end
         lost = len(last) - len(HeldOutText(end).removed_from(last))
-        if lost > max(len(last) / 2, 2 * self.size(end)):
+        if lost > 1.5 * self.size(end):
             _, end = self.cut(name, [last], share * self.size(end) / lost)
         return end
 
