@@ -18,7 +18,8 @@ import numpy as np
 import pyarrow
 import tyro
 
-from treadle.data.read.kinds import NAMES, NEEDS
+from treadle.data.read.kinds import NEEDS
+from treadle.data.read.names import INNER_NAMES, MESSAGE_NAMES, NAMES
 from treadle.data.read.records import ReadOptions, read_records
 from treadle.data.tokens.token_files import is_token_file, open_token_file, write_bin, write_hdf5
 from treadle.errors import InputError
@@ -26,13 +27,16 @@ from treadle.errors import InputError
 INPUTS = Path(__file__).resolve().parents[1] / "tests" / "inputs"
 SPLINTERS = [*b'" , ; { } [ ] : \\ > null NaN 1e999 \\ud800 \xff \x00 \xef\xbb\xbf'.split(), b"\n", b"\r", b"\t"]
 VALUES = [None, True, 0, -1, 1.5, float("nan"), 10**30, "", " ", "[", "{}", "user", [], [[]], [1], [None], [{}], {}]
-KEYS = [*(name for names in NAMES.values() for name in names), "role", "content", "type", "function", "data", "qas"]
+KEYS = ["data", "qas", "train"]
+for table in (NAMES, MESSAGE_NAMES, INNER_NAMES):
+    KEYS += [names[0] for names in table.values()]
 
 
 def samples(folder: Path) -> dict[str, bytes]:
     write_bin(folder / "tokens.bin", np.arange(300))
     write_hdf5(folder / "tokens.h5", [np.arange(300)], "bytes", 0)
-    paths = [*sorted(INPUTS.glob("*_*")), folder / "tokens.bin", folder / "tokens.h5"]
+    files = [path for path in sorted(INPUTS.rglob("*_*.*")) if path.is_file()]
+    paths = [*files, *INPUTS.glob("*/*.arrow"), folder / "tokens.bin", folder / "tokens.h5"]
     questions = [{"question": "Who?", "answers": [{"text": "Ann"}]}]
     return {path.name: path.read_bytes() for path in paths} | {
         "proteins.fasta": b">one\nMKVLA\nGG\n>two\nmkv*\n",

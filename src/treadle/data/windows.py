@@ -65,17 +65,20 @@ class Windows(Rows):
         tokens = self.span.tokens
         ids = np.zeros((len(indices), self.seq_len + 1), dtype=np.int64)  # [B, T + 1]
         begins_document = np.zeros(ids.shape, dtype=bool)
+        is_target = np.ones(ids.shape, dtype=bool)
         lengths = np.empty((len(indices), 1), dtype=np.int64)
         for row, index in enumerate(indices.tolist()):
             start, stop = self.bounds(index)
             ids[row, : stop - start] = tokens.ids[start:stop]
             lengths[row] = stop - start
+            if "trained" in tokens.columns:
+                is_target[row, : stop - start] = tokens.columns["trained"][start:stop]
             if self.isolate:
                 begins_document[row, tokens.ends_within(start, stop - 1) - start] = True
 
         slots = np.arange(self.seq_len)
         real = slots < lengths
-        trained = slots < lengths - 1
+        trained = (slots < lengths - 1) & is_target[:, 1:]
         if not self.self_contained:
             trained &= ~begins_document[:, 1:]
         begins_document = begins_document[:, :-1]

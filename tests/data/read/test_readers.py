@@ -10,20 +10,24 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
+from treadle.analysis.records import kinds_to_read
 from treadle.data.read import formats
 from treadle.data.read.records import ReadOptions, Tally, detect_kind, is_fasta, read_records
+from treadle.data.read.sources import find_sources
 from treadle.errors import InputError
 
 from support import TESTS
 
 INPUTS = TESTS / "inputs"
 CASES = json.loads((INPUTS / "cases.json").read_text())
-SOUND_TEXT_CASES = [case for case in CASES if "records" in case and not case["file"].endswith((".parquet", ".gz"))]
+TEXT_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".txt")
+SOUND_TEXT_CASES = [case for case in CASES if "records" in case and case["file"].endswith(TEXT_SUFFIXES)]
 USER, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 
 
 def options_of(case):
-    return ReadOptions((case["kind"],), tuple(f"{field}={name}" for field, name in case.get("columns", {}).items()))
+    columns = tuple(f"{field}={name}" for field, name in case.get("columns", {}).items())
+    return ReadOptions(kinds_to_read(case["kind"]), columns)
 
 
 def read(path, *kinds, **options):
@@ -52,20 +56,24 @@ def save(tmp_path):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["file"])
 def test_every_case_holds(case, capsys):
     path, tally = str(INPUTS / case["file"]), Tally()
+    files = find_sources([path])[0].files
     if refusal := case.get("refusal"):
         with pytest.raises(InputError) as caught:
-            list(read_records([path], options_of(case)))
+            list(read_records(files, options_of(case)))
         message = str(caught.value)
         assert path in message
         assert "line" not in refusal or f"line {refusal['line']}:" in message
         for words in refusal["must_name"]:
             assert re.search("|".join([words] if isinstance(words, str) else words), message.replace(path, ""), re.I)
         return
-    assert [record.fields for record in read_records([path], options_of(case), tally)] == case["records"]
+    assert [record.fields for record in read_records(files, options_of(case), tally)] == case["records"]
+    tally.report()
     skipped, told = case.get("skipped_lines", []), capsys.readouterr().err
     assert (tally.read, tally.skipped.total()) == (len(case["records"]), len(skipped))
-    assert (f"Skipped {len(skipped)} record" in told and f"line {skipped[0]})" in told) if skipped else not told
-    assert detect_kind(path, ReadOptions(columns=options_of(case).columns)) == case["kind"]
+    assert ("Skipped" in told) == bool(skipped)
+    if skipped:
+        assert f"Skipped {len(skipped)} record" in told and f"line {skipped[0]})" in told
+    assert detect_kind(files[0], ReadOptions(columns=options_of(case).columns)) == case["kind"]
 
 
 SAVINGS = {
@@ -156,7 +164,7 @@ def calling(arguments):
         ("a.txt", b"\x7fELF\x02\x01\x00\x00", "binary"),
         ("a.txt", "words".encode("utf-16-le"), "--encoding utf-16-le"),
         ("a.txt", b"one\ntwo\ncaf\xe9\n", "line 3: .*UTF-8.*--encoding"),
-        ("a.csv", b"PK\x03\x04...", "save it as CSV"),
+        ("a.csv", b"PK\x03\x04\x14\0\0\0", "zip file.*save it as CSV"),
         ("a.txt.gz", gzip.compress(b"some words " * 50, mtime=0)[:-9], "cut off"),
         ("a.txt.zst", zstd(b"some words " * 50)[:-3], "cut off"),
         ("a.txt.xz", lzma.compress(b"some words " * 50, preset=0)[:-9], "cut off"),

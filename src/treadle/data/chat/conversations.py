@@ -14,8 +14,9 @@ import numpy as np
 from treadle.data.chat.targets import examples_of, messages_of, tokenize
 from treadle.data.chat.templates import Template
 from treadle.data.documents import Extents
-from treadle.data.read.records import Kind, ReadOptions, Record, Tally, read_records
+from treadle.data.read.records import Kind, ReadOptions, Record
 from treadle.data.read.sources import Source
+from treadle.data.read.tally import Tally
 from treadle.data.tokens.store import cached_store, writing_store
 from treadle.errors import InputError
 from treadle.storage.cache import digest
@@ -81,6 +82,9 @@ class ChatExamples:
 
 
 def open_conversations(source: Source, template: Template, options: ReadOptions) -> ChatExamples:
+    options = options.for_source(source)
+    if options.special_ids:
+        template = template.reading_specials()
     store = cached_store(
         source.files,
         template.tokenizer,
@@ -90,7 +94,7 @@ def open_conversations(source: Source, template: Template, options: ReadOptions)
     )
     columns = {name: store.columns[name] for name in _COLUMNS}
     prefixes = store.columns["prefixes"].reshape(-1, 2)
-    return ChatExamples(store.documents(), columns, prefixes, source.files, store.notes["skipped"])
+    return ChatExamples(store.documents(), columns, prefixes, source.files, store.tally.skipped)
 
 
 def count_dropped(parts: Iterable[ChatExamples], limit: int) -> tuple[dict[str, int], str]:
@@ -115,11 +119,10 @@ def count_dropped(parts: Iterable[ChatExamples], limit: int) -> tuple[dict[str, 
 
 
 def _write(folder: Path, files: Sequence[str], template: Template, options: ReadOptions) -> None:
-    tally = Tally()
-    records = _with_distinct_ids(read_records(files, options, tally), options, tally)
     last_number = -1
     prefixes: list[int] = []
     with writing_store(folder, files, template.tokenizer) as writer:
+        records = _with_distinct_ids(writer.records(options), options, writer.tally)
         for number, record, ids, trained in _tokenized(records, template):
             example_hash = hashlib.sha256(ids.astype("<u4").tobytes() + trained.tobytes()).hexdigest()
             if number != last_number:  # a record may give several examples
@@ -139,7 +142,6 @@ def _write(folder: Path, files: Sequence[str], template: Template, options: Read
             )
         if not writer.token_count:
             raise InputError(f"{template.name} gives no text for {files[0]}. Give another with --template FILE.")
-        writer.notes["skipped"] = tally.skipped
 
 
 def _tokenized(records: Iterable[Record], template: Template) -> Iterator[tuple[int, Record, np.ndarray, np.ndarray]]:
@@ -181,7 +183,7 @@ def _with_distinct_ids(records: Iterable[Record], options: ReadOptions, tally: T
             first_places[record.id] = record.place
             yield record
         elif options.skip_bad_records:
-            tally.skip("a repeated id", record.place)
+            tally.skip("a repeated id", tally.files.index(record.path), record.line)
         else:
             raise InputError(
                 f"{record.place}: the id {record.id!r} is repeated from {first_places[record.id]}. Give each record "

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from treadle.data.chat.templates import Message, Template
+from treadle.data.read.dialogues import pair_as_messages
+from treadle.data.read.messages import MessageWithFurtherKeys
 from treadle.data.read.records import Record
 from treadle.errors import InputError
-
-_UNDERSTOOD = {"role", "from", "content", "value", "weight", "tool_calls", "function_call", "tool_call_id"}
 
 
 @dataclass(frozen=True)
@@ -23,35 +23,22 @@ class Example:
 
 def messages_of(record: Record) -> list[Message]:
     """A pair is two turns. A message keeps the further keys that it was stored with, which a template may read."""
-    fields = record.fields
     if record.kind == "pairs":
-        return [{"role": "user", "content": fields["prompt"]}, {"role": "assistant", "content": fields["answer"]}]
-    messages = [dict(message) for message in fields["messages"]]
-    # From the end, because the reader may have put a system prompt first.
-    for message, original in zip(reversed(messages), reversed(_raw_messages(record)), strict=False):
-        further = {}
-        for key, value in original.items():
-            if value is not None and key.strip().casefold() not in _UNDERSTOOD:
-                further[key] = value
-                message.setdefault(key, value)
-        reasoning = further.get("thinking") or further.get("reasoning")
-        if reasoning:
-            message.setdefault("reasoning_content", str(reasoning))
-    return messages
+        return pair_as_messages(record.fields)
+    return [_with_further_keys(message) for message in record.fields["messages"]]
 
 
-def _raw_messages(record: Record) -> list[Message]:
-    row = record.raw or {}
-    for key in ("messages", "conversations"):
-        if isinstance(row.get(key), list):
-            return row[key]
-    return []
+def _with_further_keys(message: Message) -> Message:
+    if isinstance(message, MessageWithFurtherKeys):
+        return message.further | message
+    return dict(message)
 
 
 def examples_of(record: Record, template: Template) -> list[Example]:
     """One for the conversation; or one for each reply, if the template rewrites a turn once others follow it."""
     messages = messages_of(record)
     tools = record.fields.get("tools")
+    template = template.with_variables(record.fields.get("chat_template_kwargs"))
     place = record.place if record.id is None else f"{record.place} (id {record.id})"
     turns = {}
     for n, message in enumerate(messages):
@@ -118,9 +105,6 @@ def _refuse_dropped_parts(
             call["function"]["arguments"]["mark"] = mark("arguments of the tool calls")
         if n in trained and "reasoning_content" in message:
             message["reasoning_content"] += mark("reasoning")
-            for key in ("thinking", "reasoning"):
-                if key in message:
-                    message[key] = message["reasoning_content"]
         if n in trained and "</think>" in message["content"]:
             message["content"] = message["content"].replace("</think>", mark("reasoning") + "</think>", 1)
         if message["content"].strip() and (n in trained or message["role"] != "assistant"):

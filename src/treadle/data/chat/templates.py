@@ -1,5 +1,6 @@
 """Chat templates: messages to text as transformers renders them, and that text to ids."""
 
+import copy
 import functools
 import json
 import re
@@ -106,7 +107,22 @@ class Template:
         longest_first = sorted(self._specials, key=len, reverse=True)
         spelled = "|".join(map(re.escape, longest_first)) or "(?!)"  # without any, a pattern that never matches
         self._special = re.compile(spelled)
+        self._quotes_specials = True
         self._quoted_or_special = re.compile(rf"{_QUOTED}(?P<quoted>\d{{8}})|{spelled}")
+
+    def reading_specials(self) -> "Template":
+        """For --special-tokens ids: a message that spells a special token gets that token."""
+        template = copy.copy(self)
+        template._quotes_specials = False
+        return template
+
+    def with_variables(self, variables: Mapping[str, Any] | None) -> "Template":
+        """For rendering one record that has variables of its own."""
+        if not variables:
+            return self
+        template = copy.copy(self)
+        template.variables = self.variables | self._quoted(dict(variables))
+        return template
 
     def render(self, messages: Sequence[Message], tools: Any = None, *, prompt: bool = False, place: str = "") -> str:
         """Text for `encode`, with stand-ins for its special tokens. `prompt` adds what opens the assistant's turn."""
@@ -166,6 +182,8 @@ class Template:
         return markers[0]
 
     def _quoted(self, value: Any) -> Any:
+        if not self._quotes_specials:
+            return value
         if isinstance(value, str):
             return self._special.sub(lambda match: f"{_QUOTED}{self._specials[match[0]]:08}", value)
         if isinstance(value, dict):
@@ -215,7 +233,7 @@ def _by_name(chat_template: Any) -> dict[str, str]:
 def _with_reasoning(message: Message) -> Message:
     """Templates differ in what they call it."""
     reasoning = message.get("reasoning_content")
-    return message if reasoning is None else {"thinking": reasoning, **message}
+    return message if reasoning is None else {"thinking": reasoning, "reasoning": reasoning, **message}
 
 
 class _Generation(jinja2.ext.Extension):

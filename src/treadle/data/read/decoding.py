@@ -1,18 +1,16 @@
-"""From a file's bytes to its characters: compression, encodings, and what is not text at all."""
+"""From a file's bytes to its characters. All compression and every encoding is undone here, in `open_text`."""
 
-import bz2
-import codecs
-import gzip
 import io
-import lzma
-import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, TextIO
 
+import filetype
+from xopen import xopen
+
 from treadle.data.read.sources import open_binary
 from treadle.errors import InputError, SettingsError
+from treadle.storage.files import marked_encoding
 
 MAX_RECORD = 64 << 20
 """Characters in one record, line or JSON document."""
@@ -20,31 +18,23 @@ MAX_EXPANSION = 200
 """How many times its size a compressed file may grow, once past MAX_RECORD. Text grows 3 to 10 times."""
 HEAD = 1 << 16
 """Characters from which a file's format and a table's header are told."""
-
-UNDECODABLE = "\udcff"
-"""Stands for bytes that the encoding does not allow, so that one record can be refused and the next still read."""
-codecs.register_error("treadle-mark", lambda error: (UNDECODABLE, error.end))
-
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),  # before UTF-16, whose mark is the start of this one
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8-sig": (codecs.BOM_UTF8,),
-}
-_NOT_TEXT = {
-    rb"version https://git-lfs": "a Git LFS pointer, not the data. Fetch the data with: git lfs pull",
-    rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as CSV or text.",
-    rb"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or text.",
-    rb"%PDF-": "a PDF. Save its text as a text file.",
-    rb"\{\\rtf": "rich text. Save it as plain text.",
-    rb".{257}ustar[ \0]": "a tar archive. Unpack it.",
-    rb"\x89HDF|\x88\xd8\x34\x01": "a file of token ids, which only `train` and `eval` of a language model read.",
-    rb"PAR1\x15": "a compressed Parquet file. Decompress it.",
-    rb"ARROW1\0|\xff\xff\xff\xff": "an Arrow file. Save it as Parquet, with Dataset.to_parquet.",
-}
+_LOOK_AHEAD = 600_000
+"""Compressed bytes: more than could grow to MAX_RECORD within the limit, and than a decompressor takes at once."""
 
 
 class Malformed(Exception):
     """One record is wrong, and the next may be sound. The message gives the cause and the fix, without the place."""
+
+    cells: dict[str, Any] | None = None
+    """What a table's row holds, as far as that can be told."""
+
+
+class NotText(InputError):
+    """A file that holds neither text nor records, such as a picture."""
+
+    def __init__(self, path: str, what: str, advice: str) -> None:
+        super().__init__(f"{path} is {what}. {advice}")
+        self.what = what
 
 
 NumberedRows = Iterator[tuple[int, Any]]
@@ -68,13 +58,24 @@ def undecodable(encoding: str | None) -> str:
     )
 
 
-class _CheckedDecompressor(io.RawIOBase):
-    """Refuses damage, and growth without end."""
+def is_undecodable(text: str) -> bool:
+    """Python keeps a byte that the encoding does not allow as half a character, so one record can be refused alone."""
+    if text.isascii():
+        return False
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return True
+    return False
 
-    def __init__(self, path: str, compressed: BinaryIO, decompressor: Any) -> None:
+
+class _CheckedBytes(io.RawIOBase):
+    """A file's bytes after decompression. Refuses damage, and growth without end."""
+
+    def __init__(self, path: str, file: BinaryIO) -> None:
         self.path = path
-        self.compressed = compressed
-        self.decompressor = decompressor
+        self.file = file
+        self.decompressed: Any = xopen(file, "rb", threads=0)
         self.bytes_read = 0
 
     def readable(self) -> bool:
@@ -82,83 +83,31 @@ class _CheckedDecompressor(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         try:
-            block = self.decompressor.read(len(buffer))
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            count = self.decompressed.readinto(buffer)
+        except Exception as error:  # each decompressor has errors of its own
             raise InputError(
-                f"{self.path}: the compressed data is cut off or damaged ({error}). Copy or download it again."
+                f"{self.path}: the data is cut off or damaged ({error}). Copy or download it again."
             ) from error
-        self.bytes_read += len(block)
-        if self.bytes_read > MAX_RECORD and self.bytes_read > MAX_EXPANSION * self.compressed.tell():
+        self.bytes_read += count
+        if self.bytes_read > MAX_RECORD and self.bytes_read > MAX_EXPANSION * self.file.tell():
             raise too_expansive(self.path)
-        buffer[: len(block)] = block
-        return len(block)
-
-
-def _decompressor(file: BinaryIO) -> Any:
-    magic = file.read(10)
-    file.seek(0)
-    if magic.startswith(b"\x1f\x8b"):
-        return gzip.GzipFile(fileobj=file)
-    if magic.startswith(b"\xfd7zXZ\0"):
-        return lzma.LZMAFile(file)
-    if re.match(rb"BZh\d1AY&SY", magic):
-        return bz2.BZ2File(file)
-    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", magic):  # a frame, or a skippable one before it
-        import pyarrow
-
-        return pyarrow.CompressedInputStream(file, "zstd")
-    return None
-
-
-def _decompressed(path: str, file: BinaryIO) -> BinaryIO:
-    """The file itself, if it is not compressed."""
-    decompressor = _decompressor(file)
-    if decompressor is None:
-        return file
-    return io.BufferedReader(_CheckedDecompressor(path, file, decompressor), 1 << 16)
-
-
-def _first_bytes(path: str) -> bytes:
-    """After decompression. Refuses a file that is known not to be data."""
-    with open_binary(path) as raw:
-        file = _decompressed(path, raw)
-        start = file.read(1024)
-        if file is not raw:
-            # Run ahead of the parsers, so that a small file which grows without end is refused before any record.
-            while raw.tell() * MAX_EXPANSION <= MAX_RECORD:
-                if not file.read(1 << 18):
-                    break
-    for signature, description in _NOT_TEXT.items():
-        if re.match(signature, start, re.DOTALL):
-            raise InputError(f"{path} is {description}")
-    return start
-
-
-def _marked_encoding(start: bytes) -> str | None:
-    for encoding, marks in _MARKS.items():
-        if start.startswith(marks):
-            return encoding
-    return None
+        return count
 
 
 @contextmanager
 def open_text(path: str, encoding: str | None) -> Iterator[TextIO]:
     """The file's characters, line ends as stored. A byte order mark overrides `encoding`, and nothing is guessed."""
-    start = _first_bytes(path)
-    encoding = _marked_encoding(start) or encoding or "utf-8"
-    try:
-        start_text = start.decode(encoding, "replace")
-    except (LookupError, UnicodeError) as error:
-        raise SettingsError(f"--encoding {encoding} is not a known text encoding. Try cp1252 or utf-16-le.") from error
-    if "\0" in start_text:
-        raise InputError(
-            f"{path} holds NUL bytes: it is a binary file, or UTF-16 text without a byte order mark. "
-            "Give a text file, or state the encoding, such as --encoding utf-16-le."
-        )
     with open_binary(path) as file:
+        stream = io.BufferedReader(_CheckedBytes(path, file), 1 << 16)
+        encoding = marked_encoding(stream.peek(4)) or encoding or "utf-8"
         try:
-            yield io.TextIOWrapper(_decompressed(path, file), encoding, errors="treadle-mark", newline="")
-        except UnicodeError as error:  # some codecs bypass the handler
+            text = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
+        except LookupError as error:
+            message = f"--encoding {encoding} is not a known text encoding. Try cp1252 or utf-16-le."
+            raise SettingsError(message) from error
+        try:
+            yield text
+        except UnicodeError as error:
             raise InputError(f"{path}: {undecodable(encoding)}.") from error
 
 
@@ -168,9 +117,37 @@ def lines(path: str, text: TextIO) -> Iterator[str]:
         number += 1
         if len(line) > MAX_RECORD:
             raise too_long(f"{path}, line {number}")
-        yield line
+        yield line.removeprefix("\ufeff")  # files that were joined by `cat` keep their marks
 
 
 def read_head(path: str, encoding: str | None) -> str:
     with open_text(path, encoding) as text:
         return text.read(HEAD)
+
+
+def check_expansion(path: str) -> None:
+    """Refuses a small file that grows without end, before a parser spends minutes on its first 64 MB."""
+    with open_binary(path) as file:
+        stream = _CheckedBytes(path, file)
+        while stream.decompressed is not file and file.tell() < _LOOK_AHEAD:
+            if not stream.read(1 << 18):
+                break
+
+
+def check_is_text(path: str, head: str) -> None:
+    """`head` is the start of the file, as decoded."""
+    if head.startswith("version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the data. Fetch the data with: git lfs pull")
+    start = head[:1024]
+    known = filetype.guess(start.encode(errors="surrogateescape"))
+    is_document = known is not None and known.extension in ("pdf", "rtf")  # these begin as text
+    if "\0" not in start and not is_document:
+        return
+    if known is not None:
+        advice = "Unpack it if it is an archive, or save it as CSV or text."
+        raise NotText(path, f"a {known.extension} file, not text", advice)
+    raise NotText(
+        path,
+        "a binary file, or UTF-16 text without a byte order mark",
+        "Give a text file, or state the encoding, such as --encoding utf-16-le.",
+    )

@@ -7,9 +7,11 @@ from typing import Literal
 from treadle.data.read.decoding import (
     HEAD,
     MAX_RECORD,
-    UNDECODABLE,
     Malformed,
     NumberedRows,
+    check_expansion,
+    check_is_text,
+    is_undecodable,
     lines,
     open_text,
     read_head,
@@ -22,30 +24,48 @@ from treadle.errors import InputError
 PIECE = 4 << 20
 """Characters of plain text that are read at once."""
 
-Format = Literal["text", "json", "table", "parquet", "fasta"]
+Format = Literal["text", "json", "table", "parquet", "arrow", "sheets", "fasta"]
 SUFFIXES: dict[str, Format] = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "table"),
     ".parquet": "parquet",
-    **dict.fromkeys((".fasta", ".fa", ".faa", ".fna", ".fas"), "fasta"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "sheets"),
+    **dict.fromkeys((".fasta", ".fa", ".faa", ".fna", ".fas", ".ffn", ".frn", ".mpfa", ".fsa", ".pep"), "fasta"),
 }
+_TOKEN_SUFFIXES = (".bin", ".h5", ".hdf5", ".idx", ".npy")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')  # an object's first key, perhaps within an array
 _FASTA_START = re.compile(r">\S[^\r\n]*[\r\n]+[A-Z]{20,}\*?[\r\n]")  # a name, then a line of residues
 
 
 def format_of(path: str, encoding: str | None = None) -> Format:
     """By content where that is unmistakable, else by the file's name."""
+    named = SUFFIXES.get(suffix(path))
     with open_binary(path) as file:
-        if file.read(5) == b"PAR1\x15":
-            return "parquet"
-    head = read_head(path, encoding).lstrip()
+        start = file.read(5)
+    if start == b"PAR1\x15":
+        return "parquet"
+    check_expansion(path)
+    head = read_head(path, encoding)
+    is_binary = "\0" in head
+    if is_binary and named in ("parquet", "arrow", "sheets"):
+        return named
+    if is_binary and suffix(path) in _TOKEN_SUFFIXES:
+        raise InputError(
+            f"{path} seems to hold token ids. Only `train` and `eval` of a language model read those, "
+            "from an HDF5 or .bin file. Give text or records, or save the ids as one of those."
+        )
+    check_is_text(path, head)
+    head = head.lstrip()
     if _JSON_START.match(head):
         return "json"
-    if suffix(path) not in SUFFIXES and _FASTA_START.match(head):
+    if named is None and _FASTA_START.match(head):
         return "fasta"
-    if not head and suffix(path) == ".parquet":
+    if not head:
         return "text"  # which is then reported as empty, not as damaged
-    return SUFFIXES.get(suffix(path), "text")
+    if named == "sheets":
+        return "table"  # many programs export a text table under such a name
+    return named or "text"
 
 
 def text_pieces(path: str, encoding: str | None) -> Iterator[tuple[int, str]]:
@@ -61,20 +81,20 @@ def text_pieces(path: str, encoding: str | None) -> Iterator[tuple[int, str]]:
             cut = _word_boundary(piece) if block else len(piece)
             rest = piece[cut:]
             piece = piece[:cut].replace("\r\n", "\n").replace(line_end, "\n")
-            if UNDECODABLE in piece:
-                line += piece.count("\n", 0, piece.index(UNDECODABLE))
+            if is_undecodable(piece):
+                line += list(map(is_undecodable, piece.split("\n"))).index(True)
                 raise InputError(f"{path}, line {line}: {undecodable(encoding)}.")
             yield line, piece
             line += piece.count("\n")
 
 
-def line_rows(path: str, encoding: str | None) -> NumberedRows:
-    """A text for each line that is not blank."""
+def line_rows(path: str, encoding: str | None, keep_blank: bool) -> NumberedRows:
+    """A text for each line."""
     with open_text(path, encoding) as text:
         for number, line in enumerate(lines(path, text), 1):
-            if UNDECODABLE in line:
+            if is_undecodable(line):
                 yield number, Malformed(undecodable(encoding))
-            elif line.strip():
+            elif keep_blank or line.strip():
                 yield number, {"text": line.rstrip("\r\n")}
 
 
@@ -96,7 +116,7 @@ def fasta_rows(path: str, encoding: str | None) -> NumberedRows:
     length = 0
     with open_text(path, encoding) as text:
         for number, line in enumerate(lines(path, text), 1):
-            line = line.lstrip("\ufeff").strip()
+            line = line.strip()
             if line.startswith(">"):
                 if header is not None:
                     yield header_line, _fasta_row(header, parts, encoding)
@@ -117,7 +137,7 @@ def fasta_rows(path: str, encoding: str | None) -> NumberedRows:
 
 def _fasta_row(header: str, parts: list[str], encoding: str | None) -> dict[str, str] | Malformed:
     sequence = "".join(parts).removesuffix("*")  # the stop codon
-    if UNDECODABLE in header or UNDECODABLE in sequence:
+    if is_undecodable(header + sequence):
         return Malformed(undecodable(encoding))
     if stray := re.search(r"[^A-Za-z*.-]", sequence):
         return Malformed(f"the sequence holds {stray[0]!r}, which is not a residue. Mend it")

@@ -9,9 +9,9 @@ from typing import Any, TextIO
 from treadle.data.read.decoding import (
     HEAD,
     MAX_RECORD,
-    UNDECODABLE,
     Malformed,
     NumberedRows,
+    is_undecodable,
     lines,
     open_text,
     read_head,
@@ -37,13 +37,13 @@ _LENIENT_JSON = json.JSONDecoder(parse_int=len, strict=False)
 _SPANS_LINES = re.compile(r'\[|\{\s*[\r\n]|[^\r\n]*[,\[{][ \t]*[\r\n]+[ \t"]')
 """The start of an array, or of an object that goes on after its first line."""
 _TOO_DEEP = f"the JSON is nested beyond the limit of {MAX_NESTING} levels. Flatten it"
-_NOT_BLANK = re.compile(r"[^\s\ufeff]")
+_NOT_BLANK = re.compile(r"\S")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def parse_json(source: str, encoding: str | None = None) -> Any:
     """One value, or raises `Malformed`."""
-    if UNDECODABLE in source:
+    if is_undecodable(source):
         raise Malformed(undecodable(encoding))
     try:
         value = _JSON.decode(source)
@@ -91,7 +91,7 @@ def json_rows(path: str, encoding: str | None) -> NumberedRows:
                 yield line, _value_or_problem(source, encoding)
         else:
             for line, source in enumerate(lines(path, text), 1):
-                source = source.lstrip("\ufeff").strip()  # files joined by `cat` keep their marks
+                source = source.strip()
                 if source:
                     yield line, _value_or_problem(source, encoding)
 

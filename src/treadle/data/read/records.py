@@ -1,30 +1,28 @@
 """Records of a known kind from files as people save them. What is left out is counted, and what is wrong refused."""
 
 import dataclasses
+import functools
 import itertools
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from treadle.data.read import formats, tables
-from treadle.data.read.decoding import MAX_RECORD, Malformed, NumberedRows, too_long
+from treadle.data.read import arrow, formats, sheets, tables
+from treadle.data.read.account import Account
+from treadle.data.read.decoding import MAX_RECORD, Malformed, NotText, NumberedRows, too_long
 from treadle.data.read.json_files import json_rows
-from treadle.data.read.kinds import (
-    NEEDS,
-    NORMALISE,
-    Columns,
-    Fields,
-    Kind,
-    NothingToLearn,
-    expected,
-    rows_within,
-    unrecognised,
-)
-from treadle.errors import InputError, notice
+from treadle.data.read.kinds import DIALOGUES, NEEDS, PARSERS, Kind, expected, fits, unrecognised
+from treadle.data.read.names import Naming, folded
+from treadle.data.read.sources import Source, suffix
+from treadle.data.read.split_names import TRAIN, is_split
+from treadle.data.read.tally import NEW_SINCE_VERSION_1, Tally
+from treadle.data.read.values import Fields, NothingToLearn, as_text, holds_something
+from treadle.data.read.wrappers import rows_within
+from treadle.errors import InputError
 
-_DIALOGUES = ("chat", "pairs")
-"""The kinds that one file may mix."""
+READER_VERSION = 2
+"""Raise it when a file would give other records than before. Caches depend on it."""
+_EMPTY_FILE = "an empty file"
 
 
 @dataclass(frozen=True)
@@ -38,10 +36,32 @@ class ReadOptions:
     """A labelled record may then lack "label", and plain text gives one for each line."""
     pieces: bool = False
     """A plain text file then comes a few MB at a time, and may be larger than memory."""
+    further_fields: bool = False
+    """The caller passes on each record's `raw` fields. All columns are then read, and none is unused."""
+    split: str | None = None
+    """Of records that name a split, only those of this one are read."""
+    limit: int | None = None
+    """Only the first this many records are read."""
+    special_ids: bool = False
+    """For whatever tokenizes the records: text that spells a special token is that token."""
+    reader_version: int | None = None
+    """That of a stored run. Data that would now give other records than it did then is refused."""
 
     @staticmethod
     def of(settings: Any, *kinds: Kind, **more: Any) -> "ReadOptions":
-        return ReadOptions(kinds, tuple(settings.columns), settings.encoding, settings.skip_bad_records, **more)
+        return ReadOptions(
+            kinds,
+            tuple(settings.columns),
+            settings.encoding,
+            settings.skip_bad_records,
+            special_ids=getattr(settings, "special_tokens", None) == "ids",
+            reader_version=getattr(settings, "reader_version", None),
+            **more,
+        )
+
+    def for_source(self, source: Source) -> "ReadOptions":
+        """The same, for only those records of its files that belong to the source."""
+        return dataclasses.replace(self, split=source.split, limit=source.limit)
 
 
 @dataclass
@@ -54,8 +74,8 @@ class Record:
     split: str | None = None
     group: str | None = None
     """Records of one group, such as the paragraphs of an article, belong on one side of a split."""
-    raw: Any = None
-    """The row as it is stored."""
+    raw: Fields | None = None
+    """The row as stored, to be passed on and never parsed again. Whole only with `ReadOptions.further_fields`."""
     continues: bool = False
     """The next record is the next piece of the same text."""
 
@@ -64,46 +84,70 @@ class Record:
         return f"{self.path}, line {self.line}"
 
 
-@dataclass
-class Tally:
-    read: int = 0
-    skipped: Counter[str] = field(default_factory=Counter)
-    """How many records were left out for each reason."""
-    first: dict[str, str] = field(default_factory=dict)
-    """Where each reason first arose."""
+class Row(NamedTuple):
+    """One row of the input, whether or not it gave a record."""
 
-    def skip(self, reason: str, place: str) -> None:
-        self.skipped[reason] += 1
-        self.first.setdefault(reason, place)
-
-    def __str__(self) -> str:
-        parts = []
-        for reason, count in self.skipped.items():
-            noun = "records" if count > 1 else "record"
-            parts.append(f"{count:,} {noun} with {reason} (the first: {self.first[reason]})")
-        return "; ".join(parts)
+    raw: Fields
+    """Its own columns, as stored. Empty if it could not be parsed."""
+    place: str
+    record: Record | None
+    reason: str | None = None
+    """Why there is no record."""
 
 
 def read_records(files: Sequence[str], options: ReadOptions, tally: Tally | None = None) -> Iterator[Record]:
-    """Streams the files' records in order, then tells the user what was skipped."""
+    """Streams the files' records in order, then tells the user what was skipped and which fields were not used.
+
+    A caller that brings its own `tally` tells the user itself, with `tally.report()`.
+    """
+    is_own_tally = tally is None
     if tally is None:
         tally = Tally()
-    read_before = tally.read
-    columns = Columns(options.columns)
-    for path in map(str, files):
-        for record in _FileReader(path, options, columns, tally).records():
-            if not record.continues:
-                tally.read += 1
-            yield record
-    if tally.read == read_before:
-        names = ", ".join(map(str, files[:3]))
-        if len(files) > 3:
-            names += ", ..."
-        if set(tally.skipped) <= {"an empty file"}:
-            raise InputError(f"{names}: the file is empty, or has a header and no records. Give one that holds data.")
-        raise InputError(f"{names}: nothing is left to use after skipping {tally}. Check that this is the right data.")
-    if tally.skipped:
-        notice(f"Skipped {tally}.")
+    tally.files = list(map(str, files))
+    tally.specials_are_ids = options.special_ids
+    naming = Naming(options.columns)
+    readers = (_FileReader(number, options, naming, tally) for number in range(len(files)))
+    for record in itertools.chain.from_iterable(reader.records() for reader in readers):
+        if tally.read == options.limit:
+            tally.stopped_at = options.limit
+            break
+        if not record.continues:
+            tally.read += 1
+        yield record
+    if not tally.read:
+        raise _nothing_read(tally, options)
+    if is_own_tally:
+        tally.report()
+
+
+def read_rows(files: Sequence[str], options: ReadOptions) -> Iterator[Row]:
+    """Every row of the files, in order: blank, empty and malformed ones too. Only a damaged file is refused."""
+    options = dataclasses.replace(options, further_fields=True, pieces=False)
+    tally = Tally(list(map(str, files)))
+    naming = Naming(options.columns)
+    for number in range(len(files)):
+        for row in _FileReader(number, options, naming, tally).every_row():
+            tally.read += 1
+            yield row
+    if not tally.read:
+        raise _nothing_read(tally, options)
+    tally.report()
+
+
+def _nothing_read(tally: Tally, options: ReadOptions) -> InputError:
+    if tally.splits_left and not tally.splits_taken:
+        return InputError(
+            f"{tally.source}: no record is of the split {options.split!r}; {tally.described_splits()}. Choose one "
+            "with --data-split or --eval-split, or give --columns ignore=split if that field means something else."
+        )
+    if tally.passed_over and not tally.skipped:
+        return InputError(f"{tally.source}: no file holds text or records. Check that this is the right data.")
+    if set(tally.skipped) <= {_EMPTY_FILE}:
+        return InputError(
+            f"{tally.source}: the file is empty, or has a header and no records. Give one that holds data."
+        )
+    skipped = tally.described(tally.skipped)
+    return InputError(f"{tally.source}: nothing is left to use after skipping {skipped}. Check the data.")
 
 
 def detect_kind(path: str, options: ReadOptions) -> Kind:
@@ -118,59 +162,139 @@ def is_fasta(path: str) -> bool:
         return False
 
 
+def splits_named_in(path: str, options: ReadOptions) -> Iterator[str | None]:
+    """The split that each row of the file names, without parsing any record."""
+    return _FileReader(0, options, Naming(options.columns), Tally([path])).splits()
+
+
 class _FileReader:
-    def __init__(self, path: str, options: ReadOptions, columns: Columns, tally: Tally) -> None:
-        self.path = path
+    def __init__(self, number: int, options: ReadOptions, naming: Naming, tally: Tally) -> None:
+        self.number = number
+        self.path = tally.files[number]
         self.options = options
-        self.columns = columns
+        self.naming = naming
         self.tally = tally
         self.kinds = options.kinds or tuple(NEEDS)
         self.needs = dict(NEEDS)
         if options.labels_optional:
-            self.needs["labelled"] = (("text",),)
+            self.needs["labelled"] = NEEDS["labelled"][:1]
+        if not options.kinds:  # a lone prompt is more often a pair whose answer has an unknown name
+            self.needs["problems"] += ("ground_truth",)
+        self.fitting = functools.lru_cache(256)(self._fitting)
+        self.is_fasta = False
 
     def records(self) -> Iterator[Record]:
-        file_format = formats.format_of(self.path, self.options.encoding)
+        file_format = self.file_format()
+        if file_format is None:
+            return
         if file_format == "text" and "text" in self.kinds:
-            yield from self.plain_text()
+            if self.is_wanted(None):
+                yield from self.plain_text()
             return
         empty = True
-        for line, outer_row in self.rows(file_format):
-            for row in rows_within(outer_row):
-                empty = False
-                try:
-                    yield self.record(row, line)
-                except NothingToLearn as lack:
-                    self.tally.skip(str(lack), f"{self.path}, line {line}")
-                except Malformed as problem:
-                    self.skip_or_refuse(problem, line)
+        for line, row in self.rows(file_format):
+            empty = False
+            try:
+                record = self.record(row, line)
+            except NothingToLearn as lack:
+                self.tally.skip(str(lack), self.number, line)
+            except Malformed as problem:
+                self.skip_or_refuse(problem, line)
+            else:
+                if record is not None:
+                    yield record
         if empty:
-            self.tally.skip("an empty file", self.path)
+            self.tally.skip(_EMPTY_FILE, self.number)
 
-    def rows(self, file_format: formats.Format) -> NumberedRows:
+    def every_row(self) -> Iterator[Row]:
+        file_format = self.file_format()
+        if file_format is None:
+            return
+        if file_format == "text" and "text" in self.kinds:
+            for document in self.plain_text():
+                yield Row(document.fields, document.place, document)
+            return
+        for line, row in self.rows(file_format, keep_blank=True):
+            place = f"{self.path}, line {line}"
+            raw = row if isinstance(row, dict) else {}
+            try:
+                record = self.record(row, line)
+            except NothingToLearn as lack:
+                yield Row(raw, place, None, f"the record has {lack}")
+            except Malformed as problem:
+                if file_format != "json" and raw and not self.fitting(tuple(self.naming.flattened(raw)), self.kinds):
+                    raise InputError(f"{place}: {problem}.") from None  # no row of this table would do
+                yield Row(problem.cells or raw, place, None, str(problem))
+            else:
+                if record is not None:
+                    yield Row(raw, place, record)
+
+    def splits(self) -> Iterator[str | None]:
+        file_format = self.file_format()
+        if file_format is None or (file_format == "text" and self.is_prose()):
+            return
+        for _, row in self.rows(file_format):
+            if isinstance(row, dict):
+                split = _note(Account(self.naming.flattened(row), self.naming, self.naming.record).peek("split"))
+                yield split and split.strip()
+
+    def file_format(self) -> formats.Format | None:
+        """None for a file, such as a picture in a folder of notes, that is passed over."""
+        try:
+            file_format = formats.format_of(self.path, self.options.encoding)
+        except NotText as other:
+            is_named_as_data = suffix(self.path) in (*formats.SUFFIXES, ".txt", ".md")
+            if is_named_as_data or len(self.tally.files) == 1:
+                raise
+            self.pass_over(other.what)
+            return None
+        self.is_fasta = file_format == "fasta"
+        return file_format
+
+    def is_prose(self) -> bool:
+        return tables.is_prose(self.path, self.options.encoding, self.recognise)
+
+    def pass_over(self, what: str) -> None:
+        self.tally.passed_over.append((self.number, what))
+
+    def remark(self, remark: str, line: int) -> None:
+        if self.options.reader_version == 1 and remark in NEW_SINCE_VERSION_1:
+            raise InputError(
+                f"{self.path}, line {line}: this record has {remark}. treadle 0.1, which began this run, read it "
+                "otherwise, so the run cannot go on with the same records. Start a new run from its weights: "
+                "give --init with this run's folder, and a new --out."
+            )
+        self.tally.remark(remark, self.number, line)
+
+    def rows(self, file_format: formats.Format, keep_blank: bool = False) -> NumberedRows:
         path = self.path
         encoding = self.options.encoding
         if file_format == "parquet":
-            return tables.parquet_rows(path, self.recognise)
+            return arrow.parquet_rows(path, self.wanted)
+        if file_format == "arrow":
+            return arrow.arrow_rows(path, self.wanted)
+        if file_format == "sheets":
+            return sheets.sheet_rows(path, self.recognise, self.pass_over, keep_blank)
         if file_format == "json":
-            return json_rows(path, encoding)
+            return rows_within(json_rows(path, encoding), self.tally)
         if file_format == "fasta":
             return formats.fasta_rows(path, encoding)
-        if file_format == "table" or not tables.is_prose(path, encoding, self.recognise):
-            return tables.table_rows(path, encoding, self.recognise)
+        if file_format == "table" or not self.is_prose():
+            return tables.table_rows(path, encoding, self.recognise, self.remark, keep_blank)
         if self.options.labels_optional and "labelled" in self.kinds:
-            self.columns = Columns(())  # bare lines have no columns for --columns to name
-            return formats.line_rows(path, encoding)
+            self.naming = Naming(())  # bare lines have no columns for --columns to name
+            self.fitting.cache_clear()
+            return formats.line_rows(path, encoding, keep_blank)
         raise InputError(
             f"{path} is plain text, and a record here needs {expected(self.kinds)}. "
             "Give JSON lines or a table with those fields, or say which is which with --columns."
         )
 
     def skip_or_refuse(self, problem: Malformed, line: int) -> None:
-        message = f"{self.path}, line {line}: {problem}"
         if self.options.skip_bad_records:
-            self.tally.skip("an error", message)
+            self.tally.skip("an error", self.number, line, str(problem))
             return
+        message = f"{self.path}, line {line}: {problem}"
         if "--" not in str(problem):  # else it already names the flag that mends it
             message += ", or pass over such records with --skip-bad-records"
         raise InputError(f"{message}.") from None
@@ -194,58 +318,96 @@ class _FileReader:
         if texts:
             yield Record("text", {"text": "".join(texts)}, self.path)
         if length == 0:
-            self.tally.skip("an empty file", self.path)
+            self.tally.skip(_EMPTY_FILE, self.number)
 
-    def kind_of(self, fields: Fields) -> Kind | None:
+    def _fitting(self, names: tuple[str, ...], kinds: tuple[Kind, ...]) -> list[Kind]:
+        """Those of the kinds that a row with these columns could be."""
+        columns = self.naming.record
+        found = columns.find(names)
         # --columns holds for every file of a run, so it must fit all but those whose kind leaves no doubt.
-        columns_fit = self.columns.given.keys() <= fields.keys()
-        for kind in self.kinds:
-            if not columns_fit and kind not in ("chat", "ids"):
-                continue
-            if any(fields.keys() >= set(needs) for needs in self.needs[kind]):
-                return kind
-        return None
+        if not columns.given.keys() <= found.keys():
+            kinds = tuple(kind for kind in kinds if kind in ("chat", "ids"))
+        return [kind for kind in kinds if fits(self.needs[kind], found)]
 
-    def recognise(self, names: Sequence[str]) -> list[str]:
-        """Those of a table's column names that make a record, if any do."""
-        distinct = {name.strip().casefold(): name for name in names}
-        column_of = self.columns.find(tuple(distinct.values()))
-        if self.kind_of(column_of) is None:
-            return []
-        return list(dict.fromkeys(column_of.values()))
+    def recognise(self, names: Sequence[str]) -> int:
+        """How many of a header's names are known, if they make a record."""
+        if not self.fitting(tuple(names), self.kinds):
+            return 0
+        return len({folded(column) for column in self.known(names)})
 
-    def record(self, row: Any, line: int) -> Record:
-        if isinstance(row, Malformed):
-            raise row
-        if not isinstance(row, dict):
-            raise Malformed(f'a record is a JSON object such as {{"text": ...}}, not {row!r:.40}. Mend it')
-        flat_row = self.columns.reach_into(row)
-        column_of = self.columns.find(tuple(flat_row))
-        values = {name: flat_row[column] for name, column in column_of.items()}
-        kind = self.kind_of(values)
-        if kind is None:
-            raise unrecognised(list(flat_row), values, self.columns, self.kinds)
-        self.settle_on(kind)
-        if self.options.labels_optional and values.get("label") in (None, ""):
-            values.pop("label", None)
-        if kind == "pairs" and column_of["prompt"].strip().casefold() != "instruction":
-            values.pop("context", None)  # only beside an instruction is it known to be part of the prompt
-        fields = NORMALISE[kind](values)
+    def known(self, names: Sequence[str]) -> set[str]:
+        return set(itertools.chain(*self.naming.record.find(tuple(names)).values()))
+
+    def wanted(self, names: Sequence[str]) -> list[str]:
+        """The columns of a Parquet or Arrow file that have to be read."""
+        if self.options.further_fields or not self.recognise(names):
+            return list(names)
+        known = self.known(names)
+        return [name for name in names if name in known or folded(name) in self.naming.outer_names]
+
+    def kind_of(self, row: Account, names: tuple[str, ...]) -> Kind:
+        fitting = self.fitting(names, self.kinds)
+        if not fitting:
+            raise unrecognised(row, names, self.kinds)
+        kind = fitting[0]
+        if len(fitting) > 1 and None in row.rest.values():  # a table of several layouts fills the others with null
+            present = self.fitting(tuple(name for name in names if row.rest[name] is not None), self.kinds)
+            if present and present[0] in DIALOGUES:
+                kind = present[0]
+        # A file holds one kind, so that a row which has lost a field is not taken for another kind.
+        if len(self.kinds) > 1 and self.kinds != DIALOGUES:
+            alike = DIALOGUES if kind in DIALOGUES else (kind,)
+            self.kinds = tuple(other for other in self.kinds if other in alike)
+        return kind
+
+    def is_wanted(self, split: str | None) -> bool:
+        """A record that names no split is for training."""
+        wanted = self.options.split
+        if wanted is None:
+            return True
+        taken = is_split(split or TRAIN, wanted)
+        if split is not None:
+            self.tally.count_split(split, taken)
+        return taken
+
+    def record(self, stored: Any, line: int) -> Record | None:
+        """None for a row of another split."""
+        if isinstance(stored, Malformed):
+            raise stored
+        if not isinstance(stored, dict):
+            raise Malformed(f'a record is a JSON object such as {{"text": ...}}, not {stored!r:.40}. Mend it')
+        values = self.naming.flattened(stored)
+        row = Account(values, self.naming, self.naming.record)
+        kind = self.kind_of(row, tuple(values))
+        split = None
+        if "split" in row:
+            split = as_text(row.peek("split"), "split").strip() or None
+            if self.options.split is not None or kind == "contexts":
+                row.take("split")
+        if not self.is_wanted(split):
+            return None
+
+        if self.options.labels_optional and "label" in row and not holds_something(row.peek("label")):
+            row.found = {name: columns for name, columns in row.found.items() if name != "label"}
+        fields = PARSERS[kind](row)
         if kind == "pairs" and "messages" in fields:
             kind = "chat"
             if kind not in self.kinds:
-                raise Malformed("a pair cannot hold a system prompt or messages. Read the file as chat")
+                raise Malformed("a pair cannot hold messages, a system prompt, reasoning or tools. Read it as chat")
         if kind == "contexts":
             fields["fields"] = self.with_targets(fields["fields"], line)
-        notes = {key: str(values[key]) for key in ("id", "split", "group") if values.get(key) not in (None, "")}
-        return Record(kind, fields, self.path, line, notes.get("id"), notes.get("split"), notes.get("group"), row)
+        for remark in row.remarks:
+            self.remark(remark, line)
 
-    def settle_on(self, kind: Kind) -> None:
-        """A file holds one kind, so that a row which has lost a field is not taken for another kind."""
-        if kind in _DIALOGUES:
-            self.kinds = tuple(other for other in self.kinds if other in _DIALOGUES)
-        else:
-            self.kinds = (kind,)
+        record = Record(kind, fields, self.path, line, split=split, raw=stored)
+        if row.rest:
+            record.id = _note(row.peek("id"))
+            record.group = _note(row.peek("group"))
+        if self.is_fasta:
+            row.take("id")  # the name of a sequence is part of the format, not a field that the user added
+        if (row.rest or row.inner) and not self.options.further_fields:
+            self.tally.leave_unused(row.unused(known=self.tally.unused))
+        return record
 
     def with_targets(self, fields: list[Fields], line: int) -> list[Fields]:
         kept = []
@@ -253,5 +415,9 @@ class _FileReader:
             if item["target"]:
                 kept.append(item)
             else:
-                self.tally.skip("no target", f"{self.path}, line {line}")
+                self.tally.skip("no target", self.number, line)
         return kept
+
+
+def _note(value: Any) -> str | None:
+    return None if value is None or value == "" else str(value)

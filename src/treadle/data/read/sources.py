@@ -1,17 +1,21 @@
 """From what the user typed to files, local or remote, and the fingerprint of what they hold."""
 
+import functools
 import glob
 import hashlib
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
+from urllib.parse import unquote, urlsplit
 
 from treadle.errors import InputError, suggestion
 from treadle.storage.cache import cached
+from treadle.storage.files import marked_encoding
 from treadle.storage.fingerprints import digest, file_digest
 from treadle.storage.remote import download, is_remote, remote_path, store_errors
 
@@ -23,9 +27,14 @@ COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 _SIGNATURE = re.compile(r"(?<=[?&])(x-amz-[\w-]+|x-goog-[\w-]+|signature|expires|token|sig|se|st)=[^&]*", re.IGNORECASE)
 """The parts of a signed URL that change while its file does not."""
 _NAMED = re.compile(r"(\w[^=*?]*)=(.+)", re.DOTALL)
+_HUB = "hf://datasets/"
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.~/-]+)?")
+_FILE_ENDING = re.compile(r"\.([a-z]{2,7}|h5|bz2|hdf5)$")
+_LONGEST_NOTE = 16 << 20
 _WILDCARD = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|copying|notice)(\.(md|txt|rst))?|dataset_infos?\.json|_success|thumbs\.db|desktop\.ini|~\$.*",
+    r"(readme|licen[cs]e|copying|notice)(\.(md|txt|rst))?|dataset_(infos?|dict)\.json"
+    r"|_success|thumbs\.db|desktop\.ini|~\$.*",
     re.IGNORECASE,
 )
 
@@ -34,19 +43,94 @@ _NOT_DATA = re.compile(
 class Source:
     name: str
     files: tuple[str, ...]
+    split: str | None = None
+    """Of records that name their split, only those of this one belong to the source."""
+    limit: int | None = None
+    """Only the first this many records belong to it."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The files that one pattern stands for."""
+
+    name: str
+    """Of the source."""
+    files: tuple[str, ...]
+    root: str | None
+    """The folder, if the pattern is one."""
+
+    def relative(self, file: str) -> str:
+        return file.removeprefix(self.root or "").replace(os.sep, "/").lstrip("/")
 
 
 def find_sources(patterns: Sequence[str]) -> list[Source]:
-    """A source for each file, folder, glob or URL. NAME=PATH names one, and patterns of one name are joined."""
-    named_paths = [split_name(pattern) for pattern in patterns]
-    given_names = {name for name, _ in named_paths if name is not None}
+    """A source for each file, folder, glob or URL, with all its splits. Patterns of one name are joined."""
     files_by_name: dict[str, list[str]] = {}
+    for listing in find_listings(patterns):
+        files_by_name.setdefault(listing.name, []).extend(listing.files)
+    return [Source(name, tuple(files)) for name, files in files_by_name.items()]
+
+
+def find_listings(patterns: Sequence[str]) -> list[Listing]:
+    """NAME=PATH names a source, and OWNER/NAME is a dataset on the Hub unless it is a local path."""
+    named_paths = [split_name(pattern) for pattern in patterns]
+    names = {name for name, _ in named_paths if name is not None}
+    listings = []
     for name, path in named_paths:
         if name is None:
-            name = _unused_name(_default_name(path), given_names | set(files_by_name))
-        files = _remote_files(path) if is_remote(path) else _local_files(path)
-        files_by_name.setdefault(name, []).extend(files)
-    return [Source(name, tuple(files)) for name, files in files_by_name.items()]
+            name = _unused_name(_default_name(path), names)
+            names.add(name)
+        if _is_hub_name(path):
+            files, root = _hub_files(path)
+        elif is_remote(path):
+            files, root = _remote_files(path)
+        else:
+            files = _local_files(path)
+            root = os.path.expanduser(path) if os.path.isdir(os.path.expanduser(path)) else None
+        listings.append(Listing(name, tuple(_without_dataset_notes(files)), root))
+    return listings
+
+
+def _is_hub_name(path: str) -> bool:
+    """A name whose first part is a folder here, or that ends as a file's does, is a mistyped path."""
+    if not _HUB_NAME.fullmatch(path) or os.path.exists(path.partition("/")[0]):
+        return False
+    return not _FILE_ENDING.search(path)
+
+
+def _hub_files(name: str) -> tuple[list[str], str | None]:
+    try:
+        return _remote_files(_HUB + name)
+    except InputError as error:
+        raise InputError(
+            f"{name}: no such file or folder, and it could not be read as a dataset on the Hub. {error} "
+            "If the dataset is private or gated, run: hf auth login"
+        ) from error
+
+
+def read_note(path: str) -> str | None:
+    """A small file that describes a dataset. None if there is none."""
+    if is_remote(path):
+        with _reading(path) as file:
+            if not file.is_file():
+                return None
+    elif not os.path.isfile(path):
+        return None
+    with open_binary(path) as stream:
+        start = stream.read(_LONGEST_NOTE)
+    return start.decode(marked_encoding(start) or "utf-8", "replace")
+
+
+def _without_dataset_notes(files: list[str]) -> list[str]:
+    """A folder of Dataset.save_to_disk also holds state.json, and may hold what `map` cached beside the data."""
+    arrow_folders = {os.path.dirname(file) for file in files if suffix(file) == ".arrow"}
+    saved_folders = {os.path.dirname(file) for file in files if os.path.basename(file) == "state.json"} & arrow_folders
+    kept = []
+    for file in files:
+        folder, name = os.path.split(file)
+        if folder not in saved_folders or not (name == "state.json" or name.startswith("cache-")):
+            kept.append(file)
+    return kept
 
 
 def _unused_name(stem: str, taken: set[str]) -> str:
@@ -68,6 +152,8 @@ def split_name(pattern: str) -> tuple[str | None, str]:
 def absolute(pattern: str) -> str:
     """The same pattern, valid from any folder."""
     name, path = split_name(pattern)
+    if _is_hub_name(path):
+        path = _HUB + path
     if not is_remote(path):
         path = os.path.expanduser(path)
         is_relative_glob = not os.path.isabs(path) and not os.path.exists(path) and _WILDCARD.search(path)
@@ -82,18 +168,29 @@ def suffix(path: str) -> str:
     return _uncompressed(path).suffix.lower()
 
 
+def _without_query(path: str) -> str:
+    """A web address's query, as in t.csv?download=true, is no part of the file's name. Nor is its host."""
+    return unquote(urlsplit(path).path) if _is_web_address(path) else path
+
+
+def _is_web_address(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
 def _uncompressed(path: str) -> PurePosixPath:
-    plain = PurePosixPath(path)
+    plain = PurePosixPath(_without_query(path))
     return plain.with_suffix("") if plain.suffix.lower() in COMPRESSED_SUFFIXES else plain
 
 
 def _default_name(path: str) -> str:
     """That of the folder or file. For a glob, what precedes the wildcard, or else the last folder without one."""
+    if _is_hub_name(path.removeprefix(_HUB)):
+        return path.partition("@")[0].rpartition("/")[2]
     if not is_remote(path):
         path = os.path.abspath(os.path.expanduser(path))
     if os.path.isdir(path):
         return Path(path).name or "data"
-    if os.path.exists(path) or not _WILDCARD.search(path):
+    if os.path.exists(path) or _is_web_address(path) or not _WILDCARD.search(path):
         return _uncompressed(path).stem or "data"
     *folders, last = PurePosixPath(path).parts
     prefix = _WILDCARD.split(last)[0].strip("-_.")
@@ -163,7 +260,7 @@ def _local_files(pattern: str) -> list[str]:
 def _reading(url: str) -> Iterator["UPath"]:
     """Yields the URL as a path. If the store fails, the user is told which data could not be read."""
     try:
-        path = remote_path(url)
+        path = remote_path(url, use_listings_cache=False)  # a file may have been added since
         with store_errors(path):
             yield path
     except FileNotFoundError as error:
@@ -172,25 +269,41 @@ def _reading(url: str) -> Iterator["UPath"]:
         raise InputError(f"{url}: cannot be read ({error}). Check the address, the network and your access.") from error
 
 
-def _remote_files(url: str) -> list[str]:
-    if url.startswith("http"):  # a web address is one file, and its ? is no wildcard
-        return [url]
+def _remote_files(url: str) -> tuple[list[str], str | None]:
+    """The files, and the URL as theirs begin if it is a folder's."""
+    if _is_web_address(url):  # a web address is one file, and its ? is no wildcard
+        return [url], None
     with _reading(url) as path:
         names = []
+        root = None
         if _WILDCARD.search(path.path):
             for name, info in path.fs.glob(path.path, detail=True).items():
-                if info["type"] == "file" and _is_data(Path(name).name):
+                if not _is_data(Path(name).name):
+                    continue
+                if info["type"] == "directory":
+                    names += _remote_files_below(path.fs, name)
+                elif not name.endswith("/"):
                     names.append(name)
-        elif path.is_file():
-            return [url]
+        elif path.is_file() and not path.is_dir():
+            return [url], None
         else:
-            names = [name for name in path.fs.find(path.path) if _is_data(os.path.relpath(name, path.path))]
+            names = _remote_files_below(path.fs, path.path)
+            root = path.fs.unstrip_protocol(path.path.rstrip("/"))
+            if url.startswith(_HUB):
+                names = [name for name in names if not name.endswith(".py")]  # a loading script is not data
         if not names:
             raise InputError(f"{url}: no file matches. Check the address and your access.")
-        return [path.fs.unstrip_protocol(name) for name in sorted(names)]
+        return [path.fs.unstrip_protocol(name) for name in sorted(set(names))], root
+
+
+def _remote_files_below(fs: Any, folder: str) -> list[str]:
+    names = [name for name in fs.find(folder) if not name.endswith("/")]  # a bucket's console marks folders so
+    return [name for name in names if name != folder and _is_data(os.path.relpath(name, folder))]
 
 
 def open_binary(path: str) -> BinaryIO:
+    if _is_web_address(path):  # data is read more than once, and many servers cannot send a part of a file
+        return local_copy(path).open("rb")
     if is_remote(path):
         with _reading(path) as file:
             return file.open("rb")
@@ -217,7 +330,7 @@ def fingerprint(files: Sequence[str]) -> str:
 def cache_key(files: Sequence[str]) -> str:
     """For caching what is made of these files: their contents, and their suffixes, which decide how they are parsed."""
     # A web server's ETag tells the versions of one address apart, and two addresses may have the same.
-    addresses = [_SIGNATURE.sub("", path) for path in files if is_remote(path) and path.startswith("http")]
+    addresses = [_SIGNATURE.sub("", path) for path in files if _is_web_address(path)]
     return digest(fingerprint(files), [suffix(path) for path in files], addresses)
 
 
@@ -228,14 +341,36 @@ def _local_digest(path: str) -> str:
         raise InputError(f"{path}: cannot be read ({error.strerror}). Check the path and its permissions.") from error
 
 
-def _remote_digest(url: str) -> str:
+def _checksum(url: str) -> str | None:
+    """The store's own, which saves a download."""
     with _reading(url) as path:
         info = path.fs.info(path.path)
-        for key in ("md5Hash", "crc32c", "ETag", "blob_id"):  # the store's own checksum saves a download
-            if info.get(key):
-                return f"{info['size']}:{info[key]}"
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+    for key in ("md5Hash", "crc32c", "ETag", "blob_id"):
+        if info.get(key):
+            return f"{info['size']}:{info[key]}"
+    return None
+
+
+def _remote_digest(url: str) -> str:
+    if checksum := _checksum(url):
+        return checksum
+    with open_binary(url) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+
+
+@functools.cache
+def _downloaded_now(url: str) -> Path:
+    """Nothing tells whether the file has changed since an earlier command, so each command fetches it, once."""
+    copy = Path(_scratch().name) / (digest(url)[:32] + suffix(url))
+    with _reading(url) as file:
+        download(file, copy)
+    return copy
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory:
+    """Removed when the process ends."""
+    return tempfile.TemporaryDirectory(prefix="treadle-")
 
 
 def local_copy(path: str) -> Path:
@@ -243,6 +378,9 @@ def local_copy(path: str) -> Path:
     if not is_remote(path):
         return Path(path)
     name = "download" + suffix(path)
+
+    if _is_web_address(path) and _checksum(path) is None:
+        return _downloaded_now(path)
 
     def fill(folder: Path) -> None:
         with _reading(path) as file:

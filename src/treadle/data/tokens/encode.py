@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from treadle.data.read.records import Record
+from treadle.data.tokens.special_text import reading_specials, split_at_end_of_text
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
 
@@ -25,15 +26,24 @@ class _Piece(NamedTuple):
     record: Record
 
 
-def documents(records: Iterable[Record], tokenizer: Tokenizer | None) -> Iterator[tuple[list[int], bool, Record]]:
-    """Runs of ids in order, each with whether it ends its document, and its record."""
+def documents(
+    records: Iterable[Record], tokenizer: Tokenizer | None, special_ids: bool = False
+) -> Iterator[tuple[list[int], bool, Record]]:
+    """Runs of ids in order, each with whether it ends its document, and its record.
+
+    With `special_ids`, text that spells a special token is that token, and the end-of-text token ends a document.
+    """
+    if special_ids and tokenizer is not None:
+        records = split_at_end_of_text(records, tokenizer)
+        tokenizer = reading_specials(tokenizer)
     begins_document = True
     for batch, encoded in _encoded(_batches(_pieces(records, tokenizer)), tokenizer):
         for content, ends_document, record in batch:
             if isinstance(content, str):
                 assert tokenizer is not None
                 ids = next(encoded)
-                if begins_document:
+                spells_start = special_ids and ids[: len(tokenizer.start_ids)] == tokenizer.start_ids
+                if begins_document and not spells_start:
                     ids = tokenizer.start_ids + ids
                 if ends_document and tokenizer.eos_id is not None:
                     ids.append(tokenizer.eos_id)

@@ -54,7 +54,9 @@ def prepare_tokens(
         tokenizer = choose_tokenizer(files)
         if tokenizer is not None:
             tokenizer.save(scratch)
-        return write_store(scratch, files, tokenizer, options, max_tokens)
+        written = write_store(scratch, files, tokenizer, options, max_tokens)
+    written.tally.report()
+    return written.token_count
 
 
 def without_outputs(files: Sequence[str], outputs: Iterable[Path]) -> Sequence[str]:

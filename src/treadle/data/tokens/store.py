@@ -14,14 +14,17 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from treadle.data.documents import Extents
-from treadle.data.read.records import ReadOptions, Record, read_records
+from treadle.data.read.records import READER_VERSION, ReadOptions, Record, read_records
 from treadle.data.read.sources import Source, cache_key, fingerprint, local_copy
+from treadle.data.read.tally import Tally
 from treadle.data.tokens.encode import documents
+from treadle.data.tokens.special_text import counting_specials
 from treadle.data.tokens.token_files import is_token_file, open_token_file, vocabulary_digest
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.storage.cache import cached, digest
 from treadle.storage.files import check_format, read_json, write_json
+from treadle.storage.remote import is_remote
 
 FORMAT_VERSION = 1
 MANIFEST = "prepared.json"
@@ -48,6 +51,8 @@ class Tokens:
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
     notes: Mapping[str, Any] = field(default_factory=dict)
     """What the store's writer had to add, such as the names of labels."""
+    tally: Tally = field(default_factory=Tally)
+    """What reading its records skipped and left unused."""
 
     def ends_within(self, start: int, stop: int) -> np.ndarray:
         """The ends e with start < e <= stop."""
@@ -90,10 +95,17 @@ class StoreWriter:
         """By name, the type of a value, and whether "tokens" or "documents" have one each."""
         self.list_lengths: dict[str, int] = {}
         self.notes: dict[str, Any] = {}
+        self.tally = Tally(files)
+        self._tokenizer = tokenizer
         self._folder = folder
         self._closing = closing
         self._outputs: dict[str, BinaryIO] = {}
         self._highest_possible = np.iinfo(self.dtype).max
+
+    def records(self, options: ReadOptions) -> Iterator[Record]:
+        """Those of the store's files. What the user must be told of them is stored, to be told at each use."""
+        records = read_records(self.tally.files, options, self.tally)
+        return counting_specials(records, self._tokenizer, self.tally)
 
     def add(self, ids: Sequence[int], record: Record, **token_columns: np.ndarray) -> None:
         top = max(ids, default=0)
@@ -106,6 +118,17 @@ class StoreWriter:
         for name, values in token_columns.items():
             self.columns[name] = (values.dtype.str, "tokens")
             self._write(name, values.tobytes())
+
+    def add_document_ids(self, ids: Sequence[int], record: Record) -> None:
+        """Of plain text or ids. The column "trained" begins with the first record that has a mask."""
+        trained = record.fields.get("trained")
+        if trained is None and "trained" not in self.columns:
+            self.add(ids, record)
+            return
+        if "trained" not in self.columns:
+            for start in range(0, self.token_count, SCAN_TOKENS):
+                self._write("trained", b"\1" * min(SCAN_TOKENS, self.token_count - start))
+        self.add(ids, record, trained=np.ones(len(ids), bool) if trained is None else np.array(trained))
 
     def end_document(self, **document_columns: int) -> None:
         self._write("ends", self.token_count.to_bytes(8, "little"))
@@ -145,6 +168,7 @@ def writing_store(folder: Path, files: Sequence[str], tokenizer: Tokenizer | Non
     }
     if writer.columns:
         manifest["columns"] = writer.columns
+    manifest["reading"] = writer.tally.to_json()
     if writer.notes:
         manifest["notes"] = writer.notes
     write_json(folder / MANIFEST, manifest)
@@ -152,16 +176,16 @@ def writing_store(folder: Path, files: Sequence[str], tokenizer: Tokenizer | Non
 
 def write_store(
     folder: Path, files: Sequence[str], tokenizer: Tokenizer | None, options: ReadOptions, max_tokens: int | None = None
-) -> int:
-    """A store of plain text or ids. Returns the number of tokens. The document that reaches the limit is last."""
+) -> StoreWriter:
+    """A store of plain text or ids. The document that reaches the limit is last."""
     with writing_store(folder, files, tokenizer) as writer:
-        for ids, ends_document, record in documents(read_records(files, options), tokenizer):
-            writer.add(ids, record)
+        for ids, ends_document, record in documents(writer.records(options), tokenizer, options.special_ids):
+            writer.add_document_ids(ids, record)
             if ends_document:
                 writer.end_document()
                 if max_tokens is not None and writer.token_count >= max_tokens:
                     break
-    return writer.token_count
+    return writer
 
 
 def cached_store(
@@ -174,12 +198,22 @@ def cached_store(
     """The store that `write` makes of these files. `depends_on` is whatever else decides what it writes."""
     content = digest(fingerprint(files), options.columns, options.encoding)
     vocabulary = tokenizer.fingerprint if tokenizer else None
-    key = digest(FORMAT_VERSION, cache_key(files), vocabulary, options, *depends_on)
-    return _open_store(cached("tokens", key, write), content, key, files)
+    key = digest(FORMAT_VERSION, READER_VERSION, cache_key(files), vocabulary, options, *depends_on)
+    store = _open_store(cached("tokens", key, write), content, key, files)
+    store.tally.report()
+    if store.tally.splits_left or store.tally.stopped_at:  # the files alone do not tell which records these are
+        store = replace(store, content=digest(content, options.split, options.limit))
+    return store
 
 
 def prepared_folders(source: Source) -> list[Path]:
-    return [Path(file).parent for file in source.files if Path(file).name == MANIFEST]
+    manifests = [file for file in source.files if Path(file).name == MANIFEST]
+    for file in filter(is_remote, manifests):
+        raise InputError(
+            f"{file.rpartition('/')[0]} is a prepared folder, which is mapped from a disk and not read from a bucket. "
+            "Copy it to a disk and give that folder, or prepare a single file with --out NAME.h5."
+        )
+    return [Path(file).parent for file in manifests]
 
 
 def _unprepared_files(source: Source) -> list[str]:
@@ -202,7 +236,7 @@ def open_source(source: Source, tokenizer: Tokenizer | None, options: ReadOption
         else:
             files.append(file)
     if files:
-        options = replace(options, kinds=("text", "ids"), pieces=True)
+        options = replace(options.for_source(source), kinds=("text", "ids"), pieces=True)
         parts.append(cached_store(files, tokenizer, options, lambda into: write_store(into, files, tokenizer, options)))
     return parts
 
@@ -228,8 +262,17 @@ def _open_store(folder: Path, content: str, key: str, files: Sequence[str] = ())
         place = str(folder)
         largest = (largest_id, place)
     notes = manifest.get("notes", {})
+    tally = Tally.from_json(manifest["reading"], files) if files else Tally()
     return Tokens(
-        ids=ids, ends=ends, place=place, content=content, key=key, largest=largest, columns=columns, notes=notes
+        ids=ids,
+        ends=ends,
+        place=place,
+        content=content,
+        key=key,
+        largest=largest,
+        columns=columns,
+        notes=notes,
+        tally=tally,
     )
 
 
@@ -245,7 +288,7 @@ def _open_prepared(folder: Path, tokenizer: Tokenizer | None) -> Tokens:
     if made_with and tokenizer is not None and made_with != tokenizer.fingerprint:
         raise InputError(f"{folder} was prepared with another tokenizer than {tokenizer.name}. Prepare it again.")
     tokens = _open_store(folder, content="", key="")  # first, because it tells what is missing
-    content = fingerprint([str(folder / "tokens.bin"), str(folder / "ends.bin")])
+    content = fingerprint([str(folder / f"{name}.bin") for name in ("tokens", "ends", *tokens.columns)])
     return replace(tokens, content=content, key=content)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from treadle.data.documents import NO_LABEL, Extents, evenly_spaced
-from treadle.data.read.records import ReadOptions, Record, Tally, read_records
+from treadle.data.read.records import ReadOptions, Record
 from treadle.data.read.sources import Source
 from treadle.data.tokens.store import cached_store, writing_store
 from treadle.data.tokens.tokenizer import Tokenizer
@@ -61,7 +61,7 @@ def read_examples(
         return [_of_bin_file(path, cls_id, vocab_size, limit) for path in bin_files]
     if tokenizer is None:
         raise InputError(f"{source.files[0]} is text, and the model has no tokenizer. Name one with --tokenizer.")
-    return [_of_records(source.files, tokenizer, replace(options, kinds=("labelled",)), limit)]
+    return [_of_records(source.files, tokenizer, replace(options.for_source(source), kinds=("labelled",)), limit)]
 
 
 def encode_records(
@@ -94,28 +94,23 @@ def _text_hash(record: Record) -> int:
 
 
 def _of_records(files: Sequence[str], tokenizer: Tokenizer, options: ReadOptions, limit: int) -> LabelledExamples:
-    tally = Tally()
-
     def write(folder: Path) -> None:
         numbers: dict[str, int] = {}
         with writing_store(folder, files, tokenizer) as writer:
-            for record, ids, was_cut in encode_records(read_records(files, options, tally), tokenizer, limit):
+            for record, ids, was_cut in encode_records(writer.records(options), tokenizer, limit):
                 label = NO_LABEL
                 if "label" in record.fields:
                     label = numbers.setdefault(record.fields["label"], len(numbers))
                 writer.add(ids, record)
                 file = writer.file_numbers[record.path]
                 writer.end_document(label=label, cut=was_cut, text=_text_hash(record), file=file, line=record.line)
-            writer.notes.update(labels=list(numbers), skipped=tally.skipped)
+            writer.notes.update(labels=list(numbers))
 
     store = cached_store(files, tokenizer, options, write, depends_on=(limit, "text"))
 
     def place(index: int) -> str:
         return f"{files[store.columns['file'][index]]}, line {store.columns['line'][index]}"
 
-    if not tally.read:  # the store was cached, so no reader has said what it skipped
-        for reason, count in store.notes["skipped"].items():
-            notice(f"Skipped {count:,} of the records of {store.place}, with {reason}.")
     cut = np.flatnonzero(store.columns["cut"])
     if len(cut):
         report_cut(len(cut), limit, place(cut[0]))
