@@ -1,0 +1,179 @@
+"""The matrix product on a CPU. N rows, which are tokens and may differ from call to call; K inputs; M outputs.
+
+PyTorch multiplies fp32 with MKL, which is at its best only on Intel's processors, and bf16 with oneDNN, which is very
+slow without the instructions for it. `choose_library` picks what is fastest. None of this is seen by autograd.
+"""
+
+from itertools import pairwise
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.ops.cpu import compiled, processor
+from treadle.ops.cpu.heap import fresh
+
+Library = Literal["torch", "onednn", "kernel"]
+
+SMALL_WORK = 2**20
+"""Multiplications. Below this, calling anything but `torch.mm` costs more than it saves."""
+ONEDNN_MIN_WORK = 2**23
+MIN_ROWS = 8
+"""With fewer rows a product only waits for its matrix to be read, whatever the library."""
+FEW_ROWS = 64
+
+
+def choose_library(dtype: torch.dtype, rows: int, matrix_values: int) -> Library:
+    cpu = processor.current()
+    work = rows * matrix_values
+    if dtype != torch.float32 or not cpu.amd or work < SMALL_WORK or rows < MIN_ROWS:
+        return "torch"
+    if compiled.available():
+        return "kernel"
+    if cpu.avx512 and work >= ONEDNN_MIN_WORK and has_onednn():
+        return "onednn"
+    return "torch"
+
+
+def has_onednn() -> bool:
+    """PyTorch reaches oneDNN's fp32 product only through this private operator, or through a global setting."""
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def product(x: Tensor, matrix: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """x [N, K] @ matrix [K, M], in their dtype. With `add_to`, it is added to that, which is returned."""
+    if _lacks_instructions(x):
+        return _added(product(x.float(), matrix.float()).to(x.dtype), add_to)
+    library = choose_library(x.dtype, len(x), matrix.numel())
+    if library == "kernel" and len(x) <= FEW_ROWS and matrix.stride(0) == 1 and add_to is None:
+        # The kernel rearranges its second operand, which should be the smaller one.
+        return _multiply(library, matrix.T, x.T, None).T.contiguous()
+    if _keeps_shapes(library, x) and rounded_rows(len(x)) != len(x):
+        return _added(_multiply(library, _padded(x), matrix, None)[: len(x)], add_to)
+    return _multiply(library, x, matrix, add_to)
+
+
+def weight_gradient(grad: Tensor, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """grad [N, M] transposed @ x [N, K]. `add_to` may be in fp32 while these are in bf16."""
+    if _lacks_instructions(x):
+        return _added(weight_gradient(grad.float(), x.float()).to(x.dtype), add_to)
+    library = choose_library(x.dtype, len(x), grad.shape[1] * x.shape[1])
+    if _keeps_shapes(library, x):
+        grad, x = _padded(grad), _padded(x)
+    return _multiply(library, grad.T, x, add_to)
+
+
+def grouped_product(x: Tensor, stack: Tensor, edges: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """Rows [edges[g], edges[g + 1]) of x [N, K] @ stack[g] [K, M], for each group g -> [N, M]."""
+    groups, inputs, outputs = stack.shape
+    result = fresh(len(x), outputs, like=x) if add_to is None else add_to
+    if _runs_groups(x, groups, inputs * outputs):
+        x, stack = _readable(x), _readable(stack)
+        operands = (_matrix(x), _matrix(stack), stack.stride(0), _matrix(result))
+        compiled.call("grouped_product", x.dtype, groups, edges, outputs, inputs, *operands, add_to is not None)
+        return result
+    if add_to is None:
+        result.zero_()
+    for matrix, (start, stop) in zip(stack, pairwise(edges.tolist()), strict=True):
+        product(x[start:stop], matrix, add_to=result[start:stop])
+    return result
+
+
+def grouped_weight_gradient(grad: Tensor, x: Tensor, edges: Tensor, add_to: Tensor | None = None) -> Tensor:
+    """`weight_gradient` of each group of rows -> [groups, M, K], in fp32."""
+    groups, outputs, inputs = len(edges) - 1, grad.shape[1], x.shape[1]
+    result = fresh(groups, outputs, inputs, like=x, dtype=torch.float32) if add_to is None else add_to
+    if _runs_groups(x, groups, inputs * outputs):
+        grad, x = _readable(grad), _readable(x)
+        operands = (_matrix(grad.T), _matrix(x), _matrix(result))
+        compiled.call("product_by_group", x.dtype, groups, edges, outputs, inputs, *operands, add_to is not None)
+        return result
+    if add_to is None:
+        result.zero_()
+    for total, (start, stop) in zip(result, pairwise(edges.tolist()), strict=True):
+        weight_gradient(grad[start:stop], x[start:stop], add_to=total)
+    return result
+
+
+def stacked_product(a: Tensor, b: Tensor) -> Tensor:
+    """a [S, N, K] @ b [S, K, M] -> [S, N, M]"""
+    count, rows, _ = a.shape
+    if _lacks_instructions(a):
+        return stacked_product(a.float(), b.float()).to(a.dtype)
+    if choose_library(a.dtype, rows, b.numel()) == "torch":
+        return torch.bmm(a, b)
+    edges = torch.arange(count + 1) * rows
+    return grouped_product(a.flatten(0, 1), b, edges).unflatten(0, (count, rows))
+
+
+def rounded_rows(rows: int) -> int:
+    """oneDNN keeps a kernel for each shape that it has met, so it is shown only 8 row counts between n and 2n."""
+    if rows <= 16:
+        return rows
+    step = max(16, 2 ** (rows.bit_length() - 4))
+    return -(-rows // step) * step
+
+
+def _padded(x: Tensor) -> Tensor:
+    missing = rounded_rows(len(x)) - len(x)
+    return F.pad(x, (0, 0, 0, missing)) if missing else x
+
+
+def _keeps_shapes(library: Library, x: Tensor) -> bool:
+    return library == "onednn" or x.dtype == torch.bfloat16
+
+
+def _lacks_instructions(x: Tensor) -> bool:
+    """bf16 values are exact in fp32, so the product can be taken there and rounded, with the same result."""
+    return x.dtype == torch.bfloat16 and not processor.current().bf16
+
+
+def _runs_groups(x: Tensor, groups: int, matrix_values: int) -> bool:
+    """The kernel gives each thread whole groups. That suits many small ones, on any maker's processor."""
+    if x.dtype != torch.float32 or not compiled.available():
+        return False
+    is_small = len(x) * matrix_values < groups * 2**26
+    return is_small or (processor.current().amd and groups >= 4 * torch.get_num_threads())
+
+
+def _multiply(library: Library, a: Tensor, b: Tensor, add_to: Tensor | None) -> Tensor:
+    if add_to is not None and add_to.dtype != a.dtype:
+        return _added(_multiply(library, a, b, None), add_to)
+    if library == "onednn":
+        return _added(torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], ""), add_to)
+    result = fresh(len(a), b.shape[1], like=a) if add_to is None else add_to
+    # Anything unusual goes to PyTorch, which either takes it or says what is wrong.
+    usual = a.shape[1] == len(b) and a.dtype == b.dtype and result.stride(1) == 1
+    if library == "kernel" and usual:
+        a, b = _readable(a), _readable(b)
+        operands = (_matrix(a), _matrix(b), _matrix(result))
+        compiled.call("product", a.dtype, len(a), b.shape[1], len(b), *operands, add_to is not None)
+        return result
+    if add_to is None:
+        return torch.mm(a, b, out=result)
+    return add_to.addmm_(a, b)
+
+
+def _added(x: Tensor, total: Tensor | None) -> Tensor:
+    if total is None:
+        return x
+    return accumulate(total, x)
+
+
+def accumulate(total: Tensor, x: Tensor) -> Tensor:
+    """total += x, where x may be narrower."""
+    widening = x.dtype == torch.bfloat16 and total.dtype == torch.float32 and x.shape == total.shape
+    if widening and x.is_contiguous() and total.is_contiguous() and compiled.available(x.dtype):
+        compiled.call("add_to_sum", x.dtype, x.numel(), x, total)
+        return total
+    return total.add_(x)
+
+
+def _readable(x: Tensor) -> Tensor:
+    """The kernel wants either the rows or the columns to be contiguous."""
+    return x if 1 in x.stride()[-2:] else x.contiguous()
+
+
+def _matrix(x: Tensor) -> compiled.Matrix:
+    return compiled.Matrix(x.data_ptr(), *x.stride()[-2:])
