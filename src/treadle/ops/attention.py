@@ -13,8 +13,9 @@ from torch import Tensor
 from treadle.batch import PADDING, host_copy
 from treadle.ops import device as devices
 from treadle.ops import kernels
+from treadle.ops.cpu.attention import FusedAttention, Spans, spans_of
 from treadle.ops.cpu.blocked_attention import blocked_attention
-from treadle.ops.layers import by_hand
+from treadle.ops.layers import at_least_fp32, by_hand, by_kernel
 from treadle.ops.twins import slow
 
 BLOCKED_LENGTHS = range(80, 1025)
@@ -127,6 +128,10 @@ class Mask:
         return bool(in_first_document.all())
 
     @functools.cached_property
+    def spans(self) -> Spans:
+        return spans_of(self.documents)
+
+    @functools.cached_property
     def buckets(self) -> Buckets:
         starts, lengths = _documents_longest_first(self.documents)
         bucket_slots = []
@@ -171,6 +176,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, *, scale: float | None =
         return _sdpa(q, k, v, mask.dense(k.shape[1]), scale, dropout)
     if devices.is_accelerator(q.device):
         return _attend_on_accelerator(q, k, v, mask, scale, dropout)
+    if by_kernel(q) and not dropout:
+        return FusedAttention.apply(q, k, v, mask.spans, mask.causal, mask.window, scale)
     if mask.whole_rows:
         return _attend_within_rows(q, k, v, mask, None, scale, dropout)
     return _attend_by_bucket(q, k, v, mask, scale, dropout)
@@ -236,7 +243,9 @@ def _attend_within_rows(
     windowed = mask.window is not None and mask.window < length
     blocked_pays = windowed or length in BLOCKED_LENGTHS
     if mask.causal and blocked_pays and by_hand(q) and not dropout:
-        return blocked_attention(q, k, v, scale, mask.window)
+        with torch.autocast("cpu", enabled=False):  # its many shapes would each leave a bf16 kernel behind
+            output = blocked_attention(at_least_fp32(q), at_least_fp32(k), at_least_fp32(v), scale, mask.window)
+        return output.to(q.dtype)
     if mask.causal and not windowed:
         return _sdpa(q, k, v, None, scale, dropout, causal=True)
 

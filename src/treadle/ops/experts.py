@@ -10,9 +10,9 @@ from torch import Tensor
 
 from treadle.ops import device as devices
 from treadle.ops import kernels
-from treadle.ops.cpu.gradients import Gradients
-from treadle.ops.cpu.heap import fresh
-from treadle.ops.layers import at_least_fp32, collector_of, product_dtype
+from treadle.ops.cpu import experts as cpu_experts
+from treadle.ops.cpu.heap import fresh, is_plain
+from treadle.ops.layers import at_least_fp32, by_kernel, linear, product_dtype
 from treadle.ops.profiling import profile_range
 from treadle.ops.twins import slow
 
@@ -25,6 +25,8 @@ def run_experts(x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Te
 
     x [N, D]; choices, scores [N, K]; gate, up [E, I, D]; down [E, D, I] -> [N, D].
     """
+    if by_kernel(x) and all(is_plain(stack) and stack.dtype == torch.float32 for stack in (gate, up, down)):
+        return cpu_experts.run_experts(x, choices, scores, (gate, up, down), product_dtype(x)).to(x.dtype)
     x = x.to(product_dtype(x))
     if slow():
         return _one_by_one(x, choices, scores, gate, up, down)
@@ -94,11 +96,7 @@ def _grouped(x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Tenso
         sorting = _sort_by_expert(choices, len(gate))
     if not _has_grouped_product(x, gate):  # the layer's one wait for the device, which serves all nine of its products
         sorting = sorting._replace(ends=sorting.ends.cpu().long())
-    # The three gradients are added directly either all or not at all.
-    gradients = None
-    if gate.requires_grad == up.requires_grad == down.requires_grad:
-        gradients = collector_of(gate)
-    return _Grouped.apply(x, scores, gate, up, down, gradients, *sorting)
+    return _Grouped.apply(x, scores, gate, up, down, *sorting)
 
 
 class _Sorting(NamedTuple):
@@ -135,27 +133,14 @@ class _Sorting(NamedTuple):
             return loop(a, b, self.ends)
         return F.grouped_mm(a, b, offs=self.ends)
 
-    def gradient(self, gradients: Gradients | None, stack: Tensor, d_outputs: Tensor, inputs: Tensor) -> Tensor | None:
-        """[R, m] and [R, n] -> the stack's gradient [E, m, n]; or None, having added it to its sum in `gradients`."""
-        if gradients is None:
-            gradient = self.product(d_outputs.T, inputs)
-            if self.ends.dtype == torch.int64 or _cuts_rows(inputs):
-                return gradient
-            # On a B200 the kernel is reported to leave the result of an expert without tokens unwritten.
-            has_tokens = self.ends > F.pad(self.ends[:-1], (1, 0))
-            return gradient.masked_fill_(~has_tokens[:, None, None], 0)
-        if stack in gradients.sums:
-            beta = 1
-        else:
-            gradients.sums[stack] = fresh(*stack.shape, like=inputs)
-            beta = 0  # addmm_ then ignores what the new memory holds
-        cuts = self.ends[:-1].tolist()
-        d_outputs_by_expert = d_outputs.T.tensor_split(cuts, 1)
-        inputs_by_expert = inputs.tensor_split(cuts)
-        by_expert = zip(gradients.sums[stack], d_outputs_by_expert, inputs_by_expert, strict=True)
-        for total, expert_d_outputs, expert_inputs in by_expert:
-            total.addmm_(expert_d_outputs, expert_inputs, beta=beta)
-        return None
+    def gradient(self, d_outputs: Tensor, inputs: Tensor) -> Tensor:
+        """[R, m] and [R, n] -> a stack's gradient [E, m, n]."""
+        gradient = self.product(d_outputs.T, inputs)
+        if self.ends.dtype == torch.int64 or _cuts_rows(inputs):
+            return gradient
+        # On a B200 the kernel is reported to leave the result of an expert without tokens unwritten.
+        has_tokens = self.ends > F.pad(self.ends[:-1], (1, 0))
+        return gradient.masked_fill_(~has_tokens[:, None, None], 0)
 
     def by_choice(self, rows: Tensor) -> Tensor:
         """[R, m] -> [N, K, m], with zeros for NONE."""
@@ -198,14 +183,10 @@ class _Grouped(torch.autograd.Function):
         gate: Tensor,
         up: Tensor,
         down: Tensor,
-        gradients: Gradients | None,
-        *indices: Tensor,
+        *indices: Tensor
     ) -> Tensor:
         sorting = _Sorting(*indices)
-        ctx.gradients = gradients
         ctx.compiled = torch.compiler.is_compiling()
-        # The sums are looked up by the parameters themselves, which saved tensors need not be.
-        ctx.stacks = (None, None, None) if gradients is None else (gate, up, down)
         with profile_range("experts/dispatch"):
             rows = sorting.rows(x)
             row_scores = scores.flatten()[sorting.order, None].to(x.dtype)  # [R, 1]
@@ -222,7 +203,6 @@ class _Grouped(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, row_scores, gates, ups, gate, up, down, *indices = ctx.saved_tensors
         sorting = _Sorting(*indices)
-        gate_stack, up_stack, down_stack = ctx.stacks
         experts_train = any(ctx.needs_input_grad[2:5])
         d_gate = d_up = d_down = None
 
@@ -233,7 +213,7 @@ class _Grouped(torch.autograd.Function):
         inner = activated * ups
         d_scores = sorting.by_choice((d_inner * inner).sum(1, keepdim=True))[..., 0]
         if experts_train:
-            d_down = sorting.gradient(ctx.gradients, down_stack, d_outputs, inner.mul_(row_scores))
+            d_down = sorting.gradient(d_outputs, inner.mul_(row_scores))
         del d_outputs, inner
 
         # Through inner = silu(gates) * ups
@@ -247,14 +227,14 @@ class _Grouped(torch.autograd.Function):
         d_x.add_(sorting.by_token(sorting.product(d_ups, up)))
         if experts_train:
             rows = _rows_again(x, sorting.tokens, grad) if ctx.compiled else sorting.rows(x)
-            d_gate = sorting.gradient(ctx.gradients, gate_stack, d_gates, rows)
-            d_up = sorting.gradient(ctx.gradients, up_stack, d_ups, rows)
+            d_gate = sorting.gradient(d_gates, rows)
+            d_up = sorting.gradient(d_ups, rows)
         d_indices = [None] * len(indices)
-        return d_x, d_scores, d_gate, d_up, d_down, None, *d_indices
+        return d_x, d_scores, d_gate, d_up, d_down, *d_indices
 
 
 def exact_product(x: Tensor, weight: Tensor) -> Tensor:
     """A projection in fp32, whatever the rest computes in."""
     no_autocast = nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
     with no_autocast:
-        return F.linear(at_least_fp32(x), at_least_fp32(weight))
+        return linear(at_least_fp32(x), at_least_fp32(weight))

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.ops.layers import product_dtype
+from treadle.ops.layers import add_weight_gradient, matmul, product_dtype
 from treadle.ops.loss import Head, chunks, log_probabilities
 from treadle.ops.twins import slow
 
@@ -56,35 +56,28 @@ class _ChunkedLogprobs(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias, targets)
         ctx.cap = cap
         ctx.dtype = product_dtype(weight)  # autocast is off during the backward pass
-        return log_probabilities(hidden.to(ctx.dtype), _cast(weight, bias, cap, ctx.dtype), targets)
+        return log_probabilities(hidden.to(ctx.dtype), Head(weight, bias, cap), targets)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
-        head = _cast(weight, bias, ctx.cap, ctx.dtype)
+        head = Head(weight, bias, ctx.cap).cast(ctx.dtype)
         grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
-        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        grad_weight = None
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
 
         for rows in chunks(hidden, head):
             x = hidden[rows].to(ctx.dtype)  # [n, D]
             grad_logits = _logit_gradients(head, x, targets[rows], grad[rows]).to(ctx.dtype)  # [n, V]
             if grad_hidden is not None:
-                grad_hidden[rows] = grad_logits @ head.weight
-            if grad_weight is not None:
-                if grad_weight.dtype == ctx.dtype:
-                    grad_weight.addmm_(grad_logits.T, x)
-                else:  # the product is in bf16 and the sum in fp32, which addmm_ cannot mix
-                    grad_weight += grad_logits.T @ x
+                grad_hidden[rows] = matmul(grad_logits, head.weight)
+            if ctx.needs_input_grad[1]:
+                grad_weight = add_weight_gradient(grad_weight, grad_logits, x)
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)
             del grad_logits  # so that the next chunk can reuse the memory
         return grad_hidden, grad_weight, grad_bias, None, None
-
-
-def _cast(weight: Tensor, bias: Tensor | None, cap: float | None, dtype: torch.dtype) -> Head:
-    return Head(weight.to(dtype), None if bias is None else bias.to(dtype), cap)
 
 
 def _logit_gradients(head: Head, x: Tensor, targets: Tensor, grad: Tensor) -> Tensor:

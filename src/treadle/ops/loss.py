@@ -12,9 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from treadle.batch import host_copy
 from treadle.ops import device as devices
 from treadle.ops import kernels
-from treadle.ops.cpu.gradients import Gradients
-from treadle.ops.cpu.heap import fresh
-from treadle.ops.layers import at_least_fp32, by_hand, collector_of, product_dtype
+from treadle.ops.cpu.casts import joined_cast
+from treadle.ops.cpu.fused import softmax_loss
+from treadle.ops.cpu.gradients import collector_of, trained
+from treadle.ops.layers import add_weight_gradient, at_least_fp32, by_hand, by_kernel, linear, matmul, product_dtype
 from treadle.ops.twins import slow
 
 TARGET_MULTIPLE = 128
@@ -30,10 +31,15 @@ class Head(NamedTuple):
     cap: float | None = None
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = at_least_fp32(F.linear(hidden, self.weight, self.bias))
+        logits = at_least_fp32(linear(hidden, self.weight, self.bias))
         if self.cap is None:
             return logits
         return self.cap * torch.tanh(logits / self.cap)
+
+    def cast(self, dtype: torch.dtype) -> "Head":
+        """Without gradients, for an operator that takes its own."""
+        weight = joined_cast([self.weight], dtype) if by_hand(self.weight) else self.weight.to(dtype)
+        return Head(weight, None if self.bias is None else self.bias.to(dtype), self.cap)
 
 
 def at_targets(weights: Tensor, *per_slot: Tensor) -> tuple[Tensor, ...]:
@@ -79,8 +85,7 @@ def cross_entropy(
         total, z_loss = _recomputed_loss(hidden, head, targets, weights, z_weight)
     else:
         training = torch.is_grad_enabled()  # asked here, as it is always off inside a Function
-        gradients = collector_of(head.weight)
-        total, z_loss = _ChunkedLoss.apply(hidden, *head, targets, weights, z_weight, training, gradients)
+        total, z_loss = _ChunkedLoss.apply(hidden, *head, targets, weights, z_weight, training)
     return total - z_loss.detach(), z_loss.detach()
 
 
@@ -113,17 +118,22 @@ def log_probabilities(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
     """hidden [N, D], targets [N] -> [N]"""
     if len(hidden) == 0:
         return hidden.new_zeros(0)
+    dtype = product_dtype(hidden)
+    head = head.cast(dtype)
     parts = []
     for rows in chunks(hidden, head):
-        logprobs = head.logits(hidden[rows]).log_softmax(-1)
-        parts.append(logprobs.gather(1, targets[rows, None])[:, 0])
-        del logprobs  # so that the next chunk can reuse the memory
+        x = hidden[rows].to(dtype)
+        if _has_kernel(x, head):
+            logsumexp, target_logit = softmax_loss(linear(x, head.weight, head.bias), targets[rows], None, 0.0)
+            parts.append(target_logit - logsumexp)
+        else:
+            parts.append(head.logits(x).log_softmax(-1).gather(1, targets[rows, None])[:, 0])
     return torch.cat(parts)
 
 
 def chunk_size(hidden: Tensor, head: Head) -> int:
     """Few enough tokens that their logits stay in a CPU's cache, yet enough to repay reading the head."""
-    max_logits = 2**28 if devices.is_accelerator(hidden.device) else 2**21
+    max_logits = 2**28 if devices.is_accelerator(hidden.device) else 2**22
     return max(256, max_logits // len(head.weight))
 
 
@@ -132,10 +142,8 @@ def chunks(hidden: Tensor, head: Head) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, len(hidden), size))
 
 
-def _logits(head: Head, x: Tensor) -> Tensor:
-    if not by_hand(x) or head.bias is not None or head.cap is not None:
-        return head.logits(x)
-    return torch.mm(x, head.weight.T, out=fresh(len(x), len(head.weight), like=x))
+def _has_kernel(x: Tensor, head: Head) -> bool:
+    return by_kernel(x) and head.cap is None
 
 
 class _Chunk(NamedTuple):
@@ -149,7 +157,7 @@ class _Chunk(NamedTuple):
 
 def _chunk_in_place(x: Tensor, head: Head, target: Tensor, weight: Tensor, z_weight: float, training: bool) -> _Chunk:
     """Without a compiler, each operator is a pass over the logits. They share one array."""
-    logits = _logits(head, x)
+    logits = head.logits(x)
     # The softmax overwrites the logits, so whatever else needs them comes first.
     cap_slope = None if head.cap is None else 1 - (logits / head.cap).square()
     max_logit = logits.amax(-1, keepdim=True)
@@ -164,6 +172,12 @@ def _chunk_in_place(x: Tensor, head: Head, target: Tensor, weight: Tensor, z_wei
     if cap_slope is not None:
         grad_logits.mul_(cap_slope)
     return _Chunk(logsumexp, target_logit, grad_logits.to(x.dtype))
+
+
+def _chunk_by_kernel(x: Tensor, head: Head, target: Tensor, weight: Tensor, z_weight: float, training: bool) -> _Chunk:
+    logits = linear(x, head.weight, head.bias)
+    logsumexp, target_logit = softmax_loss(logits, target[:, 0], weight[:, 0] if training else None, z_weight)
+    return _Chunk(logsumexp[:, None], target_logit[:, None], logits if training else None)
 
 
 def _chunk_fused(x: Tensor, head: Head, target: Tensor, weight: Tensor, z_weight: float, training: bool) -> _Chunk:
@@ -211,20 +225,17 @@ class _ChunkedLoss(torch.autograd.Function):
         loss_weights: Tensor,
         z_weight: float,
         training: bool,
-        gradients: Gradients | None,
     ) -> tuple[Tensor, Tensor]:
         dtype = product_dtype(head_weight)
-        head = Head(head_weight.to(dtype), None if bias is None else bias.to(dtype), cap)
+        head = Head(head_weight, bias, cap).cast(dtype)
         sum_dtype = torch.promote_types(dtype, torch.float32)
         grad_hidden = grad_weight = grad_bias = None
         if training and ctx.needs_input_grad[0]:
             grad_hidden = torch.empty_like(hidden)
-        if training and ctx.needs_input_grad[1]:
-            grad_weight = torch.zeros_like(head_weight, dtype=sum_dtype)
         if training and bias is not None and ctx.needs_input_grad[2]:
             grad_bias = torch.zeros_like(bias, dtype=sum_dtype)
 
-        run_chunk = _chunk_in_place
+        run_chunk = _chunk_by_kernel if _has_kernel(hidden, head) else _chunk_in_place
         size = chunk_size(hidden, head)
         if training and kernels.current().compile and devices.is_accelerator(hidden.device):
             run_chunk = _chunk_fused
@@ -242,28 +253,25 @@ class _ChunkedLoss(torch.autograd.Function):
                 continue
 
             if grad_hidden is not None:
-                grad_hidden[rows] = grad_logits @ head.weight
-            if grad_weight is not None:
-                if grad_weight.dtype == dtype:
-                    grad_weight.addmm_(grad_logits.T, x)
-                else:  # the product is in bf16 and the sum in fp32, which addmm_ cannot mix
-                    grad_weight += grad_logits.T @ x
+                grad_hidden[rows] = matmul(grad_logits, head.weight)
+            if ctx.needs_input_grad[1]:
+                grad_weight = add_weight_gradient(grad_weight, grad_logits, x)
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)
             del grad_logits  # so that the next chunk can reuse the memory
 
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
-        ctx.gradients = gradients
-        ctx.head_weight = None if gradients is None else head_weight
+        ctx.trained = trained(head_weight)
         ctx.mark_non_differentiable(z_loss)
         return loss + z_loss, z_loss
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight, grad_bias = ctx.saved_tensors
-        if ctx.gradients is not None:
-            ctx.gradients.add(ctx.head_weight, grad_weight.mul_(scale))
+        gradients = collector_of(ctx.trained)
+        if gradients is not None:
+            gradients.add(ctx.trained, grad_weight, scale=float(scale))
             grad_weight = None
         # Not in place: a pipeline that splits the backward pass calls this twice.
         scaled = [None if grad is None else grad * scale for grad in (grad_hidden, grad_weight, grad_bias)]
-        return *scaled, None, None, None, None, None, None
+        return *scaled, None, None, None, None, None

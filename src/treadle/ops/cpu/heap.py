@@ -38,20 +38,26 @@ def _set_allocator(options: dict[int, int]) -> None:
         ctypes.CDLL(None).mallopt(option, value)
 
 
-def fresh(*shape: int, like: Tensor) -> Tensor:
+def is_plain(x: Tensor) -> bool:
+    """Its values lie in a CPU's memory. Those of a subclass, such as a fake or a sharded tensor, need not."""
+    return x.is_cpu and type(x) in (Tensor, torch.nn.Parameter)
+
+
+def fresh(*shape: int, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Like `like.new_empty(shape)`, but able to reuse the memory of a freed tensor of the same size.
 
     PyTorch asks for aligned memory, which glibc never finds in a hole of just that size. So each temporary of a forward
     pass would leave a hole behind. This asks for a little more, and aligns it afterwards.
     """
-    if not like.is_cpu or type(like) is not Tensor:  # a subclass, such as a fake tensor, must make its own kind
-        return like.new_empty(shape)
+    dtype = dtype or like.dtype
+    if not is_plain(like):
+        return like.new_empty(shape, dtype=dtype)
     count = math.prod(shape)
-    nbytes = count * like.itemsize
+    nbytes = count * dtype.itemsize
     if nbytes < SMALL_BYTES:
-        return like.new_empty(shape)
+        return like.new_empty(shape, dtype=dtype)
     memory = np.empty(nbytes + 2 * ALIGNMENT, np.uint8)
     to_next_aligned = -memory.ctypes.data % ALIGNMENT
-    flat = torch.frombuffer(memory, dtype=like.dtype, count=count, offset=to_next_aligned)
+    flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=to_next_aligned)
     # Not a view, which autograd would treat differently.
-    return like.new_empty(0).set_(flat.untyped_storage(), 0, shape, flat.view(shape).stride())
+    return flat.new_empty(0).set_(flat.untyped_storage(), 0, shape, flat.view(shape).stride())

@@ -22,6 +22,8 @@ ONEDNN_MIN_WORK = 2**23
 MIN_ROWS = 8
 """With fewer rows a product only waits for its matrix to be read, whatever the library."""
 FEW_ROWS = 64
+LARGE_GROUP = 2**26
+"""Multiplications from which one group of a grouped product is worth a call of its own."""
 
 
 def choose_library(dtype: torch.dtype, rows: int, matrix_values: int) -> Library:
@@ -44,20 +46,20 @@ def has_onednn() -> bool:
 def product(x: Tensor, matrix: Tensor, add_to: Tensor | None = None) -> Tensor:
     """x [N, K] @ matrix [K, M], in their dtype. With `add_to`, it is added to that, which is returned."""
     if _lacks_instructions(x):
-        return _added(product(x.float(), matrix.float()).to(x.dtype), add_to)
+        return accumulate(product(x.float(), matrix.float()).to(x.dtype), add_to)
     library = choose_library(x.dtype, len(x), matrix.numel())
     if library == "kernel" and len(x) <= FEW_ROWS and matrix.stride(0) == 1 and add_to is None:
         # The kernel rearranges its second operand, which should be the smaller one.
         return _multiply(library, matrix.T, x.T, None).T.contiguous()
     if _keeps_shapes(library, x) and rounded_rows(len(x)) != len(x):
-        return _added(_multiply(library, _padded(x), matrix, None)[: len(x)], add_to)
+        return accumulate(_multiply(library, _padded(x), matrix, None)[: len(x)], add_to)
     return _multiply(library, x, matrix, add_to)
 
 
 def weight_gradient(grad: Tensor, x: Tensor, add_to: Tensor | None = None) -> Tensor:
     """grad [N, M] transposed @ x [N, K]. `add_to` may be in fp32 while these are in bf16."""
     if _lacks_instructions(x):
-        return _added(weight_gradient(grad.float(), x.float()).to(x.dtype), add_to)
+        return accumulate(weight_gradient(grad.float(), x.float()).to(x.dtype), add_to)
     library = choose_library(x.dtype, len(x), grad.shape[1] * x.shape[1])
     if _keeps_shapes(library, x):
         grad, x = _padded(grad), _padded(x)
@@ -133,15 +135,15 @@ def _runs_groups(x: Tensor, groups: int, matrix_values: int) -> bool:
     """The kernel gives each thread whole groups. That suits many small ones, on any maker's processor."""
     if x.dtype != torch.float32 or not compiled.available():
         return False
-    is_small = len(x) * matrix_values < groups * 2**26
+    is_small = len(x) * matrix_values < groups * LARGE_GROUP
     return is_small or (processor.current().amd and groups >= 4 * torch.get_num_threads())
 
 
 def _multiply(library: Library, a: Tensor, b: Tensor, add_to: Tensor | None) -> Tensor:
     if add_to is not None and add_to.dtype != a.dtype:
-        return _added(_multiply(library, a, b, None), add_to)
+        return accumulate(_multiply(library, a, b, None), add_to)
     if library == "onednn":
-        return _added(torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], ""), add_to)
+        return accumulate(torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], ""), add_to)
     result = fresh(len(a), b.shape[1], like=a) if add_to is None else add_to
     # Anything unusual goes to PyTorch, which either takes it or says what is wrong.
     usual = a.shape[1] == len(b) and a.dtype == b.dtype and result.stride(1) == 1
@@ -155,14 +157,10 @@ def _multiply(library: Library, a: Tensor, b: Tensor, add_to: Tensor | None) -> 
     return add_to.addmm_(a, b)
 
 
-def _added(x: Tensor, total: Tensor | None) -> Tensor:
+def accumulate(x: Tensor, total: Tensor | None) -> Tensor:
+    """total += x, where x may be narrower. With no total, it is x."""
     if total is None:
         return x
-    return accumulate(total, x)
-
-
-def accumulate(total: Tensor, x: Tensor) -> Tensor:
-    """total += x, where x may be narrower."""
     widening = x.dtype == torch.bfloat16 and total.dtype == torch.float32 and x.shape == total.shape
     if widening and x.is_contiguous() and total.is_contiguous() and compiled.available(x.dtype):
         compiled.call("add_to_sum", x.dtype, x.numel(), x, total)

@@ -7,6 +7,7 @@ result never depends on which worker finishes first.
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextvars import copy_context
 from functools import partial
 from typing import TypeVar
 
@@ -38,7 +39,7 @@ class Workers:
         # The microbatches are dealt out in turn, like cards.
         dealt = [batches[worker :: self.count] for worker in range(self.count)]
         work = partial(self._work, forward=forward, cores=max(1, cores // self.count))
-        futures = [self._pool.submit(work, own_batches) for own_batches in dealt[1:]]
+        futures = [self._pool.submit(copy_context().run, work, own_batches) for own_batches in dealt[1:]]
         try:
             by_worker = [work(dealt[0])]
             by_worker.extend(future.result() for future in futures)
@@ -64,16 +65,16 @@ class Workers:
             torch.set_num_threads(cores)
         gradients = Gradients()
         results = []
-        with gradients.collecting():
-            for batch in batches:
-                loss, result = forward(batch)
-                results.append(result)
-                self._backward(loss, gradients)
+        for batch in batches:
+            loss, result = forward(batch)
+            results.append(result)
+            self._backward(loss, gradients)
         return gradients, results
 
     def _backward(self, loss: Tensor, gradients: Gradients) -> None:
         # Not loss.backward(), which would add to the `.grad` that all workers share.
-        grads = torch.autograd.grad(loss, self.parameters, allow_unused=True)
+        with gradients.collecting():
+            grads = torch.autograd.grad(loss, self.parameters, allow_unused=True)
         for parameter, grad in zip(self.parameters, grads, strict=True):
             if grad is None:  # unused, or added directly by its operator
                 continue

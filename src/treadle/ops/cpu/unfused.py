@@ -1,4 +1,4 @@
-"""Hand-written backward passes for the operators of ops/layers.py, which make fewer passes over a CPU's memory."""
+"""For a CPU without the kernels: backward passes from PyTorch's operators, in fewer passes than autograd's."""
 
 from typing import Any
 
@@ -7,49 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from treadle.ops.cpu.gradients import Gradients
 from treadle.ops.cpu.heap import fresh
-
-
-class DirectLinear(Function):
-    """Adds the weight's gradient straight into its sum in `gradients`, and gives autograd none for it."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, gradients: Gradients) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.weight = weight
-        ctx.gradients = gradients
-        return _product(x, weight.T)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
-        (x,) = ctx.saved_tensors
-        outputs, inputs = ctx.weight.shape
-        ctx.gradients.add_product(ctx.weight, grad.reshape(-1, outputs).T, x.reshape(-1, inputs))
-        grad_x = _product(grad, ctx.weight) if ctx.needs_input_grad[0] else None
-        return grad_x, None, None
-
-
-def _product(x: Tensor, matrix: Tensor) -> Tensor:
-    return torch.matmul(x, matrix, out=fresh(*x.shape[:-1], matrix.shape[1], like=x))
-
-
-class DirectEmbedding(Function):
-    """Adds to only the rows that were read, where PyTorch makes a gradient as large as the table each time."""
-
-    @staticmethod
-    def forward(ctx: Any, ids: Tensor, table: Tensor, gradients: Gradients) -> Tensor:
-        ctx.ids = ids
-        ctx.table = table
-        ctx.sums = gradients.sums
-        return F.embedding(ids, table)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        if ctx.table not in ctx.sums:
-            ctx.sums[ctx.table] = torch.zeros_like(ctx.table)
-        ctx.sums[ctx.table].index_add_(0, ctx.ids.flatten(), grad.reshape(-1, grad.shape[-1]))
-        return None, None, None
 
 
 class RmsNorm(Function):

@@ -1,0 +1,116 @@
+"""Experts on a CPU that has the kernels. N tokens, D width, E experts of inner width I, K choices, R chosen rows."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from treadle.ops.cpu import processor
+from treadle.ops.cpu.casts import joined_cast
+from treadle.ops.cpu.compiled import first_order
+from treadle.ops.cpu.fused import swiglu, swiglu_backward
+from treadle.ops.cpu.gradients import hand_over, trained
+from treadle.ops.cpu.heap import fresh
+from treadle.ops.cpu.product import LARGE_GROUP, grouped_product, grouped_weight_gradient
+from treadle.ops.profiling import profile_range
+
+
+class Routes(NamedTuple):
+    """A row for each choice of an expert, sorted by expert."""
+
+    order: Tensor
+    """[R] each row's place among the flat choices [N * K]."""
+    tokens: Tensor
+    """[R] each row's token."""
+    edges: Tensor
+    """[E + 1] where each expert's rows begin."""
+    places: Tensor
+    """[R] the rows, sorted by token."""
+    offsets: Tensor
+    """[N] where each token's begin among the places."""
+
+    def rows(self, x: Tensor) -> Tensor:
+        """[N, m] -> [R, m]"""
+        return torch.index_select(x, 0, self.tokens, out=fresh(len(self.tokens), x.shape[1], like=x))
+
+    def by_token(self, rows: Tensor) -> Tensor:
+        """[R, m] -> [N, m], the sum of each token's rows. It gathers, as a scatter would add in no fixed order."""
+        return F.embedding_bag(self.places, rows, self.offsets, mode="sum")
+
+
+def routes_of(choices: Tensor, experts: int) -> Routes:
+    """choices [N, K], of which the negative ones are of no expert."""
+    is_chosen = choices >= 0
+    chosen = is_chosen.flatten().nonzero()[:, 0]
+    sorted_choices, by_expert = choices.flatten()[chosen].sort(stable=True)
+    edges = torch.searchsorted(sorted_choices, torch.arange(experts + 1))
+    if edges[-1] != len(chosen):
+        raise IndexError(f"A choice lies outside the {experts} experts.")
+    places = torch.empty_like(by_expert).scatter_(0, by_expert, torch.arange(len(chosen)))
+    counts = is_chosen.sum(1)
+    order = chosen[by_expert]
+    return Routes(order, order // choices.shape[1], edges, places, counts.cumsum(0) - counts)
+
+
+def run_experts(x: Tensor, choices: Tensor, scores: Tensor, stacks: tuple[Tensor, ...], dtype: torch.dtype) -> Tensor:
+    """`stacks` are gate, up and down. Small products gain nothing from bf16, so they stay in fp32 whatever `dtype`."""
+    experts, inner, width = stacks[0].shape
+    is_large = choices.numel() * inner * width >= experts * LARGE_GROUP
+    if not is_large or not processor.current().bf16:
+        dtype = torch.float32
+    with profile_range("experts/dispatch"):
+        routes = routes_of(choices, experts)
+    return _Experts.apply(x.to(dtype), scores, *stacks, routes)
+
+
+class _Experts(torch.autograd.Function):
+    """Keeps two [R, I] tensors for the backward pass. Each `del` frees a large temporary before the next is made."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor, routes: Routes) -> Tensor:
+        ctx.routes = routes
+        ctx.trained = [trained(stack) for stack in (gate, up, down)]
+        gate, up, down = (joined_cast([stack], x.dtype) for stack in (gate, up, down))
+        with profile_range("experts/dispatch"):
+            rows = routes.rows(x)
+            row_scores = scores.flatten()[routes.order].float()  # [R]
+        with profile_range("experts/compute"):
+            gates = grouped_product(rows, gate.mT, routes.edges)  # [R, I]
+            ups = grouped_product(rows, up.mT, routes.edges)
+            del rows
+            outputs = grouped_product(swiglu(gates, ups, row_scores), down.mT, routes.edges)  # [R, D]
+        ctx.save_for_backward(x, scores, row_scores, gates, ups, gate, up, down)
+        with profile_range("experts/combine"):
+            return routes.by_token(outputs)
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, scores, row_scores, gates, ups, gate, up, down = ctx.saved_tensors
+        routes, edges = ctx.routes, ctx.routes.edges
+        trained_gate, trained_up, trained_down = ctx.trained
+        gate_trains, up_trains, down_trains = ctx.needs_input_grad[2:5]
+        d_gate = d_up = d_down = None
+
+        d_outputs = routes.rows(grad)
+        if down_trains:
+            inner = swiglu(gates, ups, row_scores)
+            d_down = hand_over(trained_down, partial(grouped_weight_gradient, d_outputs, inner, edges))
+            del inner
+        d_inner = grouped_product(d_outputs, down, edges)
+        del d_outputs
+        d_gates, d_ups, d_row_scores = swiglu_backward(d_inner, gates, ups, row_scores)
+        del d_inner
+        d_scores = d_row_scores.new_zeros(scores.numel()).index_copy_(0, routes.order, d_row_scores)
+
+        d_rows = grouped_product(d_gates, gate, edges)
+        d_x = routes.by_token(grouped_product(d_ups, up, edges, add_to=d_rows))
+        del d_rows
+        rows = routes.rows(x)
+        if gate_trains:
+            d_gate = hand_over(trained_gate, partial(grouped_weight_gradient, d_gates, rows, edges))
+        if up_trains:
+            d_up = hand_over(trained_up, partial(grouped_weight_gradient, d_ups, rows, edges))
+        return d_x, d_scores.view(scores.shape), d_gate, d_up, d_down, None
