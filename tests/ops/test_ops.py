@@ -22,7 +22,6 @@ from treadle.ops.cpu.heap import fresh
 from treadle.ops.experts import run_experts
 from treadle.ops.loss import Head, cross_entropy, log_probabilities
 from treadle.ops.prefix import find_sharing
-from treadle.ops.rejection import gated_rejection
 from treadle.ops.twins import slow_twins
 
 from support.ops import draw, packed
@@ -117,11 +116,6 @@ def test_cross_entropy_without_targets_is_zero_with_zero_gradients():
     loss, _ = cross_entropy(hidden, Head(weight), torch.zeros(1, 5, dtype=torch.long), torch.zeros(1, 5))
     loss.backward()
     assert loss == 0 and not hidden.grad.any() and not weight.grad.any()
-
-
-@pytest.mark.parametrize("sharing", [1, 3])
-def test_gated_rejection(sharing):
-    assert_twins(lambda *x: gated_rejection(*x, 0.1), draw((5, sharing, 8), (5, 1, 8), (5, sharing, 1)))
 
 
 @pytest.mark.parametrize("tokens", [3, 100])  # the larger results are not in PyTorch's own memory

@@ -177,13 +177,7 @@ class _Grouped(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        x: Tensor,
-        scores: Tensor,
-        gate: Tensor,
-        up: Tensor,
-        down: Tensor,
-        *indices: Tensor
+        ctx: Any, x: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor, *indices: Tensor
     ) -> Tensor:
         sorting = _Sorting(*indices)
         ctx.compiled = torch.compiler.is_compiling()

@@ -47,6 +47,13 @@ def matmul(x: Tensor, matrix: Tensor) -> Tensor:
     return x @ matrix
 
 
+def stacked_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """a [S, N, K] @ b [S, K, M], without gradients."""
+    if by_hand(a):
+        return product.stacked_product(a, b)
+    return a @ b
+
+
 def add_weight_gradient(total: Tensor | None, grad: Tensor, x: Tensor) -> Tensor:
     """total [M, K] += grad [N, M] transposed @ x [N, K]. With no total, a new one is started, in fp32 at least."""
     if by_hand(x):
@@ -71,7 +78,7 @@ def linears(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None
     outputs = list(Projections.apply(x, product_dtype(x), *weights))
     for index, bias in enumerate(biases):
         if bias is not None:
-            outputs[index] = (outputs[index] + bias).to(outputs[index].dtype)
+            outputs[index] = outputs[index] + bias.to(outputs[index].dtype)
     return outputs
 
 

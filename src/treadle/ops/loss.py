@@ -133,7 +133,7 @@ def log_probabilities(hidden: Tensor, head: Head, targets: Tensor) -> Tensor:
 
 def chunk_size(hidden: Tensor, head: Head) -> int:
     """Few enough tokens that their logits stay in a CPU's cache, yet enough to repay reading the head."""
-    max_logits = 2**28 if devices.is_accelerator(hidden.device) else 2**22
+    max_logits = 2**28 if devices.is_accelerator(hidden.device) else 2**21
     return max(256, max_logits // len(head.weight))
 
 
@@ -239,6 +239,7 @@ class _ChunkedLoss(torch.autograd.Function):
         size = chunk_size(hidden, head)
         if training and kernels.current().compile and devices.is_accelerator(hidden.device):
             run_chunk = _chunk_fused
+        if run_chunk is not _chunk_in_place and dtype.itemsize == 2:
             size *= 2  # no logits are stored in fp32, so this takes the same memory
 
         loss, z_loss = hidden.new_zeros(2, dtype=sum_dtype).unbind()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from treadle.ops.layers import by_hand, stacked_matmul
 from treadle.ops.twins import slow
 
 Round = tuple[float, float, float]
@@ -29,9 +30,13 @@ def newton_schulz(matrices: Tensor, rounds: Sequence[Round], eps: float, dtype: 
     if dtype is not None:
         x = x.to(dtype)
     for a, b, c in rounds:
-        gram = x @ x.mT
+        gram = stacked_matmul(x, x.mT)
         if slow():
             x = a * x + (b * gram + c * gram @ gram) @ x
+        elif by_hand(x) and x.dtype != torch.bfloat16:  # which would round the sums twice
+            polynomial = stacked_matmul(gram, gram).mul_(c).add_(gram, alpha=b)
+            polynomial.diagonal(dim1=-2, dim2=-1).add_(a)
+            x = stacked_matmul(polynomial, x)
         else:
             x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     if tall:

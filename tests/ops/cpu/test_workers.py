@@ -8,8 +8,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from treadle.ops.cpu.gradients import Gradients
-from treadle.ops.layers import DIRECT_VALUES
+from treadle.ops.cpu import linear
 from treadle.ops.twins import slow_twins
 from treadle.parallel import microbatch
 from treadle.step import Trainer
@@ -60,21 +59,21 @@ def test_large_matrices_are_summed_directly_in_each_worker_and_equal_autograds(c
     with slow_twins():
         want, _ = stepped("dense", folder, **large)
 
-    products = Counter()
-    add_product = Gradients.add_product
+    handed = Counter()
+    hand_over = linear.hand_over
 
-    def counted(gradients, weight, a, b):
-        products[threading.get_ident(), gradients, weight] += 1
-        add_product(gradients, weight, a, b)
+    def counted(weight, gradient):
+        for_autograd = hand_over(weight, gradient)
+        handed[threading.get_ident(), weight] += for_autograd is None
+        return for_autograd
 
-    monkeypatch.setattr(Gradients, "add_product", counted)
+    monkeypatch.setattr(linear, "hand_over", counted)
     cores(2)
     got, _ = stepped("dense", folder, **large)
-    # Two threads, each with sums of its own, to which it adds three microbatches for each of the 12 MLP matrices.
-    threads, sums, weights = (set(column) for column in zip(*products, strict=True))
-    assert (len(threads), len(sums), len(weights)) == (2, 2, 12)
-    assert list(products.values()) == [3] * 24
-    assert all(weight.numel() >= DIRECT_VALUES for weight in weights)
+    # Each of two threads adds three microbatches for the embedding and for the larger matrices of the 4 blocks.
+    assert len({thread for thread, _ in handed}) == 2
+    assert len(handed) >= 2 * (1 + 4 * 6)
+    assert set(handed.values()) == {3}
 
     again, _ = stepped("dense", folder, **large)
     assert_close(got, want)

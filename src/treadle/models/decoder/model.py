@@ -18,7 +18,7 @@ from treadle.models.cache import Cache
 from treadle.models.decoder.config import DecoderSettings
 from treadle.models.decoder.formats import OWN_TYPE, from_transformers, read_config, to_transformers
 from treadle.models.folder import LoadOptions
-from treadle.models.parameters import Embedding, LayerNorm, Linear, RMSNorm, Role, constant, normal, uniform
+from treadle.models.parameters import Embedding, LayerNorm, Linear, RMSNorm, Role, constant, normal, project, uniform
 from treadle.models.weights import LazyStateDict, read_weights, write_weights
 from treadle.ops.attention import Mask, attend
 from treadle.ops.layers import Rotation, rotary_frequencies, rotate, swiglu
@@ -62,9 +62,8 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         heads = (-1, self.config.head_size)
-        q = self.q_proj(x).unflatten(-1, heads)  # [B, T, heads, head size]
-        k = self.k_proj(x).unflatten(-1, heads)
-        v = self.v_proj(x).unflatten(-1, heads)
+        projected = project(x, self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = (part.unflatten(-1, heads) for part in projected)  # [B, T, heads, head size]
         if self.config.qk_norm:
             q = self.q_norm(q)
             k = self.k_norm(k)
@@ -98,10 +97,9 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         activate = ACTIVATIONS[self.config.activation]
-        up = self.up_proj(x)
         if not self.config.gated_mlp:
-            return self.down_proj(activate(up))
-        gate = self.gate_proj(x)
+            return self.down_proj(activate(self.up_proj(x)))
+        gate, up = project(x, self.gate_proj, self.up_proj)
         if self.config.activation == "silu":
             return self.down_proj(swiglu(gate, up))
         return self.down_proj(activate(gate) * up)

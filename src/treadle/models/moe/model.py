@@ -19,11 +19,11 @@ from treadle.models.cache import Cache
 from treadle.models.folder import FORMAT_VERSION, LoadOptions
 from treadle.models.moe.config import MoeModelSettings
 from treadle.models.moe.router import Router, squared_logsumexp
-from treadle.models.parameters import Embedding, Init, Linear, RMSNorm, Role, Spec, constant, declare
+from treadle.models.parameters import Embedding, Init, Linear, RMSNorm, Role, Spec, constant, declare, project
 from treadle.models.weights import LazyStateDict, read_weights
 from treadle.ops.attention import Mask, attend
 from treadle.ops.experts import run_experts
-from treadle.ops.layers import Rotation, rms_norm, rotary_frequencies, rotate, swiglu
+from treadle.ops.layers import Rotation, rms_norm, rotary_frequencies, rotate, sigmoid_gate, swiglu
 from treadle.ops.loss import Head
 from treadle.ops.profiling import profile_range
 from treadle.ops.rejection import gated_rejection
@@ -58,7 +58,7 @@ class NormGate(nn.Module):
         self.up_proj = Linear(config.gated_norm_rank, config.hidden_size, _init(config))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.up_proj(F.silu(self.down_proj(x))).sigmoid_()
+        return sigmoid_gate(x, self.up_proj(F.silu(self.down_proj(x))))
 
 
 class Attention(nn.Module):
@@ -80,9 +80,8 @@ class Attention(nn.Module):
         config = self.config
         size = config.head_size
         is_long = self.window is None
-        q = self.q_proj(x).unflatten(-1, (-1, size))  # [B, T, heads, head size]
-        k = self.k_proj(x).unflatten(-1, (-1, size))
-        v = self.v_proj(x).unflatten(-1, (-1, size))
+        projected = project(x, self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = (part.unflatten(-1, (-1, size)) for part in projected)  # [B, T, heads, head size]
         if is_long and config.pko:
             k = self._offset_keys(k, context)
         q = rms_norm(q, None, HEAD_EPS)
@@ -168,7 +167,8 @@ class SharedExpert(nn.Module):
         self.down_proj = Linear(inner, width, init, Role.EXPERT)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+        gate, up = project(x, self.gate_proj, self.up_proj)
+        return self.down_proj(swiglu(gate, up))
 
 
 class Block(nn.Module):

@@ -54,7 +54,9 @@ class FusedAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, logsumexp = ctx.saved_tensors
         grad_q, grad_k, grad_v = (fresh(*q.shape, like=q) for _ in range(3))
-        if call("attention", q.dtype, *ctx.problem, q, k, v, None, logsumexp, grad.contiguous(), grad_q, grad_k, grad_v):
+        if call(
+            "attention", q.dtype, *ctx.problem, q, k, v, None, logsumexp, grad.contiguous(), grad_q, grad_k, grad_v
+        ):
             raise MemoryError
         if k.shape != q.shape:  # add up the heads that share a key head
             grad_k = grad_k.unflatten(2, (k.shape[2], -1)).sum(3)

@@ -24,7 +24,15 @@ from treadle.ops.cpu import processor
 SOURCES = Path(__file__).parent / "c"
 FLAGS = ("-O3", "-std=gnu11", "-shared", "-fPIC", "-fopenmp", "-fno-math-errno", "-fno-trapping-math")
 AVX2_FLAGS = ("-mavx2", "-mfma", "-DLANES=8")
-AVX512_FLAGS = ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mprefer-vector-width=512", "-DLANES=16")
+AVX512_FLAGS = (
+    "-mavx512f",
+    "-mavx512bw",
+    "-mavx512dq",
+    "-mavx512vl",
+    "-mfma",
+    "-mprefer-vector-width=512",
+    "-DLANES=16",
+)
 DTYPE_FLAGS = {torch.float32: (), torch.bfloat16: ("-DBF16",)}
 
 _building = threading.Lock()
