@@ -125,6 +125,7 @@ def test_experts(dtype, large_group, monkeypatch):
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("dtype", [FP32, BF16])
 def test_what_is_not_finite_stays_so(dtype, bad):
     """Or a step that has gone wrong would pass for a good one."""
     x = torch.ones(1, 40, 1, 16, dtype=dtype)

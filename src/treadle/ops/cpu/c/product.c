@@ -31,7 +31,6 @@ INLINE void fixed_tile(int rows, int vectors, long k, Matrix a, Matrix b, Matrix
             __builtin_prefetch(c.data + i * c.row_stride + j * LANES, 1);
         }
     }
-#pragma GCC unroll 4
     for (const float *end = b.data + k * b.row_stride; b.data != end;) {
         for (int i = 0; i < rows; i++) {
             float factor = a.data[i * a.row_stride];
