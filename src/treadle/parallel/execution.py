@@ -11,6 +11,7 @@ from treadle.models.base import Model
 from treadle.models.precision import StepCasts, cast_down, matrices
 from treadle.models.shapes import kernel_shapes
 from treadle.ops import device as devices
+from treadle.ops.cpu.casts import casting_once
 from treadle.ops.kernels import choose_kernels
 from treadle.ops.trials import proven
 from treadle.parallel.blocks import wrap_blocks
@@ -80,14 +81,21 @@ class Execution:
     def passes(self, *, evaluating: bool = False, compile: bool = True) -> Iterator[None]:
         """Around all the passes of a step or an evaluation: the chosen kernels, and weights that are cast once."""
         kernels = self.kernels if compile else self.kernels.without_compiler()
-        casts = nullcontext() if self._casts is None else self._casts.in_place()
         before = self._evaluating
         self._evaluating = evaluating
         try:
-            with self.explaining_memory(), kernels.active(), casts:
+            with self.explaining_memory(), kernels.active(), self._casting():
                 yield
         finally:
             self._evaluating = before
+
+    def _casting(self) -> AbstractContextManager:
+        if self._casts is not None:
+            return self._casts.in_place()
+        # A CPU's products join the weights as they cast them. Under FSDP the copies would add up to the whole model.
+        if not self.on_accelerator and self.settings.layout.shard == 1:
+            return casting_once()
+        return nullcontext()
 
     def autocast(self) -> AbstractContextManager:
         """Around a forward pass."""

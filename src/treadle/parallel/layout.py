@@ -161,19 +161,12 @@ class Layout:
             add(sums, part)
         return sums
 
-    @contextmanager
-    def accumulating(self) -> Iterator[None]:
-        """Around all of a step's backward passes. On a CPU, operators add straight into the gradients' sums."""
-        gradients = Gradients()
-        with gradients.collecting() if self._adds_directly() else nullcontext():
-            yield
-        gradients.deliver()
-
-    def overlapping_all_reduce(self, last: bool) -> AbstractContextManager[None]:
-        """Around one backward pass. During the last, each gradient leaves as soon as it is complete."""
-        # That needs hooks on the weights, which a gradient that is added directly would pass by.
-        if last and self.ranks > 1 and self._whole_on_device() and not self._adds_directly():
-            return self.all_reduce.sending_early()
+    def backward_pass(self, sums: Gradients, last: bool) -> AbstractContextManager[None]:
+        """Around one backward pass of a step. On a CPU, operators add straight into `sums`."""
+        if self._adds_directly():
+            return sums.collecting()
+        if last and self.ranks > 1 and self._whole_on_device():
+            return self.all_reduce.sending_early()  # each gradient leaves as soon as it is complete
         return nullcontext()
 
     def _whole_on_device(self) -> bool:
