@@ -115,14 +115,20 @@ def expert_case(tokens, experts, chosen, absent, seed):
 @given(st.integers(0, 20), st.integers(1, 9), st.integers(1, 3), st.sampled_from([0, 0.4, 1]), st.integers(0, 99))
 def test_grouped_experts_match_the_loop(tokens, experts, chosen, absent, seed):
     case = expert_case(tokens, experts, chosen, absent, seed)
-    with mock.patch("torch.nn.functional.grouped_mm", wraps=torch.nn.functional.grouped_mm) as grouped_mm:
-        got = result_and_gradients(*case)
+    by_kernels = result_and_gradients(*case)
+    with (
+        mock.patch("treadle.ops.cpu.compiled.library", return_value=None),
+        mock.patch("torch.nn.functional.grouped_mm", wraps=torch.nn.functional.grouped_mm) as grouped_mm,
+    ):
+        without_compiler = result_and_gradients(*case)
     assert grouped_mm.called or (case[1] == -1).all()  # with no choice there is nothing to multiply
     with slow_twins():
-        torch.testing.assert_close(got, result_and_gradients(*case), atol=2e-5, rtol=1e-5)
+        want = result_and_gradients(*case)
+    torch.testing.assert_close([by_kernels, without_compiler], [want, want], atol=2e-5, rtol=1e-5)
 
 
 def test_grouped_experts_under_autocast_and_in_the_form_of_an_accelerator(monkeypatch):
+    monkeypatch.setattr("treadle.ops.cpu.compiled.library", lambda dtype: None)
     case = expert_case(30, 5, 2, 0.3, 0)
     want = result_and_gradients(*case)
     with torch.autocast("cpu", torch.bfloat16):
