@@ -1,16 +1,15 @@
 """`quick` with a second term in its loss, which draws the hidden states of neighbouring tokens together.
 
-python examples/own_objective.py data=book.txt out=runs/own-objective
-torchrun --nproc-per-node 2 examples/own_objective.py data=book.txt out=runs/own-objective layout.shard=2
+treadle train examples/own_objective.py --data book.txt
 """
 
-import sys
 from dataclasses import replace
 
 import torch
 
 import treadle
 
+RECIPE = "quick"
 WEIGHT = 0.1
 
 
@@ -30,12 +29,6 @@ class Smooth(treadle.TokenObjective):
         return super().terms(model, batch, output) | {"roughness": WEIGHT * (distances * neighbours(batch)).sum()}
 
 
-def build(**settings: object) -> treadle.Job:
-    job = treadle.build("quick", **settings)
-    # Evaluation still measures plain cross-entropy, so the run can be ranked beside any other.
-    objective = Smooth(job.tokenizer.byte_lengths)
-    return replace(job, objective=objective, fingerprints={**job.fingerprints, "smooth": str(WEIGHT)})
-
-
-if __name__ == "__main__":
-    treadle.train(build(**dict(word.split("=", 1) for word in sys.argv[1:])))
+def build(settings: treadle.QuickSettings) -> treadle.Job:
+    job = treadle.build(settings)
+    return replace(job, objective=Smooth(job.objective.byte_lengths))

@@ -31,12 +31,14 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds it to the table
     from treadle.settings.layout import LayoutSettings
     from treadle.settings.optim import OptimSettings, ScheduleSettings
     from treadle.settings.run import Settings
+    from treadle.studies import bench, compare, plan, report, sweep
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that the command line starts without torch.
 _PUBLIC = {
     "api": ("train", "load", "evaluate", "export", "check", "build"),
+    "studies": ("plan", "bench", "sweep", "compare", "report"),
     "inference.base": ("LoadedModel",),
     "errors": ("TreadleError", "InputError", "SettingsError", "RunFailed"),
     "settings.run": ("Settings",),

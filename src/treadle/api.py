@@ -14,11 +14,12 @@ from treadle.errors import InputError, SettingsError, notice
 from treadle.inference.base import LoadedModel
 from treadle.inference.decoder import LoadedDecoder
 from treadle.job import Job
+from treadle.models.changed import needs_its_program
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.ops import device as devices
 from treadle.parallel import launch
 from treadle.parallel.choose import check_job
-from treadle.recipes import registry
+from treadle.recipes import own_job, registry
 from treadle.recipes.changed_job import refuse_ignored_settings, remember_settings
 from treadle.recipes.held_out import evaluate_run
 from treadle.recipes.loading import load_settings
@@ -31,6 +32,7 @@ from treadle.run.shipping import unsaved_model
 from treadle.run.summary import SUMMARY
 from treadle.settings.compute import Compute
 from treadle.settings.override import override
+from treadle.settings.recipe_file import recipe_file_of
 from treadle.settings.run import Settings
 from treadle.settings.values import changed
 from treadle.storage.files import read_json, write_json
@@ -40,14 +42,14 @@ from treadle.storage.hub import push
 def train(recipe: str | Path | Settings | Job, **changes: Any) -> dict[str, Any]:
     """Start or resume a run, and return its summary.
 
-    `recipe` is a name, a config file, a settings object, or a job of your own parts. `changes` are settings:
-    train("quick", data="book.txt", optim={"lr": 0.01}).
+    `recipe` is a name, a config file, a recipe file, a settings object, or a job of your own parts. `changes`
+    are settings: train("quick", data="book.txt", optim={"lr": 0.01}).
     """
     job = None
     if isinstance(recipe, Job):
         if changes or launch.needs_launcher(recipe.settings):
             raise SettingsError("A job takes its settings from job.settings, and its ranks from torchrun.")
-        job = recipe
+        job = own_job.from_program(recipe)
         refuse_ignored_settings(job)
         settings: Settings = job.settings
     else:
@@ -68,12 +70,14 @@ def build(recipe: str | Path | Settings, **changes: Any) -> Job:
     If `out` names a run under way, the job has that run's settings wherever `changes` are silent.
     """
     settings = load_settings(recipe, changes)
+    if own_job.is_inside_build(settings):
+        return own_job.stock_job(settings)
     if settings.out is not None and settings.save:
         settings = with_run_settings(settings)
     _require_data(settings)
     if settings.minutes is not None:
         raise SettingsError("--minutes times a recipe as it stands. Give a job its length in steps, epochs or tokens.")
-    return remember_settings(registry.build(settings))
+    return own_job.hand_over(remember_settings(registry.build(settings)))
 
 
 def _require_data(settings: Settings) -> None:
@@ -96,14 +100,16 @@ def _train(settings: Settings, job: Job | None) -> dict[str, Any]:
     launch.join(settings)
     summary = loop.train(job, out)
     epilogue = job.epilogue
-    unsaved = None if settings.save else unsaved_model(job, summary)
+    can_reopen = settings.save and not needs_its_program(job.model)
+    unsaved = None if can_reopen or epilogue is None else unsaved_model(job, summary)
     del job  # the epilogue loads the model anew, and should find the memory free
     is_first_rank = collectives.rank() == 0
     launch.leave()
     if is_first_rank and epilogue is not None and summary["status"] == "done" and "epilogue" not in summary:
-        files = _find(out, None, None, settings.trust_remote_code) if settings.save else unsaved
+        trusted = settings.trust_remote_code or recipe_file_of(settings) is not None
+        files = _find(out, None, None, trusted) if can_reopen else unsaved
         if files is None:
-            notice("There are no samples, as --no-save did not keep the weights that were judged.")
+            notice("There are no samples, as the weights that were judged cannot be opened again.")
             return summary
         try:
             summary["epilogue"] = epilogue(_loaded_after_training(files, settings))
@@ -143,7 +149,7 @@ def check(recipe: str | Path | Settings | Callable[[], Job], **changes: Any) -> 
         return checks.run(functools.partial(registry.build, settings))
     if changes:
         raise SettingsError("A job takes its settings from job.settings.")
-    return checks.run(recipe, launchable=False)
+    return checks.run(lambda: own_job.from_program(recipe()), launchable=False)
 
 
 def load(

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from support import assert_identical, attempt, refused, run, story, summary, weights
@@ -42,6 +44,25 @@ def test_sizes_can_be_trained_to_one_budget(tmp_path, data):
         done = summary(folder)
         assert 2e8 <= done["budget"] < 2e8 * done["steps"] / (done["steps"] - 1)
     assert "The best tried is" in result.out
+
+
+def test_paired_settings_and_presets_are_axes_and_a_dry_run_trains_nothing(tmp_path, data):
+    pair = ("--pair", "recipe=dense-tiny,quick", "optim.lr=0.01,0.02", "--vary", "steps=2,3")
+    sweep = ("sweep", *TINY, "--data", data, "--seq-len", 16, *pair, "--out", tmp_path / "grid")
+    cost = json.loads(run(*sweep, "--dry-run", "--json").out)
+    assert not (tmp_path / "grid").exists()
+    run(*sweep)
+    assert [planned["name"] for planned in cost["runs"]] == [
+        f"steps={steps},{paired}"
+        for steps in (2, 3)
+        for paired in ("recipe=dense-tiny,optim.lr=0.01", "recipe=quick,optim.lr=0.02")
+    ]
+    for planned in cost["runs"]:
+        done = summary(tmp_path / "grid" / planned["name"])
+        assert (planned["parameters"], planned["flops"]) == (done["parameters"], pytest.approx(done["flops"]))
+    assert "To train: 0 runs" in run(*sweep, "--dry-run").out
+    assert "equally many" in refused("sweep", *TINY, "--pair", "seed=0,1", "steps=1,2,3")
+    assert "recipe=quick: unknown" in refused("sweep", *TINY, "--model.hidden-size", 8, "--vary", "recipe=quick")
 
 
 def test_values_of_any_type_give_one_folder_each(tmp_path, data):

@@ -1,58 +1,56 @@
-"""A researcher's own block and objective resume, shard and compare like any recipe."""
+"""Each example is a recipe file, which resumes, shards and compares like any recipe."""
 
 import json
-import runpy
-import sys
 
 import pytest
 
 import treadle
 
-from support import TESTS, logged, run, story, summary
+from support import TESTS, logged, refused, run, story, summary
 from support.forking import Processes
 
-EXAMPLES = ("own_block", "own_objective")
+EXAMPLES = {path.stem: path for path in sorted((TESTS.parent / "examples").glob("own_*.py"))}
 TINY = {"steps": 4, "seq_len": 16, "batch_rows": 3, "tokenizer": "bytes", "log_every": 1, "eval_rows": 8}
 
 
-def run_example(name, folder, out, **more):
-    settings = TINY | {"data": f"{folder}/story.txt", "out": f"{folder}/{out}"} | more
-    typed, sys.argv = sys.argv, [name, *(f"{key}={value}" for key, value in settings.items())]
-    try:
-        runpy.run_path(str(TESTS.parent / "examples" / f"{name}.py"), run_name="__main__")
-    finally:
-        sys.argv = typed
+def train(recipe, folder, out, **more):
+    treadle.train(EXAMPLES.get(recipe, recipe), data=f"{folder}/story.txt", out=f"{folder}/{out}", **TINY, **more)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
     (folder / "story.txt").write_text(story(100))
-    treadle.train("quick", data=folder / "story.txt", out=folder / "plain", **TINY)
-    for name in EXAMPLES:
-        run_example(name, folder, name)
+    for name in ("quick", *EXAMPLES):
+        train(name, folder, name)
     return folder
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_it_resumes_its_own_run_and_no_other(folder, name):
-    run_example(name, folder, f"{name}-resumed", stop_after=2)
-    run_example(name, folder, f"{name}-resumed")
-    assert logged(folder / f"{name}-resumed") == logged(folder / name) != logged(folder / "plain")
-    with pytest.raises(treadle.SettingsError, match="defined otherwise"):
-        run_example(name, folder, "plain")
+    train(name, folder, f"{name}-resumed", stop_after=2)
+    train(name, folder, f"{name}-resumed")
+    assert logged(folder / f"{name}-resumed") == logged(folder / name) != logged(folder / "quick")
+    assert "defined otherwise" in refused(
+        "train", EXAMPLES[name], "--data", folder / "story.txt", "--out", folder / "quick"
+    )
 
 
 def test_they_are_ranked_beside_the_plain_recipe(folder):
-    found = json.loads(run("compare", *(folder / name for name in ("plain", *EXAMPLES)), "--json").out)
-    assert found["ranked"] and len({group["score"] for group in found["groups"]}) == 3
-    assert set(found["telling_settings"]) == {"mlp (by content)", "smooth (by content)"}
+    found = json.loads(run("compare", *(folder / name for name in ("quick", *EXAMPLES)), "--json").out)
+    assert found["ranked"] and found["telling_settings"] == ["recipe"]
+    assert len({group["score"] for group in found["groups"]}) == 1 + len(EXAMPLES)
     assert logged(folder / "own_objective", "roughness")[1] > 0
+
+
+def test_focal_loss_without_focus_is_cross_entropy(folder):
+    train("own_token_loss", folder, "unfocused", gamma=0)
+    assert logged(folder / "unfocused") == pytest.approx(logged(folder / "quick"), rel=1e-4)
 
 
 def train_sharded(folder):
     for name in EXAMPLES:
-        run_example(name, folder, f"{name}-sharded", **{"layout.shard": 2})
+        train(name, folder, f"{name}-sharded", layout={"shard": 2})
 
 
 @pytest.mark.slow

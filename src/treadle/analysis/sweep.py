@@ -1,23 +1,30 @@
-"""A grid of ordinary runs: from `--vary` to each run's name and settings."""
+"""A grid of ordinary runs: from `--vary` and `--pair` to each run's name and settings."""
 
 import hashlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
 from treadle.errors import SettingsError
-from treadle.settings.override import override
+from treadle.settings.override import LENGTHS, override
 from treadle.settings.run import Settings
 from treadle.settings.values import Amount, checked, convert, flag, flatten
 
 BUDGET = "flops"
 """Not a setting, but it can be varied like one: it fixes each run's steps."""
-LENGTHS = ("steps", "epochs", "tokens", "minutes")
-NOT_VARIED = ("out", "recipe", "save", "checkpoints")
+RECIPE = "recipe"
+NOT_VARIED = ("out", "save", "checkpoints")
 LONGEST_NAME = 200
 """File systems take 255 bytes."""
+
+Values = Sequence[str] | Mapping[str, Sequence[Any]]
+"""Settings and their values: as typed, ["seed=0,1"], or as {"seed": [0, 1]}."""
+Choice = dict[str, Any]
+"""A value for each of some keys. An axis is a list of them."""
+ForRecipe = Callable[[str], tuple[Settings, set[str]]]
+"""For a value of the recipe axis: its settings, and the keys that only the sweep's other recipe files have."""
 
 
 @dataclass(frozen=True)
@@ -28,63 +35,111 @@ class SweepPoint:
     """Training FLOPs without the head, if they fix the length of the run."""
 
 
-def sweep_points(base: Settings, vary: Sequence[str]) -> list[SweepPoint]:
-    """Every combination. A wrong key or value is refused here, before the first run."""
-    if not vary:
+def sweep_axes(vary: Values, pair: Sequence[Values]) -> list[list[Choice]]:
+    """Each setting of `vary` is an axis. The settings of one `pair` move together, as one axis."""
+    columns = [[column] for column in _columns(vary)]
+    for values in pair:
+        paired = _columns(values)
+        if len(paired) < 2 or len({len(listed) for _, listed in paired}) > 1:
+            counts = ", ".join(f"{key} has {len(listed)}" for key, listed in paired)
+            raise SettingsError(f"--pair takes two or more settings with equally many values, and here {counts}.")
+        columns.append(paired)
+    if not columns:
         raise SettingsError("A sweep needs something to vary. Add, for example, --vary seed=0,1,2.")
+    _check_keys([key for axis in columns for key, _ in axis])
+
+    axes = []
+    for axis in columns:
+        keys, value_lists = zip(*axis, strict=True)
+        axes.append([dict(zip(keys, values, strict=True)) for values in zip(*value_lists, strict=True)])
+    return axes
+
+
+def _columns(values: Values) -> list[tuple[str, list[Any]]]:
+    listed: list[tuple[str, Any]] = []
+    if isinstance(values, Mapping):
+        listed += values.items()
+    else:
+        for word in [values] if isinstance(values, str) else values:
+            key, _, typed = word.partition("=")
+            listed.append((key, [part.strip() for part in typed.split(",")]))
+    columns = []
+    for key, items in listed:
+        key = key.strip().lower().replace("-", "_")
+        is_list = isinstance(items, Sequence) and not isinstance(items, str)
+        if not is_list or not items or "" in items or key in NOT_VARIED:
+            raise SettingsError(f"The axis {key} does not list values of a run's setting. Write optim.lr=0.01,0.02.")
+        columns.append((key, list(items)))
+    return columns
+
+
+def _check_keys(keys: Sequence[str]) -> None:
+    for key in keys:
+        if keys.count(key) > 1:
+            raise SettingsError(f"The sweep names {key} twice. List all its values at once: {key}=A,B.")
+        if key in LENGTHS and BUDGET in keys:
+            raise SettingsError(f"{BUDGET} and {flag(key)} both set the length of a run. Vary one.")
+
+
+def recipes_on(axes: Sequence[Sequence[Choice]]) -> list[str]:
+    return list(dict.fromkeys(str(choice[RECIPE]) for axis in axes for choice in axis if RECIPE in choice))
+
+
+def sweep_points(base: Settings, axes: Sequence[Sequence[Choice]], for_recipe: ForRecipe) -> list[SweepPoint]:
+    """Every combination. A wrong key or value is refused here, before the first run."""
     if not base.save:
         raise SettingsError("A sweep keeps its runs, to resume and compare them. Leave out --no-save.")
-    axes = _axes(base, vary)
     out = base.out or f"{base.run_folder}-sweep"
-    points = []
-    for combination in itertools.product(*axes.values()):
-        typed = dict(zip(axes, combination, strict=True))
-        name = _folder_name(typed)
-        changes = {key: axes[key][word] for key, word in typed.items()}
+    points: dict[str, SweepPoint] = {}
+    names_by_values: dict[str, str] = {}
+    for combination in itertools.product(*axes):
+        chosen = {key: value for choice in combination for key, value in choice.items()}
+        settings = base
+        foreign: set[str] = set()
+        if RECIPE in chosen:
+            settings, foreign = for_recipe(str(chosen[RECIPE]))
+        # A baseline lacks the settings that an idea adds, so it runs once for all their values.
+        is_shortened = bool(foreign & chosen.keys())
+        chosen = {key: value for key, value in chosen.items() if key not in foreign}
+        name = _folder_name({key: _as_typed(value) for key, value in chosen.items()})
+        if is_shortened and name in points:
+            continue
+
+        changes = {key: _value(settings, key, value) for key, value in chosen.items()}
+        if repr(changes) in names_by_values:
+            raise SettingsError(f"{names_by_values[repr(changes)]} and {name} are one run twice. List each value once.")
+        names_by_values[repr(changes)] = name
+        changes.pop(RECIPE, None)
         budget = changes.pop(BUDGET, None)
         changes["out"] = f"{out}/{name}"
         if base.checkpoints:
             changes["checkpoints"] = f"{base.checkpoints}/{name}"
-        points.append(SweepPoint(name, override(base, changes), budget))
-    return points
+        points[name] = SweepPoint(name, override(settings, changes), budget)
+    return list(points.values())
 
 
-def _axes(base: Settings, vary: Sequence[str]) -> dict[str, dict[str, Any]]:
-    axes: dict[str, dict[str, Any]] = {}
-    for word in vary:
-        key, values = _axis(base, word)
-        if key in axes:
-            raise SettingsError(f"--vary names {key} twice. List all its values at once: {key}=A,B.")
-        axes[key] = values
-    if BUDGET in axes:
-        for key in LENGTHS:
-            if key in axes:
-                raise SettingsError(f"{BUDGET} and {flag(key)} both set the length of a run. Vary one.")
-    return axes
-
-
-def _axis(base: Settings, word: str) -> tuple[str, dict[str, Any]]:
-    """A key, and its values by how they were typed."""
-    key, _, listed = word.partition("=")
-    key = key.strip().lower().replace("-", "_")
-    typed_values = [part.strip() for part in listed.split(",")]
-    if not all(typed_values) or key in NOT_VARIED:
-        raise SettingsError(f"--vary {word} does not list values of a run's setting. Write it as optim.lr=0.01,0.02.")
-    values = {typed: _value(base, key, typed) for typed in typed_values}
-    if len({repr(value) for value in values.values()}) < len(typed_values):
-        raise SettingsError(f"--vary {word} has a value twice. List each once.")
-    return key, values
-
-
-def _value(base: Settings, key: str, typed: str) -> Any:
+def _value(settings: Settings, key: str, value: Any) -> Any:
+    if key == RECIPE:
+        return str(value)
     if key == BUDGET:
-        return convert(typed, Amount, key)
-    value: Any = typed
-    if isinstance(flatten(base).get(key), tuple):
-        value = typed.split()
-    elif typed.lower() in ("true", "false"):
-        value = typed.lower() == "true"
-    return checked(base, {key: value})[key]
+        return convert(value, Amount, key)
+    if isinstance(value, str):
+        if isinstance(flatten(settings).get(key), tuple):
+            value = value.split()
+        elif value.lower() in ("true", "false"):
+            value = value.lower() == "true"
+    converted = checked(settings, {key: value})
+    if key not in converted:
+        raise SettingsError(f"{key} is a section. Vary its keys, such as {next(iter(converted), key + '.NAME')}.")
+    return converted[key]
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return " ".join(map(_as_typed, value))
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    return str(value)
 
 
 def _folder_name(typed: dict[str, str]) -> str:

@@ -48,7 +48,7 @@ def train_sweep(points: Sequence[SweepPoint], train: Train, build: Build) -> Swe
         notice(f"Run {number} of {len(points)}: {point.name}")
         try:
             devices.forget_peak_memory(devices.choose(point.settings.device))
-            status = train(_sized_to_budget(point, build))["status"]
+            status = train(sized_to_budget(point, build))["status"]
         except (Interrupted, KeyboardInterrupt):
             if outcome.failures:
                 notice(outcome.failures_in_words())
@@ -64,7 +64,7 @@ def train_sweep(points: Sequence[SweepPoint], train: Train, build: Build) -> Swe
     return outcome
 
 
-def _sized_to_budget(point: SweepPoint, build: Build) -> Settings:
+def sized_to_budget(point: SweepPoint, build: Build) -> Settings:
     """With a budget, as many tokens as it buys this model. Budgets leave out the head."""
     if point.budget is None:
         return point.settings

@@ -72,10 +72,19 @@ class _NoOptions:
 
 def parse_recipe(command: str, words: Sequence[str], options: type[T] = _NoOptions) -> tuple[Settings, T]:  # type: ignore[assignment]
     """`RECIPE [flags]`: the settings, and the command's own options, all of which have defaults."""
+    defaults, changes, chosen_options = parse_changes(command, words, options)
+    return override(defaults, changes), chosen_options
+
+
+def parse_changes(command: str, words: Sequence[str], options: type[T]) -> tuple[Settings, dict[str, Any], T]:
+    """The same, with the settings in two parts: those of RECIPE, and what the flags change."""
     if not words or words[0].startswith("-"):
         _exit_with_usage(command, words)
     recipe, *flags = words
-    defaults = load_settings(recipe)
+    # A config file may name code, which has to run before its flags are known.
+    trusted = "--trust-remote-code" in flags or "--trust_remote_code" in flags
+    defaults = load_settings(recipe, {"trust_remote_code": True} if trusted else {})
+    _refuse_shared_flags(command, defaults, options)
     typed_keys = _typed_settings(flags, defaults, options)
     unprefixed = tyro.conf.arg(name="")
     arguments = dataclasses.make_dataclass(
@@ -91,8 +100,14 @@ def parse_recipe(command: str, words: Sequence[str], options: type[T] = _NoOptio
     flags = _spell_out_switches(flags, defaults)
     parsed: Any = tyro.cli(arguments, args=flags, prog=program, config=(tyro.conf.AvoidSubcommands,))
     values = flatten(parsed.settings)
-    settings = override(defaults, {key: values[key] for key in typed_keys})
-    return settings, _range_checked(parsed.options)
+    return defaults, {key: values[key] for key in typed_keys}, _range_checked(parsed.options)
+
+
+def _refuse_shared_flags(command: str, defaults: Settings, options: type) -> None:
+    shared = flatten(defaults).keys() & flatten(options()).keys()
+    if shared:
+        key = min(shared)
+        raise SettingsError(f"The recipe's setting {key} has the name of {command}'s own {flag(key)}. Rename it.")
 
 
 def _range_checked(arguments: T) -> T:
@@ -102,7 +117,7 @@ def _range_checked(arguments: T) -> T:
 
 def _exit_with_usage(command: str, words: Sequence[str]) -> NoReturn:
     usage = (
-        f"usage: treadle {command} RECIPE [flags]\n\nRECIPE is a .toml or .json file, or one of: "
+        f"usage: treadle {command} RECIPE [flags]\n\nRECIPE is a .toml, .json or .py file, or one of: "
         f"{', '.join(presets())}.\nFor its flags: treadle {command} RECIPE --help"
     )
     if "-h" in words or "--help" in words:

@@ -5,9 +5,6 @@ import re
 from dataclasses import dataclass
 
 from treadle.cli.parsing import parse_recipe
-from treadle.errors import SettingsError
-from treadle.recipes import registry
-from treadle.settings.run import Settings
 from treadle.settings.values import Amount, Proportion
 
 _NOT_FOR_TRAIN = re.compile(r"--(no-)?(devices|device.memory|mfu|time|verbose|json|ranks)(=.*)?")
@@ -32,34 +29,17 @@ class Options:
 
 def main(words: list[str]) -> None:
     settings, options = parse_recipe("plan", words, Options)
-    _check(settings, options)
+    from treadle import studies
     from treadle.analysis.plan_text import plan_text
-    from treadle.analysis.planning import plan_run, train_command
+    from treadle.analysis.planning import train_command
 
-    plan = plan_run(
-        settings,
-        registry.build,
-        registry.preset(settings.recipe),
-        devices=options.devices,
-        device_memory=options.device_memory,
-        mfu=options.mfu,
-        timed=options.time,
+    plan = studies.plan(
+        settings, devices=options.devices, device_memory=options.device_memory, mfu=options.mfu, time=options.time
     )
     if plan["layouts"]:
         best = plan["layouts"][0]
         plan["command"] = train_command(_words_for_train(words), best["flags"], plan["hardware"]["ranks"])
     print(json.dumps(plan) if options.json else plan_text(plan, options.verbose))
-
-
-def _check(settings: Settings, options: Options) -> None:
-    if options.devices and (options.time or settings.minutes is not None):
-        raise SettingsError("--minutes and --time measure this machine, and --devices names others. Give one.")
-    if options.time and settings.ranks > 1:
-        raise SettingsError("--time measures one process. For several ranks use `treadle bench`.")
-    if options.device_memory is not None and not options.devices:
-        raise SettingsError("--device-memory would have no effect without --devices. Give both or neither.")
-    if not options.mfu:
-        raise SettingsError("--mfu is 0. Give a share of the peak rate, such as 0.3.")
 
 
 def _words_for_train(words: list[str]) -> list[str]:

@@ -14,7 +14,7 @@ from treadle.errors import InputError
 from treadle.models.base import Flops, Model, PipelineModel
 from treadle.models.folder import FORMAT_VERSION, LoadOptions
 from treadle.models.weights import LazyStateDict, model_tensors, write_weights
-from treadle.settings.recipe_file import RECIPE_FILE
+from treadle.settings.recipe_file import MODEL_BUILDERS, RECIPE_FILE
 from treadle.storage.files import write_json
 
 MODEL_TYPE = "treadle_custom"
@@ -155,8 +155,7 @@ def write_files(folder: Path, files: Files) -> None:
         (folder / name).write_bytes(contents)
 
 
-def trusted_code(folder: Path, config: Mapping[str, Any], options: LoadOptions) -> Path:
-    """The code that builds the model of a folder, if it is there and may be run."""
+def open_folder(folder: Path, config: Mapping[str, Any], options: LoadOptions) -> tuple[Model, LazyStateDict]:
     name = config.get(RECIPE_FILE)
     if not name:
         raise InputError(
@@ -166,4 +165,4 @@ def trusted_code(folder: Path, config: Mapping[str, Any], options: LoadOptions) 
     path = folder / Path(str(name)).name
     if not options.trust_remote_code:
         raise InputError(f"{folder} holds a model that needs its own code. Read {path}, then add --trust-remote-code.")
-    return path
+    return MODEL_BUILDERS[RECIPE_FILE](path, config, options)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError, notice
-from treadle.models import lora
+from treadle.models import changed, lora
 from treadle.models.base import Model
 from treadle.models.decoder import model as decoder
 from treadle.models.decoder.formats import Unsupported
@@ -44,6 +44,7 @@ BY_MODEL_TYPE: dict[str, OpenFolder] = {
     "grug_moe": moe.open_folder,
     "dory": looped.open_folder,
     "kbert": encoder.open_folder,
+    changed.MODEL_TYPE: changed.open_folder,
 }
 """By the model_type in config.json. Any other type runs through transformers."""
 

@@ -1,7 +1,9 @@
 """The optimizer: an update rule and a learning rate for each parameter role, and the state that goes with them."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -26,7 +28,7 @@ class ParameterGroup:
 
 
 class Optimizer:
-    """Holds no memory until `bind`. To add an update rule, subclass and override `rule`."""
+    """Holds no memory until `bind`. To use an update rule of your own, see `using`."""
 
     def __init__(self, settings: OptimSettings, schedule: ScheduleSettings, steps: int) -> None:
         if settings.lr is None:
@@ -38,9 +40,18 @@ class Optimizer:
         self.steps = steps
         self.updates = 0
         """Updates made so far: fewer than the steps taken if some were skipped."""
+        self.own_rules: Mapping[Role, Rule] = {}
+
+    def using(self, rule: Rule, *roles: Role) -> Self:
+        """A copy that updates these roles, or all, with `rule`. Learning rates, schedule and clipping stay."""
+        optimizer = copy.copy(self)
+        optimizer.own_rules = {**self.own_rules, **dict.fromkeys(roles or Role, rule)}
+        return optimizer
 
     def rule(self, role: Role) -> Rule:
         """The update rule for parameters of this role."""
+        if role in self.own_rules:
+            return self.own_rules[role]
         settings = self.settings
         if settings.name in ("muonh", "adamh"):
             if role in HIDDEN and settings.name == "muonh":
@@ -99,8 +110,8 @@ class Optimizer:
         """The rules' state, by parameter name and slot."""
         for group in self.groups.values():
             for name in group.names:
-                for slot in group.rule.slots:
-                    self.slots[name, slot] = torch.zeros_like(self.masters[name])
+                for slot, tensor in group.rule.new_state(self.masters[name]).items():
+                    self.slots[name, slot] = tensor
 
     def check_start(self) -> None:
         """Refuse a matrix that starts at zero under a rule that keeps its norm."""
@@ -164,9 +175,9 @@ class Optimizer:
         for group in self.groups.values():
             weights = [self.masters[name] for name in group.names]
             grads = [gradients[name] for name in group.names]
-            state = []
+            state: list[list[Any]] = []
             for slot in group.rule.slots:
-                state.append([self.slots[name, slot] for name in group.names])
+                state.append([self.slots.get((name, slot)) for name in group.names])
             group.rule.update(weights, grads, state, group.lr * factor, self.updates)
         for name, axis in self.unit_axes.items():
             lengths = vector_norms(self.masters[name], (axis,))

@@ -44,9 +44,7 @@ class TorchRule(Rule):
                 state[slot] = torch.zeros((), dtype=torch.float64)
             elif value is not None:
                 raise SettingsError(f"{name} keeps a {type(value).__name__} as {slot}. Write it as a treadle.Rule.")
-        if self.slots and set(self.slots) != set(state):
-            raise SettingsError(f"{name} keeps unlike state for unlike shapes. Give each role a TorchRule of its own.")
-        self.slots = self.slots or tuple(state)
+        self.slots = tuple(dict.fromkeys([*self.slots, *state]))
         return state
 
     def update(self, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]], lr: float, t: int) -> None:
@@ -59,6 +57,8 @@ class TorchRule(Rule):
         optimizer.step()
         for slot, tensors in zip(self.slots, state, strict=True):
             for parameter, tensor in zip(parameters, tensors, strict=True):
+                if tensor is None:  # only parameters of another shape have this slot
+                    continue
                 value = optimizer.state[parameter][slot]
                 if slot in self._number_types:
                     tensor.fill_(value)
@@ -68,6 +68,8 @@ class TorchRule(Rule):
     def _state_of(self, state: list[list[Tensor]], index: int) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for slot, tensors in zip(self.slots, state, strict=True):
+            if tensors[index] is None:
+                continue
             values[slot] = tensors[index]
             if slot in self._number_types:
                 values[slot] = self._number_types[slot](tensors[index].item())

@@ -24,6 +24,7 @@ from treadle.ops import device as devices
 from treadle.parallel.failure import REPORTS, Failure, find_cause, first_failure
 from treadle.parallel.signals import save_signals, stop_signals
 from treadle.settings.migration import SETTINGS_VERSION
+from treadle.settings.recipe_file import RECIPE_FILE, TRUSTED_FILE, recipe_file_of
 from treadle.settings.run import Settings
 from treadle.settings.values import flatten
 from treadle.storage.files import write_json
@@ -142,8 +143,12 @@ def _attempt(settings: Settings, command: tuple[str, ...], folder: Path) -> Fail
 
     values = flatten(settings)
     chosen = {key: values[key] for key in sorted({"recipe", *settings.given})}
+    file = recipe_file_of(settings)
+    if file is not None:
+        chosen[RECIPE_FILE] = str(file.path)
     write_json(folder / "settings.json", {"format_version": SETTINGS_VERSION} | chosen)
     with _as_launcher(settings, folder):
+        os.environ[TRUSTED_FILE] = chosen.get(RECIPE_FILE, "")
         config = LaunchConfig(
             min_nodes=1,
             max_nodes=1,

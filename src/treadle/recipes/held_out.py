@@ -14,7 +14,7 @@ from treadle.objectives.tags import summarize_sets
 from treadle.parallel.layout import Layout
 from treadle.recipes import registry
 from treadle.recipes.inputs import find_data_again
-from treadle.recipes.loading import load_settings
+from treadle.recipes.loading import load_settings, stock_settings
 from treadle.run.config_file import CONFIG
 from treadle.run.finding import Which, find_model
 from treadle.run.own_code import with_code_fingerprint
@@ -44,7 +44,7 @@ def trained_on(name: str | Path, patterns: Sequence[str]) -> list[str]:
     if run is None:
         return []
     try:
-        training_sources = find_data_again(load_settings(run / CONFIG)).train.values()
+        training_sources = find_data_again(stock_settings(run / CONFIG)).train.values()
         trained = {cache_key([file]) for source in training_sources for file in source.files}
     except InputError:  # they are no longer there
         return []

@@ -12,7 +12,7 @@ from treadle.recipes.registry import RECIPES, preset
 from treadle.run.config_file import CONFIG, is_written_by_treadle, read_code_keys, read_config
 from treadle.run.record import RECORD
 from treadle.settings.override import override
-from treadle.settings.recipe_file import PYTHON_JOB, RECIPE_FILE, TRUSTED_FILE
+from treadle.settings.recipe_file import MODEL_BUILDERS, PYTHON_JOB, RECIPE_FILE, TRUSTED_FILE
 from treadle.settings.run import Settings
 from treadle.settings.values import flatten
 
@@ -78,3 +78,20 @@ def _from_file(path: Path, trusted: bool) -> Settings:
         return override(load_recipe_file(file), values)
     except SettingsError as error:
         raise SettingsError(f"{path}: {error}") from error
+
+
+def stock_settings(config: Path) -> Settings:
+    """What a run's config.toml says in its recipe's own terms, such as which data it read. This runs no code."""
+    values = read_config(config)
+    defaults = preset(str(values.pop("recipe", "")))
+    known = {key.partition(".")[0] for key in flatten(defaults)}
+    return override(defaults, {key: value for key, value in values.items() if key.partition(".")[0] in known})
+
+
+def _build_model_again(*arguments: Any) -> Any:
+    from treadle.recipes.own_model import build_again  # it needs torch
+
+    return build_again(*arguments)
+
+
+MODEL_BUILDERS[RECIPE_FILE] = _build_model_again

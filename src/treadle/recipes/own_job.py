@@ -19,6 +19,7 @@ from treadle.models.counting import CountedFlops
 from treadle.models.folder import LoadOptions
 from treadle.models.registry import open_model
 from treadle.models.weights import model_tensors
+from treadle.recipes.changed_job import refuse_ignored_settings, remember_settings
 from treadle.seeds import derive
 from treadle.settings.recipe_file import RECIPE_FILE, blaming, recipe_file_of
 from treadle.settings.run import Settings
@@ -56,6 +57,7 @@ def build_own(settings: Settings, build_stock: Build) -> Job:
     job = call_build(call)
     if recipe_file_of(job.settings) is not file:
         raise SettingsError(f"{file.path}: build returns a job of other settings. Start from treadle.build(settings).")
+    refuse_ignored_settings(job)
     job = replace(job, fingerprints={**job.fingerprints, RECIPE_FILE: file.fingerprint})
     if changed.structure(job.model) == call.structure and not changed.has_patched_class(job.model):
         return job  # only its training differs, so the model is saved as what it is
@@ -73,7 +75,7 @@ def stock_job(settings: Settings) -> Job:
     call = _call.get()
     assert call is not None
     _check_choices_kept(call.settings, settings)
-    job = call.build_stock(settings)
+    job = remember_settings(call.build_stock(settings))
     call.structure = changed.structure(job.model)
     call.description = changed.describe(job.model)
     _seed(settings)  # what the recipe drew may depend on its cache

@@ -1,4 +1,4 @@
-"""Opening the folder of a model that a recipe file changed. Importing this lists its type in the model registry."""
+"""Opening the folder of a model that a recipe file changed."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,7 +13,7 @@ from treadle.models import changed
 from treadle.models.base import Model
 from treadle.models.counting import CountedFlops
 from treadle.models.folder import LoadOptions, read_tokenizer
-from treadle.models.registry import BY_MODEL_TYPE, open_model
+from treadle.models.registry import open_model
 from treadle.models.weights import LazyStateDict, read_weights
 from treadle.objectives.tokens import TokenObjective
 from treadle.optim.optimizer import Optimizer
@@ -24,9 +24,9 @@ from treadle.settings.run import Settings, resolved
 from treadle.settings.values import flag
 
 
-def open_folder(folder: Path, config: Mapping[str, Any], options: LoadOptions) -> tuple[Model, LazyStateDict]:
-    """Runs the folder's recipe file. Its `treadle.build` gives the original model, and reads no data."""
-    path = changed.trusted_code(folder, config, options)
+def build_again(path: Path, config: Mapping[str, Any], options: LoadOptions) -> tuple[Model, LazyStateDict]:
+    """Runs a model folder's recipe file. Its `treadle.build` gives the original model, and reads no data."""
+    folder = path.parent
     if options.changes:
         key = flag(f"model.{next(iter(options.changes))}")
         raise SettingsError(f"{key} cannot change {folder}, whose model is built by its own code. Leave it out.")
@@ -67,6 +67,3 @@ def _job_without_data(settings: Settings, model: Model, folder: Path) -> Job:
         optimizer=Optimizer(settings.optim, settings.schedule, complete.steps),
         tokenizer=tokenizer,
     )
-
-
-BY_MODEL_TYPE[changed.MODEL_TYPE] = open_folder  # from here, as models/ knows nothing of recipes

@@ -17,6 +17,8 @@ PYTHON_JOB = "python_job"
 """The key that marks a run whose job a Python program put together, and names that program."""
 TRUSTED_FILE = "TREADLE_RECIPE_FILE"
 """In the environment of ranks: the recipe file that their launcher has already run."""
+MODEL_BUILDERS: dict[str, Callable[..., Any]] = {}
+"""recipes.loading lists here how to build a recipe file's model again, as models/ may not import the recipes."""
 
 
 @dataclass(frozen=True)
