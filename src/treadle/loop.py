@@ -14,14 +14,12 @@ from treadle.run.folder import RunFolder
 from treadle.run.monitor import Monitor
 from treadle.run.profiler import Profiler
 from treadle.run.progress import Progress
-from treadle.run.record import RECORD
 from treadle.run.resuming import check_judged_alike
 from treadle.run.saving import NotFinite, Saver, is_multiple
 from treadle.run.shipping import MODEL, Candidate, ship
 from treadle.run.step_result import StepResult
-from treadle.run.summary import SUMMARY, make_summary
+from treadle.run.summary import make_summary
 from treadle.step import Trainer
-from treadle.storage.files import read_json, write_json
 from treadle.storage.hub import push
 
 
@@ -46,15 +44,15 @@ class Run:
         self.job = job
         self.settings = job.settings
         self.trainer = trainer
+        self.folder = folder
         self.out = folder.path
         self.signals = signals
         self.checkpoints = Checkpoints(folder.checkpoints, background=job.settings.async_save)
         self.progress = Progress(train_seconds=job.setup_seconds)
         self.resumed = self.restore()
-        self.saver = Saver(job, self.checkpoints, self.progress, trainer.state)
+        self.saver = Saver(job, self.checkpoints, self.progress, trainer.state, folder.check_still_held)
         self.monitor = Monitor(job, trainer.layout.device, self.out, self.progress, self.resumed)
         self.shipped: Candidate | None = None
-        self.recorded: dict[str, Any] | None = None
 
     def restore(self) -> bool:
         """Load the newest checkpoint, if there is one."""
@@ -124,12 +122,9 @@ class Run:
         self.monitor.step(result)
 
     def record_execution(self) -> None:
-        """The kernels and the microbatch, into record.json. A first step that had to give way changes them."""
+        """A first step that had to give way changes the kernels or the microbatch."""
         layout = self.trainer.layout
-        execution = layout.execution.record(layout.micro)
-        if execution != self.recorded and collectives.rank() == 0:
-            write_json(self.out / RECORD, read_json(self.out / RECORD) | {"execution": execution})
-        self.recorded = execution
+        self.folder.record_execution(layout.execution.record(layout.micro))
 
     def fail(self, result: StepResult) -> None:
         if self.progress.updates > 0:
@@ -191,7 +186,7 @@ class Run:
 
     def write_summary(self, status: str) -> dict[str, Any]:
         summary = make_summary(self.job, status, self.progress, self.trainer.layout.device, self.shipped)
-        collectives.on_first_rank(lambda: write_json(self.out / SUMMARY, summary))
+        collectives.on_first_rank(lambda: self.folder.write_summary(summary))
         return summary
 
 

@@ -129,6 +129,29 @@ def test_the_mark_to_keep_a_checkpoint_goes_with_it(words, tmp_path):
     assert saved(tmp_path / "elsewhere") == [2, 6]
 
 
+def test_checkpoints_that_lie_elsewhere_give_the_model_that_was_judged(words, texts, tmp_path):
+    place = "memory://judged/run"
+    run(*words, "--ema", 0.5, "--eval-weights", "ema", "--keep-best", "--optim.lr", 0.03, "--checkpoints", place)
+    run("export", place, "--out", tmp_path / "exported")
+    loss = treadle.load(tmp_path / "exported").evaluate(texts / "test.txt")["loss"]
+    assert loss == pytest.approx(summary(words[-1])["eval"]["loss"], rel=1e-5)
+
+
+def test_of_two_processes_with_one_place_for_checkpoints_the_earlier_gives_way(words, tmp_path, monkeypatch):
+    flags = ["--checkpoints", "memory://contested/run", "--save-every", 2, "--no-keep-best"]
+
+    def step(trainer, done, real=Trainer.step):
+        if done == 2:
+            monkeypatch.undo()
+            assert "--weights last" in refused("export", flags[1], "--out", tmp_path / "exported")
+            assert "after step 2" in run(*words, *flags, "--out", tmp_path / "second").err
+        return real(trainer, done)
+
+    monkeypatch.setattr(Trainer, "step", step)
+    result = attempt(*words, *flags)
+    assert result.status == 1 and "Another process has taken over" in result.err
+
+
 def spoil_update(monkeypatch, step, value):
     def update(optimizer, done, real=Optimizer.update):
         real(optimizer, done)

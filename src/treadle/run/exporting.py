@@ -4,11 +4,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from treadle.models.folder import DEFAULTS_FILE, ModelFiles, fill_model_folder
 from treadle.models.own_files import written_by_release
-from treadle.models.weights import in_dtype
+from treadle.run.rounding import Rounding
 from treadle.storage.cache import digest
 from treadle.storage.files import read_json
 from treadle.storage.local_paths import remove_local_paths
@@ -28,15 +26,16 @@ def write_export(
         model, weights = model.merged(weights)
     if bundle:
         model = model.bundled()
-    if dtype:  # buffers, such as a router's bias, stay exact
-        parameters = {name: weights[name] for name, _ in model.named_parameters() if name in weights}
-        weights = weights | in_dtype(parameters, getattr(torch, dtype))
     defaults = {**files.inference_defaults, "export_of": _origin(source)}
+    files = replace(files, model=model, weights=weights, inference_defaults=defaults)
+    rounding = Rounding(files, dtype) if dtype else None
     with writing_folder(out, written_by_release) as scratch:
-        fill_model_folder(scratch, replace(files, model=model, weights=weights, inference_defaults=defaults))
+        fill_model_folder(scratch, rounding.rounded if rounding else files)
         needs_its_base = not bundle and not (scratch / "config.json").exists()  # and finds it by its path
         if not needs_its_base:
             remove_local_paths(scratch)
+    if rounding:
+        rounding.report()
 
 
 def _origin(source: str | Path) -> str:

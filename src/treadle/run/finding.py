@@ -24,13 +24,13 @@ Which = Literal["last", "best", "ema"]
 
 def find_model(name: str | Path, options: LoadOptions | None = None, which: Which | None = None) -> ModelFiles:
     """For a run, the default is its model/ if it has finished or was stopped as asked, else its newest checkpoint."""
-    path = locate_folder(name) if is_bucket(name) else locate(name, weights=True)
+    named = locate_folder(name) if is_bucket(name) else locate(name, weights=True)
     try:
-        path = _choose(name, path, which)
+        path = _choose(name, named, which)
         if isinstance(path, Path) and not (path / MANIFEST).exists():
             files = open_model(path, options)
         else:
-            files = _open_checkpoint(path, options or LoadOptions(), ema=_wants_ema(path, which))
+            files = _open_checkpoint(path, options or LoadOptions(), ema=_wants_ema(named, path, which))
     except OSError as error:
         raise InputError(f"{name} cannot be read ({error}). Check the address and your access.") from error
     return replace(files, weights=refusing_non_finite(files.model, files.weights, path))
@@ -45,7 +45,9 @@ def stored_model(name: str | Path) -> Folder:
 def refuse_unfinished(name: str | Path) -> None:
     """Half-trained weights must not pass for a run's result. One that --stop-after ended was meant to end there."""
     run = locate_folder(name) if is_bucket(name) else Path(name).expanduser()
-    if not exists(run / "record.json"):
+    # Version 0.1 named no holder, and wrote no summary beside checkpoints that lay elsewhere.
+    is_checkpoint_place = exists(run / "run.json") and "holder" in get_json(run / "run.json")
+    if not exists(run / "record.json") and not is_checkpoint_place:
         return
     status = _summary(run).get("status", "running or killed")
     if status not in ("done", "stopped"):
@@ -59,8 +61,18 @@ def _summary(run: Folder) -> dict[str, Any]:
     return get_json(run / "summary.json") if exists(run / "summary.json") else {}
 
 
-def _wants_ema(checkpoint: Folder, which: Which | None) -> bool:
-    """The best weights are the ones that were judged."""
+def _shipped(run: Folder) -> dict[str, Any]:
+    """The step and weights of the model that a run ended with. Empty if it has not ended, or ended under 0.1."""
+    summary = _summary(run)
+    if summary.get("status") not in ("done", "stopped"):
+        return {}
+    return summary.get("model") or {}
+
+
+def _wants_ema(named: Folder, checkpoint: Folder, which: Which | None) -> bool:
+    """The default weights and the best are those that were judged."""
+    if which is None:
+        return _shipped(named).get("weights") == "ema"
     if which == "best":
         return judged_ema(get_json(checkpoint / PROGRESS).get("best_results"))
     return which == "ema"
@@ -77,28 +89,28 @@ def _choose(name: str | Path, path: Folder, which: Which | None) -> Folder:
             raise InputError(f"{name} is one checkpoint. For the best weights give its run, or leave out --weights.")
         return path
     if not isinstance(path, Path) or exists(path / "run.json"):  # what --checkpoints named
-        return _choose_checkpoint(Checkpoints(path), name, which)
+        return _choose_checkpoint(Checkpoints(path), path, which)
     if which is not None:
         raise InputError(f"{name} is not a run or a checkpoint, so it has no {which} weights. Leave out --weights.")
     return path
 
 
 def _choose_in_run(run: Folder, which: Which | None) -> Folder:
-    summary = _summary(run)
-    shipped_step = (summary.get("model") or {}).get("step")  # version 0.1 did not record it
-    has_shipped = summary.get("status") == "done" or (summary.get("status") == "stopped" and shipped_step is not None)
-    if which is None and has_shipped and exists(run / "model"):
-        if not isinstance(run, Path):
+    has_model = (_shipped(run) or _summary(run).get("status") == "done") and exists(run / "model")
+    if which is None and has_model:
+        if isinstance(run, Path):
+            return run / "model"
+        if not _shipped(run):
             raise InputError(f"{run / 'model'} is a model folder in a bucket. Copy it to a disk, and give that folder.")
-        return run / "model"
     elsewhere = get_json(run / "record.json").get("checkpoints")
-    checkpoints = Checkpoints(locate_folder(elsewhere) if elsewhere else run / "checkpoints")
-    if which == "ema" and has_shipped and shipped_step is not None:
-        return _verified(checkpoints, shipped_step)
-    return _choose_checkpoint(checkpoints, run, which)
+    folder = locate_folder(elsewhere) if elsewhere else run / "checkpoints"
+    return _choose_checkpoint(Checkpoints(folder), run, which)
 
 
-def _choose_checkpoint(checkpoints: Checkpoints, run: object, which: Which | None) -> Folder:
+def _choose_checkpoint(checkpoints: Checkpoints, run: Folder, which: Which | None) -> Folder:
+    shipped = _shipped(run)
+    if shipped and which in (None, "ema"):
+        return _verified(checkpoints, shipped["step"])
     newest = checkpoints.newest_sound()
     if newest is None:
         raise InputError(f"{run} has no checkpoint yet. Wait for its first save, or train it further.")

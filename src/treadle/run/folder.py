@@ -1,6 +1,7 @@
 """The run folder: whose it is, and the files that describe the run."""
 
 import json
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from treadle import collectives
-from treadle.errors import InputError, SettingsError
+from treadle.errors import InputError, RunFailed, SettingsError
 from treadle.job import Job
 from treadle.redaction import values_without_secrets, without_secrets
 from treadle.run.config_file import CONFIG, code_keys, to_toml
@@ -19,8 +20,8 @@ from treadle.run.record import BY_CONTENT, RECORD, by_content, definition, diffe
 from treadle.run.summary import SUMMARY
 from treadle.settings.migration import SETTINGS_VERSION
 from treadle.settings.recipe_file import recipe_file_of
-from treadle.storage.files import PARTIAL, read_json, write_text
-from treadle.storage.remote import Folder, locate_folder, names_in, put_json
+from treadle.storage.files import PARTIAL, read_json, write_json, write_text
+from treadle.storage.remote import Folder, delete, get_json, locate_folder, names_in, put_json
 
 OWNER = "run.json"
 """Says whose checkpoints a place outside the run folder holds."""
@@ -33,6 +34,8 @@ class RunFolder:
         self.job = with_code_fingerprint(job)
         self.checkpoints = locate_folder(job.settings.checkpoints or path / "checkpoints")
         self._lock = FileLock(path / _LOCK, timeout=0)
+        self._holder = uuid.uuid4().hex
+        self._execution: dict[str, Any] | None = None
 
     def check_together(self) -> None:
         """On all ranks. Only the first needs the run folder, so machines need share no disk but the checkpoints'."""
@@ -143,7 +146,8 @@ class RunFolder:
         if self._elsewhere():  # also shows, before any work is done, that the place can be written to
             with self._reaching_checkpoints():
                 owner = {"format_version": SETTINGS_VERSION, "definition": definition(self.job)}
-                put_json(self.checkpoints / OWNER, owner)
+                put_json(self.checkpoints / OWNER, owner | {"holder": self._holder})
+                delete(self.checkpoints / SUMMARY)
         record = make_record(self.job, self._given(), self._elsewhere())
         record |= code_keys(self.job.settings, self.job.program)
         write_text(self.path / RECORD, json.dumps(values_without_secrets(record), indent=2) + "\n")
@@ -152,6 +156,26 @@ class RunFolder:
         if file is not None:
             write_text(self.path / file.path.name, file.text)
         (self.path / SUMMARY).unlink(missing_ok=True)
+
+    def record_execution(self, execution: dict[str, Any]) -> None:
+        if execution != self._execution and collectives.rank() == 0:
+            write_json(self.path / RECORD, read_json(self.path / RECORD) | {"execution": execution})
+        self._execution = execution
+
+    def check_still_held(self) -> None:
+        """A bucket has no lock. So the process that started last holds the place, and any other stops writing."""
+        if self._elsewhere() and get_json(self.checkpoints / OWNER).get("holder") != self._holder:
+            raise RunFailed(
+                f"Another process has taken over this run in {self.checkpoints}, so this one stops without saving. "
+                "To train two copies, give each its own --checkpoints."
+            )
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        """Also beside checkpoints that lie elsewhere, so that they tell by themselves which of them ships."""
+        if self._elsewhere():
+            self.check_still_held()
+            put_json(self.checkpoints / SUMMARY, summary)
+        write_json(self.path / SUMMARY, summary)
 
     def _elsewhere(self) -> str | None:
         return None if self.checkpoints == (self.path / "checkpoints").absolute() else str(self.checkpoints)

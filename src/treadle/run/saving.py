@@ -23,13 +23,19 @@ class NotFinite(RunFailed):
 
 class Saver:
     def __init__(
-        self, job: Job, checkpoints: Checkpoints, progress: Progress, state: Callable[[], dict[str, Tensor]]
+        self,
+        job: Job,
+        checkpoints: Checkpoints,
+        progress: Progress,
+        state: Callable[[], dict[str, Tensor]],
+        check_held: Callable[[], None],
     ) -> None:
         self.job = job
         self.settings = job.settings
         self.checkpoints = checkpoints
         self.progress = progress
         self.state = state
+        self.check_held = check_held
         self.keeps_best = keeps_best(job)
         self.saved_step = max(collectives.on_first_rank(checkpoints.steps), default=None)
         self.saved_at = time.monotonic()
@@ -52,6 +58,7 @@ class Saver:
         self.checkpoints.wait()
         self._check_finite()
         if self.settings.save:
+            collectives.on_first_rank(self.check_held)
             keep = self._steps_to_keep()
             describe = partial(describe_model, files=model_files(self.job, self.progress, step))
             self.checkpoints.save(step, self.state(), asdict(self.progress), describe, keep if prune else None)
