@@ -91,7 +91,7 @@ def _unused_by_optimizer(job: Job, chosen: frozenset[str]) -> dict[str, str]:
 def _is_rate_used(job: Job, key: str, roles: set[Role]) -> bool:
     """Whether another value would change the learning rate of any role."""
     optim, schedule = job.settings.optim, job.settings.schedule
-    changes: dict[str, Any] = {key: 1 + (getattr(optim, key) or max(map(job.optimizer.peak_rate, Role)))}
+    changes: dict[str, Any] = {key: 1 + 2 * (getattr(optim, key) or max(map(job.optimizer.peak_rate, Role)))}
     before = Optimizer(optim, schedule, job.steps)
     after = Optimizer(replace(optim, **changes), schedule, job.steps)
     return any(before.peak_rate(role) != after.peak_rate(role) for role in roles)
