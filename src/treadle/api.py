@@ -37,6 +37,7 @@ from treadle.settings.run import Settings
 from treadle.settings.values import changed
 from treadle.storage.files import read_json, write_json
 from treadle.storage.hub import push
+from treadle.storage.outputs import local_output
 
 
 def train(recipe: str | Path | Settings | Job, **changes: Any) -> dict[str, Any]:
@@ -208,7 +209,7 @@ def export(
     trust_remote_code: bool = False,
 ) -> None:
     """Write a model folder, a tensor at a time."""
-    out = Path(out).resolve()
+    out = local_output(out).resolve()
     if weights is None:
         refuse_unfinished(model)
     check_export(model, out)

@@ -35,7 +35,9 @@ def words(tmp_path_factory):
     data = tmp_path_factory.mktemp("data") / "ids.bin"
     np.random.default_rng(0).integers(256, size=28 * 32 + 1).astype("<u2").tofile(data)
     flags = ["--steps", 20, "--batch-rows", 4, "--schedule.warmup-steps", 5, "--optim.lr", 0.01, "--log-every", 1]
-    return ["train", "dense-tiny", "--data", data, "--eval-data", data, "--eval-rows", 4, *flags]
+    test = data.with_name("test.bin")
+    np.fromfile(data, "<u2")[:-1].tofile(test)
+    return ["train", "dense-tiny", "--data", data, "--eval-data", test, "--eval-rows", 4, *flags]
 
 
 @pytest.fixture(scope="module")

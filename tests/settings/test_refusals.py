@@ -46,6 +46,7 @@ SAVINGS = {
 def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("story.txt").write_text(story(100), encoding="utf-8")
+    Path("other.txt").write_text(story(10, seed=1), encoding="utf-8")
 
 
 def settings_of(*words):
@@ -136,7 +137,7 @@ def test_fault_35_a_wrong_key_at_any_depth_is_refused_with_the_nearest(wrong, ri
         "--eval-weights ema",
         "--wandb.group a",
         "--keep-best --holdout 0",
-        "--holdout 0.3 --eval-data story.txt",
+        "--holdout 0.3 --eval-data other.txt",
         "--eval-rows 3 --holdout 0",
         "--eos-id 10 --isolate-documents",
         "--layout.schedule zero-bubble",

@@ -62,13 +62,13 @@ def test_a_run_resumes_and_its_config_repeats_it(text, short, tmp_path):
 
 
 def test_what_is_logged_and_saved(text, tmp_path):
-    train(text, tmp_path, "--eval-data", text, "--window.start", 4, "--window.end", 16, "--window.step", 2)
+    train(text, tmp_path, "--window.start", 4, "--window.end", 16, "--window.step", 2)
     assert list(logged(tmp_path, "window").values()) == [4, 6, 8, 10, 12, 14]
     assert logged(tmp_path, "eval/window") == {0: 4, 6: 16}
     assert [logged(tmp_path, key)[1] for key in ("mask", "noise", "momentum")] == pytest.approx([0.45, 0.03, 0.85])
     result, config = summary(tmp_path)["eval"], json.loads((tmp_path / "model/config.json").read_text())
     assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
-    assert json.loads(run("eval", tmp_path, "--data", text, "--json").out) == result
+    assert json.loads(run("eval", tmp_path, "--json").out) == result
     assert config.items() >= ({"model_type": "kbert", "window": 16, "logit_cap": 15} | SHAPE).items()
     assert sum(tensor.numel() for tensor in weights(tmp_path).values()) == summary(tmp_path)["parameters"]
 
@@ -96,11 +96,12 @@ def test_a_step_without_targets_changes_nothing(tmp_path):
 
 def test_running_out_of_epochs_trains_on_what_is_left(tmp_path):
     data = write_ids(tmp_path / "ids.jsonl", [32] * 5, vocab_size=200)
-    run("train", "encoder", "--data", data, "--eval-data", data, "--out", tmp_path / "run", *SMALL, "--max-epochs", 2)
+    test = write_ids(tmp_path / "test.jsonl", [32] * 5, vocab_size=200, seed=1)
+    run("train", "encoder", "--data", data, "--eval-data", test, "--out", tmp_path / "run", *SMALL, "--max-epochs", 2)
     done = summary(tmp_path / "run")
     assert (done["status"], done["steps"], done["tokens"]) == ("done", 3, 320) and done["eval"]["loss"]
     assert not (tmp_path / "run/model/tokenizer.json").exists()
-    assert json.loads(run("eval", tmp_path / "run", "--data", data, "--json").out) == done["eval"]
+    assert json.loads(run("eval", tmp_path / "run", "--data", test, "--json").out) == done["eval"]
 
 
 def test_masks_are_filled(tmp_path):

@@ -301,7 +301,8 @@ def test_editing_an_isolated_document_changes_no_other():
 
 def test_eval_isolates_the_documents_of_a_flat_file_as_training_did(tmp_path):
     data, out = flat(tmp_path / "a.bin", random_ids(300)), tmp_path / "run"
-    words = ["train", "dense-tiny", "--data", data, "--eval-data", data, "--steps", 1, "--batch-rows", 2, "--out", out]
+    other = flat(tmp_path / "b.bin", random_ids(300, seed=1))
+    words = ["train", "dense-tiny", "--data", other, "--eval-data", data, "--steps", 1, "--batch-rows", 2, "--out", out]
     assert "--eos-id would have no effect" in refused(*words, "--eos-id", EOS)
     run(*words, "--isolate-documents", "--eos-id", EOS)
     again = json.loads(run("eval", out, "--data", data, "--json").out)

@@ -71,9 +71,9 @@ class Frozen:
         if source is None or not source.is_dir():
             raise InputError(f"The reader {self.name} is not a folder, so it cannot be bundled. Leave out --bundle.")
         folder.mkdir()
-        files = model_files_in(source)
+        files = {*model_files_in(source), *source.glob("[!.]*.safetensors")}  # task heads may have a file of their own
         if (source / "config.json").exists() and "auto_map" in read_json(source / "config.json"):
-            files += source.glob("*.py")  # the model's own code
+            files.update(source.glob("*.py"))  # the model's own code
         for file in files:
             shutil.copyfile(file, folder / file.name)
 
