@@ -35,14 +35,16 @@ def first_fit_decreasing(lengths: np.ndarray, seq_len: int) -> list[list[int]]:
     return rows
 
 
-def next_fit(lengths: np.ndarray, seq_len: int) -> list[range]:
-    """Each row's documents, in their own order. A row takes documents until one does not fit."""
+def next_fit(lengths: np.ndarray, seq_len: int, most_documents: int = 0) -> list[range]:
+    """Each row's documents, in their own order. A row takes documents until one does not fit, or it has the most."""
     ends = np.cumsum(lengths)
     rows = []
     first = 0
     tokens_before = 0
     while first < len(ends):
         stop = int(ends.searchsorted(tokens_before + seq_len, side="right"))
+        if most_documents:
+            stop = min(stop, first + most_documents)
         rows.append(range(first, stop))
         first = stop
         tokens_before = ends[stop - 1]
@@ -99,10 +101,10 @@ class Packed(Rows):
 class DocumentRows(Packed):
     """An encoder's rows. Documents keep their order, and a label is the target of its document's first slot."""
 
-    def __init__(self, documents: Extents, seq_len: int) -> None:
+    def __init__(self, documents: Extents, seq_len: int, most_documents: int = 0) -> None:
         documents = documents.cut(seq_len)
         room_needed = np.where(documents.pieces(), seq_len, documents.lengths)  # a piece has a row to itself
-        super().__init__(documents, seq_len, rows=next_fit(room_needed, seq_len))
+        super().__init__(documents, seq_len, rows=next_fit(room_needed, seq_len, most_documents))
         self.labels = documents.label_numbers()
 
     def take(self, indices: np.ndarray) -> Batch:

@@ -12,7 +12,6 @@ from treadle.models.lora import Adapted, Adapter, adapt
 from treadle.models.token_rows import vocabulary_layers
 from treadle.run.finding import find_model
 
-USUAL_ALPHA = 32.0
 _FOR_TUNING = {"embed_dropout": 0, "attention_dropout": 0, "residual_dropout": 0, "freeze_bias": True}
 
 
@@ -22,15 +21,16 @@ def ready_to_tune(
     wanted: Mapping[str, Any],
     *,
     rank: int | None,
-    alpha: float | None,
+    alpha: float,
     targets: Sequence[str],
     trust_remote_code: bool,
     tokens: Sequence[int] = (),
+    alpha_is_given: bool = False,
 ) -> ModelFiles:
     """`opened` is what `name` gave. It is opened again only if its configuration must change.
 
     `wanted` are settings of the architecture; those that it lacks are passed over. A `rank` asks for LoRA, which
-    also trains the rows of `tokens`. An `alpha` of None is the usual one, or that of an adapter which `opened` has.
+    also trains the rows of `tokens`. If `opened` has an adapter, that keeps its own alpha, and a given one must agree.
     """
     config = getattr(opened.model, "config", None)
     changes = {}
@@ -42,7 +42,6 @@ def ready_to_tune(
 
     if not isinstance(opened.model, Adapted):
         if rank is not None:
-            alpha = USUAL_ALPHA if alpha is None else alpha
             rows = _rows_to_train(opened, tokens)
             adapt(opened, Adapter(rank, alpha, lasting_name(name, opened), changes, rows), targets)
         return opened
@@ -52,7 +51,7 @@ def ready_to_tune(
     adapter = opened.model.adapter
     # A rank-stabilised adapter's own alpha is smaller than the plain one of the same scale.
     own_alphas = (adapter.alpha, adapter.alpha / adapter.rank**0.5) if adapter.rank_stabilised else (adapter.alpha,)
-    same_alpha = alpha is None or any(math.isclose(alpha, own) for own in own_alphas)
+    same_alpha = not alpha_is_given or any(math.isclose(alpha, own) for own in own_alphas)
     same_tokens = not tokens or set(tokens) == adapter.token_ids
     if rank != adapter.rank or not same_alpha or not same_tokens or targets:
         raise SettingsError(

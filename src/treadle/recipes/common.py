@@ -10,9 +10,10 @@ from treadle.data.read.sources import absolute
 from treadle.data.stream import Stream
 from treadle.data.tokens.choose import TokenizerRules, resolve_tokenizer
 from treadle.data.tokens.tokenizer import Tokenizer
-from treadle.errors import SettingsError
+from treadle.errors import InputError, SettingsError
 from treadle.job import Evaluation, Job
 from treadle.models.base import Model
+from treadle.models.decoder.model import Decoder
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.weights import LazyStateDict
 from treadle.objectives.base import Objective
@@ -33,10 +34,12 @@ USUAL_RATES: Rates = {
     "adamh": {"lr": 0.01, "adam_lr": 2.3e-3},
 }
 """For an optimizer that a recipe has no rates of its own for."""
+ENLARGE = "first enlarge the model with transformers' resize_token_embeddings"
+DROPOUTS = ("embed_dropout", "attention_dropout", "residual_dropout")
 
 
-def open_init(settings: Settings) -> ModelFiles | None:
-    """The model of --init, with the user's --model.* settings."""
+def open_init(settings: Settings, keep_dropout: bool = False) -> ModelFiles | None:
+    """The model of --init, with the user's --model.* settings. It has no dropout but what those ask for."""
     if settings.init is None:
         return None
     changes = {}
@@ -46,6 +49,11 @@ def open_init(settings: Settings) -> ModelFiles | None:
     init = find_model(settings.init, LoadOptions(changes, settings.trust_remote_code))
     if init.model.task == "writer":
         raise SettingsError(f"--init {settings.init} is a writer, which only that recipe can train. Give its reader.")
+    if isinstance(init.model, Decoder) and not keep_dropout:
+        inherited = [key for key in DROPOUTS if key not in changes and getattr(init.model.config, key)]
+        if inherited:
+            changes |= dict.fromkeys(inherited, 0.0)
+            init = find_model(settings.init, LoadOptions(changes, settings.trust_remote_code))
     return init
 
 
@@ -57,15 +65,30 @@ def model_tokenizer(settings: Settings, init: ModelFiles) -> Tokenizer:
     if tokenizer is None:
         raise SettingsError("--tokenizer is empty. Give a name, or leave it out.")
     tokenizer.name = settings.tokenizer or str(settings.init)
-    check_fits(tokenizer, vocab_size, "first enlarge the model with transformers' resize_token_embeddings")
+    check_fits(tokenizer, vocab_size, ENLARGE, spare_tokens=True)
     return tokenizer
 
 
-def check_fits(tokenizer: Tokenizer | None, vocab_size: int, remedy: str = "raise --model.vocab-size") -> None:
-    if tokenizer is not None and tokenizer.size > vocab_size:
+def check_fits(
+    tokenizer: Tokenizer | None, vocab_size: int, remedy: str = "raise --model.vocab-size", spare_tokens: bool = False
+) -> None:
+    """With `spare_tokens`, added tokens may lie beyond the vocabulary. The caller then refuses data that uses one."""
+    if tokenizer is None or tokenizer.size <= vocab_size:
+        return
+    beyond = set(range(vocab_size, tokenizer.size))
+    spare = tokenizer.backend.get_added_tokens_decoder().keys() - {tokenizer.eos_id, *tokenizer.start_ids}
+    if not spare_tokens or not beyond <= spare:
         raise SettingsError(
             f"The tokenizer {tokenizer.name} has {tokenizer.size:,} ids, and the model's vocabulary only "
             f"{vocab_size:,}. Name another with --tokenizer, or {remedy}."
+        )
+
+
+def check_ids_fit(largest_id: int, place: str, tokenizer: Tokenizer, vocab_size: int) -> None:
+    if largest_id >= vocab_size:
+        raise InputError(
+            f"{place} needs the token {tokenizer.backend.id_to_token(largest_id)!r}, whose id {largest_id:,} is beyond "
+            f"the model's vocabulary of {vocab_size:,}. Leave it out, or {ENLARGE}."
         )
 
 

@@ -9,11 +9,14 @@ from treadle.data.read.sources import split_name
 from treadle.data.stream import BatchSizes, ByEpoch, ConcatRows, CyclingStream, Epochs, Rows
 from treadle.errors import notice
 from treadle.settings.mixture import stage_start
+from treadle.settings.override import LENGTHS
 from treadle.settings.run import Settings, ShapedSettings, shaped
 
 S = TypeVar("S", bound=Settings)
 
 MANY_EPOCHS = 10
+MOST_DEFAULT_EPOCHS = 4
+"""Up to about four passes, repeated data is nearly as good as new (Muennighoff et al. 2023)."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +41,17 @@ def has_length(settings: Settings) -> bool:
 
 
 def make_stream(
-    settings: Settings, parts: Mapping[str, Rows], *, by_epoch: bool = False, shuffle: bool = True
+    settings: Settings,
+    parts: Mapping[str, Rows],
+    *,
+    by_epoch: bool = False,
+    shuffle: bool = True,
+    limit_length: bool = True,
 ) -> DataPlan:
     """`seq_len`, `batch_rows` and one way of giving the length are set.
 
     `by_epoch` ends a step with each epoch, unless it is a mixture, whose sources' epochs end at different times.
+    `limit_length` shortens a number of steps or tokens that the user did not give, if the data is small for it.
     """
     settings = shaped(settings)
     settings.mixture.check([])
@@ -58,6 +67,13 @@ def make_stream(
         steps = max(1, sizes.steps_for(settings.tokens / settings.seq_len))
     else:
         steps = stream.steps_for(settings.epochs or 0)
+    most_steps = stream.steps_for(MOST_DEFAULT_EPOCHS)
+    if limit_length and _length_ignores_data(settings) and steps > most_steps:
+        notice(
+            f"The run stops after {MOST_DEFAULT_EPOCHS} epochs, at step {most_steps:,} instead of {steps:,}. "
+            "For another length, give --steps, --epochs or --tokens."
+        )
+        steps = most_steps
     if settings.mixture.weights:
         return _mixed(settings, parts, sizes, steps, shuffle)
 
@@ -68,6 +84,11 @@ def make_stream(
             "Add data, or shorten the run with --epochs."
         )
     return DataPlan(stream, steps, {"rows": len(rows), "epochs": epochs})
+
+
+def _length_ignores_data(settings: Settings) -> bool:
+    chosen_by_user = settings.given & set(LENGTHS) or settings.mixture.target_tokens is not None
+    return settings.has_data and settings.epochs is None and not chosen_by_user
 
 
 def _mixed(

@@ -6,10 +6,16 @@ from typing import Any
 SETTINGS_VERSION = 2
 """Of config.toml and of the definition in record.json. Raise it in a release that adds to the table below."""
 
+_PRETRAINING = {"keep_dropout": True, "balance_weight": 0.0}
+
 ADDED: dict[int, dict[str, dict[str, Any]]] = {
     2: {
         "*": {"holdout_by": "position"},
-        "moe": {"lr_defaults": "large-model"},
+        "demo": _PRETRAINING,
+        "quick": _PRETRAINING,
+        "dense": _PRETRAINING,
+        "chat": {"adapter.tokens": [], "balance_weight": 0.0},
+        "moe": {**_PRETRAINING, "lr_defaults": "large-model"},
         "moe-laptop": {"lr_defaults": "small-model"},
         "encoder": {"lr_defaults": "large-model", "default_tokenizer": "modernbert", "reference_steps": 50_000},
         "encoder-laptop": {"lr_defaults": "small-model", "default_tokenizer": "learned", "reference_steps": 2000},

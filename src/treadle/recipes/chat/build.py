@@ -14,6 +14,7 @@ from treadle.batch import Batch
 from treadle.data.chat.conversations import KINDS, ChatExamples, count_dropped, open_conversations
 from treadle.data.chat.targets import examples_of, tokenize
 from treadle.data.chat.templates import Template
+from treadle.data.documents import Extents
 from treadle.data.packing import Packed
 from treadle.data.read.records import ReadOptions, Record
 from treadle.data.read.sources import Source, fingerprint
@@ -27,13 +28,16 @@ from treadle.job import Job
 from treadle.models.base import Model
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.lora import Adapted
+from treadle.models.token_rows import untrained_tokens
 from treadle.objectives.tokens import TokenObjective
 from treadle.recipes.chat.holdout import ConversationHoldout
 from treadle.recipes.chat.loop_counts import LoopCounts
 from treadle.recipes.chat.settings import ChatSettings
-from treadle.recipes.common import Rates, make_fingerprints, make_job, model_tokenizer, round_up
+from treadle.recipes.common import Rates, check_ids_fit, make_fingerprints, make_job, model_tokenizer, round_up
+from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, check_few_too_long
 from treadle.recipes.mixing import make_stream
 from treadle.recipes.splitting import Split, find_data, hold_out, holdout_share, make_evaluations
+from treadle.recipes.tuning import balance_experts, rates_like, tuning_rate
 from treadle.run.finding import find_model
 from treadle.settings.values import flag, flatten
 from treadle.storage.hub import locate
@@ -42,13 +46,13 @@ LOOPED_SEQ_LEN = 16384
 LOOPED_EXAMPLE_LEN = 12288
 LOOPED_RATE = 1e-5
 USUAL_SEQ_LEN = 2048
-LONGEST_DEFAULT_SEQ_LEN = 8192
 MOST_BATCH_ROWS = 16
 ENOUGH_STEPS = 64
 """On small data, rows and batches shrink so that an epoch has at least this many steps."""
 ENOUGH_HELD_OUT = 20
 """On small data, the held-out share grows towards this many records."""
 LARGEST_DEFAULT_HOLDOUT = 0.1
+SCANNED_TOKENS = 2**22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +67,8 @@ class _ChatData:
     longer_context: int | None = None
     """What the model's context must grow to, if it must."""
     template: Template | None = None
+    added_tokens: Sequence[int] = ()
+    """The ids of those that occur in the data, such as the template's markers."""
     examples: Split[ChatExamples] = field(default_factory=Split)
     facts: dict[str, Any] = field(default_factory=dict)
 
@@ -73,9 +79,10 @@ def build(settings: ChatSettings) -> Job:
     _refuse_misfits(settings, opened.model)
     sources = find_data(settings)
     data = _read(settings, opened, sources) if settings.has_data else _stand_in(settings, opened)
-    init = _ready_to_tune(settings, opened, data.longer_context)
+    init = _ready_to_tune(settings, opened, data)
     model = init.model
-    settings = _resolved(settings, model, data)
+    balance_weight = balance_experts(model, settings.balance_weight, pretraining=False)
+    settings = _resolved(replace(settings, balance_weight=balance_weight), model, data)
 
     plan = make_stream(settings, data.rows.train, by_epoch=True)
     stream: Stream = plan.stream
@@ -105,7 +112,9 @@ def build(settings: ChatSettings) -> Job:
         rates=_rates(model),
         model=model,
         weights=init.weights,
-        objective=TokenObjective(tokenizer.byte_lengths if tokenizer else None),
+        objective=TokenObjective(
+            tokenizer.byte_lengths if tokenizer else None, penalty_weight=balance_weight, penalty_name="balance_loss"
+        ),
         stream=stream,
         evaluations=evaluations,
         evaluate_first=True,
@@ -129,21 +138,29 @@ def _refuse_misfits(settings: ChatSettings, model: Model) -> None:
             raise SettingsError(f"{flag(key)} is for looped models, and {settings.init} is not one. Leave it out.")
 
 
-def _ready_to_tune(settings: ChatSettings, opened: ModelFiles, longer_context: int | None) -> ModelFiles:
+def _ready_to_tune(settings: ChatSettings, opened: ModelFiles, data: _ChatData) -> ModelFiles:
     wanted: dict[str, Any] = {}
     if "model.projection" in settings.given:
         wanted["projection"] = settings.model.projection
     if len(set(settings.loops)) == 1:
         wanted["n_recurrent_loops"] = settings.loops[0]
-    if longer_context is not None:
-        wanted["context_length"] = longer_context
+    if data.longer_context is not None:
+        wanted["context_length"] = data.longer_context
+    tokens = settings.adapter.tokens
+    if tokens is None and settings.adapter.rank and data.template and not isinstance(opened.model, Adapted):
+        tokens = tuple(untrained_tokens(opened.model, opened.weights, data.added_tokens))
+        if tokens:
+            names = " ".join(str(data.template.tokenizer.backend.id_to_token(token)) for token in tokens)
+            notice(f"The model never learned {names}, so the adapter also trains their rows of the embedding and head.")
     return ready_to_tune(
         str(settings.init),
         opened,
         wanted,
         rank=settings.adapter.rank,
         alpha=settings.adapter.alpha,
+        alpha_is_given="adapter.alpha" in settings.given,
         targets=settings.adapter.targets,
+        tokens=tokens or (),
         trust_remote_code=settings.trust_remote_code,
     )
 
@@ -155,8 +172,13 @@ def _resolved(settings: ChatSettings, model: Any, data: _ChatData) -> ChatSettin
     template = settings.template
     if template is not None and template != "default":
         template = str(Path(template).expanduser().resolve())
+    if isinstance(model, Adapted):
+        adapter = replace(settings.adapter, alpha=model.adapter.alpha, tokens=tuple(sorted(model.adapter.token_ids)))
+    else:
+        adapter = replace(settings.adapter, tokens=())
     return replace(
         settings,
+        adapter=adapter,
         seq_len=data.seq_len,
         max_example_len=data.max_example_len,
         holdout=data.holdout,
@@ -181,6 +203,9 @@ def _read(settings: ChatSettings, opened: ModelFiles, sources: Split[Source]) ->
 
     lengths = np.concatenate([part.lengths for part in everything.parts()])
     seq_len, limit = _lengths(settings, opened, lengths)
+    if settings.seq_len is None and settings.max_example_len is None:
+        _check_few_dropped(everything, limit, opened)
+    added_tokens = _added_tokens_in(everything.parts(), template.tokenizer, model.vocab_size)
     longer_context = None
     if model.context_length is not None and _longest_within(lengths, limit) > model.context_length:
         notice(f"The model's context grows from {model.context_length:,} to {limit:,} tokens, to fit the data.")
@@ -191,6 +216,8 @@ def _read(settings: ChatSettings, opened: ModelFiles, sources: Split[Source]) ->
     examples, facts = _drop_and_report(examples, everything.parts(), limit)
 
     pad_id = template.tokenizer.special_id("pad") or 0
+    if pad_id >= model.vocab_size:  # padding is never read, so any id serves
+        pad_id = 0
     rows = examples.map(lambda part: Packed(part.documents, seq_len, pad_id))
     row_count = sum(map(len, rows.train.values()))
     facts["fill"] = facts["tokens"] / (row_count * seq_len)
@@ -204,6 +231,7 @@ def _read(settings: ChatSettings, opened: ModelFiles, sources: Split[Source]) ->
         batch_rows=1 if model.looped else batch_rows,
         longer_context=longer_context,
         template=template,
+        added_tokens=added_tokens,
         examples=examples,
         facts=facts,
     )
@@ -226,7 +254,7 @@ def _lengths(settings: ChatSettings, opened: ModelFiles, lengths: np.ndarray | N
     elif lengths is None:
         seq_len = max(min(USUAL_SEQ_LEN, model.context_length or context), limit or 0)
     else:
-        longest = limit or _longest_within(lengths, LONGEST_DEFAULT_SEQ_LEN) or LONGEST_DEFAULT_SEQ_LEN
+        longest = limit or _longest_within(lengths, LONGEST_DEFAULT_EXAMPLE) or LONGEST_DEFAULT_EXAMPLE
         usual = min(USUAL_SEQ_LEN, int(lengths.sum()) // ENOUGH_STEPS)
         seq_len = min(round_up(max(longest, usual), 128), context)
 
@@ -235,6 +263,36 @@ def _lengths(settings: ChatSettings, opened: ModelFiles, lengths: np.ndarray | N
         if model.looped:
             limit = min(limit, LOOPED_EXAMPLE_LEN)
     return seq_len, limit
+
+
+def _check_few_dropped(everything: Split[ChatExamples], limit: int, opened: ModelFiles) -> None:
+    remedy = f"Give --max-example-len {limit} to drop them"
+    if limit == opened.model.context_length and not can_stretch(opened):
+        remedy += ", or start from a model with a longer context."
+    else:
+        remedy += ", or a higher limit to keep them."
+    for name, part in (*everything.train.items(), *everything.held_out.items()):
+        check_few_too_long(name, int((part.lengths > limit).sum()), len(part), limit, remedy)
+
+
+def _added_tokens_in(parts: Sequence[ChatExamples], tokenizer: Tokenizer, vocab_size: int) -> list[int]:
+    """The ids of the added tokens that occur. One that the model has no row for is refused."""
+    used: set[int] = set()
+    for part in parts:
+        ids = _used_ids(part.documents)
+        check_ids_fit(max(ids, default=0), part.files[0], tokenizer, vocab_size)
+        used.update(ids)
+    return sorted(used & tokenizer.backend.get_added_tokens_decoder().keys())
+
+
+def _used_ids(documents: Extents) -> list[int]:
+    """The store is read in blocks, as it may be larger than memory."""
+    used: set[int] = set()
+    stop = int((documents.starts + documents.lengths).max(initial=0))
+    for start in range(0, stop, SCANNED_TOKENS):
+        block = documents.ids[start : min(start + SCANNED_TOKENS, stop)]
+        used.update(np.flatnonzero(np.bincount(block)).tolist())
+    return sorted(used)
 
 
 def _longest_within(lengths: np.ndarray, limit: int) -> int:
@@ -334,22 +392,15 @@ def _at_loops(loops: int, batch: Batch, steps_done: int) -> Batch:
 
 
 def _rates(model: Model) -> Rates:
-    """Adam moves each entry by about the rate, so its effect grows with the width. LoRA wants ten times as much."""
-    if model.looped:
-        rate = LOOPED_RATE
-    else:
-        width = model.head().weight.shape[1]
-        rate = min(1e-3, 0.06 / width)
-    if isinstance(model, Adapted):
-        rate = min(3e-3, 10 * rate)
-    rate = float(f"{rate:.1e}")  # two significant digits
-    # Muon's steps have a spectral norm near 1, and the H rules' are relative: both need larger rates.
-    return {
-        "adamw": {"lr": rate},
-        "muon": {"lr": 10 * rate, "adam_lr": rate},
-        "muonh": {"lr": 5 * rate, "adam_lr": rate},
-        "adamh": {"lr": 5 * rate, "adam_lr": rate},
-    }
+    rate = LOOPED_RATE if model.looped else tuning_rate(model)
+    if not isinstance(model, Adapted):
+        return rates_like(rate)
+    rates = rates_like(min(3e-3, 10 * rate))  # LoRA wants ten times as much
+    if not model.adapter.tokens:
+        return rates
+    # A step then moves an untrained token's logit by about a half, whatever the width.
+    row_rate = float(f"{0.6 / model.head().weight.shape[1]:.1e}")
+    return {name: {**own, "embed_lr": row_rate} for name, own in rates.items()}
 
 
 def _prompts(examples: ChatExamples, count: int) -> tuple[list[list[int]], int]:

@@ -48,9 +48,11 @@ class AdapterSettings:
     rank: Size | None = None
     """Turns LoRA on."""
     alpha: Amount = 32.0
-    """The change is scaled by alpha / rank, so one rate suits every rank."""
+    """The change is scaled by alpha / rank, so one rate suits every rank. An adapter in --init keeps its own."""
     targets: tuple[str, ...] = ()
     """How the matrices' names end: q_proj v_proj. Default: the blocks' matrices, but for routers and routed experts."""
+    tokens: tuple[Count, ...] | None = None
+    """Ids whose rows of the embedding and head are trained too. Default: markers that --init never learned."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +69,7 @@ class ChatSettings(Settings):
     template_kwargs: Variables = field(default_factory=dict, hash=False)
     """Variables for the template: enable_thinking=false."""
     max_example_len: Size | None = None
-    """Longer examples are dropped and counted, never cut. Default: what fits a row and the model's context."""
+    """Longer examples are dropped and counted, never cut. Default: the model's context, or a given --seq-len."""
     adapter: AdapterSettings = field(default_factory=AdapterSettings)
     model: ChatModelSettings = field(default_factory=ChatModelSettings)
     loops: tuple[Size, ...] = ()
@@ -76,6 +78,8 @@ class ChatSettings(Settings):
     """Their weights. Default: equal."""
     eval_loops: tuple[Size, ...] = (1, 2, 4)
     """Loop counts at which a looped model is also evaluated."""
+    balance_weight: Amount | None = None
+    """Weight of a mixture of experts' load-balancing loss. Default: 0, unless its config sets output_router_logits."""
     sample_replies: Count = 8
     """End the run by sampling this many replies, to see whether they stop."""
 
@@ -109,6 +113,8 @@ class ChatSettings(Settings):
             for key in ("alpha", "targets"):
                 if getattr(self.adapter, key) != getattr(AdapterSettings(), key):
                     raise SettingsError(f"{flag(f'adapter.{key}')} would have no effect. Add --adapter.rank N.")
+            if self.adapter.tokens:
+                raise SettingsError("--adapter.tokens would have no effect. Add --adapter.rank N.")
         if not self.adapter.alpha:
             raise SettingsError("--adapter.alpha is 0, so the adapter could never change the model. Raise it.")
         if self.adapter.rank and self.model.projection == "ngpt":

@@ -125,24 +125,26 @@ def with_vocabulary(config: EncoderModelSettings, tokenizer: Tokenizer | None, i
 
 def make_masker(model: Any, tokenizer: Tokenizer | None) -> Masker:
     if tokenizer is not None:
-        return Masker(tokenizer.special_id("mask") or 0, special_ids(tokenizer), tokenizer.size)
+        return Masker(tokenizer.special_id("mask") or 0, special_ids(tokenizer), min(tokenizer.size, model.vocab_size))
     by_role = {role: getattr(model.config, f"{role}_token_id", None) for role in SPELLINGS}
     mask_id = model.vocab_size - 1 if by_role["mask"] is None else by_role["mask"]
     return Masker(mask_id, {token for token in by_role.values() if token is not None}, model.vocab_size)
 
 
-def training_rows(settings: DocumentSettings, train: Mapping[str, Extents], seq_len: int) -> dict[str, Rows]:
+def training_rows(
+    settings: DocumentSettings, train: Mapping[str, Extents], seq_len: int, most_documents: int = 0
+) -> dict[str, Rows]:
     rows: dict[str, Rows] = {}
     for name, documents in train.items():
         if settings.shuffle:
             documents = documents.shuffled(settings.order_seed)
-        rows[name] = DocumentRows(documents, seq_len)
+        rows[name] = DocumentRows(documents, seq_len, most_documents)
     return rows
 
 
 def order_rows(settings: DocumentSettings, parts: Mapping[str, Rows]) -> tuple[DataPlan, int | None]:
     """The stream and the length of the run, and the most rows that --max-epochs lets it take."""
-    plan = make_stream(settings, parts, shuffle=settings.shuffle)
+    plan = make_stream(settings, parts, shuffle=settings.shuffle, limit_length=settings.max_epochs is None)
     if settings.max_epochs is None:
         return plan, None
     if settings.mixture.weights:

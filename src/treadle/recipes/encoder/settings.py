@@ -81,7 +81,6 @@ class EncoderSettings(DocumentSettings):
     steps: Size | None = 50_000
     seq_len: Size | None = 12_288
     batch_rows: Size | None = 32
-    shuffle: bool = False
     schedule: ScheduleSettings = field(
         default_factory=lambda: ScheduleSettings(
             warmup_steps=2000, warmup_fraction=0.04, decay="linear", decay_fraction=0.8, floor=0.0
@@ -110,7 +109,6 @@ _LAPTOP: dict[str, object] = {
     "steps": None,
     "seq_len": 128,
     "batch_rows": 16,
-    "shuffle": True,
     "eval_every": 500,
     "eval_rows": 1000,
     "window": Ramp(start=128, end=128, step=128),

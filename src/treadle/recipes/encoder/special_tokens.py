@@ -60,12 +60,20 @@ def special_ids(tokenizer: Tokenizer) -> set[int]:
     return ids
 
 
+def truncation_side(tokenizer: Tokenizer) -> str:
+    return tokenizer.config.get("truncation_side") or "right"
+
+
 class TruncatingTokenizer:
-    """Encodes texts and pairs in at most `limit` ids. The longer text of a pair is cut first, and every SEP stays."""
+    """Encodes texts and pairs in at most `limit` ids. The longer text of a pair is cut first, and every SEP stays.
+
+    The end of a text is cut off, unless the tokenizer's `truncation_side` is "left".
+    """
 
     def __init__(self, tokenizer: Tokenizer, limit: int) -> None:
         self.backend = add_cls_sep(tokenizer).backend  # a copy, since truncation is a state of the backend
         self.limit = limit
+        self.side = truncation_side(tokenizer)
         least = self.backend.num_special_tokens_to_add(True) + 2  # a token for each text of a pair
         if limit < least:
             raise SettingsError(f"--seq-len {limit} leaves no room for text. Give at least {least}.")
@@ -74,7 +82,7 @@ class TruncatingTokenizer:
         """The ids of each, and whether it was cut."""
         self.backend.no_truncation()
         whole = [encoding.ids for encoding in self.backend.encode_batch_fast(texts)]
-        self.backend.enable_truncation(self.limit)
+        self.backend.enable_truncation(self.limit, direction=self.side)
         encoded = []
         for text, ids in zip(texts, whole, strict=True):
             too_long = len(ids) > self.limit

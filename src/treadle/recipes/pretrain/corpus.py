@@ -12,7 +12,7 @@ from treadle.data.tokens.choose import TokenizerRules, is_learned, prepared_with
 from treadle.data.tokens.store import Tokens, open_source
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.data.windows import RandomRows, Span, Windows, check_length, eval_windows
-from treadle.errors import InputError, SettingsError, notice
+from treadle.errors import InputError, SettingsError
 from treadle.inference.base import LoadedModel
 from treadle.job import Evaluation, Job
 from treadle.models.base import Model
@@ -23,6 +23,7 @@ from treadle.recipes.mixing import make_stream
 from treadle.recipes.pretrain.holdout import TextHoldout
 from treadle.recipes.pretrain.settings import TextSettings
 from treadle.recipes.splitting import Split, find_data, hold_out, holdout_share, make_evaluations
+from treadle.recipes.tuning import balance_experts
 from treadle.settings.run import shaped
 
 VOCABULARY_MULTIPLE = 128
@@ -104,8 +105,12 @@ def _default_tokenizer(for_size: Callable[[int], str], init: ModelFiles | None, 
 def _with_eos(tokens: Tokens, settings: TextSettings) -> Tokens:
     if settings.eos_id is not None:
         return replace(tokens, eos_id=settings.eos_id)
-    if settings.isolate_documents and tokens.ends is None and tokens.eos_id is None:
-        notice(f"Warning: {tokens.place} does not say where documents end, so none is isolated. Give --eos-id.")
+    has_no_ends = tokens.ends is None and tokens.eos_id is None
+    if settings.isolate_documents and has_no_ends and "eos_id" not in settings.given:
+        raise InputError(
+            f"{tokens.place} does not say where documents end, so they cannot be isolated. Give the id that ends one "
+            "with --eos-id, or let attention cross their ends with --no-isolate-documents."
+        )
     return tokens
 
 
@@ -119,27 +124,38 @@ def text_job(
     z_weight: float = 0.0,
     penalty_weight: float = 0.0,
     self_contained: bool = False,
+    limit_length: bool = True,
 ) -> Job:
-    """`seq_len`, `batch_rows` and the length of the run are set. `self_contained` is as for Windows."""
+    """`seq_len`, `batch_rows` and the length of the run are set. `self_contained` is as for Windows, and
+    `limit_length` as for `make_stream`.
+    """
     seq_len = shaped(settings).seq_len
     isolate = settings.isolate_documents
     tokenizer = corpus.tokenizer
     check_length(seq_len, model.context_length)
     if not model.causal:
         raise SettingsError(f"{settings.init} is an encoder. Train it with the encoder or classifier recipe.")
-    check_fits(tokenizer, model.vocab_size)
+    check_fits(tokenizer, model.vocab_size, spare_tokens=init is not None)
     _refuse_unused(settings, corpus)
     for span in corpus.spans:
         span.tokens.check_vocabulary(model.vocab_size)
 
     train = {name: _windows(spans, seq_len, isolate, self_contained) for name, spans in corpus.data.train.items()}
-    plan = make_stream(settings, train or {"random": RandomRows(model.vocab_size, seq_len)})
+    plan = make_stream(settings, train or {"random": RandomRows(model.vocab_size, seq_len)}, limit_length=limit_length)
     held_out = {name: eval_windows(spans, seq_len, isolate) for name, spans in corpus.data.held_out.items()}
     evaluations = make_evaluations(settings, held_out)
     if settings.eval_train and held_out:
         count = settings.eval_rows or sum(map(len, held_out.values()))
         sample = SubsampledRows(ConcatRows(list(train.values())), count)
         evaluations.append(Evaluation({"all": sample}, "eval/train"))
+
+    byte_lengths = tokenizer.byte_lengths if tokenizer else None
+    balance_weight = balance_experts(model, settings.balance_weight, pretraining=True)
+    settings = replace(settings, balance_weight=balance_weight)
+    if balance_weight:
+        objective = TokenObjective(byte_lengths, z_weight, balance_weight, "balance_loss")
+    else:
+        objective = TokenObjective(byte_lengths, z_weight, penalty_weight)
 
     epilogue = None
     if settings.sample_tokens and tokenizer:
@@ -150,7 +166,7 @@ def text_job(
         rates=rates,
         model=model,
         weights=init.weights if init else {},
-        objective=TokenObjective(tokenizer.byte_lengths if tokenizer else None, z_weight, penalty_weight),
+        objective=objective,
         stream=plan.stream,
         evaluations=evaluations,
         tokenizer=tokenizer,

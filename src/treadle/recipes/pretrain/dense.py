@@ -5,16 +5,17 @@ from dataclasses import replace
 from treadle.data.tokens.choose import GPT2_TOKENIZER, learned_for_size
 from treadle.job import Job
 from treadle.models.decoder.model import Decoder
-from treadle.recipes.common import open_init
+from treadle.recipes.common import USUAL_RATES, Rates, open_init
 from treadle.recipes.pretrain.corpus import LARGEST_BYTE_VOCABULARY, load_corpus, text_job
 from treadle.recipes.pretrain.settings import DenseSettings
+from treadle.recipes.tuning import rates_like, tuning_rate
 from treadle.settings.run import shaped
 
 GPT2_VOCABULARY = 50257
 
 
 def build(settings: DenseSettings) -> Job:
-    init = open_init(settings)
+    init = open_init(settings, settings.keep_dropout)
     vocab_size = init.model.vocab_size if init else settings.model.vocab_size
 
     def tokenizer_for_size(size: int) -> str:
@@ -36,4 +37,7 @@ def build(settings: DenseSettings) -> Job:
         return text_job(replace(settings, model=config), corpus, Decoder(config), None, rates={})
     if "seq_len" not in settings.given and init.model.context_length is not None:
         settings = replace(settings, seq_len=min(shaped(settings).seq_len, init.model.context_length))
-    return text_job(settings, corpus, init.model, init, rates={})
+    rates: Rates = {}
+    if init.weights and init.model.causal:
+        rates = rates_like(min(USUAL_RATES["adamw"]["lr"], tuning_rate(init.model)))
+    return text_job(settings, corpus, init.model, init, rates)

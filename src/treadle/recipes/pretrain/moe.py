@@ -64,6 +64,7 @@ def build(settings: MoeSettings) -> Job:
         z_weight=settings.model.z_loss_weight,
         penalty_weight=settings.model.router_z_loss_weight,
         self_contained=True,
+        limit_length=settings.budget is None,
     )
     if settings.budget is None:
         return job

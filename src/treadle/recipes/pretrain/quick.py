@@ -10,6 +10,7 @@ from treadle.recipes.common import Rates, open_init
 from treadle.recipes.mixing import has_length
 from treadle.recipes.pretrain.corpus import load_corpus, text_job
 from treadle.recipes.pretrain.settings import QuickSettings
+from treadle.recipes.tuning import rates_like, tuning_rate
 
 HEAD_SIZE = 32
 MOST_EPOCHS = 4
@@ -39,7 +40,7 @@ def architecture(settings: QuickSettings, vocab_size: int) -> DecoderSettings:
 
 
 def build(settings: QuickSettings) -> Job:
-    init = open_init(settings)
+    init = open_init(settings, settings.keep_dropout)
     depth = len(init.model.blocks()) if init else settings.model.depth
     # In a small model the head costs more than the blocks, so the vocabulary grows with depth as well as with data.
     most_ids = 1024 * depth
@@ -56,7 +57,10 @@ def build(settings: QuickSettings) -> Job:
         model = init.model
     else:
         model = Decoder(architecture(settings, corpus.vocab_size(settings, None, without_data=most_ids)))
-    return text_job(settings, corpus, model, init, _rates(depth))
+    rates = _rates(depth)
+    if init is not None and init.weights and model.causal:
+        rates = rates_like(tuning_rate(model))
+    return text_job(settings, corpus, model, init, rates, limit_length=False)  # its default already follows the data
 
 
 def _default_tokens(depth: int, corpus_tokens: int) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from treadle.models.decoder.config import DecoderSettings
 from treadle.settings.optim import OptimSettings, ScheduleSettings
 from treadle.settings.run import Settings
-from treadle.settings.values import Count, Hidden, Proportion, Size, changed
+from treadle.settings.values import Amount, Count, Hidden, Proportion, Size, changed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +14,10 @@ class TextSettings(Settings):
     """Confine attention to each document and restart its positions."""
     eos_id: Count | None = None
     """The id that ends a document in a flat token file. Default: the file's, else the tokenizer's."""
+    keep_dropout: bool = False
+    """Train the model of --init with the dropout in its configuration."""
+    balance_weight: Amount | None = None
+    """Weight of the load-balancing loss of a mixture of experts from transformers. Default: its configuration's."""
     eval_train: bool = False
     """Also evaluate fixed rows of the training data, as eval/train."""
     sample_tokens: Count = 0

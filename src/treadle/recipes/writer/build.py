@@ -1,6 +1,7 @@
 """`writer`: copies of the base's MLPs and a LoRA, trained on the fields of contexts that a frozen reader reads."""
 
 import functools
+import itertools
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,8 @@ from treadle.job import Job
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.writer.model import Writer
 from treadle.models.writer.origin import Frozen, Origin
-from treadle.recipes.common import Rates, make_fingerprints, make_job, model_tokenizer, resolve_rates
+from treadle.recipes.common import Rates, check_ids_fit, make_fingerprints, make_job, model_tokenizer, resolve_rates
+from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, check_few_too_long
 from treadle.recipes.mixing import make_stream
 from treadle.recipes.splitting import Split, find_data, holdout_share, make_evaluations
 from treadle.recipes.writer.data import (
@@ -74,7 +76,7 @@ def build(settings: WriterSettings) -> Job:
         prompt_format = make_prompt_format(settings.item_layout, model_tokenizer(settings, init))
         tokenizer = prompt_format.tokenizer
         stop_ids = [prompt_format.end_id]
-        data, facts = _read(settings, prompt_format)
+        data, facts = _read(settings, prompt_format, reader.model.vocab_size)
         fingerprints = make_fingerprints(
             data=([part.groups for part in data.train.values()],),
             eval_data=([part.groups for part in data.held_out.values()],),
@@ -168,7 +170,8 @@ def _resolved(settings: WriterSettings, reader: Frozen) -> WriterSettings:
     context_length = reader.model.context_length
     max_item_tokens = settings.max_item_tokens
     if max_item_tokens is None:
-        max_item_tokens = min(LONGEST_DEFAULT_ITEM, seq_len, context_length or seq_len)
+        longest = seq_len if "seq_len" in settings.given else LONGEST_DEFAULT_EXAMPLE
+        max_item_tokens = min(longest, context_length or longest)
     elif context_length is not None and max_item_tokens > context_length:
         raise SettingsError(
             f"--max-item-tokens {max_item_tokens} is beyond the reader's context of {context_length}. "
@@ -199,7 +202,9 @@ def _notes(settings: WriterSettings, base: Frozen) -> dict[str, Any]:
     return {"base": {"name": base.name, "sha256": base.sha256}, "settings": defining}
 
 
-def _read(settings: WriterSettings, prompt_format: PlainFormat) -> tuple[Split[Groups], dict[str, Any]]:
+def _read(
+    settings: WriterSettings, prompt_format: PlainFormat, vocab_size: int
+) -> tuple[Split[Groups], dict[str, Any]]:
     """The groups to train and to evaluate on, and figures about them."""
     options = ReadOptions.of(settings, "contexts")
     records = find_data(settings).map(lambda source: list(read_records(source.files, options)))
@@ -224,10 +229,31 @@ def _read(settings: WriterSettings, prompt_format: PlainFormat) -> tuple[Split[G
         val, val_facts = grouped(val_records, prompt_format, settings, "validation", files)
 
     data = Split(train, val)
+    if not settings.given & {"seq_len", "max_item_tokens"}:
+        _check_few_dropped(train_facts, settings, files)
+        _check_few_dropped(val_facts, settings, files)
+    if prompt_format.tokenizer.size > vocab_size:
+        check_ids_fit(_largest_id(data), files, prompt_format.tokenizer, vocab_size)
     highest_cost = max(cost(passages) for part in data.parts() for passages in part.groups)
     if highest_cost > shaped(settings).seq_len:
-        notice(f"Warning: some records cost more than --seq-len (up to {highest_cost:,}), and run by themselves.")
+        notice(f"Some records cost more than --seq-len (up to {highest_cost:,}), and run by themselves.")
     return data, {"train": train_facts, "val": val_facts, **tally}
+
+
+def _check_few_dropped(facts: dict[str, int], settings: WriterSettings, files: str) -> None:
+    assert settings.max_item_tokens is not None
+    too_long = facts.get("too_long", 0)
+    remedy = f"Give --max-item-tokens {settings.max_item_tokens} to drop them, or a reader with a longer context."
+    check_few_too_long(files, too_long, too_long + facts.get("items", 0), settings.max_item_tokens, remedy)
+
+
+def _largest_id(data: Split[Groups]) -> int:
+    largest = 0
+    for part in data.parts():
+        for passage in itertools.chain(*part.groups):
+            written = [token for field in passage.fields for token in field.prompt + field.target]
+            largest = max(largest, *passage.context, *written)
+    return largest
 
 
 def grouped(

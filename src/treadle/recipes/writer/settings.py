@@ -24,7 +24,7 @@ class WriterSettings(Settings):
     item_layout: PromptFormat = "plain"
     """plain joins context, prompt and target as they are; chat puts them in the reader's chat template."""
     max_item_tokens: Size | None = None
-    """Drop a field that is longer than this with its context. Default: 4,096, or less if --seq-len or the model is."""
+    """Drop a field that is longer than this with its context. Default: the reader's context, or a given --seq-len."""
     limit: Size | None = None
     """Train on only the first this many records of each source."""
     val_limit: Size | None = None
