@@ -103,6 +103,6 @@ class LoadedModel:
         """As a run evaluates, so the figures are those of its summary."""
         self._check_loops(loops)
         layout = Layout(settings, self.model, objective, training=False)
-        layout.kernels = self.kernels
+        layout.execution.kernels = self.kernels
         sums = {name: layout.measure(rows, lambda batch: replace(batch, loops=loops)) for name, rows in sets.items()}
         return summarize_sets(objective, sums)

@@ -49,10 +49,6 @@ class Model(nn.Module):
     """It honours `Batch.loops`."""
     stateless: bool = False
     """Its forward pass changes nothing on it, so a CPU may run several microbatches through it at once."""
-    fixed_shapes: bool = True
-    """Its blocks see batches of one shape as tensors of one shape. If not, they are compiled only on request."""
-    generation_config: Mapping[str, Any] = {}
-    """The stop ids and sampling defaults that came with its weights. Every folder that is written of it keeps them."""
     row_group: int | None = None
     """If statistics are taken over groups of whole rows, their size. A microbatch then never cuts one."""
 
@@ -65,6 +61,10 @@ class Model(nn.Module):
     def blocks(self) -> Sequence[nn.Module]:
         """The units of sharding, recomputation and compiling."""
         return ()
+
+    def has_fixed_shapes(self) -> bool:
+        """Whether batches of one shape give its blocks tensors of one shape. If not, it compiles only on request."""
+        return True
 
     def attention_config(self) -> Any:
         """An object with `num_attention_heads` and `head_dim` or `hidden_size`, by which kernels are chosen."""

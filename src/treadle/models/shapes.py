@@ -9,7 +9,7 @@ from treadle.ops.kernels import Shapes
 
 def kernel_shapes(model: Model, seq_len: int, expert_ranks: int = 1) -> Shapes:
     """A model whose `config` lacks transformers' usual names for its heads gets kernels that take any size."""
-    shapes = Shapes(seq_len=seq_len, causal=model.causal, compilable=model.fixed_shapes)
+    shapes = Shapes(seq_len=seq_len, causal=model.causal, compilable=model.has_fixed_shapes())
     config = model.attention_config()
     heads = getattr(config, "num_attention_heads", None)
     if heads:

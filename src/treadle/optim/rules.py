@@ -141,7 +141,8 @@ class Muon(Rule):
 
     def _iteration_dtype(self, device: torch.device) -> torch.dtype:
         if self.settings.ns_dtype is None:
-            return compute_dtype(device)
+            dtype = compute_dtype(device)
+            return torch.float32 if dtype == torch.float16 else dtype  # small singular values would underflow
         return getattr(torch, self.settings.ns_dtype)
 
 

@@ -68,6 +68,9 @@ class HFModel(Model):
             return []
         return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters())))
 
+    def attention_config(self) -> Any:
+        return self.inner.config.get_text_config()
+
     def is_sharded(self) -> bool:
         """FSDP's blocks must run equally often on all ranks, so a forward pass may then call `inner` only once."""
         return any(hasattr(block, "reshard") for block in self.blocks())

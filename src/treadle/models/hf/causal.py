@@ -8,18 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.batch import PADDING, Batch
+from treadle.batch import PADDING, Batch, host_copy
 from treadle.errors import InputError, notice
 from treadle.models.base import Model, Output
 from treadle.models.cache import Cache
 from treadle.models.folder import LoadOptions
-from treadle.models.hf import caching
+from treadle.models.hf import caching, packing
 from treadle.models.hf.balancing import balancing_loss
 from treadle.models.hf.base import HFModel, empty_module, read_hf_weights
 from treadle.models.hf.rotary import frequencies_by_document, length_dependent_layers
 from treadle.models.weights import LazyStateDict
+from treadle.ops import device as devices
 from treadle.ops.attention import Mask
 from treadle.ops.loss import Head
+from treadle.ops.twins import slow
 
 _TINY = 2.0**-10
 """A logit that no cap changes, so that it shows the scale."""
@@ -36,7 +38,10 @@ class LogitTransform(NamedTuple):
 
 class HFCausalLM(HFModel):
     """Each document of a packed row runs as a row of its own. That isolates it from attention, convolution and
-    recurrence alike, whatever masks the model honours, at a cost that follows the documents' lengths."""
+    recurrence alike, whatever masks the model honours, at a cost that follows the documents' lengths.
+
+    On an accelerator, the families of `packing` take the packed row itself.
+    """
 
     logit_transform: LogitTransform | None = None
     """The first forward pass measures it."""
@@ -51,13 +56,17 @@ class HFCausalLM(HFModel):
                 self.cached_runner = caching.choose_runner(self._run, self.inner)
             return Output(self.cached_runner(self._run, self.inner, batch, cache))
         device = batch.tokens.device
-        documents = batch.documents.cpu()
-        if not batch.real.any():  # a rank with a blank batch must run the model too
+        if devices.is_accelerator(device) and packing.takes_packed_rows(self.inner.config) and not slow():
+            return self._run_packed(batch)
+        documents = host_copy(batch.documents)
+        if documents is None:
+            documents = batch.documents.cpu()
+        if (documents == PADDING).all():  # a rank with a blank batch must run the model too
             documents = torch.zeros_like(documents)
         # Documents of like length form a bucket, and run together as its rows.
         slots, places, lengths = Mask(documents).buckets
         shapes = [(len(bucket), int(bucket[0])) for bucket in lengths]
-        pieces = batch.tokens.flatten()[slots.to(device)].split([rows * width for rows, width in shapes])
+        pieces = batch.tokens.flatten()[devices.send(slots, device)].split([rows * width for rows, width in shapes])
         buckets = [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
         if self.is_sharded():
             states, penalty = self._run_together(buckets, torch.cat(lengths))
@@ -65,10 +74,14 @@ class HFCausalLM(HFModel):
             results = [self._run_rows(*bucket) for bucket in zip(buckets, lengths, strict=True)]
             states = [state for state, _ in results]
             penalty = torch.stack([loss for _, loss in results]).sum()
-        hidden = torch.cat([state.flatten(0, 1) for state in states]).index_select(0, places.to(device))
+        hidden = torch.cat([state.flatten(0, 1) for state in states]).index_select(0, devices.send(places, device))
         if not self.balances_experts:
             return Output(hidden.unflatten(0, batch.tokens.shape))
         return Output(hidden.unflatten(0, batch.tokens.shape), penalty=penalty * batch.real.any())
+
+    def has_fixed_shapes(self) -> bool:
+        config = self.inner.config
+        return packing.takes_packed_rows(config) and config.model_type in packing.DENSE_FAMILIES
 
     def head(self) -> Head:
         """The scale is already in the hidden states, so only the bias needs it."""
@@ -82,6 +95,15 @@ class HFCausalLM(HFModel):
     def train(self, mode: bool = True) -> Self:
         """Dropout stays off, so that a result does not depend on how the documents are packed or split."""
         return super().train(False)
+
+    def _run_packed(self, batch: Batch) -> Output:
+        options = packing.packed_inputs(self.inner.config, batch)
+        if not self.balances_experts:
+            return Output(self._run(batch.tokens, use_cache=False, **options)[0])
+        hidden, output = self._run(batch.tokens, use_cache=False, output_router_logits=True, **options)
+        begins = F.pad(batch.documents[:, 1:] != batch.documents[:, :-1], (1, 0), value=True).flatten()
+        documents = (begins.cumsum(0) - 1).where(batch.real.flatten(), PADDING)
+        return Output(hidden, penalty=balancing_loss(output.router_logits, documents, self.inner.num_experts_per_tok))
 
     def _run_together(self, buckets: list[Tensor], lengths: Tensor) -> tuple[list[Tensor], Tensor]:
         """Each bucket's hidden states, from one pass over all of them, padded to the width of the first."""

@@ -120,6 +120,9 @@ class HFEncoder(HFModel):
         hidden = results[0].new_zeros(begins.numel(), results[0].shape[-1])
         return hidden.index_put((torch.cat(places),), torch.cat(results)).unflatten(0, begins.shape)
 
+    def has_fixed_shapes(self) -> bool:
+        return self.config.model_type in PACKED
+
     def head(self) -> Head:
         return Head(torch.eye(len(self.labels), device=next(self.parameters()).device))
 

@@ -124,6 +124,12 @@ class Writer(Model):
     def head(self) -> Head:
         return self.reader.head()
 
+    def attention_config(self) -> Any:
+        return self.reader.attention_config()
+
+    def has_fixed_shapes(self) -> bool:
+        return False
+
     def blocks(self) -> Sequence[nn.Module]:
         return self.writer.blocks()
 
