@@ -61,6 +61,14 @@ def test_a_rate_that_a_recipe_worked_out_does_not_block_a_repeat(data):
     run("train", config, "--out", "repeat")
 
 
+def test_a_variable_that_the_template_never_reads_is_refused(data):
+    template = "{% for m in messages %}{{ m.content }}{% if enable_thinking %}.{% endif %}<|im_end|>{% endfor %}"
+    Path("own.jinja").write_text(template)
+    words = ["plan", *tiny_runs.words("chat", data), "--template", "own.jinja", "--template-kwargs"]
+    assert "Did you mean 'enable_thinking'?" in refused(*words, "enable_thinkin=false")
+    run(*words, "enable_thinking=false")
+
+
 def test_under_lora_the_logged_rate_is_the_adapters(data):
     schedule = ["--schedule.warmup-steps", 0, "--schedule.floor", 1]
     run("train", *tiny_runs.words("lora", data, steps=1), *schedule, "--optim.adapter-lr", 0.25, "--out", "run")

@@ -10,12 +10,11 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
 import psutil
-import torch
 import torch.distributed as dist
 
 from treadle import collectives
@@ -36,8 +35,6 @@ PREPARING = timedelta(days=7)
 """How long ranks wait to begin, as one of them may be tokenizing."""
 WAITING = timedelta(hours=2)
 """How long they wait for each other after that."""
-SAVING_SECONDS = 1800
-"""How long the launcher lets them save after a signal."""
 
 _PR_SET_PDEATHSIG = 1
 
@@ -114,11 +111,6 @@ def _meet(store: dist.Store, rank: int, ranks: int) -> str:
 
 def launch(settings: Settings, *command: str) -> None:
     """Run `treadle COMMAND...` with these settings on `settings.ranks` processes, and wait for them."""
-    if not _launcher_can_wait():
-        notice(
-            f"torch {torch.__version__} gives the ranks only 30 seconds to save after a signal. "
-            "If a checkpoint takes longer, rely on --save-minutes, or upgrade to torch 2.13."
-        )
     for restarts_left in range(settings.max_restarts, -1, -1):
         with tempfile.TemporaryDirectory() as folder:
             failure = _attempt(settings, command, Path(folder))
@@ -127,12 +119,6 @@ def launch(settings: Settings, *command: str) -> None:
         if failure.lasting or not restarts_left:
             raise failure.error
         notice(f"{failure.error}\nRestarting; {restarts_left - 1} more restarts are allowed after this one.")
-
-
-def _launcher_can_wait() -> bool:
-    from torch.distributed.launcher.api import LaunchConfig
-
-    return hasattr(LaunchConfig, "shutdown_timeout")
 
 
 def _attempt(settings: Settings, command: tuple[str, ...], folder: Path) -> Failure | None:
@@ -147,7 +133,7 @@ def _attempt(settings: Settings, command: tuple[str, ...], folder: Path) -> Fail
     if file is not None:
         chosen[RECIPE_FILE] = str(file.path)
     write_json(folder / "settings.json", {"format_version": SETTINGS_VERSION} | chosen)
-    with _as_launcher(settings, folder):
+    with _as_launcher(settings, folder) as stopped_by:
         os.environ[TRUSTED_FILE] = chosen.get(RECIPE_FILE, "")
         config = LaunchConfig(
             min_nodes=1,
@@ -158,51 +144,58 @@ def _attempt(settings: Settings, command: tuple[str, ...], folder: Path) -> Fail
             rdzv_endpoint="127.0.0.1:0",
             local_addr="127.0.0.1",
             max_restarts=0,
-            signals_to_handle=",".join(number.name for number in stop_signals()),
+            # After a signal that it handles, torch kills ranks that are still saving. So the others are ours.
+            signals_to_handle="SIGQUIT",
             logs_specs=DefaultLogsSpecs(log_dir=str(folder / "logs")),
         )
         try:
             elastic_launch(config, sys.executable)(
                 "-m", "treadle", command[0], str(folder / "settings.json"), *command[1:]
             )
-        except SignalException as error:  # the ranks got the signal too, and have saved, or said why not
-            failure = first_failure(folder)
-            if failure is not None and failure.lasting:
-                return failure
+        except SignalException as error:
             raise Interrupted(error.sigval) from None
         except ChildFailedError as error:
             exit_codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
-            _raise_if_interrupted(list(exit_codes.values()), folder)
-            return find_cause(exit_codes, folder)
+            cause = find_cause(exit_codes, folder)
+            # A signal may also have gone straight to a rank. Then all have saved, and none has an error to report.
+            if first_failure(folder) is None:
+                stopped_by += [code - 128 for code in exit_codes.values() if code > 128]
+            if cause.lasting or not stopped_by:
+                return cause
+        if stopped_by:
+            raise Interrupted(stopped_by[0])
     return None
 
 
-def _raise_if_interrupted(exit_codes: list[int], folder: Path) -> None:
-    """A signal went to a rank and not to the launcher. Once the first has left, the launcher ends the others."""
-    signalled = [code - 128 for code in exit_codes if code > 128]
-    if signalled and first_failure(folder) is None:
-        raise Interrupted(signalled[0])
-
-
 @contextmanager
-def _as_launcher(settings: Settings, folder: Path) -> Iterator[None]:
-    """The environment that the ranks inherit, and the signals, for as long as they run."""
+def _as_launcher(settings: Settings, folder: Path) -> Iterator[list[int]]:
+    """The environment that the ranks inherit, and the signals, for as long as they run.
+
+    Yields a list, which receives each signal that asks to stop.
+    """
+    stopped_by: list[int] = []
+    stopping = stop_signals()
 
     def forward_signal(number: int, _: object) -> None:
-        for child in psutil.Process().children():
-            child.send_signal(number)
+        children = psutil.Process().children()
+        if number in stopping:
+            if not children:  # the ranks have not started yet
+                raise Interrupted(number)
+            stopped_by.append(number)
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.send_signal(number)
 
     environment = dict(os.environ)
-    handlers = {number: signal.getsignal(number) for number in (*stop_signals(), *save_signals())}
+    handlers = {number: signal.signal(number, forward_signal) for number in (*stopping, *save_signals())}
+    if hasattr(signal, "SIGQUIT"):  # torch does not put it back
+        handlers[signal.SIGQUIT] = signal.getsignal(signal.SIGQUIT)
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
-    for number in save_signals():
-        signal.signal(number, forward_signal)
     os.environ.update({_LAUNCHER: str(os.getpid()), REPORTS: str(folder), _HEARD: "1"})
     cores = psutil.cpu_count(logical=False) or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // settings.ranks)))
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(SAVING_SECONDS))
     try:
-        yield
+        yield stopped_by
     finally:
         os.environ.clear()
         os.environ.update(environment)

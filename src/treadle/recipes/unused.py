@@ -1,9 +1,11 @@
 """Refusing a setting that would be accepted and do nothing, which is as bad as a misspelt one."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from treadle.errors import SettingsError
+from treadle.data.chat.templates import variables_read
+from treadle.errors import SettingsError, suggestion
 from treadle.job import Job
 from treadle.models.parameters import Role, specs
 from treadle.optim.optimizer import HIDDEN, Optimizer
@@ -30,6 +32,19 @@ def refuse_unused(job: Job, preset: Settings) -> None:
         is_default = values[key] in (class_defaults[key], preset_defaults[key])
         if key in chosen and values[key] and not is_default:
             raise SettingsError(f"{flag(key)} would have no effect: {reason}. Leave it out.")
+    if "template_kwargs" in chosen:
+        _refuse_unread_variables(job, values["template_kwargs"])
+
+
+def _refuse_unread_variables(job: Job, variables: Iterable[str]) -> None:
+    """A template takes any name in silence, so a misspelt one would train the other mode."""
+    if job.tokenizer is None or not job.tokenizer.config.get("chat_template"):
+        return
+    read = variables_read(job.tokenizer)
+    for name in variables:
+        if name not in read:
+            fix = suggestion(name, read) or "Leave it out."
+            raise SettingsError(f"--template-kwargs {name} would have no effect: the template never reads it. {fix}")
 
 
 def _as_in_the_run(settings: Settings, values: dict[str, Any]) -> set[str]:

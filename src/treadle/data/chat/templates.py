@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2.ext
+import jinja2.meta
 import jinja2.sandbox
 import numpy as np
 import tokenizers
@@ -70,6 +71,15 @@ def with_template(tokenizer: Tokenizer, file: str | None = None) -> Tokenizer:
         )
     config = tokenizer.config | {"chat_template": source}
     return Tokenizer(tokenizer.backend, config, tokenizer.name)
+
+
+def variables_read(tokenizer: Tokenizer) -> set[str]:
+    """The names that a caller can set and the tokenizer's chat templates look at."""
+    environment = _environment()
+    names: set[str] = set()
+    for source in _by_name(tokenizer.config["chat_template"]).values():
+        names |= jinja2.meta.find_undeclared_variables(environment.parse(source))
+    return names - {"messages", "add_generation_prompt"}
 
 
 class Template:
