@@ -12,11 +12,10 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds it to the table
     from treadle.job import Evaluation, Job
     from treadle.models.base import Model, Output
     from treadle.models.decoder.config import DecoderSettings
-    from treadle.models.decoder.model import Decoder
+    from treadle.models.decoder.model import AttentionContext, Decoder
     from treadle.models.parameters import Linear, Role, normal
     from treadle.objectives.base import Objective
     from treadle.objectives.tokens import TokenObjective
-    from treadle.ops.attention import attend
     from treadle.ops.logprobs import token_logprobs
     from treadle.ops.loss import Head
     from treadle.optim.optimizer import Optimizer
@@ -55,7 +54,7 @@ _PUBLIC = {
     "batch": ("Batch",),
     "data.stream": ("Stream", "Rows"),
     "models.base": ("Model", "Output"),
-    "models.decoder.model": ("Decoder",),
+    "models.decoder.model": ("Decoder", "AttentionContext"),
     "models.parameters": ("Role", "Linear", "normal"),
     "ops.loss": ("Head",),
     "objectives.base": ("Objective",),
@@ -64,7 +63,6 @@ _PUBLIC = {
     "optim.rules": ("Rule",),
     "optim.torch_rule": ("TorchRule",),
     "ops.logprobs": ("token_logprobs",),
-    "ops.attention": ("attend",),
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
 

@@ -6,7 +6,7 @@ import pytest
 
 import treadle
 
-from support import TESTS, logged, refused, run, story, summary
+from support import TESTS, logged, refused, run, story, summary, write_jsonl
 from support.forking import Processes
 
 EXAMPLES = {path.stem: path for path in sorted((TESTS.parent / "examples").glob("own_*.py"))}
@@ -46,6 +46,13 @@ def test_they_are_ranked_beside_the_plain_recipe(folder):
 def test_focal_loss_without_focus_is_cross_entropy(folder):
     train("own_token_loss", folder, "unfocused", gamma=0)
     assert logged(folder / "unfocused") == pytest.approx(logged(folder / "quick"), rel=1e-4)
+
+
+def test_the_attention_variant_honours_documents_and_the_cache(folder):
+    records = write_jsonl(folder / "short.jsonl", ({"text": story(1, seed)} for seed in range(60)))
+    lines = treadle.check(EXAMPLES["own_attention"], data=records, isolate_documents=True, **TINY | {"seq_len": 64})
+    status = {line["name"]: line["status"] for line in lines}
+    assert "fail" not in status.values() and status["packing"] == status["causality"] == status["cache"] == "pass"
 
 
 def train_sharded(folder):

@@ -75,7 +75,7 @@ def render(runs: Sequence[LoggedRun], method: Method) -> str:
 
 def _colours(runs: Sequence[LoggedRun]) -> dict[LoggedRun, str]:
     """Runs that differ only in their seeds share one."""
-    colours = {}
+    colours: dict[LoggedRun, str] = {}
     for group, colour in zip(group_seeds(runs), itertools.cycle(PALETTE)):
         colours |= dict.fromkeys(group, colour)
     return {run: colours[run] for run in runs}

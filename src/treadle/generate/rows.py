@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from treadle.batch import Batch
+from treadle.errors import notice
 from treadle.models.base import Model
 from treadle.models.cache import Cache
+from treadle.models.changed import Changed
 from treadle.ops import device as devices
+from treadle.ops.layers import product_dtype
 
 WORTH_WAITING_FOR = 16
 """A prompt that has this many more tokens in common with another waits a pass, and then copies them."""
@@ -67,6 +70,9 @@ class CacheRows:
         trial = Cache()
         if use_cache:
             self._forward([[0]], [0], trial)
+        if isinstance(model, Changed) and (trial.state or trial.recurrent) and not self._cache_agrees():
+            notice("This model's own code gives other results with a KV cache, so it runs without one, more slowly.")
+            trial = Cache()
         self.uses_cache = bool(trial.state or trial.recurrent)
         self.is_recurrent = bool(trial.recurrent)
         self.most_rows = trial.most_rows or most_rows or self.limits.rows
@@ -76,6 +82,17 @@ class CacheRows:
             memory = devices.total_memory(self.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
             memory -= sum(parameter.nbytes for parameter in model.parameters())
         self._budget = CACHE_SHARE * memory
+
+    def _cache_agrees(self) -> bool:
+        """A block of the user's own may look at earlier tokens in a way that the cache knows nothing of."""
+        ids = [number % self.model.vocab_size for number in range(1, 5)]
+        whole = self._forward([ids], [0], Cache())[0, -1].float()
+        cache = Cache()
+        self._forward([ids[:-1]], [0], cache)
+        continued = self._forward([ids[-1:]], [len(ids) - 1], cache)[0, -1].float()
+        in_fp32 = product_dtype(next(self.model.parameters())) == torch.float32
+        tolerance = 1e-4 if in_fp32 else 3e-2
+        return bool((continued - whole).norm() <= tolerance * whole.norm())
 
     def rows_that_fit(self, slots: int) -> int:
         """How many sequences of this length may run together. One always may."""

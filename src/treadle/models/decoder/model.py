@@ -15,6 +15,7 @@ from treadle.batch import Batch
 from treadle.errors import InputError, SettingsError
 from treadle.models.base import Flops, Output, PipelineModel, attention_flops, run_blocks
 from treadle.models.cache import Cache
+from treadle.models.changed import Changed
 from treadle.models.decoder.config import DecoderSettings
 from treadle.models.decoder.formats import OWN_TYPE, from_transformers, read_config, to_transformers
 from treadle.models.folder import LoadOptions
@@ -36,13 +37,49 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Context(NamedTuple):
+class AttentionContext(NamedTuple):
+    """What the blocks of one forward pass share."""
+
     masks: dict[int | None, Mask]
     """By window."""
     rotation: Rotation | None
     cache: Cache | None
     prefix: SharedPrefix | None = None
     """If set, the blocks run on the batch's distinct tokens."""
+
+    def attend(
+        self,
+        layer: nn.Module,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        window: int | None = None,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        rotary: bool = True,
+    ) -> Tensor:
+        """Causal attention within each document. q [B, T, H, E]; k, v [B, T, G, E], where G divides H -> [B, T, H, E].
+
+        It applies the model's rotary positions, and keeps `layer`'s keys and values in the KV cache.
+        """
+        if rotary and self.rotation is not None:
+            q = rotate(q, self.rotation)
+            k = rotate(k, self.rotation)
+        if self.cache is not None:
+            k = self.cache.extend((layer, "k"), k)
+            v = self.cache.extend((layer, "v"), v)
+        if self.prefix is not None:  # attention alone needs each document's own copy of the shared tokens
+            q = self.prefix.expand(q)
+            k = self.prefix.expand(k)
+            v = self.prefix.expand(v)
+        if window not in self.masks:  # a layer of the user's own, with a window that the config does not have
+            other = next(iter(self.masks.values()))
+            self.masks[window] = Mask(other.documents, window=window, starts=other.starts)
+        mixed = attend(q, k, v, self.masks[window], scale=scale, dropout=dropout)
+        if self.prefix is not None:
+            mixed = self.prefix.compact(mixed)
+        return mixed
 
 
 class Attention(nn.Module):
@@ -60,27 +97,15 @@ class Attention(nn.Module):
             self.q_norm = RMSNorm(size, config.norm_eps)
             self.k_norm = RMSNorm(size, config.norm_eps)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         heads = (-1, self.config.head_size)
         projected = project(x, self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (part.unflatten(-1, heads) for part in projected)  # [B, T, heads, head size]
         if self.config.qk_norm:
             q = self.q_norm(q)
             k = self.k_norm(k)
-        if context.rotation is not None:
-            q = rotate(q, context.rotation)
-            k = rotate(k, context.rotation)
-        if context.cache is not None:
-            k = context.cache.extend((self, "k"), k)
-            v = context.cache.extend((self, "v"), v)
-        if context.prefix is not None:  # attention alone needs each document's own copy of the shared tokens
-            q = context.prefix.expand(q)
-            k = context.prefix.expand(k)
-            v = context.prefix.expand(v)
         dropout = self.config.attention_dropout if self.training else 0.0
-        mixed = attend(q, k, v, context.masks[self.window], dropout=dropout)
-        if context.prefix is not None:
-            mixed = context.prefix.compact(mixed)
+        mixed = context.attend(self, q, k, v, window=self.window, dropout=dropout)
         return self.o_proj(mixed.flatten(2))
 
 
@@ -114,7 +139,7 @@ class Block(nn.Module):
         self.mlp = MLP(config)
         self.dropout = config.residual_dropout
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         with profile_range("attention"):
             x = x + F.dropout(self.self_attn(self.input_layernorm(x), context), self.dropout, self.training)
         return x + F.dropout(self.mlp(self.post_attention_layernorm(x)), self.dropout, self.training)
@@ -159,13 +184,15 @@ class Decoder(PipelineModel):
     def _shared_prefix(self, batch: Batch, cache: Cache | None) -> SharedPrefix | None:
         if not batch.begin_alike or cache is not None:
             return None
+        if isinstance(self, Changed):  # a block of the user's own may look at neighbouring slots
+            return None
         config = self.config
         has_dropout = config.embed_dropout or config.attention_dropout or config.residual_dropout
         if self.training and has_dropout:  # each copy of a token needs a draw of its own
             return None
         return find_sharing(batch)
 
-    def context(self, batch: Batch, cache: Cache | None) -> Context:
+    def context(self, batch: Batch, cache: Cache | None) -> AttentionContext:
         config = self.config
         windows = {config.window(layer) for layer in range(config.num_hidden_layers)}
         starts = None if cache is None else cache.begin(batch)
@@ -173,7 +200,7 @@ class Decoder(PipelineModel):
         rotation = None
         if config.positions == "rotary":
             rotation = Rotation(batch.positions, self._frequencies(batch.tokens.device))
-        return Context(masks, rotation, cache)
+        return AttentionContext(masks, rotation, cache)
 
     def enter(self, batch: Batch) -> Tensor:
         x = self.model.embed_tokens(batch.tokens)
