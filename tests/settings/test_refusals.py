@@ -223,7 +223,7 @@ def test_export_replaces_only_an_earlier_export():
     run("train", "dense-tiny", "--data", "story.txt", "--steps", 1, "--batch-rows", 1, "--out", "run")
     for _ in range(2):
         run("export", "run", "--out", "exported")
-    Path("exported/README.md").write_text("My model card.")
+    Path("exported/config.json").write_text("{}")
     for out in ("exported", "story.txt", ".", "run", "run/model", "run/checkpoints/step-1/model"):
         assert "--out" in untouched_refusal("export", "run", "--out", out)
 

@@ -41,6 +41,7 @@ def test_it_learns_to_copy(tmp_path):
     )
     rates, schedule = dict.fromkeys(("lr", "embed_lr", "adam_lr"), 0.01), {"warmup_steps": 10, "decay_steps": 50}
     sizes = {"model": SHAPE | IDS, "seq_len": 128, "batch_rows": 1, "steps": 150}
+    sizes["holdout_by"] = "position"  # there are only 32 different documents
     result = treadle.train("encoder", data=data, optim=rates, schedule=schedule, save=False, **sizes)
     assert result["first_eval"]["loss"] > 3 and result["eval"]["loss"] < 0.2
 
@@ -107,7 +108,7 @@ def test_running_out_of_epochs_trains_on_what_is_left(tmp_path):
 def test_masks_are_filled(tmp_path):
     data = tmp_path / "lines.jsonl"
     write_jsonl(data, [{"text": "The weaver mends red wool."}, {"text": "A miller counts seven sacks."}] * 50)
-    train(data, tmp_path / "run", "--steps", 120, "--optim.lr", 0.01, "--batch-rows", 8)
+    train(data, tmp_path / "run", "--steps", 120, "--optim.lr", 0.01, "--batch-rows", 8, "--holdout", 0)
     assert (
         run("sample", tmp_path / "run", "--prompt", "The [MASK] mends red <mask>.").out
         == "The weaver mends red wool.\n"
