@@ -49,6 +49,8 @@ class Model(nn.Module):
     """It honours `Batch.loops`."""
     stateless: bool = False
     """Its forward pass changes nothing on it, so a CPU may run several microbatches through it at once."""
+    generation_config: Mapping[str, Any] = {}
+    """The stop ids and sampling defaults that came with its weights. Every folder that is written of it keeps them."""
     row_group: int | None = None
     """If statistics are taken over groups of whole rows, their size. A microbatch then never cuts one."""
 

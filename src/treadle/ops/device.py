@@ -18,6 +18,8 @@ from treadle.ops.cpu.heap import keep_freed_memory
 
 PEAK_FLOPS = {"H100 80GB HBM3": 989.5e12, "H100 SXM": 989.5e12, "H200": 989.5e12, "A100": 312e12}
 """Dense bf16 peaks by a part of the device's name. The PCIe and NVL cards are slower, so they are unknown."""
+DEFAULT_DEVICE = "TREADLE_DEVICE"
+"""An environment variable that gives --device its default."""
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -47,7 +49,7 @@ def find(name: str | None = None, local_ranks: int = 1) -> torch.device:
     """
     present = {"cuda": torch.cuda.is_available(), "cpu": True, "mps": torch.backends.mps.is_available()}
     available = [kind for kind, is_present in present.items() if is_present]
-    name = name or available[0]
+    name = name or os.environ.get(DEFAULT_DEVICE) or available[0]
     if name not in available:
         raise SettingsError(f"--device {name} is not available here. Choose one of: {', '.join(available)}.")
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", local_ranks))
