@@ -9,7 +9,7 @@ import pytest
 
 import treadle
 
-from support import assert_identical, logged, refused, run, spawn, story, summary, weights
+from support import TESTS, assert_identical, logged, refused, run, spawn, story, summary, weights
 
 IDEA = '''
 """My idea."""
@@ -122,6 +122,34 @@ def test_a_run_from_its_model_is_still_marked(trained, data, tmp_path):
     run("train", "quick", "--init", trained, "--data", data, "--steps", 1, "--out", tmp_path / "more", TRUST)
     assert model_type(tmp_path / "more/model") == "treadle_custom"
     assert weights_of(tmp_path / "more").keys() == weights_of(trained).keys()
+
+
+def test_a_block_that_looks_back_past_the_cache_is_sampled_without_it(idea, data, tmp_path):
+    idea.write_text(IDEA.replace("self.up(x).tanh()", "self.up(x.cumsum(1)).tanh()"))
+    run("train", idea, "--data", data, *TINY, "--out", tmp_path / "run")
+    loaded = treadle.load(tmp_path / "run", trust_remote_code=True)
+    ids = loaded.tokenizer.encode("The w")
+    for _ in range(8):
+        hidden = loaded.model(treadle.Batch.of_documents([ids])).hidden[0, -1]
+        ids.append(int(loaded.model.head().logits(hidden).argmax()))
+    result = run("sample", tmp_path / "run", "--prompt", "The w", "--max-tokens", 8, "--temperature", 0, TRUST)
+    assert "without one" in result.err and loaded.tokenizer.decode(ids[5:]) in result.out
+
+
+def test_a_changed_model_with_an_adapter_opens_again(idea, tmp_path):
+    idea.write_text(
+        "import treadle\nRECIPE = 'chat'\ndef build(settings):\n    job = treadle.build(settings)\n"
+        "    job.model.model.norm.eps = 0.5\n    return job\n"
+    )
+    base = TESTS / "stored/0.1/base"
+    chats = TESTS / "stored/0.1/chats.jsonl"
+    run("train", idea, "--init", base, "--data", chats, "--adapter.rank", 2, "--steps", 2, "--out", tmp_path / "run")
+    assert "--no-merge" in refused("export", tmp_path / "run", "--out", tmp_path / "export", TRUST)
+    run("export", tmp_path / "run", "--out", tmp_path / "export", "--no-merge", TRUST)
+    assert model_type(tmp_path / "export") == "treadle_custom"
+    assert_identical(weights_of(tmp_path / "export"), weights_of(tmp_path / "run"))
+    held_out = json.loads(run("eval", tmp_path / "run", "--json", TRUST).out)
+    assert held_out["loss"] == pytest.approx(summary(tmp_path / "run")["eval"]["loss"], rel=1e-6)
 
 
 def test_flops_are_counted_from_what_runs(idea):

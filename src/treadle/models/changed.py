@@ -1,6 +1,7 @@
 """A model that the user's code has changed. It is stored under a type of its own, never as what it was made from."""
 
 import dataclasses
+import hashlib
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,24 +16,24 @@ from treadle.models.base import Flops, Model, PipelineModel
 from treadle.models.folder import FORMAT_VERSION, LoadOptions
 from treadle.models.weights import LazyStateDict, model_tensors, write_weights
 from treadle.settings.recipe_file import MODEL_BUILDERS, RECIPE_FILE
-from treadle.storage.files import write_json
+from treadle.storage.files import read_json, read_text, write_json
 
 MODEL_TYPE = "treadle_custom"
-ORIGINAL = "original"
-"""The subfolder that describes the model as the recipe made it."""
+CODE_FILE = "recipe.py"
 
-Files = Mapping[str, bytes]
-"""By their paths within a folder."""
+Description = Mapping[str, Any]
+"""What a model's `write_config` writes, by file name: JSON as its values, and anything else as text."""
 
 
 @dataclass(frozen=True)
 class Origin:
     """What it takes to build a changed model again. For one from a Python program, nothing is known."""
 
-    recipe_file: str | None = None
+    code: str | None = None
+    """The text of the recipe file."""
     settings: Mapping[str, Any] = field(default_factory=dict)
-    files: Files = field(default_factory=dict)
-    """The recipe file, and what ORIGINAL holds."""
+    original: Description = field(default_factory=dict)
+    """The model that `treadle.build` gave that code."""
 
 
 class Changed(Model):
@@ -51,13 +52,21 @@ class Changed(Model):
 
     def write_config(self, folder: Path) -> None:
         origin = self.changed_from
-        config = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, "class": type(self).__name__}
-        write_json(folder / "config.json", config | {RECIPE_FILE: origin.recipe_file, "settings": origin.settings})
-        write_files(folder, origin.files)
+        config: dict[str, Any] = {
+            "model_type": MODEL_TYPE,
+            "format_version": FORMAT_VERSION,
+            "class": type(self).__name__,
+        }
+        if origin.code is not None:
+            (folder / CODE_FILE).write_bytes(origin.code.encode())
+            config["recipe_sha256"] = hashlib.sha256(origin.code.encode()).hexdigest()  # part of the model's identity
+            config["recipe_settings"] = origin.settings
+            config["original"] = origin.original
+        write_json(folder / "config.json", config)
 
     def write(self, folder: Path, weights: LazyStateDict) -> None:
         self.write_config(folder)
-        borrowed = self.borrowed() if self.changed_from.recipe_file else set()
+        borrowed = self.borrowed() if self.changed_from.code else set()
         write_weights(folder, {name: read for name, read in weights.items() if name not in borrowed})
 
 
@@ -79,7 +88,7 @@ def mark_changed(model: Model, origin: Origin, counted_flops: Callable[[int, int
 
 def needs_its_program(model: Model) -> bool:
     """Whether its folder cannot be opened."""
-    return isinstance(model, Changed) and model.changed_from.recipe_file is None
+    return isinstance(model, Changed) and model.changed_from.code is None
 
 
 def is_users_own(model: Model, member: str) -> bool:
@@ -130,39 +139,34 @@ def _attributes(module: nn.Module) -> dict[str, str]:
     return attributes
 
 
-def describe(model: Model) -> Files:
-    """What `write_config` writes."""
+def describe(model: Model) -> Description:
+    description: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as scratch:
         model.write_config(Path(scratch))
-        return read_files(Path(scratch))
+        for path in sorted(filter(Path.is_file, Path(scratch).iterdir())):
+            description[path.name] = read_json(path) if path.suffix == ".json" else read_text(path)
+    return description
 
 
 @contextmanager
-def as_folder(files: Files) -> Iterator[Path]:
+def as_folder(description: Description) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
-        write_files(Path(scratch), files)
+        for name, contents in description.items():
+            path = Path(scratch, Path(name).name)
+            if isinstance(contents, str):
+                path.write_bytes(contents.encode())
+            else:
+                write_json(path, contents)
         yield Path(scratch)
 
 
-def read_files(folder: Path) -> Files:
-    paths = [path for path in sorted(folder.rglob("*")) if path.is_file()]
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-
-
-def write_files(folder: Path, files: Files) -> None:
-    for name, contents in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(contents)
-
-
 def open_folder(folder: Path, config: Mapping[str, Any], options: LoadOptions) -> tuple[Model, LazyStateDict]:
-    name = config.get(RECIPE_FILE)
-    if not name:
+    if "recipe_settings" not in config:
         raise InputError(
             f"{folder} holds a model that a Python program changed, and only that program can build it. Load the "
             "safetensors there, or train it from a recipe file (treadle train FILE.py), which the run then keeps."
         )
-    path = folder / Path(str(name)).name
+    path = folder / CODE_FILE
     if not options.trust_remote_code:
         raise InputError(f"{folder} holds a model that needs its own code. Read {path}, then add --trust-remote-code.")
     return MODEL_BUILDERS[RECIPE_FILE](path, config, options)

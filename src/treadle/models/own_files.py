@@ -13,6 +13,7 @@ _PATTERNS = (
     "adapter_config.json",
     "adapter_base.json",
     "adapter_model.safetensors",
+    "recipe.py",
     "writer.json",
     "writer.safetensors",
     "tokenizer.json",

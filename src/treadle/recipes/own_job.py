@@ -21,7 +21,7 @@ from treadle.models.registry import open_model
 from treadle.models.weights import model_tensors
 from treadle.recipes.changed_job import refuse_ignored_settings, remember_settings
 from treadle.seeds import derive
-from treadle.settings.recipe_file import RECIPE_FILE, blaming, recipe_file_of
+from treadle.settings.recipe_file import NOT_THE_FILES, RECIPE_FILE, blaming, recipe_file_of
 from treadle.settings.run import Settings
 from treadle.settings.values import flag, flatten
 
@@ -35,13 +35,12 @@ class BuildCall:
     settings: Settings
     build_stock: Build
     structure: list[Any] | None = None
-    description: changed.Files = field(default_factory=dict)
+    description: changed.Description = field(default_factory=dict)
 
     def origin(self, stored_settings: Mapping[str, Any]) -> changed.Origin:
         file = recipe_file_of(self.settings)
         assert file is not None
-        files = {f"{changed.ORIGINAL}/{name}": contents for name, contents in self.description.items()}
-        return changed.Origin(file.path.name, stored_settings, files | {file.path.name: file.text.encode()})
+        return changed.Origin(file.text, stored_settings, self.description)
 
 
 _call: ContextVar[BuildCall | None] = ContextVar("call", default=None)
@@ -75,7 +74,11 @@ def stock_job(settings: Settings) -> Job:
     call = _call.get()
     assert call is not None
     _check_choices_kept(call.settings, settings)
-    job = remember_settings(call.build_stock(settings))
+    try:
+        job = remember_settings(call.build_stock(settings))
+    except Exception as error:
+        error.add_note(NOT_THE_FILES)
+        raise
     call.structure = changed.structure(job.model)
     call.description = changed.describe(job.model)
     _seed(settings)  # what the recipe drew may depend on its cache
@@ -147,14 +150,14 @@ def from_program(job: Job) -> Job:
     return _with_changed_model(job, changed.Origin(), original)
 
 
-def _description_of_architecture(model: Model) -> changed.Files:
+def _description_of_architecture(model: Model) -> changed.Description:
     try:
         return changed.describe(model)
     except AttributeError:  # a subclass that does without its parent's config
         return {}
 
 
-def original_model(description: changed.Files) -> Model | None:
+def original_model(description: changed.Description) -> Model | None:
     if not description:
         return None
     with changed.as_folder(description) as folder:

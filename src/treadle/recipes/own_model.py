@@ -30,15 +30,16 @@ def build_again(path: Path, config: Mapping[str, Any], options: LoadOptions) -> 
     if options.changes:
         key = flag(f"model.{next(iter(options.changes))}")
         raise SettingsError(f"{key} cannot change {folder}, whose model is built by its own code. Leave it out.")
-    stored = config.get("settings", {})
+    stored = config["recipe_settings"]
     settings = override(load_recipe_file(path), stored)
     original = None
-    if (folder / changed.ORIGINAL).is_dir():
-        original = open_model(folder / changed.ORIGINAL, replace(options, weights_follow=True))
+    if config.get("original"):
+        with changed.as_folder(config["original"]) as description:
+            original = open_model(description, replace(options, weights_follow=True))
 
     def build_stock(settings: Settings) -> Job:
         if original is None:
-            raise InputError(f"{folder / changed.ORIGINAL} is missing. Copy the whole model folder.")
+            raise InputError(f"{folder / 'config.json'} does not describe the original model. Restore that file.")
         return _job_without_data(settings, original.model, folder)
 
     call = BuildCall(settings, build_stock)

@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from treadle.errors import SettingsError
+from treadle.models.changed import Changed
 from treadle.models.folder import DEFAULTS_FILE, ModelFiles, fill_model_folder
 from treadle.models.own_files import written_by_release
 from treadle.run.rounding import Rounding
@@ -22,6 +24,8 @@ def write_export(
 ) -> None:
     """A tensor at a time. `files` are those of `source`."""
     model, weights = files.model, files.weights
+    if merge and model.borrowed() and type(model).merged is Changed.merged:
+        raise SettingsError(f"{source} is an adapter on a changed model, which cannot be merged. Add --no-merge.")
     if merge:
         model, weights = model.merged(weights)
     if bundle:
@@ -31,7 +35,7 @@ def write_export(
     rounding = Rounding(files, dtype) if dtype else None
     with writing_folder(out, written_by_release) as scratch:
         fill_model_folder(scratch, rounding.rounded if rounding else files)
-        needs_its_base = not bundle and not (scratch / "config.json").exists()  # and finds it by its path
+        needs_its_base = not bundle and bool(model.borrowed())  # and finds it by its path
         if not needs_its_base:
             remove_local_paths(scratch)
     if rounding:

@@ -17,6 +17,7 @@ PYTHON_JOB = "python_job"
 """The key that marks a run whose job a Python program put together, and names that program."""
 TRUSTED_FILE = "TREADLE_RECIPE_FILE"
 """In the environment of ranks: the recipe file that their launcher has already run."""
+NOT_THE_FILES = "This was raised by treadle.build, not by the code of the recipe file."
 MODEL_BUILDERS: dict[str, Callable[..., Any]] = {}
 """recipes.loading lists here how to build a recipe file's model again, as models/ may not import the recipes."""
 
@@ -46,6 +47,8 @@ def blaming(path: Path) -> Iterator[None]:
     except TreadleError:
         raise
     except Exception as error:
+        if NOT_THE_FILES in getattr(error, "__notes__", ()):
+            raise
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         message = str(error)
         if isinstance(error, SyntaxError):
