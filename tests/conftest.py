@@ -22,6 +22,14 @@ def token_cache(tmp_path_factory):
     os.environ["TREADLE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def fp32_by_default():
+    """Results are compared at fp32's tolerances, also on a processor that would train wide models in bf16."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("treadle.ops.cpu.processor.BF16_MIN_WIDTH", 2**20)
+        yield
+
+
 @pytest.fixture(scope="session")
 def hub():
     """A function from a Hub name to its downloaded folder."""

@@ -15,7 +15,7 @@ from treadle.errors import SettingsError
 from treadle.job import Job
 from treadle.ops import device as devices
 from treadle.parallel.grid import AXES, Grid
-from treadle.parallel.microbatch import Microbatching, choose_microbatching, state_bytes
+from treadle.parallel.microbatch import Microbatching, choose_microbatching, is_stateless, state_bytes
 from treadle.parallel.refusals import find_problem, make_grid
 from treadle.settings.layout import LayoutSettings
 from treadle.settings.run import ShapedSettings
@@ -169,7 +169,8 @@ def place(job: Job, hardware: Hardware, settings: ShapedSettings, sizes: Sizes |
     refusal = None
     try:
         state = state_bytes(job.model, settings, device=hardware.device)
-        micro = choose_microbatching(job.model, settings, hardware.device, hardware.memory, state, hardware.cores)
+        cores = hardware.cores if is_stateless(job.objective) else 1
+        micro = choose_microbatching(job.model, settings, hardware.device, hardware.memory, state, cores)
     except SettingsError as error:
         # Too little memory is an answer, not an error: plan the leanest microbatches.
         micro = Microbatching(settings.micro_rows or grid.group, recompute=settings.recompute or "all")

@@ -14,7 +14,7 @@ from treadle.ops import device as devices
 from treadle.ops.cpu.workers import Workers
 from treadle.ops.twins import slow_twins
 from treadle.optim.optimizer import Optimizer
-from treadle.parallel.microbatch import can_work_side_by_side
+from treadle.parallel.microbatch import can_work_side_by_side, is_stateless
 from treadle.step import Trainer
 
 BF16 = 2e-2
@@ -45,7 +45,8 @@ def _microbatches(checked: CheckedJob, reference: Mapping[str, Tensor]) -> Check
     count = len(layout.microbatches(checked.stream, 0))
     if count == 1:
         return skipped("microbatches", "a step is too small to be cut")
-    if layout.micro.workers == 1 and can_work_side_by_side(layout.model, layout.settings, layout.device):
+    may_use_workers = can_work_side_by_side(layout.model, layout.settings, layout.device)
+    if layout.micro.workers == 1 and may_use_workers and is_stateless(layout.objective):
         layout.workers = Workers(2, list(layout.trained().values()))  # as the run may, with all of its rows
     got = _trainer_backward(trainer)
     return compared("microbatches", got, reference, f"{count} microbatches, and one backward pass")

@@ -15,6 +15,9 @@ class Objective:
     The divisors are added up over all microbatches and ranks first, so the result does not depend on the split.
     """
 
+    stateless: bool = False
+    """`terms` changes nothing on it, so a CPU may run it in several threads at once. A subclass must say so again."""
+
     def counts(self, batch: Batch) -> dict[str, float]:
         """Each term's divisor, from the batch alone."""
         raise NotImplementedError

@@ -15,6 +15,8 @@ from treadle.ops.loss import at_targets, cross_entropy, log_probabilities
 
 
 class TokenObjective(Objective):
+    stateless = True
+
     def __init__(
         self,
         byte_lengths: np.ndarray | None = None,

@@ -30,7 +30,7 @@ from treadle.optim.optimizer import Optimizer
 from treadle.parallel.all_reduce import GradientAllReduce
 from treadle.parallel.execution import Execution
 from treadle.parallel.grid import Grid
-from treadle.parallel.microbatch import Read, choose_microbatching, state_bytes
+from treadle.parallel.microbatch import Read, choose_microbatching, is_stateless, state_bytes
 from treadle.parallel.refusals import make_grid
 from treadle.settings.run import ShapedSettings
 
@@ -54,7 +54,7 @@ class Layout:
         ranks_on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", settings.ranks))
         memory = devices.total_memory(self.device, ranks_on_this_machine)
         state = state_bytes(model, settings, training, self.device)
-        cores = torch.get_num_threads() if training else 1
+        cores = torch.get_num_threads() if training and is_stateless(objective) else 1
         self.micro = choose_microbatching(model, settings, self.device, memory, state, cores)
         self._spare_bytes = memory - state
         self.workers: Workers | None = None

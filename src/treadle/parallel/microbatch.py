@@ -10,7 +10,10 @@ import torch
 from treadle.batch import Batch
 from treadle.errors import SettingsError
 from treadle.models.base import Model
+from treadle.models.changed import Changed
+from treadle.models.lora import Adapted
 from treadle.models.shapes import kernel_shapes
+from treadle.objectives.base import Objective
 from treadle.ops import device as devices
 from treadle.parallel.grid import Grid
 from treadle.settings.run import ShapedSettings
@@ -206,9 +209,22 @@ def _side_by_side(room: _Room, settings: ShapedSettings, cores: int) -> Microbat
 
 
 def can_work_side_by_side(model: Model, settings: ShapedSettings, device: torch.device) -> bool:
-    if devices.is_accelerator(device) or not model.stateless:
+    if devices.is_accelerator(device) or not is_stateless(model):
+        return False
+    if not torch.backends.openmp.is_available():  # only there has each thread a number of cores of its own
         return False
     if settings.layout.degree > 1 or settings.compile or settings.optim.offload:
         return False
     gradient_bytes = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
     return gradient_bytes <= SPARE_GRADIENT_BYTES
+
+
+def is_stateless(part: Model | Objective) -> bool:
+    """Whether it, or its exact class, says so. An inherited promise says nothing of what a subclass has added."""
+    if "stateless" in vars(part):
+        return part.stateless
+    for cls in type(part).__mro__:
+        only_changes_saving = issubclass(cls, Adapted | Changed) and cls.__module__.startswith("treadle.")
+        if not only_changes_saving:
+            return vars(cls).get("stateless", False)
+    return False

@@ -54,9 +54,10 @@ def build(settings: Settings) -> "Job":
 def _build_stock(settings: Settings) -> "Job":
     from treadle.recipes.inputs import with_input_fingerprints
     from treadle.recipes.mixing import with_sources_as_data
+    from treadle.recipes.precision import with_cpu_precision
     from treadle.recipes.splitting import with_default_holdout
     from treadle.recipes.unused import refuse_unused
 
     job = recipe_of(settings).build(with_default_holdout(with_sources_as_data(settings)))
     refuse_unused(job, preset(settings.recipe))
-    return with_input_fingerprints(job)
+    return with_input_fingerprints(with_cpu_precision(job))

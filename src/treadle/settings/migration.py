@@ -10,7 +10,7 @@ _PRETRAINING = {"keep_dropout": True, "balance_weight": 0.0}
 
 ADDED: dict[int, dict[str, dict[str, Any]]] = {
     2: {
-        "*": {"holdout_by": "position"},
+        "*": {"cpu_precision": "fp32", "holdout_by": "position"},
         "demo": _PRETRAINING,
         "quick": _PRETRAINING,
         "dense": _PRETRAINING,

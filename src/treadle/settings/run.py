@@ -150,7 +150,10 @@ class Settings:
     device: Literal["cpu", "cuda", "mps"] | None = None
     """Default: cuda if there is a GPU, else cpu. A Mac's GPU is used only if you ask for mps."""
     precision: Literal["fp32", "bf16", "fp16"] | None = None
-    """Of the matrix products; trained weights stay in fp32. Default on a GPU: bf16, or fp16 on a T4 or V100."""
+    """Of the matrix products; trained weights stay in fp32. Default on a GPU: bf16, or fp16 on a T4 or V100.
+    On a CPU: bf16 if it has the instructions and the model is at least 256 wide, else fp32."""
+    cpu_precision: Hidden[Literal["fp32", "bf16"] | None] = None
+    """The precision in which this run last trained on a CPU, and goes on there unless --precision is given."""
     attention: Literal["auto", "plain"] = "auto"
     """With plain, attention always runs on PyTorch's built-in SDPA, which needs no compiler and no Triton."""
     ranks: Size = 1
@@ -179,13 +182,13 @@ class Settings:
         | {"eval_every", "save_every", "save_minutes", "log_every", "stop_after", "minutes"}
         | {"tensorboard", "wandb", "watch", "profile", "peak_flops"}
         | {"device", "precision", "ranks", "max_restarts", "layout", "micro_rows", "recompute", "compile"}
-        | {"attention", "recompute_blocks"}
+        | {"attention", "recompute_blocks", "cpu_precision"}
         | {"optim.offload", "optim.ns_dtype", "mixture.sources", "mixture.tags"}
     )
     """Keys and sections that say where and how visibly a run happens. The others define the run."""
     KEPT_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         {"data", "eval_data", "tokenizer", "mixture.tags", "eval_rows", "eval_weights"}
-        | {"keep_last", "keep_every", "keep_steps"}
+        | {"keep_last", "keep_every", "keep_steps", "cpu_precision"}
     )
     """Those of them that a resume takes from the run unless the command gives them."""
 

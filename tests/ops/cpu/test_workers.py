@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from treadle.models.decoder.model import Decoder
+from treadle.objectives.tokens import TokenObjective
 from treadle.ops.cpu import linear
 from treadle.ops.twins import slow_twins
 from treadle.parallel import microbatch
@@ -87,6 +89,16 @@ def test_dropout_takes_its_microbatches_in_turn(cores, tmp_path):
         cores(count)
         steps.append(stepped("dense", folder, **{"model.dropout": 0.3})[0])
     assert_close(*steps)
+
+
+@pytest.mark.parametrize("part", ["model", "objective"])
+@pytest.mark.parametrize(("members", "workers"), [({}, 1), ({"stateless": True}, 2)])
+def test_a_subclass_gets_workers_only_if_it_asks_for_them(part, members, workers, cores, tmp_path):
+    cores(2)
+    built = families.tiny_job("dense", families.prepare(tmp_path))
+    parent = {"model": Decoder, "objective": TokenObjective}[part]
+    getattr(built, part).__class__ = type("Own", (parent,), members)
+    assert Trainer(built).layout.micro.workers == workers
 
 
 def test_a_workers_error_reaches_the_caller(cores, tmp_path):

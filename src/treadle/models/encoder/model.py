@@ -89,6 +89,8 @@ class Encoder(Model):
         self.window = None if labels else window
         self.labels = tuple(labels)
         self.dropout = dropout
+        if dropout:
+            self.stateless = False  # workers would race for the random numbers
         self.task = "classifier" if labels else "encoder"
         width = config.hidden_size
         self.embed_tokens = Embedding(self.vocab_size, width, _fan_in(width))

@@ -12,6 +12,8 @@ from treadle.objectives.tokens import TokenObjective
 
 
 class MaskedObjective(TokenObjective):
+    stateless = True
+
     def __init__(self, mask_id: int) -> None:
         super().__init__()
         self.mask_id = mask_id

@@ -16,6 +16,8 @@ MOST_CONFUSED = 10
 
 
 class ClassObjective(Objective):
+    stateless = True
+
     def __init__(
         self, labels: Sequence[str], class_weights: Sequence[float] | None = None, smoothing: float = 0.0
     ) -> None:
