@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import treadle
 from treadle.ops.cpu import processor
-from treadle.settings.migration import upgrade
+from treadle.settings.migration import upgrade_file
 
 from support import job
 from support.processors import pretend
@@ -25,7 +25,7 @@ def wide_from_64(monkeypatch):
         ("amd-bf16", {}, "bf16"),
         ("amd-bf16", {"model.depth": 1}, "fp32"),
         ("amd-bf16", {"precision": "fp32"}, "fp32"),
-        ("amd-bf16", {"cpu_precision": upgrade({"recipe": "quick"}, 1)["cpu_precision"]}, "fp32"),
+        ("amd-bf16", {"cpu_precision": upgrade_file({"recipe": "quick"}, 1)["cpu_precision"]}, "fp32"),
         ("amd", {}, "fp32"),
         ("amd", {"precision": "bf16"}, "bf16"),
     ],

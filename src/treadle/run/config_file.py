@@ -8,7 +8,7 @@ from typing import Any
 import tomli_w
 
 from treadle.errors import SettingsError
-from treadle.settings.migration import SETTINGS_VERSION, upgrade
+from treadle.settings.migration import SETTINGS_VERSION, upgrade_file
 from treadle.settings.override import alternatives_of
 from treadle.settings.recipe_file import PYTHON_JOB, RECIPE_FILE, recipe_file_of
 from treadle.settings.run import Settings
@@ -57,7 +57,7 @@ def _read(path: Path) -> dict[str, Any]:
     check_format(values, SETTINGS_VERSION, path)
     version = values.pop("format_version", SETTINGS_VERSION)
     # What the upgrade adds comes first, so a value in one of the file's own tables replaces it.
-    return upgrade(values, version)
+    return upgrade_file(values, version)
 
 
 def to_toml(settings: Settings, program: str | None = None) -> str:

@@ -10,7 +10,7 @@ _PRETRAINING = {"keep_dropout": True, "balance_weight": 0.0}
 
 ADDED: dict[int, dict[str, dict[str, Any]]] = {
     2: {
-        "*": {"cpu_precision": "fp32", "holdout_by": "position"},
+        "*": {"holdout_by": "position"},
         "demo": _PRETRAINING,
         "quick": _PRETRAINING,
         "dense": _PRETRAINING,
@@ -47,3 +47,10 @@ def upgrade(values: Mapping[str, Any], version: int) -> dict[str, Any]:
     if version < 2 and had_patience and values.get("keep_best") is False:
         upgraded["keep_best"] = None  # false was only the default then, and did not overrule --patience
     return upgraded
+
+
+def upgrade_file(values: Mapping[str, Any], version: int) -> dict[str, Any]:
+    """The same for a config file, which also holds the settings that do not define a run."""
+    if version < 2:
+        values = {"cpu_precision": "fp32", **values}
+    return upgrade(values, version)
