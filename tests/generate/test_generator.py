@@ -113,7 +113,7 @@ def test_greedy_ids_are_the_golden_ones():
     loaded = treadle.load(GOLDEN / "policy")
     expected = json.loads((GOLDEN / "expected.json").read_text())["greedy"]
     chats = [json.loads(line)["prompt"] for line in (GOLDEN / "chats.jsonl").read_text().splitlines()]
-    asked = [Request(loaded.make_template({}).ids(messages, prompt=True)) for messages in chats]
+    asked = [Request(loaded.prompter.make_template({}).ids(messages, prompt=True)) for messages in chats]
     completions = list(loaded.generator(temperature=0, max_tokens=expected["max_tokens"]).complete(asked))
     assert ids(completions) == expected["ids"]
     assert [completion.finished for completion in completions] == [reply[-1] == 3 for reply in expected["ids"]]

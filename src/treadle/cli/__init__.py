@@ -50,6 +50,12 @@ def _score(words: list[str]) -> None:
     main(words)
 
 
+def _harness(words: list[str]) -> None:
+    from treadle.cli.harness import main
+
+    main(words)
+
+
 def _data(words: list[str]) -> None:
     from treadle.cli.data import main
 
@@ -100,10 +106,11 @@ def _report(words: list[str]) -> None:
 
 COMMANDS = {
     "train": Command(_train, "Train a model. The same command again resumes."),
-    "sample": Command(_sample, "Continue a prompt."),
+    "sample": Command(_sample, "Continue a prompt, or complete a file of them."),
     "chat": Command(_chat, "Talk to a fine-tuned model."),
-    "eval": Command(_eval, "Loss and bits per byte, or accuracy, over a data set."),
+    "eval": Command(_eval, "Loss and bits per byte, accuracy, or a reward, over a data set."),
     "score": Command(_score, "Log-probabilities or a label for each record."),
+    "harness": Command(_harness, "Run benchmarks of lm-evaluation-harness."),
     "data": Command(_data, "Show records as they were understood, or tokenize them ahead of time."),
     "export": Command(_export, "Write a model folder from a run."),
     "plan": Command(_plan, "What train would do: size, memory and time."),

@@ -4,9 +4,10 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from treadle.cli.parsing import LoadArguments, parse, values_of
-from treadle.errors import notice
+from treadle.errors import InputError, notice
 from treadle.recipes.chat.settings import Variables
 from treadle.settings.sampling import Sampling
 from treadle.settings.values import Count
@@ -18,6 +19,8 @@ class Arguments(Sampling, LoadArguments):
 
     system: str | None = None
     """A system prompt."""
+    tools: str | None = None
+    """A JSON file with the schemas of the tools that the model may call. After a call, type its result."""
     template_kwargs: Variables = field(default_factory=dict)
     """Variables for the template, beside those that the model was trained with."""
     max_tokens: Count = 512
@@ -27,14 +30,36 @@ class Arguments(Sampling, LoadArguments):
 def main(words: list[str]) -> None:
     arguments = parse(Arguments, "chat", words)
     from treadle.inference.chat import Conversation
+    from treadle.inference.tools import read_tools
 
-    conversation = Conversation(arguments.load(), arguments.system, **arguments.template_kwargs)  # type: ignore[arg-type]
+    variables: dict[str, Any] = dict(arguments.template_kwargs)
+    if arguments.tools is not None:
+        variables["tools"] = read_tools(arguments.tools)
+    conversation = Conversation(arguments.load(), arguments.system, **variables)  # type: ignore[arg-type]
     sampling = values_of(arguments, Sampling)
+    results: list[str] = []
     for turn, message in enumerate(_messages()):
         sampling["seed"] = arguments.seed + turn
-        for piece in conversation.reply(message, **sampling):
+        if not conversation.calls:
+            _show(conversation.reply(message, **sampling))
+        else:
+            results.append(message)
+            if len(results) == len(conversation.calls):
+                _show(conversation.reply_to_results(results, **sampling))
+                results = []
+        if conversation.calls:
+            notice(f"The next line is the result of {conversation.calls[len(results)].name}.")
+
+
+def _show(reply: Iterator[str]) -> None:
+    try:
+        for piece in reply:
             print(piece, end="", flush=True)
-        print(flush=True)
+    except InputError as error:
+        if not sys.stdin.isatty():
+            raise
+        notice(str(error))  # whoever is typing keeps the conversation, and can try again
+    print(flush=True)
 
 
 def _messages() -> Iterator[str]:

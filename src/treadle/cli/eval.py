@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.cli.parsing import LoadArguments, ReadArguments, parse, values_of
-from treadle.errors import SettingsError, notice
+from treadle.errors import InputError, SettingsError, notice
+from treadle.settings.compute import Compute
+from treadle.settings.tasks import ProblemSettings
 from treadle.settings.values import Size, flag
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arguments(ReadArguments, LoadArguments):
-    """One pass over all the data."""
+class Arguments(ProblemSettings, ReadArguments, LoadArguments):
+    """One pass over all the data: the loss on text, the accuracy on labels or multiple choice, or a reward."""
 
     data: tuple[str, ...] = ()
     """Files, folders, globs or URLs. Default: the run's own held-out data."""
@@ -19,21 +21,33 @@ class Arguments(ReadArguments, LoadArguments):
     """Default: the length that the model was trained at."""
     loops: Size | None = None
     """Passes through a looped model's middle."""
+    out: str | None = None
+    """For multiple choice and problems: write each record's answer and score to this .jsonl, .csv or .xlsx file."""
     json: bool = False
     """Print every figure as JSON."""
 
 
 def main(words: list[str]) -> None:
     arguments = parse(Arguments, "eval", words)
-    from treadle.run.console import confusions, in_words
-
     result = _on_given_data(arguments) if arguments.data else _on_held_out_data(arguments)
     if arguments.json:
         print(json.dumps(result))
-        return
-    label = " (includes training data)" if result.get("trained_on") else ""
-    print(f"{in_words(result)}, over {result['tokens']:,} targets{label}")
-    for line in confusions(result):
+    else:
+        _print_in_words(result)
+    if result.get("reward_errors"):
+        raise InputError(f"A reward failed on {result['reward_errors']:,} records, which the figures leave out.")
+
+
+def _print_in_words(result: dict[str, Any]) -> None:
+    from treadle.run.console import by_class, confusions, in_words
+
+    extent = f"{result['items']:,} records" if "items" in result else f"{result['tokens']:,} targets"
+    if result.get("left_out"):
+        extent += f" ({result['left_out']:,} more were left out)"
+    if result.get("trained_on"):
+        extent += " (includes training data)"
+    print(f"{in_words(result)}, over {extent}")
+    for line in (*by_class(result), *confusions(result)):
         print(line)
     if len(result["sources"]) > 1:
         for name, figures in result["sources"].items():
@@ -47,7 +61,16 @@ def _on_given_data(arguments: Arguments) -> dict[str, Any]:
     del options["data"]
     if arguments.seq_len:
         options["seq_len"] = arguments.seq_len
-    result = arguments.load().evaluate(*arguments.data, loops=arguments.loops, **options)
+    defaults = Arguments(model=arguments.model)
+    for_tasks = values_of(arguments, ProblemSettings) | {"out": arguments.out}
+    for_tasks = {key: value for key, value in for_tasks.items() if value != getattr(defaults, key)}
+    loaded = arguments.load()
+    if for_tasks and loaded.model.task != "decoder":
+        raise SettingsError(
+            f"{flag(next(iter(for_tasks)))} is for a decoder's tasks, and this is a {loaded.model.task}. "
+            "Leave it out. For each record's result, use `treadle score --out`."
+        )
+    result = loaded.evaluate(*arguments.data, loops=arguments.loops, **options, **for_tasks)
     seen = trained_on(arguments.model, arguments.data)
     if seen:
         notice(f"The run was trained on {', '.join(seen)}. For its held-out figures, leave out --data.")
@@ -58,7 +81,8 @@ def _on_given_data(arguments: Arguments) -> dict[str, Any]:
 def _on_held_out_data(arguments: Arguments) -> dict[str, Any]:
     from treadle import api
 
-    usable = ("model", "weights", "loops", "device", "trust_remote_code", "json")
+    compute = values_of(arguments, Compute)
+    usable = ("model", "weights", "loops", "trust_remote_code", "json", *compute)
     defaults = Arguments(model=arguments.model)
     for key, value in values_of(arguments, Arguments).items():
         if key not in usable and value != getattr(defaults, key):
@@ -67,6 +91,6 @@ def _on_held_out_data(arguments: Arguments) -> dict[str, Any]:
         arguments.model,
         weights=arguments.weights,
         loops=arguments.loops,
-        device=arguments.device,
         trust_remote_code=arguments.trust_remote_code,
+        **compute,
     )

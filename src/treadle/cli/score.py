@@ -1,9 +1,10 @@
-"""treadle score MODEL --data FILE"""
+"""treadle score MODEL --data FILE [--out FILE]"""
 
-import json
 from dataclasses import dataclass
+from typing import Any
 
 from treadle.cli.parsing import LoadArguments, ReadArguments, parse, values_of
+from treadle.errors import notice
 from treadle.settings.values import Size
 
 
@@ -11,13 +12,39 @@ from treadle.settings.values import Size
 class Arguments(ReadArguments, LoadArguments):
     """A JSON line for each record: a decoder's log-probability of each token after the first, or a label."""
 
+    out: str | None = None
+    """Write the input's rows and columns, with the results in further columns, to this .csv, .xlsx or .jsonl file."""
     loops: Size | None = None
     """Passes through a looped model's middle."""
 
 
 def main(words: list[str]) -> None:
     arguments = parse(Arguments, "score", words)
+    from treadle.data.read.sources import find_sources
+    from treadle.inference.progress import with_progress
+    from treadle.inference.result_files import json_line, write_results
+
     options = values_of(arguments, ReadArguments)
     del options["data"]
-    for result in arguments.load().score(*arguments.data, loops=arguments.loops, **options):
-        print(json.dumps(result, ensure_ascii=False), flush=True)
+    rows = with_progress(arguments.load().score_rows(*arguments.data, loops=arguments.loops, **options), "records")
+    if arguments.out is None:
+        for _, results in rows:
+            print(json_line(results), flush=True)
+        return
+    inputs = [file for source in find_sources(arguments.data) for file in source.files]
+    keeps_lists = arguments.out.lower().endswith(".jsonl")
+    write_results(arguments.out, ((own, _with_totals(results, keeps_lists)) for own, results in rows), inputs)
+    notice(f"Wrote {arguments.out}.")
+
+
+def _with_totals(results: dict[str, Any], keeps_lists: bool) -> dict[str, Any]:
+    """A table is sorted and filtered by numbers, so it gets the sum and the count of a record's log-probabilities."""
+    if "logprobs" not in results:
+        return results
+    totals: dict[str, Any] = {"logprob": None, "tokens": None}
+    logprobs = results["logprobs"]
+    if logprobs is not None:
+        if logprobs and isinstance(logprobs[0], list):  # a writer's, for each field
+            logprobs = [value for field in logprobs for value in field]
+        totals = {"logprob": sum(logprobs), "tokens": len(logprobs)}
+    return totals | {name: value for name, value in results.items() if keeps_lists or name != "logprobs"}

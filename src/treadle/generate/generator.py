@@ -24,12 +24,16 @@ SPARE_SLOTS = 256
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
-    key: tuple[object, ...] = ()
+    key: tuple[object, ...] = (0, 0)
     """With the seed, it names this sequence's random stream: (step, prompt number, sample number), say."""
     max_tokens: int | None = None
     """In place of that of `Sampling`."""
     continues_text: bool = False
     """The new text is decoded as the rest of the prompt's, so it may begin with a space. A reply is not."""
+    stop_ids: Collection[int] = ()
+    """Beside those of the generator."""
+    keep_special: bool = False
+    """Special tokens are written out in the text, as the markers of a tool call must be."""
 
 
 @dataclass
@@ -58,8 +62,6 @@ class Generator:
     """Spare bytes on the device, from which the batch is sized. By default, all that the weights leave."""
     prefix: Prefix | None = None
     """What comes before every prompt."""
-    keep_special: bool = False
-    """Special tokens are written out in the text."""
     computing: Callable[[], AbstractContextManager] = nullcontext
     """Entered around each step, and never across a yield: autocast, say."""
 
@@ -120,11 +122,11 @@ class _Sequence:
         self.most_slots = len(self.ids) + self.max_tokens - 1  # the last new token is never read
         self.most_slots = min(self.most_slots, generator.model.context_length or self.most_slots)
         self.random = numpy_generator(sampling.seed, "sample", *request.key)
-        self.stop_ids = generator.stop_ids
+        self.stop_ids = {*generator.stop_ids, *request.stop_ids}
         self.text = None
         if generator.tokenizer is not None:
             after = request.prompt if request.continues_text else ()
-            self.text = TextStream(generator.tokenizer, after, sampling.stop, generator.keep_special)
+            self.text = TextStream(generator.tokenizer, after, sampling.stop, request.keep_special)
 
     @property
     def ended(self) -> bool:

@@ -11,6 +11,9 @@ from treadle.generate.rows import CacheRows
 from treadle.models.base import Model
 from treadle.ops.loss import chunks
 
+PASSES_IN_A_BATCH = 16
+"""Enough to find texts of similar length for each pass. More would only take memory."""
+
 
 class Continuation(NamedTuple):
     ids: Sequence[int]
@@ -47,7 +50,9 @@ def _batches(rows: CacheRows, continuations: Iterable[Continuation]) -> Iterator
     batch: list[Continuation] = []
     longest = 0
     for continuation in continuations:
-        if len(batch) >= rows.rows_that_fit(max(longest, len(continuation.ids))):
+        slots = max(longest, len(continuation.ids))
+        is_large = len(batch) * slots > PASSES_IN_A_BATCH * rows.limits.pass_tokens
+        if is_large or len(batch) >= rows.rows_that_fit(slots):
             yield batch
             batch = []
             longest = 0

@@ -1,6 +1,6 @@
 """What `treadle.load` returns."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -8,8 +8,12 @@ from typing import Any
 
 import torch
 
+from treadle.data.read.records import ReadOptions, Row
+from treadle.data.read.sources import find_sources
 from treadle.data.stream import Rows
 from treadle.errors import InputError, SettingsError
+from treadle.inference.completing import PROMPT_KINDS, Asked, Completer
+from treadle.inference.rows import Scored, every_row
 from treadle.models.folder import ModelFiles
 from treadle.models.placing import place
 from treadle.models.precision import cast_down, matrices
@@ -23,7 +27,8 @@ from treadle.parallel.blocks import compile_blocks
 from treadle.parallel.layout import Layout
 from treadle.settings.compute import Compute
 from treadle.settings.run import Settings, ShapedSettings, shaped
-from treadle.settings.values import changed
+from treadle.settings.sampling import Sampling
+from treadle.settings.values import changed, field_types
 
 MEMORY_ADVICE = "Use half precision (--precision bf16 or fp16), shorter inputs, or --device cpu."
 USUAL_LENGTH = 2048
@@ -72,8 +77,32 @@ class LoadedModel:
             yield
 
     def generate(self, prompt: str, **sampling: Any) -> str:
-        """The text that follows the prompt. Takes max_tokens, temperature, top_p, seed and loops."""
+        """The text that follows the prompt. Takes the flags of `sample`: max_tokens, temperature, top_p and so on."""
         return "".join(self.stream(prompt, **sampling))
+
+    def complete(self, prompts: Iterable[Any], **sampling: Any) -> list[dict[str, Any]]:
+        """For each text or list of messages, its `completion` and whether it `finished`, or else an `error`.
+
+        They run in batches. Takes what `generate` does, and `samples` and `tools`.
+        """
+        if isinstance(prompts, str):
+            prompts = [prompts]
+        asked = (Asked.of_value(number, prompt) for number, prompt in enumerate(prompts))
+        return list(self._completer(**sampling).results(asked))
+
+    def complete_files(self, *data: str | Path, **options: Any) -> Iterator[dict[str, Any]]:
+        """The same for each record of the files, with its own fields, as they become ready."""
+        sampling = {*field_types(Sampling), "samples", "tools", "context"}
+        completer = self._completer(**{key: value for key, value in options.items() if key in sampling})
+        rows = self.prompt_rows(data, {key: value for key, value in options.items() if key not in sampling})
+        return completer.results(map(Asked.of_row, rows))
+
+    def prompt_rows(self, data: Sequence[str | Path], options: Mapping[str, Any]) -> Iterator[Row]:
+        settings = self._settings(data, options, seq_len=1)  # unused: each record is read whole
+        return every_row(find_sources(settings.data), ReadOptions.of(settings, *PROMPT_KINDS))
+
+    def _completer(self, **sampling: Any) -> Completer:
+        raise InputError(f"This {self.model.task} does not complete prompts. Use `treadle score` or `treadle eval`.")
 
     def stream(self, prompt: str, **sampling: Any) -> Iterator[str]:
         """The same, piece by piece."""
@@ -84,7 +113,11 @@ class LoadedModel:
         raise NotImplementedError
 
     def score(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[dict[str, Any]]:
-        """A result for each record."""
+        """A result for each row of the files. That of a row which cannot be scored has an `error`."""
+        return (results for _, results in self.score_rows(*data, loops=loops, **options))
+
+    def score_rows(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[Scored]:
+        """The same, each after its row's own fields."""
         raise InputError(f"A {self.model.task} does not score records. Use `treadle eval`.")
 
     def _settings(self, data: Sequence[str | Path], options: Mapping[str, Any], seq_len: int) -> ShapedSettings:

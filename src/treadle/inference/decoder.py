@@ -1,33 +1,36 @@
 """Generating with a decoder, and scoring text with it."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from treadle.batch import Batch
 from treadle.data.chat import conversations
 from treadle.data.chat.targets import messages_of
-from treadle.data.chat.templates import Template
 from treadle.data.packing import Packed
 from treadle.data.read.records import Kind, ReadOptions, Record, read_records
 from treadle.data.read.sources import Source, find_sources
 from treadle.data.stream import Rows
 from treadle.data.tokens.store import open_source, record_files
 from treadle.data.windows import Span, check_length, eval_windows
-from treadle.errors import InputError, notice
+from treadle.errors import InputError, SettingsError, notice
 from treadle.generate.generator import Completion, Generator, Request
+from treadle.generate.likelihood import Continuation, Likelihood, likelihoods
 from treadle.generate.text import TextStream
 from treadle.inference.base import LoadedModel
+from treadle.inference.completing import Completer
+from treadle.inference.evaluating import evaluate_tasks
+from treadle.inference.prompts import Prompt, Prompter, Tools, check_takes_tools
+from treadle.inference.rows import Scored, every_row, scored_rows
+from treadle.inference.tasks import Problems, Runtime, open_task
 from treadle.objectives.tokens import TokenObjective
-from treadle.ops.loss import log_probabilities
 from treadle.settings.run import ShapedSettings
 from treadle.settings.sampling import Sampling
-from treadle.settings.values import changed
+from treadle.settings.tasks import ProblemSettings
+from treadle.settings.values import changed, field_types, flag
 
 LONGEST_DEFAULT_ROW = 2048
 KINDS: tuple[Kind, ...] = ("text", "ids", "chat", "pairs")
@@ -43,22 +46,33 @@ def pieces_of(growing: Iterable[Completion]) -> Iterator[str]:
 
 
 class LoadedDecoder(LoadedModel):
+    @functools.cached_property
+    def prompter(self) -> Prompter:
+        return Prompter(self.tokenizer, self.inference_defaults, self.model.vocab_size, self.model.context_length)
+
     def stream(self, prompt: str, **sampling: Any) -> Iterator[str]:
         """Without a tokenizer, the prompt and the result are ids with spaces between them."""
+        generator = self.generator(**sampling)
+        request = self._request(prompt, generator.sampling.max_tokens)
+        context_length = self.model.context_length
+        if context_length is not None and len(request.prompt) > context_length:
+            notice(f"The prompt has {len(request.prompt):,} tokens, and the model sees the last {context_length:,}.")
         if self.tokenizer is None:
+            return (f" {so_far.ids[-1]}" for so_far in generator.stream(request) if so_far.ids)
+        return pieces_of(generator.stream(request))
+
+    def _request(self, prompt: Prompt, max_tokens: int) -> Request:
+        if self.tokenizer is None and isinstance(prompt, str):
             words = prompt.replace(",", " ").split()
             if not all(word.isdecimal() for word in words):
-                raise InputError("This model has no tokenizer. Give the prompt as ids (12 7 99), or add --tokenizer.")
-            ids = self._in_vocabulary([int(word) for word in words], "--prompt")
-            return (f" {so_far.ids[-1]}" for so_far in self.generator(**sampling).stream(Request(ids)) if so_far.ids)
-        if prompt.encode(errors="ignore").decode() != prompt:
-            raise InputError("The prompt is not valid Unicode. Give it as UTF-8.")
-        ids = self.tokenizer.start_ids + self.tokenizer.encode(prompt)
-        ids = ids or self.stop_ids()[:1]  # an empty prompt asks for a new document
-        context_length = self.model.context_length
-        if context_length is not None and len(ids) > context_length:
-            notice(f"The prompt has {len(ids):,} tokens, and the model sees only the last {context_length:,}.")
-        return pieces_of(self.generator(**sampling).stream(Request(ids, continues_text=True)))
+                raise SettingsError("This model has no tokenizer. Give the prompt as ids (12 7 9), or add --tokenizer.")
+            prompt = [int(word) for word in words]
+        return self.prompter.request(prompt, max_tokens)
+
+    def _completer(self, samples: int = 1, tools: Tools = (), **sampling: Any) -> Completer:
+        if tools:
+            check_takes_tools(self.prompter.template)
+        return Completer(self.generator(**sampling), self._request, samples, tools)
 
     def generate_ids(self, prompt: Sequence[int], **sampling: Any) -> list[int]:
         """The new ids, with the stop id if one was drawn."""
@@ -68,24 +82,12 @@ class LoadedDecoder(LoadedModel):
     def generator(self, **sampling: Any) -> Generator:
         chosen = changed(Sampling(), sampling)
         self._check_loops(chosen.loops)
+        if chosen.stop and self.tokenizer is None:
+            raise SettingsError("--stop is text, and the model has no tokenizer. Name one with --tokenizer.")
         return Generator(self.model, chosen, self.stop_ids(), self.tokenizer, computing=self.computing)
 
     def stop_ids(self) -> list[int]:
-        if self.inference_defaults.get("stop_ids"):
-            return self.inference_defaults["stop_ids"]
-        if self.tokenizer is None or self.tokenizer.eos_id is None:
-            return []
-        return [self.tokenizer.eos_id]
-
-    def make_template(self, variables: Mapping[str, Any]) -> Template:
-        """The chat template, with these variables beside those that the model was trained with."""
-        if self.tokenizer is None:
-            raise InputError("Conversations are text, and the model has no tokenizer. Name one with --tokenizer.")
-        return Template(self.tokenizer, {**self.inference_defaults.get("template_kwargs", {}), **variables})
-
-    @functools.cached_property
-    def _template(self) -> Template:
-        return self.make_template({})
+        return self.prompter.stop_ids()
 
     def as_text(self, ids: Iterable[int]) -> Iterator[str]:
         """A character that spans several tokens comes once it is whole."""
@@ -97,7 +99,34 @@ class LoadedDecoder(LoadedModel):
                 yield stream.add(token)
         yield stream.finish()
 
-    def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
+    def evaluate(
+        self, *data: str | Path, loops: int | None = None, out: str | Path | None = None, **options: Any
+    ) -> dict[str, Any]:
+        """The loss on text or conversations; the accuracy on multiple choice; with `reward`, that on problems.
+
+        For the last two, `out` names a file for each record's answer and score.
+        """
+        self._check_loops(loops)
+        for_problems = {key: options.pop(key) for key in field_types(ProblemSettings) if key in options}
+        problems = changed(ProblemSettings(), for_problems)
+        if for_problems and not problems.reward:
+            raise SettingsError(f"{flag(next(iter(for_problems)))} is for problems. Add a --reward, or leave it out.")
+        settings = self._settings(data, options, seq_len=1)
+        sources = find_sources(settings.data)
+        read_options = ReadOptions.of(settings)
+        if not problems.reward and not _all_multiple_choice(sources, read_options):
+            if out is not None:
+                raise SettingsError("--out is for multiple choice and for --reward. Use `treadle score --out` here.")
+            return self._loss(data, loops, options)
+
+        if "seq_len" in options:
+            raise SettingsError("--seq-len is for the loss on text. A task's records are read whole, so leave it out.")
+        tasks = [open_task(source, read_options, self.prompter, problems) for source in sources]
+        if problems.reward and not any(isinstance(task, Problems) for task in tasks):
+            raise SettingsError("--reward is for problems, and these records are multiple choice. Leave it out.")
+        return evaluate_tasks(tasks, Runtime(self.model, loops=loops, computing=self.computing), out)
+
+    def _loss(self, data: Sequence[str | Path], loops: int | None, options: Mapping[str, Any]) -> dict[str, Any]:
         seq_len = self.inference_defaults.get("seq_len")
         if not seq_len:
             seq_len = min(self.model.context_length or sys.maxsize, LONGEST_DEFAULT_ROW)
@@ -107,28 +136,39 @@ class LoadedDecoder(LoadedModel):
         objective = TokenObjective(self.tokenizer.byte_lengths if self.tokenizer else None)
         return self._measure(objective, sets, settings, loops)
 
-    def score(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[dict[str, Any]]:
+    def score_rows(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[Scored]:
+        self._check_loops(loops)
         settings = self._settings(data, options, seq_len=1)  # unused: each record is read whole
-        files = [file for source in find_sources(settings.data) for file in source.files]
-        for record in read_records(files, ReadOptions.of(settings, *KINDS)):
-            ids = self._in_vocabulary(self._ids(record), record.place)
-            yield {"logprobs": self.logprobs(ids, loops)}
+        rows = every_row(find_sources(settings.data), ReadOptions.of(settings, *KINDS))
+        return scored_rows(rows, functools.partial(self._score, loops=loops), ["logprobs"])
 
-    @torch.inference_mode()
+    def _score(self, records: Sequence[Record], loops: int | None) -> Iterator[dict[str, Any]]:
+        texts = {}
+        errors = {}
+        for number, record in enumerate(records):
+            try:
+                texts[number] = self._ids(record)
+            except SettingsError:
+                raise
+            except InputError as error:
+                errors[number] = str(error)
+        logprobs = self._logprobs(list(texts.values()), loops)
+        for number in range(len(records)):
+            yield {"logprobs": next(logprobs)} if number in texts else {"error": errors[number]}
+
     def logprobs(self, ids: Sequence[int], loops: int | None = None) -> list[float]:
         """Of each token after the first. A text longer than the context is read in windows that overlap by half."""
+        return next(self._logprobs([ids], loops))
+
+    def _logprobs(self, texts: Sequence[Sequence[int]], loops: int | None) -> Iterator[list[float]]:
+        windows = [list(_windows(ids, self.model.context_length or len(ids))) for ids in texts]
+        scores = self.likelihoods(itertools.chain.from_iterable(windows), loops)
+        for own in windows:
+            yield [value for score in itertools.islice(scores, len(own)) for value in score.logprobs]
+
+    def likelihoods(self, continuations: Iterable[Continuation], loops: int | None = None) -> Iterator[Likelihood]:
         self._check_loops(loops)
-        window = self.model.context_length or len(ids)
-        logprobs: list[float] = []
-        while len(logprobs) < len(ids) - 1:
-            done = len(logprobs)
-            start = max(0, done - window // 2)
-            batch = replace(Batch.of_documents([ids[start : start + window]]), loops=loops).to(self.device)
-            targets = torch.tensor(ids[done + 1 : start + window + 1], device=self.device)
-            with self.computing(cached=False):
-                hidden = self.model(batch).hidden[0, done - start :][: len(targets)]
-                logprobs += log_probabilities(hidden, self.model.head(), targets).tolist()
-        return logprobs
+        return likelihoods(self.model, continuations, loops=loops, computing=self.computing)
 
     def _rows(self, source: Source, settings: ShapedSettings) -> Rows:
         options = ReadOptions.of(settings, *KINDS)
@@ -147,7 +187,7 @@ class LoadedDecoder(LoadedModel):
 
     def _conversation_rows(self, source: Source, settings: ShapedSettings) -> Rows:
         options = ReadOptions.of(settings, *conversations.KINDS)
-        examples = conversations.open_conversations(source, self._template, options)
+        examples = conversations.open_conversations(source, self.prompter.template, options)
         limit = settings.seq_len
         if settings.seq_len == self.inference_defaults.get("seq_len"):
             # No other length was asked for. Keep all that the model can take, unless its run dropped examples too.
@@ -164,17 +204,29 @@ class LoadedDecoder(LoadedModel):
 
     def _ids(self, record: Record) -> list[int]:
         if record.kind == "ids":
-            return record.fields["input_ids"]
-        if self.tokenizer is None:
-            raise InputError(f"{record.place} is text, and the model has no tokenizer. Name one with --tokenizer.")
+            return self.prompter.in_vocabulary(record.fields["input_ids"])
         if record.kind == "text":
-            return self.tokenizer.start_ids + self.tokenizer.encode(record.fields["text"])
-        return self._template.ids(messages_of(record), record.fields.get("tools"), place=record.place)
+            return self.prompter.text_ids(record.fields["text"])
+        template = self.prompter.template.with_variables(record.fields.get("chat_template_kwargs"))
+        return self.prompter.in_vocabulary(template.ids(messages_of(record), record.fields.get("tools")))
 
-    def _in_vocabulary(self, ids: list[int], place: str) -> list[int]:
-        if max(ids, default=0) >= self.model.vocab_size:
-            raise InputError(
-                f"{place}: the id {max(ids)} is outside the model's vocabulary of {self.model.vocab_size}. "
-                "Use the model that the ids were made for."
-            )
-        return ids
+
+def _windows(ids: Sequence[int], window: int) -> Iterator[Continuation]:
+    done = 0  # tokens that are scored
+    while done < len(ids) - 1:
+        start = max(0, done - window // 2)
+        part = ids[start : start + window + 1]
+        yield Continuation(part, done - start + 1)
+        done = start + len(part) - 1
+
+
+def _all_multiple_choice(sources: Sequence[Source], options: ReadOptions) -> bool:
+    options = replace(options, kinds=("choices", *KINDS), pieces=True)
+    choices = []
+    for source in sources:
+        files = record_files(source)
+        if files and next(read_records(files, options)).kind == "choices":
+            choices.append(source.name)
+    if 0 < len(choices) < len(sources):
+        raise InputError(f"{choices[0]} is multiple choice, and other data is not. Evaluate them one after the other.")
+    return bool(choices)

@@ -55,6 +55,11 @@ class Score(NamedTuple):
     parts: dict[str, float | None]
     """Each reward's own value, by its name."""
 
+    @property
+    def is_right(self) -> bool:
+        """For pass@k: every reward that scored the completion gave it 1 or more."""
+        return self.total is not None and all(value is None or value >= 1 for value in self.parts.values())
+
 
 class RewardError(InputError):
     """A user's reward function raised an error, or returned something that is no reward."""

@@ -38,12 +38,34 @@ class Console:
 
 def in_words(result: Mapping[str, Any]) -> str:
     """An evaluation's main figures."""
+    if "items" in result:
+        return _task_in_words(result)
     forms = {"loss": "loss {:.4f}", "bpb": "{:.4f} bits per byte", "accuracy": "accuracy {:.2%}"}
     forms |= {"macro_f1": "macro F1 {:.4f}", "exact_match": "exact match {:.1%}", "masked_loss": "loss at MASK {:.4f}"}
     figures = [form.format(result[key]) for key, form in forms.items() if result.get(key) is not None]
     if len(result.get("sources", ())) > 1 and result.get("macro_loss") is not None:
         figures.append(f"macro loss {result['macro_loss']:.4f} over {len(result['sources'])} sets")
     return ", ".join(figures) or "no targets"
+
+
+def _task_in_words(result: Mapping[str, Any]) -> str:
+    figures = []
+    for name, value in result.items():
+        if f"{name}_stderr" in result and name != "finished":
+            form = "{:.4f}" if name.startswith("reward") else "{:.1%}"
+            error = result[f"{name}_stderr"]
+            spread = "" if error is None else f" +/- {form.format(error)}"
+            figures.append(f"{name} {form.format(value)}{spread}")
+    return ", ".join(figures) or "no result"
+
+
+def by_class(result: Mapping[str, Any]) -> list[str]:
+    """A table of a classifier's precision and recall."""
+    lines = []
+    for figures in result.get("classes", ()):
+        cells = ["-" if figures[key] is None else f"{figures[key]:.3f}" for key in ("precision", "recall", "f1")]
+        lines.append("  {:>9} {:>7} {:>7} {count:>8,}  {label!r}".format(*cells, **figures))
+    return ["  precision  recall      F1  records  label", *lines] if lines else []
 
 
 def confusions(result: Mapping[str, Any]) -> list[str]:

@@ -19,6 +19,7 @@ from treadle.data.read.sources import find_sources
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, SettingsError, notice
 from treadle.inference.base import LoadedModel
+from treadle.inference.rows import Scored
 from treadle.models.encoder.model import Encoder
 from treadle.recipes.encoder.build import masked_rows, read_documents
 from treadle.recipes.encoder.common import make_masker
@@ -129,13 +130,15 @@ class LoadedEncoder(LoadedBidirectional):
             sets[source.name] = masked_rows(documents, settings.seq_len, masker)
         return self._measure(MaskedObjective(masker.mask_id), sets, settings, loops)
 
-    def score(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[dict[str, Any]]:
+    def score_rows(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[Scored]:
         raise InputError("This encoder has no labels to give. Teach it some with `treadle train classifier --init`.")
 
     def _check_sampling(self, sampling: Sampling) -> None:
         self._check_loops(sampling.loops)
         if sampling.temperature not in (0, Sampling.temperature) or sampling.top_p < 1:
             raise SettingsError("An encoder takes the likeliest token. Leave out --temperature and --top-p.")
+        if sampling.top_k or sampling.min_p or sampling.stop:
+            raise SettingsError("An encoder only fills masks. Leave out --top-k, --min-p and --stop.")
 
     def _native_model(self, purpose: str) -> Encoder:
         if not isinstance(self.model, Encoder):

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from treadle.batch import Batch
-from treadle.data.read.records import ReadOptions, read_records
+from treadle.data.read.records import ReadOptions, Record, read_records
 from treadle.data.read.sources import find_sources
 from treadle.errors import InputError
 from treadle.generate.generator import Generator, Request
 from treadle.generate.rows import Prefix, continue_prefix
 from treadle.inference.base import LoadedModel
+from treadle.inference.completing import Completer
 from treadle.inference.decoder import LoadedDecoder, pieces_of
+from treadle.inference.prompts import Chat, Prompt
+from treadle.inference.rows import Scored, every_row, scored_rows
 from treadle.models.base import Model
 from treadle.models.folder import ModelFiles
 from treadle.models.writer.model import Writer
@@ -47,9 +50,24 @@ class LoadedWriter(LoadedModel):
         return Reading(self, self.prompt_format.context(context))
 
     def stream(self, prompt: str, context: str | None = None, **sampling: Any) -> Iterator[str]:
+        return self._read_given(context).stream(prompt, **sampling)
+
+    def _completer(self, samples: int = 1, context: str | None = None, **sampling: Any) -> Completer:
+        reading = self._read_given(context)
+
+        def request_of(prompt: Prompt, max_tokens: int) -> Request:
+            if isinstance(prompt, Chat) and len(prompt.messages) == 1:
+                prompt = prompt.messages[0]["content"]
+            if not isinstance(prompt, str):
+                raise InputError("A writer takes a single prompt, as text.")
+            return reading.request(self.prompt_format.prompt(prompt), max_tokens)
+
+        return Completer(reading.generator(writes=True, **sampling), request_of, samples)
+
+    def _read_given(self, context: str | None) -> "Reading":
         if context is None:
             raise InputError("A writer writes about a context. Give a file that holds one with --context.")
-        return self.read(context).stream(prompt, **sampling)
+        return self.read(context)
 
     def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
         """Every kept field that training would not have found too long, whatever its split."""
@@ -66,18 +84,19 @@ class LoadedWriter(LoadedModel):
         objective = WriterObjective(self.prompt_format.tokenizer.byte_lengths)
         return self._measure(objective, sets, shaped(replace(settings, batch_rows=1)), loops)
 
-    def score(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[dict[str, Any]]:
+    def score_rows(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[Scored]:
         """For each record, a list for each of its fields, kept or not."""
         self._check_loops(loops)
         settings = self._settings(data, options, seq_len=1)  # unused: each record is read whole
-        files = [file for source in find_sources(settings.data) for file in source.files]
-        for record in read_records(files, ReadOptions.of(settings, "contexts")):
-            try:
-                reading = self.read(record.fields["context"])
-                logprobs = [reading.logprobs(field["prompt"], field["target"]) for field in record.fields["fields"]]
-            except InputError as error:
-                raise InputError(f"{record.place}: {error}") from error
-            yield {"logprobs": logprobs}
+        rows = every_row(find_sources(settings.data), ReadOptions.of(settings, "contexts"))
+        return scored_rows(rows, lambda records: map(self._score, records), ["logprobs"])
+
+    def _score(self, record: Record) -> dict[str, Any]:
+        try:
+            reading = self.read(record.fields["context"])
+            return {"logprobs": [reading.logprobs(one["prompt"], one["target"]) for one in record.fields["fields"]]}
+        except InputError as error:
+            return {"error": str(error)}
 
     def example(self, passage: Passage) -> dict[str, Any]:
         """For the end of a run: what is written for one field, held out if any is."""
@@ -137,11 +156,20 @@ class Reading:
 
     def follow(self, ids: Sequence[int], writes: bool, **sampling: Any) -> Iterator[str]:
         """What the writer, or else the reader, generates after the context and these ids."""
+        generator = self.generator(writes, **sampling)
+        request = self.request(ids, generator.sampling.max_tokens)
+        # A target is tokenized by itself, so it is decoded by itself.
+        return pieces_of(generator.stream(replace(request, continues_text=not writes)))
+
+    def request(self, ids: Sequence[int], max_tokens: int) -> Request:
+        self._check_prompt(ids)
+        room = self._room(len(ids)) + 1  # the last new token is never read
+        return Request(ids, max_tokens=int(min(max_tokens, room)))
+
+    def generator(self, writes: bool, **sampling: Any) -> Generator:
         loaded = self._loaded
         chosen = changed(Sampling(), sampling)
         loaded._check_loops(chosen.loops)
-        self._check_prompt(ids)
-        room = self._room(len(ids)) + 1  # the last new token is never read
         model: Model
         if writes:
             model = loaded.model.writer
@@ -151,10 +179,7 @@ class Reading:
             stop_ids = loaded.reader.stop_ids()
         tokenizer = loaded.prompt_format.tokenizer
         prefix = self._prefixes[model]
-        generator = Generator(model, chosen, stop_ids, tokenizer, prefix=prefix, computing=loaded.computing)
-        # A target is tokenized by itself, so it is decoded by itself.
-        request = Request(ids, max_tokens=int(min(chosen.max_tokens, room)), continues_text=not writes)
-        return pieces_of(generator.stream(request))
+        return Generator(model, chosen, stop_ids, tokenizer, prefix=prefix, computing=loaded.computing)
 
     def _hidden(self, model: Model, ids: Sequence[int]) -> Tensor:
         self._check_prompt(ids)

@@ -6,12 +6,14 @@ from typing import Any
 
 from treadle.data.documents import Extents
 from treadle.data.packing import DocumentRows
-from treadle.data.read.records import ReadOptions
+from treadle.data.read.records import ReadOptions, Record
 from treadle.data.read.sources import Source, find_sources
+from treadle.inference.rows import Scored, every_row, scored_rows
+from treadle.recipes.encoder.bin_files import bin_files_of
 from treadle.recipes.encoder.classifier.build import USUAL_SEQ_LEN, numbered, read_labelled
 from treadle.recipes.encoder.classifier.objective import ClassObjective
 from treadle.recipes.encoder.inference import LoadedBidirectional
-from treadle.recipes.encoder.labelled import LabelledExamples
+from treadle.recipes.encoder.labelled import LabelledExamples, encode_records, report_cut
 from treadle.settings.run import ShapedSettings
 
 
@@ -24,12 +26,36 @@ class LoadedClassifier(LoadedBidirectional):
             return []
         return list(self._predict(self._documents(texts, self.seq_len)))
 
-    def score(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[dict[str, Any]]:
+    def score_rows(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[Scored]:
         self._check_loops(loops)
         settings = self._settings(data, options, self.seq_len)
         for source in find_sources(settings.data):
-            for examples in self._read(source, settings, labels_optional=True):
-                yield from self._predict(examples.documents)
+            if bin_files_of(source):  # prepared ids, which have no columns
+                for examples in self._read(source, settings, labels_optional=True):
+                    yield from (({}, result) for result in self._predict(examples.documents))
+            else:
+                yield from self._score_source(source, settings)
+
+    def _score_source(self, source: Source, settings: ShapedSettings) -> Iterator[Scored]:
+        tokenizer = self._text_tokenizer()
+        limit = min(settings.seq_len, self.model.context_length or settings.seq_len)
+        cut = 0
+        first_cut = ""
+
+        def score(records: list[Record]) -> Iterator[dict[str, Any]]:
+            nonlocal cut, first_cut
+            documents = []
+            for record, ids, was_cut in encode_records(records, tokenizer, limit):
+                documents.append(ids)
+                if was_cut:
+                    cut += 1
+                    first_cut = first_cut or record.place
+            yield from self._predict(Extents.of(documents))
+
+        rows = every_row([source], ReadOptions.of(settings, "labelled", labels_optional=True))
+        yield from scored_rows(rows, score, ["label", "probability"])
+        if cut:
+            report_cut(cut, limit, first_cut)
 
     def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
         settings = self._settings(data, options, self.seq_len)

@@ -56,7 +56,18 @@ class ClassObjective(Objective):
             figures["accuracy"] = float(correct.sum() / confusion.sum())
             # Over the classes that occur or are predicted, as scikit-learn has it.
             figures["macro_f1"] = float(f1[true_and_predicted > 0].mean())
-        return figures | {"most_confused": self._most_confused(confusion)}
+        return figures | {"classes": self._by_class(confusion), "most_confused": self._most_confused(confusion)}
+
+    def _by_class(self, confusion: Tensor) -> list[dict[str, Any]]:
+        """A class that is never predicted has no precision, and one that never occurs has no recall."""
+        classes = []
+        counts = torch.stack([confusion.diagonal(), confusion.sum(0), confusion.sum(1)], 1).long().tolist()
+        for label, (correct, predicted, true) in zip(self.labels, counts, strict=True):
+            precision = correct / predicted if predicted else None
+            recall = correct / true if true else None
+            f1 = 2 * correct / (predicted + true) if predicted + true else None
+            classes.append({"label": label, "precision": precision, "recall": recall, "f1": f1, "count": true})
+        return classes
 
     def _most_confused(self, confusion: Tensor) -> list[dict[str, Any]]:
         mistakes = confusion.clone().fill_diagonal_(0).flatten()

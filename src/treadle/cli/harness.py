@@ -1,0 +1,48 @@
+"""treadle harness MODEL --tasks NAME... [the flags of lm-eval]"""
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import tyro
+
+from treadle.cli.parsing import LoadArguments
+from treadle.errors import SettingsError, import_extra
+from treadle.settings.values import Size, changed, flatten
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arguments(LoadArguments):
+    """Run tasks of lm-evaluation-harness. All other flags are its own: --tasks, --num_fewshot, --limit and so on."""
+
+    loops: Size | None = None
+    """Passes through a looped model's middle."""
+    max_length: Size | None = None
+    """Longer requests lose their beginning. Default: the model's context."""
+
+
+def main(words: list[str]) -> None:
+    parsed, theirs = tyro.cli(Arguments, args=words, prog="treadle harness", return_unknown_args=True)
+    arguments = changed(parsed, flatten(parsed))
+    if not theirs:
+        raise SettingsError("Name the tasks to run, as in --tasks piqa. `lm-eval ls tasks` lists them.")
+    import_extra("lm_eval", "harness", "Running lm-evaluation-harness")
+    from lm_eval.__main__ import cli_evaluate
+    from lm_eval.api.registry import register_model
+
+    from treadle.inference.harness import HarnessModel
+
+    loaded = arguments.load()
+
+    @register_model("treadle")
+    class Opened(HarnessModel):
+        def __init__(self, **_: Any) -> None:  # the harness offers a batch size and a device, which treadle chooses
+            super().__init__(loaded, loops=arguments.loops, max_length=arguments.max_length)
+
+    # The harness takes its flags only from sys.argv. It names its results after `model`.
+    before = sys.argv
+    sys.argv = ["lm-eval", "--model", "treadle", "--model_args", f"model={arguments.model}", *theirs]
+    try:
+        cli_evaluate()
+    finally:
+        sys.argv = before

@@ -1,0 +1,48 @@
+"""Going through the rows of a user's files, so that each row has a result or a reason, in its place."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from treadle.data.read.records import ReadOptions, Record, Row, read_rows
+from treadle.data.read.sources import Source
+from treadle.errors import InputError
+from treadle.inference.progress import Failures
+
+SCORED_AT_ONCE = 256
+MOST_HELD_BACK = 1000
+
+Scored = tuple[dict[str, Any], dict[str, Any]]
+"""A row's own fields, and its results."""
+
+
+def every_row(sources: Sequence[Source], options: ReadOptions) -> Iterator[Row]:
+    """Data without a single record is refused, and usually before anything has been written for it."""
+    rows = (row for source in sources for row in read_rows(source.files, options.for_source(source)))
+    leading = []
+    first_failure = ""
+    for row in rows:
+        leading.append(row)
+        if row.record is not None:
+            yield from leading
+            yield from rows
+            return
+        first_failure = first_failure or f"{row.place}: {row.reason}"
+        if len(leading) == MOST_HELD_BACK:
+            yield from leading
+            leading = []
+    raise InputError(f"No record can be used. {first_failure}.")
+
+
+def scored_rows(
+    rows: Iterator[Row], score: Callable[[list[Record]], Iterator[dict[str, Any]]], names: Sequence[str]
+) -> Iterator[Scored]:
+    """`score` gives each of some records the results in `names`, or else an `error`."""
+    failures = Failures()
+    while chunk := list(itertools.islice(rows, SCORED_AT_ONCE)):
+        results = score([row.record for row in chunk if row.record is not None])
+        for row in chunk:
+            result = {"error": row.reason} if row.record is None else next(results)
+            failures.note(row.place, result.get("error"))
+            yield row.raw, dict.fromkeys(names) | result
+    failures.report("could not be scored, and have the reason as `error`")
