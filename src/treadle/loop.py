@@ -8,7 +8,7 @@ from treadle.errors import Interrupted, TreadleError, notice
 from treadle.job import Job
 from treadle.ops.profiling import profile_range
 from treadle.parallel.signals import SignalFlags
-from treadle.run.best import Results, metric_of
+from treadle.run.best import Results, early_evaluations, metric_of
 from treadle.run.checkpoints import Checkpoints
 from treadle.run.folder import RunFolder
 from treadle.run.monitor import Monitor
@@ -52,6 +52,7 @@ class Run:
         self.resumed = self.restore()
         self.saver = Saver(job, self.checkpoints, self.progress, trainer.state, folder.check_still_held)
         self.monitor = Monitor(job, trainer.layout.device, self.out, self.progress, self.resumed)
+        self.early_evaluations = early_evaluations(job)
         self.shipped: Candidate | None = None
 
     def restore(self) -> bool:
@@ -142,7 +143,7 @@ class Run:
     def evaluation_due(self) -> bool:
         step, every = self.progress.step, self.settings.eval_every
         after_epoch = every > 0 and self.job.evaluate_first and self.job.stream.ends_epoch(step - 1)
-        return step == self.job.steps or is_multiple(step, every) or after_epoch
+        return step == self.job.steps or is_multiple(step, every) or after_epoch or step in self.early_evaluations
 
     def evaluate(self) -> None:
         results = self.trainer.evaluate(self.progress.step)

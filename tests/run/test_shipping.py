@@ -73,6 +73,13 @@ def test_a_run_that_repeats_its_data_ships_its_best_if_the_last_is_much_worse(la
     assert ("The model is step 2" in printed) == (step == 2)
 
 
+def test_a_run_that_overfits_before_its_first_periodic_evaluation_ships_an_early_step(texts, tmp_path):
+    data = ["--data", texts / "train.txt", "--eval-data", texts / "test.txt"]
+    run("train", "dense-tiny", *data, "--epochs", 16, "--batch-rows", 8, "--optim.lr", 0.02, "--out", tmp_path)
+    losses = logged(tmp_path, "eval/loss")
+    assert summary(tmp_path)["eval"]["loss"] == min(losses.values()) < losses[summary(tmp_path)["steps"]] / 1.05
+
+
 def test_by_default_a_lower_loss_does_not_replace_a_higher_accuracy(words, scores):
     scores(loss=[5.0, 3.0, 2.0, 2.5, 2.5, 2.5, 3.0], accuracy=[0.1, 0.2, 0.7, 0.7, 0.7, 0.8, 0.8])
     run(*words)

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import sys
+import typing
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn, TypeVar
@@ -15,7 +16,7 @@ from treadle.recipes.registry import presets
 from treadle.settings.compute import Compute
 from treadle.settings.override import override
 from treadle.settings.run import Settings
-from treadle.settings.values import changed, field_types, flag, flatten
+from treadle.settings.values import changed, flag, flatten
 
 if TYPE_CHECKING:
     from treadle.inference.base import LoadedModel
@@ -147,7 +148,8 @@ def _typed_settings(words: Sequence[str], defaults: Settings, options: type) -> 
 
 def _spell_out_switches(words: Sequence[str], defaults: Settings) -> list[str]:
     """A switch whose default is worked out takes --NAME and --no-NAME like any other. tyro wants a value for it."""
-    switches = {flag(key) for key, hint in field_types(type(defaults)).items() if hint == bool | None}
+    hints = typing.get_type_hints(type(defaults))
+    switches = {flag(key) for key, hint in hints.items() if hint == bool | None}
     spelled = []
     for word, following in itertools.zip_longest(words, words[1:], fillvalue="--"):
         name = word.replace("_", "-")

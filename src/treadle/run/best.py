@@ -59,9 +59,30 @@ def keeps_best(job: Job) -> bool:
         return job.settings.keep_best
     if job.settings.ships_best:
         return True
+    return bool(job.evaluations) and _most_epochs(job) > 1
+
+
+def early_evaluations(job: Job) -> set[int]:
+    """Further steps to evaluate at, as small data can be overfitted long before the first of --eval-every.
+
+    They are the ends of epochs 1, 2, 3, 4, 6, 8, 12 and so on.
+    """
+    settings = job.settings
+    if settings.ships_best or not keeps_best(job):  # --patience counts evaluations, so there the user sets them
+        return set()
+    steps_an_epoch = job.steps / _most_epochs(job)
+    limit = min(settings.eval_every, job.steps * 2 / 3)  # later ones would hardly differ from the last
+    steps = set()
+    epochs = 1
+    while epochs * steps_an_epoch < limit:
+        steps |= {round(epochs * steps_an_epoch), round(epochs * 3 // 2 * steps_an_epoch)}
+        epochs *= 2
+    return {step for step in steps if step < limit}
+
+
+def _most_epochs(job: Job) -> float:
     sources = job.facts.get("mixture", {}).get("components", {}).values()
-    epochs = [figures.get("epochs", 0) for figures in (job.facts, *sources)]
-    return bool(job.evaluations) and max(epochs) > 1
+    return max(figures.get("epochs", 0) for figures in (job.facts, *sources))
 
 
 def has_overfitted(metric: Metric, last: Results | None, best: Results | None) -> bool:

@@ -215,11 +215,11 @@ class Checkpoints:
         unwanted = [step for step in self.steps() if step not in keep]
         for step in unwanted:
             checkpoint = self.path(step)
-            if self._in_bucket:
+            if not isinstance(checkpoint, Path):
                 delete(checkpoint / MANIFEST)
                 delete(checkpoint)
             else:
-                _rescue_added_files(Path(checkpoint))
+                _rescue_added_files(checkpoint)
                 hidden_name = f".old-{checkpoint.name}{PARTIAL}"
                 rename(checkpoint, hidden_name)
                 delete(self.folder / hidden_name)
