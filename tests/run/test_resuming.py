@@ -50,7 +50,7 @@ def unbroken(words, tmp_path_factory):
 @pytest.fixture(scope="module")
 def halfway(words, tmp_path_factory):
     out = tmp_path_factory.mktemp("halfway") / "run"
-    run(*words, "--out", out, "--save-every", 5, "--stop-after", 10)
+    run(*words, "--out", out, "--save-every", 5, "--eval-every", 0, "--stop-after", 10)
     return out
 
 
