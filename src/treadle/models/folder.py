@@ -105,6 +105,7 @@ def read_inference_defaults(folder: Path) -> dict[str, Any]:
 def describe_model(folder: Path, files: ModelFiles) -> None:
     """Write all but the weights, under the model's own parameter names: what a checkpoint needs to stand alone."""
     folder.mkdir()
+    _write_tokenizer(folder, files)
     files.model.write_config(folder)
     _write_extras(folder, files)
 
@@ -116,8 +117,14 @@ def write_model(folder: Path, files: ModelFiles) -> None:
 
 
 def fill_model_folder(empty_folder: Path, files: ModelFiles) -> None:
+    _write_tokenizer(empty_folder, files)  # first, as the architecture that a model is written in can depend on it
     files.model.write(empty_folder, files.weights)
     _write_extras(empty_folder, files)
+
+
+def _write_tokenizer(folder: Path, files: ModelFiles) -> None:
+    if files.tokenizer is not None:
+        with_template_defaults(files.tokenizer, files.inference_defaults.get("template_kwargs", {})).save(folder)
 
 
 def _write_extras(folder: Path, files: ModelFiles) -> None:
@@ -126,8 +133,6 @@ def _write_extras(folder: Path, files: ModelFiles) -> None:
     if stop_ids:
         defaults["stop_ids"] = stop_ids
     write_json(folder / DEFAULTS_FILE, defaults | {"format_version": FORMAT_VERSION})
-    if files.tokenizer is not None:
-        with_template_defaults(files.tokenizer, defaults.get("template_kwargs", {})).save(folder)
     if files.model.causal and (folder / "config.json").exists():
         _write_special_ids(folder, files, stop_ids)
 

@@ -17,7 +17,15 @@ from treadle.storage.outputs import written_files
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _DESCRIPTION = ["*.json", "*.jinja", "vocab.txt", "merges.txt", "*.py"]  # code runs only with --trust-remote-code
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*", "adapter_model.safetensors"]
-_REPLACED = [*_WEIGHTS, "adapter_config.json", "adapter_base.json", "writer.json", "writer.safetensors", "config.json"]
+_REPLACED = [
+    *_WEIGHTS,
+    "model.safetensors.index.json",
+    "adapter_config.json",
+    "adapter_base.json",
+    "writer.json",
+    "writer.safetensors",
+    "config.json",
+]
 """An earlier push's files of these names go, or a loader could prefer them to the new model."""
 
 

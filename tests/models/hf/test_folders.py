@@ -193,3 +193,28 @@ def test_an_exported_template_has_its_variables_as_defaults(tmp_path):
 
     assert prompt(exported) == prompt(base_template, **variables) != prompt(base_template)
     assert prompt(exported, enable_thinking=True, shop="x") == prompt(base_template, enable_thinking=True, shop="x")
+
+
+def test_a_qwen2_with_another_tokenizer_is_exported_so_that_transformers_gives_the_same_ids(tmp_path):
+    from transformers import AutoTokenizer, Qwen2Tokenizer
+
+    base, text = write_foreign(tmp_path / "base", "qwen2", **SMALL), "Order 12. Yes, tea at 3."
+    run("export", base, "--out", tmp_path / "other")
+    ids = AutoTokenizer.from_pretrained(tmp_path / "other")(text, add_special_tokens=False)["input_ids"]
+    assert ids == tokenizer().encode(text)
+    wanted = their_logprobs(theirs(base), ids).tolist()
+    assert their_logprobs(theirs(tmp_path / "other"), ids).tolist() == pytest.approx(wanted, abs=1e-5)
+
+    Qwen2Tokenizer(vocab=tokenizer().backend.get_vocab(), merges=[], unk_token="<pad>").save_pretrained(base)
+    run("export", base, "--out", tmp_path / "own")
+    assert theirs(tmp_path / "own").config.model_type == "qwen2"
+
+
+def test_a_model_whose_vision_tower_is_left_out_says_so(tmp_path):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text = SMALL | {"vocab_size": 64, "layer_types": ["full_attention"] * 2}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 16}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "base")
+    assert "Only the text model" in run("export", tmp_path / "base", "--out", tmp_path / "export").err

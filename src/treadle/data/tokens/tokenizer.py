@@ -14,7 +14,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
-from treadle.errors import InputError, notice
+from treadle.errors import InputError
 from treadle.storage.files import read_json, read_text, write_json
 from treadle.storage.hub import locate
 
@@ -102,12 +102,15 @@ class Tokenizer:
         if isinstance(config.get("chat_template"), str):
             (folder / TEMPLATE_FILE).write_text(config.pop("chat_template"), encoding="utf-8")
         write_json(folder / "tokenizer_config.json", config)
-        model_config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-        if model_config.get("model_type") == "qwen2" and not config["tokenizer_class"].startswith("Qwen2"):
-            notice(
-                "Warning: beside a Qwen2 model, AutoTokenizer splits text by Qwen's rules, and so gives other ids than "
-                "this tokenizer. Open it with PreTrainedTokenizerFast.from_pretrained."
-            )
+
+    def splits_as_qwen2(self) -> bool:
+        """Beside a Qwen2 model, transformers' AutoTokenizer splits text by Qwen's rules, whatever the files say."""
+        normalizer = self.backend.normalizer
+        pre_tokenizer = self.backend.pre_tokenizer
+        if normalizer is None or pre_tokenizer is None or normalizer.normalize_str("E\u0301") != "É":
+            return False
+        pieces = [piece for piece, _ in pre_tokenizer.pre_tokenize_str("It'S 12!\n\n(ok")]
+        return pieces == ["It", "'S", "Ġ", "1", "2", "!ĊĊ", "(ok"]
 
     @functools.cached_property
     def size(self) -> int:

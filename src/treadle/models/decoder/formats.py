@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, SettingsError, notice
 from treadle.models.decoder.config import DecoderSettings
 from treadle.models.weights import LazyStateDict, lazy_apply, lazy_cat, lazy_chunks
@@ -210,7 +211,9 @@ def _from_gpt2(hf_weights: LazyStateDict) -> LazyStateDict:
     return weights
 
 
-def to_transformers(config: DecoderSettings, weights: LazyStateDict) -> tuple[dict[str, Any], LazyStateDict]:
+def to_transformers(
+    config: DecoderSettings, weights: LazyStateDict, tokenizer: Tokenizer | None = None
+) -> tuple[dict[str, Any], LazyStateDict]:
     """In the first family whose configuration reads back as this model; else in treadle's own form."""
     for family, architecture in ARCHITECTURES.items():
         hf_config = {"model_type": family, "architectures": [architecture], **_write_config(family, config)}
@@ -220,9 +223,18 @@ def to_transformers(config: DecoderSettings, weights: LazyStateDict) -> tuple[di
             if read_back == _canonical(replace(config, qkv_bias=True, head_bias=False)):
                 return hf_config, _to_gpt2(config, weights)
         elif read_back == _canonical(config):
+            if family == "qwen2" and tokenizer is not None and not tokenizer.splits_as_qwen2():
+                # transformers would tokenize by Qwen's rules. A Llama with these biases is the same model.
+                return to_transformers(replace(config, out_bias=True), _with_zero_out_bias(config, weights))
             return hf_config, weights
     notice("transformers has no architecture with these model settings, so only treadle can load this model folder.")
     return {"model_type": OWN_TYPE, **asdict(config)}, weights
+
+
+def _with_zero_out_bias(config: DecoderSettings, weights: LazyStateDict) -> LazyStateDict:
+    zeros = lazy_apply(torch.zeros_like, weights["model.norm.weight"])
+    names = [f"model.layers.{layer}.self_attn.o_proj.bias" for layer in range(config.num_hidden_layers)]
+    return weights | dict.fromkeys(names, zeros)
 
 
 def _canonical(config: DecoderSettings) -> tuple[DecoderSettings, list[int | None]]:

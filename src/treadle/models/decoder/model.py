@@ -18,7 +18,7 @@ from treadle.models.cache import Cache
 from treadle.models.changed import Changed
 from treadle.models.decoder.config import DecoderSettings
 from treadle.models.decoder.formats import OWN_TYPE, from_transformers, read_config, to_transformers
-from treadle.models.folder import LoadOptions
+from treadle.models.folder import LoadOptions, read_tokenizer
 from treadle.models.parameters import Embedding, LayerNorm, Linear, RMSNorm, Role, constant, normal, project, uniform
 from treadle.models.weights import LazyStateDict, read_weights, write_weights
 from treadle.ops.attention import Mask, attend
@@ -240,7 +240,7 @@ class Decoder(PipelineModel):
         write_json(folder / "config.json", {"model_type": OWN_TYPE, **asdict(self.config)})
 
     def write(self, folder: Path, weights: LazyStateDict) -> None:
-        config, weights = to_transformers(self.config, weights)
+        config, weights = to_transformers(self.config, weights, read_tokenizer(folder))
         write_json(folder / "config.json", config)
         write_weights(folder, weights)
 

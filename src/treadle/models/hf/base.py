@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from treadle.data.read.sources import fingerprint
-from treadle.errors import InputError, SettingsError, import_extra
+from treadle.errors import InputError, SettingsError, import_extra, notice
 from treadle.models.base import Model
-from treadle.models.folder import LoadOptions
+from treadle.models.folder import LoadOptions, read_tokenizer
 from treadle.models.parameters import Role, Spec, set_spec, specs
 from treadle.models.placing import swap_values
 from treadle.models.weights import LazyStateDict, lazy_state_dict, model_tensors, read_weights, write_weights
@@ -86,6 +86,8 @@ class HFModel(Model):
             swap_values(tensor, weights[name]().contiguous())
         with _quiet():
             model.save_pretrained(folder)
+        if self.inner.config.model_type == "qwen2":
+            _check_qwen2_tokenizer(folder)
         (folder / "generation_config.json").unlink(missing_ok=True)  # it would not know how replies end now
         self._copy_companions(folder)
 
@@ -152,6 +154,16 @@ def read_hf_weights(inner: Any, folder: Path, others_allowed: bool = False) -> L
     files = [str(file) for file in sorted(folder.glob("*.safetensors"))]
     key = digest(2, fingerprint(files), sorted(names), transformers.__version__, others_allowed)
     return read_weights(cached("weights", key, convert))
+
+
+def _check_qwen2_tokenizer(folder: Path) -> None:
+    """The native decoder writes such a model as a Llama. With settings that it lacks, there is no other form."""
+    tokenizer = read_tokenizer(folder)
+    if tokenizer is not None and not tokenizer.splits_as_qwen2():
+        notice(
+            "Warning: beside a Qwen2 model, AutoTokenizer splits text by Qwen's rules, and so gives other ids than "
+            "this tokenizer. Open it with PreTrainedTokenizerFast.from_pretrained."
+        )
 
 
 def _check_ties(inner: Any, stored: dict[str, Tensor], folder: Path) -> None:

@@ -14,7 +14,7 @@ from treadle.data.tokens.store import cached_store, writing_store
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, notice, suggestion
 from treadle.recipes.encoder.bin_files import bin_files_of, check_tokenizer, label_names, read_bin
-from treadle.recipes.encoder.special_tokens import TruncatingTokenizer
+from treadle.recipes.encoder.special_tokens import TruncatingTokenizer, truncation_side
 from treadle.seeds import numpy_generator
 from treadle.storage.fingerprints import as_number
 
@@ -30,6 +30,8 @@ class LabelledExamples:
     """What the documents' label numbers stand for here."""
     place: Callable[[int], str]
     """Of a document."""
+    was_cut: np.ndarray
+    """For each document, whether it lost a part to the limit."""
 
     def numbered(self, labels: Sequence[str]) -> Extents:
         """With each label's number among a model's. Every document must have one of them."""
@@ -106,7 +108,8 @@ def _of_records(files: Sequence[str], tokenizer: Tokenizer, options: ReadOptions
                 writer.end_document(label=label, cut=was_cut, text=_text_hash(record), file=file, line=record.line)
             writer.notes.update(labels=list(numbers))
 
-    store = cached_store(files, tokenizer, options, write, depends_on=(limit, "text"))
+    depends_on = (limit, truncation_side(tokenizer), "text")
+    store = cached_store(files, tokenizer, options, write, depends_on=depends_on)
 
     def place(index: int) -> str:
         return f"{files[store.columns['file'][index]]}, line {store.columns['line'][index]}"
@@ -115,7 +118,7 @@ def _of_records(files: Sequence[str], tokenizer: Tokenizer, options: ReadOptions
     if len(cut):
         report_cut(len(cut), limit, place(cut[0]))
     documents = replace(store.documents(), keys=store.columns["text"])
-    return LabelledExamples(documents, store.notes["labels"], place)
+    return LabelledExamples(documents, store.notes["labels"], place, store.columns["cut"].astype(bool))
 
 
 def _of_bin_file(path: str, cls_id: int | None, vocab_size: int, limit: int) -> LabelledExamples:
@@ -133,7 +136,7 @@ def _of_bin_file(path: str, cls_id: int | None, vocab_size: int, limit: int) -> 
         )
     names = label_names(path) or []
     unnamed = range(len(names), documents.label_numbers().max() + 1)
-    return LabelledExamples(documents, [*names, *map(str, unnamed)], place)
+    return LabelledExamples(documents, [*names, *map(str, unnamed)], place, np.zeros(len(documents), bool))
 
 
 def in_order(names: Iterable[str]) -> list[str]:
