@@ -108,7 +108,10 @@ def test_sets_of_weight_0_are_the_held_out_figure(data, tmp_path):
     weights = ("--mixture.weights", "story=1", "page-0=0", "page-1=0")
     told = run("train", "dense-tiny", *sources, *weights, "--steps", 1, "--eval-rows", 2, "--out", tmp_path / "run").out
     figures = summary(tmp_path / "run")["eval"]
-    assert list(figures["sources"]) == ["page-0", "page-1"]
+    by_set = figures["sources"]
+    assert list(by_set) == ["page-0", "page-1", "story"]
+    assert figures["tokens"] == by_set["page-0"]["tokens"] + by_set["page-1"]["tokens"]
+    assert figures["macro_loss"] == pytest.approx((by_set["page-0"]["loss"] + by_set["page-1"]["loss"]) / 2)
     assert f"macro loss {figures['macro_loss']:.4f}" in told
     both = json.loads(run("eval", tmp_path / "run", *sources[:3], "--json").out)
     assert both["trained_on"] == ["story"]

@@ -9,15 +9,20 @@ from torch import Tensor
 
 from treadle.objectives.base import Objective
 
+MAIN_TAG = "*"
+"""If some sets have this tag, the figures of the whole are theirs alone."""
+
 
 def summarize_sets(
     objective: Objective, sums: Mapping[str, Mapping[str, Tensor]], tags: Mapping[str, Sequence[str]] | None = None
 ) -> dict[str, Any]:
     """The figures of all sets together, with each set's under `sources` and each tag's under `tags`."""
-    result = _pooled(objective, list(sums.values()))
+    members = _sets_by_tag(list(sums), tags or {})
+    main_sets = members.pop(MAIN_TAG, list(sums))
+    result = _pooled(objective, [sums[name] for name in main_sets])
     result["sources"] = {name: objective.summarize(set_sums) for name, set_sums in sums.items()}
     by_tag = {}
-    for tag, names in _sets_by_tag(list(sums), tags or {}).items():
+    for tag, names in members.items():
         figures = _pooled(objective, [sums[name] for name in names])
         by_tag[tag] = {"micro_loss": figures["loss"], **figures}
     if by_tag:

@@ -16,8 +16,8 @@ from treadle.data.stream import Rows, SubsampledRows
 from treadle.data.tokens.store import prepared_folders
 from treadle.errors import InputError, SettingsError, notice, suggestion
 from treadle.job import Evaluation
+from treadle.objectives.tags import MAIN_TAG
 from treadle.recipes.mixing import with_sources_as_data
-from treadle.settings.override import override
 from treadle.settings.run import Settings
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ def find_data(settings: Settings) -> Split[Source]:
     for name, source in sources.items():
         if name not in train:
             held_out[name] = source
-    if getattr(settings, "holdout_by", "content") == "content" and held_out:
+    if settings.holdout_by == "content" and held_out:
         evaluated = {cache_key([file]) for source in held_out.values() for file in source.files}
         train = {name: _without_files(source, evaluated) for name, source in train.items()}
     return Split(train, held_out)
@@ -86,12 +86,6 @@ def holdout_share(settings: Settings) -> float:
 
 
 def with_default_holdout(settings: S) -> S:
-    """A mixture's sets of weight 0 are its evaluation data. Parts of its training sources would blur their figures."""
-    mixture = settings.mixture
-    if mixture.tags.keys() & set(mixture.trained):  # a tag on a training source asks for a part of it
-        return settings
-    if mixture.named != mixture.trained and "holdout" not in settings.given and not settings.eval_data:
-        return override(settings, {"holdout": 0.0})
     return settings
 
 
@@ -120,7 +114,7 @@ class HoldoutRule(Generic[T]):
 def hold_out(data: Split[T], settings: Settings, rule: HoldoutRule[T]) -> Split[T]:
     """Take a part from each training source if the settings ask for that, and train on nothing that is evaluated."""
     share = holdout_share(settings)
-    if getattr(settings, "holdout_by", "content") == "position":
+    if settings.holdout_by == "position":
         return _hold_out_by_position(data, share, rule)
 
     train = _without(data.train, data.held_out, rule)
@@ -175,7 +169,14 @@ def make_evaluations(
     if not sets:
         return []
     samples = {name: SubsampledRows(rows, settings.eval_rows) for name, rows in sets.items()}
-    return [Evaluation(samples, adjust=adjust, tags=settings.mixture.tags)]
+    mixture = settings.mixture
+    tags = dict(mixture.tags)
+    if settings.holdout_by == "content" and not settings.eval_data:
+        # Sets of weight 0 are what the run is judged on. Parts of its training sources would blur their figures.
+        for name in mixture.named:
+            if name not in mixture.trained:
+                tags[name] = (*tags.get(name, ()), MAIN_TAG)
+    return [Evaluation(samples, adjust=adjust, tags=tags)]
 
 
 def _check_tags(settings: Settings) -> None:

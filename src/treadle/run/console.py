@@ -44,7 +44,7 @@ def in_words(result: Mapping[str, Any]) -> str:
     forms |= {"macro_f1": "macro F1 {:.4f}", "exact_match": "exact match {:.1%}", "masked_loss": "loss at MASK {:.4f}"}
     figures = [form.format(result[key]) for key, form in forms.items() if result.get(key) is not None]
     if len(result.get("sources", ())) > 1 and result.get("macro_loss") is not None:
-        figures.append(f"macro loss {result['macro_loss']:.4f} over {len(result['sources'])} sets")
+        figures.append(f"macro loss {result['macro_loss']:.4f}")
     return ", ".join(figures) or "no targets"
 
 
