@@ -67,10 +67,11 @@ def read_examples(
 
 
 def encode_records(
-    records: Iterable[Record], tokenizer: Tokenizer, limit: int
+    records: Iterable[Record], tokenizer: Tokenizer, limit: int, special_ids: bool = False
 ) -> Iterator[tuple[Record, list[int], bool]]:
     """Each record with its ids between CLS and SEP, and whether they were cut to `limit`."""
     truncating = TruncatingTokenizer(tokenizer, limit)
+    truncating.backend.encode_special_tokens = not special_ids
     records = iter(records)
     while batch := list(itertools.islice(records, BATCH_RECORDS)):
         encoded = truncating.encode([_text_or_pair(record) for record in batch])
@@ -99,7 +100,7 @@ def _of_records(files: Sequence[str], tokenizer: Tokenizer, options: ReadOptions
     def write(folder: Path) -> None:
         numbers: dict[str, int] = {}
         with writing_store(folder, files, tokenizer) as writer:
-            for record, ids, was_cut in encode_records(writer.records(options), tokenizer, limit):
+            for record, ids, was_cut in encode_records(writer.records(options), tokenizer, limit, options.special_ids):
                 label = NO_LABEL
                 if "label" in record.fields:
                     label = numbers.setdefault(record.fields["label"], len(numbers))
