@@ -7,10 +7,11 @@ SETTINGS_VERSION = 2
 """Of config.toml and of the definition in record.json. Raise it in a release that adds to the table below."""
 
 _PRETRAINING = {"keep_dropout": True, "balance_weight": 0.0}
+_NO_TASKS = {"reward": [], "reward_weights": [], "max_tokens": 512, "samples": 1, "best": None}
 
 ADDED: dict[int, dict[str, dict[str, Any]]] = {
     2: {
-        "*": {"holdout_by": "position"},
+        "*": {**_NO_TASKS, "holdout_by": "position"},
         "demo": _PRETRAINING,
         "quick": _PRETRAINING,
         "dense": _PRETRAINING,

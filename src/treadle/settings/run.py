@@ -71,6 +71,16 @@ class Settings:
     """By content, no copy of a held-out record is trained on. Runs of 0.1 split by position, and keep their copies."""
     eval_rows: Size | None = None
     """Evaluate at most this many rows of each set, always the same ones."""
+    task: tuple[str, ...] = ()
+    """Files of multiple choice or problems, scored at the start and at each evaluation. NAME=PATH names one."""
+    reward: tuple[str, ...] = ()
+    """How the answers to problems are scored: exact, number, regex:PATTERN or FILE.py:FUNCTION."""
+    reward_weights: tuple[float, ...] = ()
+    """A weight for each reward. Default: 1."""
+    max_tokens: Size = 512
+    """The most tokens in the answer to a problem."""
+    samples: Size = 1
+    """Answers to each problem of a task. One is greedy, and more give pass@k."""
     mixture: MixtureSettings = field(default_factory=MixtureSettings)
 
     init: str | None = None
@@ -108,6 +118,8 @@ class Settings:
     keep_best: bool | None = None
     """Make model/ the step with the lowest held-out loss; with --no-keep-best, the last. By default, a run that repeats
     its data ships its best step if the last is more than 5% worse."""
+    best: str | None = None
+    """Judge the best step by this figure, such as accuracy, macro_f1 or task/NAME/reward. Implies --keep-best."""
     patience: Size | None = None
     """Stop after this many evaluations in a row without a new best. Implies --keep-best."""
     skip_bad_steps: Count = 0
@@ -175,6 +187,8 @@ class Settings:
     from_run: Hidden[frozenset[str]] = field(default=frozenset(), compare=False, repr=False)
     """Those of them that come from a file which treadle wrote, such as a run's config.toml."""
 
+    TRAINS_ON_REWARDS: ClassVar[bool] = False
+    """The recipe itself uses --reward and --max-tokens, so they need no --task."""
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         # Data and tokenizer are compared by content, so their paths may change.
         {"data", "eval_data", "tokenizer", "trust_remote_code", "eval_rows", "eval_weights", "skip_bad_steps"}
@@ -183,11 +197,11 @@ class Settings:
         | {"tensorboard", "wandb", "watch", "profile", "peak_flops"}
         | {"device", "precision", "ranks", "max_restarts", "layout", "micro_rows", "recompute", "compile"}
         | {"attention", "recompute_blocks", "cpu_precision"}
-        | {"optim.offload", "optim.ns_dtype", "mixture.sources", "mixture.tags"}
+        | {"task", "optim.offload", "optim.ns_dtype", "mixture.sources", "mixture.tags"}
     )
     """Keys and sections that say where and how visibly a run happens. The others define the run."""
     KEPT_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
-        {"data", "eval_data", "tokenizer", "mixture.tags", "eval_rows", "eval_weights"}
+        {"data", "eval_data", "task", "tokenizer", "mixture.tags", "eval_rows", "eval_weights"}
         | {"keep_last", "keep_every", "keep_steps", "cpu_precision"}
     )
     """Those of them that a resume takes from the run unless the command gives them."""
@@ -214,7 +228,7 @@ class Settings:
         """Whether model/ is the best step however small its lead."""
         if self.keep_best is not None:
             return self.keep_best
-        return self.patience is not None
+        return self.patience is not None or self.best is not None
 
     @classmethod
     def defines_run(cls, key: str) -> bool:
