@@ -2,6 +2,8 @@ import os
 
 # The suite runs in two workers and starts ranks of its own; more threads would only fight over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The tolerances are those of a CPU, and ranks would each need a GPU.
+os.environ["TREADLE_DEVICE"] = "cpu"
 
 import pytest
 from hypothesis import settings
@@ -43,11 +45,3 @@ def hub():
             unavailable(f"needs {name} from the Hub: {error}")
 
     return download
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")

@@ -6,6 +6,7 @@ It relies on private names of the torch and Triton versions that the Makefile pi
 import ast
 import copy
 import ctypes
+import logging
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
@@ -77,10 +78,14 @@ def pretend(card: Card) -> None:
 
     from torch._functorch import config as autograd_config
     from torch._inductor import config
+    from torch._inductor.runtime import triton_helpers
 
+    triton_helpers.set_driver_to_gpu = _always(None)
     autograd_config.force_non_lazy_backward_lowering = True  # no backward pass will run and ask for it
-    config.force_disable_caches = True
+    autograd_config.enable_autograd_cache = False
+    config.fx_graph_cache = False
     config.compile_threads = 1
+    logging.getLogger("torch._inductor.utils").setLevel(logging.ERROR)  # it remarks that a T4 is small
     # These would run something on the device.
     config.shape_padding = False
     config.joint_graph_constant_folding = False
@@ -92,8 +97,6 @@ def _always(answer: Any) -> Callable:
 
 
 def _install_idle_device() -> None:
-    if torch.backends.cuda.is_built():
-        raise SystemExit("gpu-compile needs a CPU build of torch. `make gpu-compile` installs one for itself.")
     library = Path(torch.__file__).parent
     source = Path(__file__).with_name("no_device.cpp")
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,14 +1,17 @@
 """What is compiled for each card: treadle's own code, with the kernels that a long run would choose there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 from absent_card import CUDA
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from treadle.batch import Batch
 from treadle.models.base import Model
@@ -16,6 +19,8 @@ from treadle.models.decoder.config import DecoderSettings
 from treadle.models.decoder.model import Decoder
 from treadle.models.encoder.config import EncoderModelSettings
 from treadle.models.encoder.model import Encoder
+from treadle.models.hf.base import empty_module
+from treadle.models.hf.causal import HFCausalLM, LogitTransform
 from treadle.models.looped.config import LoopedSettings
 from treadle.models.looped.model import Looped
 from treadle.models.low_rank import attach_lora
@@ -47,6 +52,17 @@ def chosen(shapes: kernels.Shapes, precision: str | None = None) -> kernels.Kern
     return kernels.choose_kernels(CUDA, dtype, shapes, flops=kernels.COMPILING_PAYS_FLOPS)
 
 
+@contextmanager
+def compiling_afresh() -> Iterator[None]:
+    """treadle compiles these once in a process, and their kernels would go to the first case alone."""
+    with (
+        mock.patch.object(attention, "_compiled", kernels.compiled),
+        mock.patch.object(loss, "_compiled_softmax_gradient", kernels.compiled(loss.softmax_gradient)),
+        mock.patch.object(loss, "_compiled_plain_loss", kernels.compiled(loss._plain_loss)),
+    ):
+        yield
+
+
 def fake(*shape: int, dtype: torch.dtype, grad: bool = False) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=CUDA, requires_grad=grad)
 
@@ -60,13 +76,14 @@ def attend(head_size: int, length: int, precision: str | None = None, forced: ke
     """Packed rows, with four query heads to a key head."""
     choice = forced or chosen(kernels.Shapes(length, 8, 2, head_size), precision)
     q, k, v = (fake(ROWS, length, heads, head_size, dtype=choice.dtype, grad=True) for heads in (8, 2, 2))
-    with choice.active(), mock.patch.object(attention, "_compiled", kernels.compiled):
+    with choice.active():
         mask = attention.Mask(fake_batch(length).documents)
         kernels.compiled(attention.attend)(q, k, v, mask)
 
 
 def blocks(make: Callable[[], Model], length: int = LENGTH, whole_rows: bool = False, recompute: str = "none") -> None:
-    model = make().train()
+    with unset_fake_temporarily():
+        model = make().train()
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             values = fake(*weight.shape, dtype=weight.dtype)
@@ -78,7 +95,6 @@ def blocks(make: Callable[[], Model], length: int = LENGTH, whole_rows: bool = F
     wrap_blocks(model.blocks(), forwards, Microbatching(ROWS, recompute=recompute), compile=True, spread=False)
     with (
         mock.patch.object(attention.Mask, "whole_rows", whole_rows),
-        mock.patch.object(attention, "_compiled", kernels.compiled),
         choice.active(),
         StepCasts(model, choice.dtype).in_place(),
         choice.autocast(CUDA),
@@ -97,7 +113,7 @@ def cross_entropy(cap: float | None = None, tokens: int = 4096, width: int = 102
 
 def llama(head_size: int) -> Model:
     heads = {"num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 8 * head_size}
-    style = {"norm": "rms", "activation": "silu", "gated_mlp": True, "qk_norm": True}
+    style = {"positions": "rotary", "norm": "rms", "activation": "silu", "gated_mlp": True, "qk_norm": True}
     return Decoder(DecoderSettings(vocab_size=VOCAB_SIZE, num_hidden_layers=1, **heads, **style))
 
 
@@ -119,11 +135,20 @@ def encoder() -> Model:
 
 
 def looped() -> Model:
-    return Looped(LoopedSettings(**LOOPED))
+    return Looped(LoopedSettings(n_input_layers=0, n_recurrent_layers=1, n_output_layers=0))
+
+
+def transformers_gemma() -> Model:
+    from transformers import Gemma3TextConfig
+
+    sizes = {"hidden_size": 640, "intermediate_size": 2048, "num_attention_heads": 4, "num_key_value_heads": 1}
+    config = Gemma3TextConfig(num_hidden_layers=1, head_dim=256, sliding_window=512, vocab_size=VOCAB_SIZE, **sizes)
+    model = HFCausalLM(empty_module("AutoModelForCausalLM", config, trusted=False), Path())
+    model.logit_transform = LogitTransform()  # measuring it takes real values
+    return model
 
 
 EVERY_CARD = ("H100", "A100", "4090", "T4")
-LOOPED: dict = {}
 
 
 def all_cases() -> list[Case]:
@@ -144,5 +169,20 @@ def all_cases() -> list[Case]:
         Case("decoder with LoRA", partial(blocks, llama_with_lora)),
         Case("mixture of experts", partial(blocks, moe), ("H100",)),
         Case("encoder", partial(blocks, encoder)),
+        Case("a decoder of transformers", partial(blocks, transformers_gemma)),
         Case("looped", partial(blocks, looped)),
+    ]
+
+
+def known_faults() -> list[Case]:
+    """Flex attention where `choose_kernels` keeps it out. A check that passed these could not be trusted."""
+
+    def flex_on_short_rows() -> None:
+        with mock.patch.object(kernels, "FLEX_MIN_LENGTH", 0):
+            attend(64, SHORT_LENGTH)
+
+    flex_in_fp32 = kernels.Kernels(torch.float32, compile=True, attention="flex")
+    return [
+        Case("flex attention on short rows", flex_on_short_rows, ("A100",)),
+        Case("flex attention in fp32", partial(attend, 128, LENGTH, forced=flex_in_fp32), ("T4",)),
     ]

@@ -1,4 +1,4 @@
-"""The accelerator path: what can be proved without one, and then its comparison with the CPU on a real GPU."""
+"""What meta tensors show of the accelerator path: no waiting for the device, and no new graphs."""
 
 import pytest
 import torch
@@ -6,14 +6,11 @@ from torch._dynamo.testing import CompileCounter
 
 from treadle.models.parameters import specs
 from treadle.objectives.model_with_loss import ModelWithLoss
-from treadle.ops import attention
 from treadle.ops.kernels import Kernels
-from treadle.ops.twins import slow_twins
 from treadle.step import Trainer
 
-from support import families, relative_error
+from support import families
 from support.accelerator import as_accelerator
-from support.ops import draw, packed
 
 META = torch.device("meta")
 
@@ -76,43 +73,3 @@ def test_flex_attention_compiles_once_as_the_window_grows(folder):
             counts.append(counter.frame_count)
     assert len({batch.window for batch in batches}) == 3
     assert counts[0] == counts[-1] > 0
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("causal", "window"), [(True, None), (True, 70), (False, 70)])
-def test_flex_attention_on_a_gpu(causal, window):
-    documents = packed([[200, 3, 181], [384]]).cuda()
-
-    def run():
-        shapes = [(2, 384, heads, 64) for heads in (4, 2, 2)]
-        inputs = [x.cuda().requires_grad_() for x in draw(*shapes, dtype=torch.float32)]
-        result = attention.attend(*inputs, attention.Mask(documents, causal=causal, window=window))
-        return result, *torch.autograd.grad(result.square().sum(), inputs)
-
-    got = run()
-    with slow_twins():
-        assert max(relative_error(a.detach(), b.detach()) for a, b in zip(got, run(), strict=True)) < 1e-4
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("precision", "limit"), [("fp32", 1e-3), ("bf16", 1e-1)])
-@pytest.mark.parametrize("family", families.NAMES)
-def test_a_gpu_step_equals_the_slow_twins_on_a_cpu(family, precision, limit, folder):
-    """bf16 is compiled, as by default. Its 8 bits can also flip an expert choice, hence the wider limit."""
-
-    def first_step(**where):
-        trainer = Trainer(families.tiny_job(family, folder, **where))
-        loss = trainer.backward(0).loss
-        gradients = {name: grad.to("cpu", copy=True) for name, grad in trainer.optimizer.gradients().items()}
-        assert trainer.step(0).finite
-        return loss, gradients
-
-    torch.compiler.reset()
-    on_gpu = {"device": "cuda", "precision": precision}
-    if precision == "fp32":
-        on_gpu["compile"] = False
-    loss, gradients = first_step(**on_gpu)
-    with slow_twins():
-        want_loss, want = first_step(device="cpu")
-    assert loss == pytest.approx(want_loss, rel=limit / 10)
-    assert relative_error(gradients, want) < limit

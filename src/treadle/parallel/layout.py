@@ -24,7 +24,6 @@ from treadle.objectives.totals import add
 from treadle.ops import device as devices
 from treadle.ops.cpu.gradients import Gradients
 from treadle.ops.cpu.workers import Forward, Workers
-from treadle.ops.kernels import Kernels
 from treadle.ops.twins import slow
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.all_reduce import GradientAllReduce
@@ -59,14 +58,6 @@ class Layout:
         self._spare_bytes = memory - state
         self.workers: Workers | None = None
         self.execution = Execution(settings, model, self.device, self.ranks, training)
-
-    @property
-    def kernels(self) -> Kernels:
-        return self.execution.kernels
-
-    @kernels.setter
-    def kernels(self, kernels: Kernels) -> None:
-        self.execution.kernels = kernels
 
     # Giving the model its memory.
 

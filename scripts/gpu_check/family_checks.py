@@ -1,0 +1,172 @@
+"""Each family's commands on the device, against the slow twins and the CPU. The models are small, with real heads."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from unittest import SkipTest
+
+import torch
+import torch._dynamo
+
+from treadle.ops import kernels
+from treadle.ops.twins import slow_twins
+from treadle.step import Trainer
+
+from support import TESTS, attempt, chat, guide_data, job, logged, relative_error, run, spawn, summary, weights
+
+LOSS_LIMIT = 1e-2
+"""Relative, between half precision and fp32."""
+GRADIENT_LIMIT = 0.1
+"""Half precision can also flip a choice of expert."""
+RESUME_LIMIT = 1e-3
+FALLBACKS = ("failed its trial", "Compiling the blocks failed", "ran out of memory")
+
+
+def skip(reason: str) -> dict:
+    raise SkipTest(reason)
+
+
+def within(limit: float, **differences: float) -> dict:
+    for name, difference in differences.items():
+        assert difference <= limit, f"{name} differs by {difference:.3g}, and the limit is {limit}"
+    return differences
+
+
+def settings_of(family: str, device: str, folder: Path) -> dict:
+    """As a settings file holds them. Between them the families have heads of 64, 96, 128 and 256, and short rows."""
+    shrink = 4 if device == "cpu" else 1
+
+    def decoder(head_size: int) -> dict:
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": head_size // shrink}
+        return heads | {"hidden_size": 128 // shrink, "num_hidden_layers": 2}
+
+    text = {"data": "docs", "tokenizer": "bytes", "isolate_documents": True}
+    chats = {"recipe": "chat", "data": "chats.jsonl", "sample_replies": 0}
+    encoder = {"hidden_size": 128 // shrink, "num_attention_heads": 2, "intermediate_size": 64, "num_hidden_layers": 4}
+    base = folder / "base"
+    if family == "dense":
+        settings = text | {"recipe": "dense", "seq_len": 100, "model": decoder(64) | {"vocab_size": 512}}
+    elif family == "moe":
+        experts = {"num_experts": 8, "moe_intermediate_size": 32, "sliding_window": 64}
+        settings = text | {"recipe": "moe-laptop", "model": decoder(128) | experts, "recompute": "all"}
+    elif family == "looped":
+        settings = chats | {"init": TESTS / "golden/looped/tiny/model", "loops": [1, 2]}
+    elif family == "lora":
+        chat.write_decoder(base, **decoder(96), max_position_embeddings=512)
+        settings = chats | {"init": base, "adapter": {"rank": 8}}
+    elif family == "transformers":
+        chat.write_foreign(base, "gemma3_text", **decoder(256), intermediate_size=128, sliding_window=64)
+        settings = chats | {"init": base}
+    elif family == "encoder":
+        settings = {"recipe": "encoder-laptop", "data": "labels.csv", "model": encoder}
+    elif family == "classifier":
+        settings = {"recipe": "classifier", "data": "labels.csv", "model": encoder}
+    else:
+        chat.write_decoder(base, **decoder(128), max_position_embeddings=512)
+        settings = {"recipe": "writer", "data": "questions.json", "init": base, "kl_base": 0.5, "seq_len": 512}
+    common = {"steps": 6, "seq_len": 256, "batch_rows": 4, "eval_every": 3, "eval_rows": 4, "log_every": 1}
+    return common | settings | {"data": folder / settings["data"]}
+
+
+class Family:
+    def __init__(self, name: str, device: str, folder: Path) -> None:
+        self.name = name
+        self.device = device
+        self.folder = guide_data.write(folder)
+        self.run_folder = folder / "run"
+        self.file = folder / "settings.json"
+        self.file.write_text(json.dumps(settings_of(name, device, folder), default=str))
+        # As a long run would be. A writer's shapes change all the time, so it never is.
+        self.compile = device == "cuda" and kernels.has_triton() and name != "writer"
+        torch._dynamo.config.fail_on_recompile_limit_hit = True
+
+    def checks(self) -> dict[str, Callable[[], dict]]:
+        checks = (self.train, self.gradients, self.evaluate, self.resume, self.sample, self.check)
+        return {check.__name__: check for check in checks}
+
+    def _train(self, out: Path, *flags: object) -> str:
+        return run("train", self.file, "--out", out, "--compile" if self.compile else "--no-compile", *flags).err
+
+    def train(self) -> dict:
+        """With evaluations, and with no fast path giving way."""
+        said = self._train(self.run_folder)
+        fallbacks = [line for line in said.splitlines() if any(words in line for words in FALLBACKS)]
+        assert not fallbacks, " ".join(fallbacks)
+        assert summary(self.run_folder)["status"] == "done"
+        execution = json.loads((self.run_folder / "record.json").read_text())["execution"]
+        return execution | {"graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"]}
+
+    def gradients(self) -> dict:
+        """Of the first step, against the slow twins in fp32 on the CPU."""
+        loss, gradients = self._first_step(compile=self.compile)
+        with slow_twins():
+            want_loss, want = self._first_step(device="cpu", precision="fp32")
+        losses = within(LOSS_LIMIT, loss=abs(loss / want_loss - 1))
+        return losses | within(GRADIENT_LIMIT, gradients=relative_error(gradients, want))
+
+    def _first_step(self, **changes: object) -> tuple[float, dict]:
+        trainer = Trainer(job(self.file, **changes))
+        result = trainer.backward(0)
+        while result.overflowed:
+            trainer.loss_scale.update(overflowed=True)
+            result = trainer.backward(0)
+        return result.loss, {name: grad.cpu() for name, grad in trainer.optimizer.gradients().items()}
+
+    def evaluate(self) -> dict:
+        """The loaded model, against the run's own figure and against the slow twins on the CPU."""
+        loss = json.loads(run("eval", self.run_folder, "--json").out)["loss"]
+        with slow_twins():
+            twin = json.loads(run("eval", self.run_folder, "--json", "--device", "cpu").out)["loss"]
+        reported = summary(self.run_folder)["eval"]["loss"]
+        return within(LOSS_LIMIT, from_the_twins=abs(loss / twin - 1), from_the_run=abs(loss / reported - 1))
+
+    def resume(self) -> dict:
+        stopped = self.folder / "stopped"
+        self._train(stopped, "--stop-after", 3)
+        self._train(stopped)
+        return within(RESUME_LIMIT, weights=relative_error(weights(stopped), weights(self.run_folder)))
+
+    def sample(self) -> dict:
+        """In fp32 the device must give the CPU's text. In its own precision a near tie may fall the other way."""
+        if self.name == "classifier":
+            return self._labels()
+        words = ["sample", self.run_folder, "--prompt", "Order 12: the [MASK] is"]
+        if self.name != "encoder":
+            words += ["--max-tokens", 8, "--temperature", 0]
+        if self.name == "writer":
+            (self.folder / "context.txt").write_text("On day 3, Ada came to the market and sold wool for 12 coins.")
+            words += ["--context", self.folder / "context.txt"]
+        text = run(*words).out
+        exact = run(*words, "--precision", "fp32").out
+        with slow_twins():
+            want = run(*words, "--device", "cpu").out
+        assert exact == want, f"{exact!r} on the device, and {want!r} on the CPU"
+        return {"text": text, "as_in_fp32": text == exact}
+
+    def _labels(self) -> dict:
+        def probabilities(*flags: str) -> torch.Tensor:
+            lines = run("score", self.run_folder, "--data", self.folder / "labels.csv", *flags).out.splitlines()
+            return torch.tensor([json.loads(line)["probability"] for line in lines])
+
+        got = probabilities()
+        with slow_twins():
+            want = probabilities("--device", "cpu")
+        return within(2 * LOSS_LIMIT, probabilities=relative_error(got, want))
+
+    def check(self) -> dict:
+        """`treadle check`, which exits 1 if any of its twins differs."""
+        result = attempt("check", self.file, "--json")
+        assert result.status == 0, result.out + result.err
+        return {twin["name"]: twin["difference"] for twin in json.loads(result.out)}
+
+
+def two_ranks(device: str, folder: Path) -> dict:
+    """FSDP and its mixed precision over NCCL, against one process."""
+    if device != "cpu" and torch.cuda.device_count() < 2:
+        raise SkipTest("it needs two GPUs")
+    words = ("train", Family("dense", device, folder).file, "--steps", 3)
+    run(*words, "--out", folder / "one")
+    result = spawn(*words, "--out", folder / "two", "--ranks", 2, "--layout.shard", 2)
+    assert result.status == 0, result.err
+    losses = [torch.tensor(list(logged(folder / name).values())) for name in ("two", "one")]
+    return within(LOSS_LIMIT, losses=relative_error(*losses))
