@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from treadle.batch import Batch
 from treadle.data.stream import Rows, Stream
@@ -29,6 +29,16 @@ class Evaluation:
     """Further tags for each set."""
 
 
+class Task(Protocol):
+    """An evaluation that runs the model as it likes, to generate or to compare choices."""
+
+    name: str
+    """Its metrics are task/NAME/FIGURE."""
+
+    def figures(self, model: Model, memory: int) -> dict[str, Any]:
+        """All ranks call this inside `Layout.inference`, and get the same result. `memory` is the spare bytes."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     settings: ResolvedSettings
@@ -39,6 +49,7 @@ class Job:
     optimizer: Optimizer
     evaluations: Sequence[Evaluation] = ()
     """The first is the run's result."""
+    tasks: Sequence[Task] = ()
     evaluate_first: bool = False
     """Also evaluate before the first step and after each epoch, as a fine-tuning run does."""
     weights: LazyStateDict = field(default_factory=dict)

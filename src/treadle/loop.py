@@ -87,7 +87,7 @@ class Run:
     def take_steps(self) -> None:
         last_step = self.settings.stop_after or self.job.steps
         with Profiler(self.settings.profile, self.out, self.job.steps) as profiler:
-            if not self.resumed and (self.job.evaluate_first or self.settings.ships_best):
+            if not self.resumed and (self.job.evaluate_first or self.job.tasks or self.settings.ships_best):
                 self.evaluate()
             while self.progress.step < last_step and not self.finished() and self.signals.stopped_by is None:
                 profiler.before(self.progress.step)
@@ -149,6 +149,8 @@ class Run:
         results = self.trainer.evaluate(self.progress.step)
         if not results:
             return
+        if self.progress.step == 0:
+            metric_of(self.settings).check(results)
         self.monitor.evaluation(results)
         self.progress.note_evaluation(results)
         if self.progress.step == 0 and not self.settings.ships_best:

@@ -48,17 +48,21 @@ class TrainingState:
         """Each evaluation's result by its name. The first is the run's."""
         results = {}
         for evaluation in self.job.evaluations:
-            for name, weights_in_place in self._weights_to_score(evaluation):
+            for name, weights_in_place in self._weights_to_score(evaluation.name):
                 with weights_in_place:
                     results[name] = self._score(evaluation, steps_done)
+        for task in self.job.tasks:
+            for name, weights_in_place in self._weights_to_score(f"task/{task.name}"):
+                with weights_in_place, self.layout.inference() as model:
+                    results[name] = task.figures(model, self.layout.inference_memory())
         return results
 
-    def _weights_to_score(self, evaluation: Evaluation) -> Iterator[tuple[str, AbstractContextManager[Any]]]:
+    def _weights_to_score(self, name: str) -> Iterator[tuple[str, AbstractContextManager[Any]]]:
         wanted = self.job.settings.eval_weights
         if self.ema is None or wanted != "ema":
-            yield evaluation.name, nullcontext()
+            yield name, nullcontext()
         if self.ema is not None and wanted != "live":
-            yield f"{evaluation.name}/ema", self.ema.applied()
+            yield f"{name}/ema", self.ema.applied()
 
     def _score(self, evaluation: Evaluation, steps_done: int) -> dict[str, Any]:
         def adjust(batch: Batch) -> Batch:

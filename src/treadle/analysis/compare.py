@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle.analysis import laws
 from treadle.analysis.baselines import Baselines, choose_baselines, fitted_laws
-from treadle.analysis.method import HIGHER_IS_BETTER, LOWER_IS_BETTER, Method, higher_is_better
+from treadle.analysis.method import LOWER_IS_BETTER, Method, higher_is_better, is_task_figure
 from treadle.analysis.run_groups import (
     RunGroup,
     by_interest,
@@ -92,7 +92,7 @@ def _metric(runs: Sequence[LoggedRun], method: Method) -> str:
     metric = method.metric.removeprefix("eval/")
     known = []
     for run in runs:
-        known += [key for key in run.scores if key.endswith(LOWER_IS_BETTER + HIGHER_IS_BETTER)]
+        known += [key for key in run.scores if key.endswith(LOWER_IS_BETTER) or higher_is_better(key)]
     if metric not in known:
         raise SettingsError(f"--metric {metric} is not a held-out figure of these runs. {suggestion(metric, known)}")
     return metric
@@ -143,6 +143,8 @@ def _why_not_ranked(runs: Sequence[LoggedRun], metric: str) -> str | None:
     for run in runs:
         if finite_score(run, metric) is None:
             return f"{run.name} has no held-out {metric}"
+    if is_task_figure(metric):
+        return _why_tasks_differ(runs, metric)
     share_tokenizer = _share_tokenizer(runs)
     is_classifier = "macro_f1" in runs[0].scores  # whose figures are per example, whatever the tokenizer
     if not share_tokenizer and not is_classifier and not metric.endswith("bpb"):
@@ -159,6 +161,20 @@ def _why_not_ranked(runs: Sequence[LoggedRun], metric: str) -> str | None:
         same_text = _scored_on(run) == _scored_on(first)
         if not same_text or not math.isclose(amount_scored(run), amount_scored(first), rel_tol=0.02):
             return f"{first.name} and {run.name} were scored on different text"
+    return None
+
+
+def _why_tasks_differ(runs: Sequence[LoggedRun], metric: str) -> str | None:
+    """A task's figures do not depend on the tokenizer or on the held-out text, only on its records and rewards."""
+
+    def scored_on(run: LoggedRun) -> list[tuple[str, Any]]:
+        names = [name for name in run.fingerprints if metric.startswith(f"{name}/")]
+        return [(run.fingerprints[name], run.scores.get(f"{name}/items")) for name in names]
+
+    first, *others = runs
+    for run in others:
+        if scored_on(run) != scored_on(first):
+            return f"{first.name} and {run.name} were scored on different records, or with different rewards"
     return None
 
 

@@ -12,7 +12,11 @@ LOWER_IS_BETTER = ("loss", "bpb", "perplexity")
 
 
 def higher_is_better(metric: str) -> bool:
-    return metric.endswith(HIGHER_IS_BETTER)
+    return is_task_figure(metric) or metric.endswith(HIGHER_IS_BETTER)
+
+
+def is_task_figure(metric: str) -> bool:
+    return metric.startswith("task/") and not metric.endswith(("_stderr", "/items", "/left_out"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,8 +24,8 @@ class Method:
     baseline: tuple[str, ...] = ()
     """The runs to judge the others against: their folders, or settings that pick them, such as optim.name=adamw."""
     metric: str | None = None
-    """The held-out figure to rank by, such as macro_f1 or SOURCE/bpb. Default: a classifier's accuracy, else the
-    loss. With --baseline it is the macro loss, and where tokenizers differ it is bits per byte."""
+    """The held-out figure to rank by, such as macro_f1, SOURCE/bpb or task/NAME/accuracy. Default: a classifier's
+    accuracy, else the loss. With --baseline it is the macro loss, and where tokenizers differ it is bits per byte."""
     scales: tuple[Amount, ...] = ()
     """Budgets in FLOPs; a run counts at the nearest. Default: runs within 25% of each other are one scale."""
     asymptote: Amount | None = None

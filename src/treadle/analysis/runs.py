@@ -62,8 +62,11 @@ class LoggedRun:
 
     @functools.cached_property
     def scores(self) -> dict[str, Any]:
-        """The final held-out figures: loss, SOURCE/loss, TAG/macro_bpb and so on."""
+        """The final held-out figures: loss, SOURCE/loss, TAG/macro_bpb, task/NAME/accuracy and so on."""
         parts = self.result.get("sources", {}) | self.result.get("tags", {})
+        for name, figures in (self.summary.get("evaluations") or {}).items():
+            if name.startswith("task/"):
+                parts[name] = figures
         return self.result | _flatten(parts, separator="/")
 
     @property

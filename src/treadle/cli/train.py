@@ -37,8 +37,10 @@ def _what_ships(summary: dict[str, Any]) -> str | None:
     if step == 0:
         return "No later step was better, so the model is step 0: the weights that the run started from."
     if step < summary["steps"]:
-        latest = in_words(summary["last_eval"])
-        return f"The model is {weights} {step:,}, the best. The latest evaluation gave {latest}."
+        sentence = f"The model is {weights} {step:,}, the best."
+        if summary["last_eval"]:
+            sentence += f" The latest evaluation gave {in_words(summary['last_eval'])}."
+        return sentence
     if model["weights"] == "ema":
         return f"The model is {weights} {step:,}."
     return None
@@ -57,6 +59,10 @@ def _print_summary(summary: dict[str, Any], settings: Settings) -> None:
         print(f"Held out: {figures}.")
         for line in confusions(summary["eval"]):
             print(line)
+    first = summary.get("first_evaluations") or {}
+    for name, result in (summary.get("evaluations") or {}).items():
+        if name.startswith("task/"):
+            print(f"{name}: {in_words(result)} (at the start: {in_words(first.get(name, {}))}).")
     epilogue = summary.get("epilogue", {})
     for line in epilogue.get("lines", ()):
         print(line)

@@ -45,4 +45,6 @@ def scored_rows(
             result = {"error": row.reason} if row.record is None else next(results)
             failures.note(row.place, result.get("error"))
             yield row.raw, dict.fromkeys(names) | result
+    if failures.count == failures.records:
+        raise InputError(f"No record could be scored. The first: {failures.first}")
     failures.report("could not be scored, and have the reason as `error`")

@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle.data.chat.templates import variables_read
 from treadle.errors import SettingsError, suggestion
+from treadle.inference.tasks import Problems
 from treadle.job import Job
 from treadle.models.parameters import Role, specs
 from treadle.optim.optimizer import HIDDEN, Optimizer
@@ -76,7 +77,15 @@ def _without_effect(job: Job, chosen: frozenset[str]) -> dict[str, str]:
     if settings.eval_data:
         note("there is --eval-data", "holdout")
     if settings.data and not job.evaluations:
-        note("nothing is held out to evaluate on", "patience", "keep_best", "eval_rows")
+        note("nothing is held out to evaluate on", "eval_rows")
+        if not (job.tasks and settings.best):
+            note("nothing is held out to evaluate on", "patience", "keep_best", "best")
+    if settings.keep_best is False and settings.patience is None:
+        note("there is --no-keep-best", "best")
+    if not any(isinstance(task, Problems) for task in job.tasks):
+        note("no --task holds problems", "samples")
+        if not settings.TRAINS_ON_REWARDS:
+            note("no --task holds problems", "reward", "reward_weights", "max_tokens")
     return reasons
 
 

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from treadle.errors import SettingsError, suggestion
 from treadle.job import Job
 from treadle.objectives.tags import as_metrics
 from treadle.settings.run import Settings
@@ -11,15 +12,16 @@ from treadle.settings.run import Settings
 Results = dict[str, Any]
 """The evaluations of one step, by name."""
 
+_LOSSES = ("loss", "bpb", "perplexity", "kl", "nll", "divergence")
+"""The endings of the figures that are better when they are lower."""
+_COUNTS = ("_stderr", "/items", "/left_out", "/tokens")
 OVERFITTED = 0.05
 """By default the best weights replace the last if these are worse by more than this share."""
 
 
 def main_result(results: Results | None) -> dict[str, Any]:
-    """That of the first evaluation, which is the run's."""
-    if not results:
-        return {}
-    return next(iter(results.values()))
+    """That of the first evaluation, which is the run's. A task never is."""
+    return next((result for name, result in (results or {}).items() if not name.startswith("task/")), {})
 
 
 def judged_ema(results: Results | None) -> bool:
@@ -30,16 +32,35 @@ def judged_ema(results: Results | None) -> bool:
 @dataclass(frozen=True)
 class Metric:
     name: str | None = None
-    """A key of metrics.jsonl. None is the loss of the first evaluation."""
+    """A key of metrics.jsonl, or a figure that only one evaluation has. None is the loss of the first evaluation."""
     higher_is_better: bool = False
 
     def value(self, results: Results | None) -> float | None:
         if self.name is None:
             return main_result(results).get("loss")
-        metrics: dict[str, Any] = {}
-        for name, result in (results or {}).items():
-            metrics |= as_metrics(name, result)
-        return metrics.get(self.name)
+        return next(iter(self._matches(results).values()), None)
+
+    def check(self, results: Results) -> None:
+        """Refuses a name that these first results lack, or have twice."""
+        if self.name is None:
+            return
+        matches = self._matches(results)
+        if len(matches) > 1:
+            raise SettingsError(f"--best {self.name} could mean {' or '.join(matches)}. Name one of them.")
+        if not matches:
+            known = list(_figures(results))
+            short = [key.rpartition("/")[2] for key in known]
+            raise SettingsError(
+                f"--best {self.name} is not a figure that this run can be judged by. "
+                f"{suggestion(self.name, [*known, *short])} Tasks come from --task."
+            )
+
+    def _matches(self, results: Results | None) -> dict[str, float]:
+        figures = _figures(results)
+        keys = [self.name, *(f"{evaluation}/{self.name}" for evaluation in results or {})]
+        if self.name == "loss":  # that of the first evaluation, as without --best
+            keys = keys[:2]
+        return {key: figures[key] for key in keys if key in figures}
 
     def cost(self, results: Results | None) -> float:
         """Lower is better. A figure that is missing or not finite is worse than any other."""
@@ -49,8 +70,20 @@ class Metric:
         return -value if self.higher_is_better else value
 
 
+def _figures(results: Results | None) -> dict[str, float]:
+    """Those of the weights that would ship, by their keys in metrics.jsonl."""
+    figures: dict[str, Any] = {}
+    for name, result in (results or {}).items():
+        if name.endswith("/ema") == judged_ema(results):
+            figures |= as_metrics(name, result)
+    return {key: value for key, value in figures.items() if value is not None and not key.endswith(_COUNTS)}
+
+
 def metric_of(settings: Settings) -> Metric:
-    return Metric()
+    if settings.best is None:
+        return Metric()
+    is_a_loss = settings.best.endswith(_LOSSES) and "reward/" not in settings.best
+    return Metric(settings.best, higher_is_better=not is_a_loss)
 
 
 def keeps_best(job: Job) -> bool:

@@ -41,6 +41,7 @@ def make_summary(
         "eval": main_result(results) or None,
         "evaluations": results,
         "first_eval": main_result(progress.first_results) or None,
+        "first_evaluations": progress.first_results,
         "last_eval": main_result(progress.results) or None,
         "best_step": progress.best_step,
         "stopped_early": status == "done" and progress.step < job.steps,
