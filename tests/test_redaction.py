@@ -84,6 +84,8 @@ def test_no_secret_reaches_a_file_or_a_message(url, host, tmp_path, monkeypatch)
     words = ["train", "dense-tiny", "--steps", "1", "--out", str(tmp_path / "run"), "--data"]
     monkeypatch.setattr("sys.argv", [*words, url])
     results = [run(*words, url), run("eval", tmp_path / "run", "--data", url, "--json")]
+    results.append(run("plan", *words[1:], url, "--json"))
+    results.append(run("sweep", "dense-tiny", "--steps", 1, "--out", tmp_path / "sweep", "--vary", f"data={url}"))
     results.append(attempt(*words, url.replace("story", "absent")))
     assert results[-1].status == 2 and "absent.txt" in results[-1].err
     assert [result for result in results if "sekret" in (result.out + result.err).lower()] == []

@@ -28,8 +28,8 @@ def values_without_secrets(value: Any) -> Any:
         return without_secrets(value)
     if isinstance(value, dict):
         return {values_without_secrets(key): values_without_secrets(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [values_without_secrets(item) for item in value]
+    if type(value) in (list, tuple):
+        return type(value)(map(values_without_secrets, value))
     return value
 
 

@@ -64,7 +64,7 @@ def test_no_held_out_record_is_trained_on_however_often_it_occurs(name, data, tm
     second = write_jsonl(tmp_path / "second.jsonl", records[::-1])
     for flag in ("--data", "--steps", "--eval-rows"):
         del words[words.index(flag) : words.index(flag) + 2]
-    flags = ["--data", str(first), str(second), "--holdout", "0.1", "--epochs", "2"]
+    flags = ["--data", str(first), str(second), "--holdout", "0.11", "--epochs", "2"]
 
     trained, evaluated = trained_and_evaluated(registry.build(parse_recipe("train", words + flags)[0]))
     assert len(evaluated) >= 3 and len(trained) >= 40

@@ -89,6 +89,16 @@ def test_the_releases_prepared_folder_is_replaced(data, tmp_path):
     assert (out / "tokens.bin").read_bytes() != before
 
 
+@pytest.mark.parametrize("content", ["", "[]", '{"files": 1}'])
+def test_a_damaged_list_of_files_does_not_stop_a_run(content, data, tmp_path):
+    words = ["train", *tiny_runs.words("dense", data, 2), "--out", tmp_path]
+    run(*words, "--stop-after", 1)
+    (tmp_path / "model" / ".treadle-files.json").write_text(content)
+    files = add_files(tmp_path / "model")
+    run(*words)
+    assert_kept(files)
+
+
 def test_a_report_replaces_only_a_report(tmp_path):
     stored = TESTS / "stored" / "0.1" / "run"
     (tmp_path / "index.html").write_text("mine")

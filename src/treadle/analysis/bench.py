@@ -12,6 +12,7 @@ from treadle.errors import RunFailed, SettingsError, notice
 from treadle.job import Job
 from treadle.models.base import Flops
 from treadle.ops import device as devices
+from treadle.redaction import values_without_secrets
 from treadle.settings.override import override
 from treadle.settings.run import Settings
 from treadle.settings.values import flatten
@@ -74,7 +75,7 @@ def bench(job: Job, steps: int, warmup: int) -> dict[str, Any]:
         "mean_tokens_per_s": statistics.fmean(token_rates),
         **_mfu(job, counted, device, layout.ranks),
         "peak_memory_mb": collectives.gather(devices.peak_memory_mb(layout.device)),
-        "settings": flatten(job.settings),
+        "settings": values_without_secrets(flatten(job.settings)),
     }
 
 

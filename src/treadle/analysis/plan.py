@@ -17,6 +17,7 @@ from treadle.job import Job
 from treadle.models.parameters import initial_values, specs
 from treadle.ops import device as devices
 from treadle.parallel.grid import AXES, expert_stacks
+from treadle.redaction import values_without_secrets
 from treadle.run.best import keeps_best
 from treadle.run.folder import RunFolder
 from treadle.run.record import definition
@@ -265,7 +266,7 @@ def _origins(job: Job, defaults: Settings) -> dict[str, dict[str, Any]]:
             origin = "default"
         else:
             origin = "derived"
-        origins[key] = {"value": value, "from": origin}
+        origins[key] = {"value": values_without_secrets(value), "from": origin}
     return origins
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from treadle.errors import SettingsError
+from treadle.redaction import without_secrets
 from treadle.settings.override import LENGTHS, override
 from treadle.settings.run import Settings
 from treadle.settings.values import Amount, checked, convert, flag, flatten
@@ -143,8 +144,9 @@ def _as_typed(value: Any) -> str:
 
 
 def _folder_name(typed: dict[str, str]) -> str:
-    name = ",".join(f"{key}={quote(word, safe='')}" for key, word in typed.items())
-    if len(name) <= LONGEST_NAME:
+    whole = ",".join(f"{key}={quote(word, safe='')}" for key, word in typed.items())
+    name = ",".join(f"{key}={quote(without_secrets(word), safe='')}" for key, word in typed.items())
+    if name == whole and len(name) <= LONGEST_NAME:
         return name
-    suffix = hashlib.sha256(name.encode()).hexdigest()[:8]
+    suffix = hashlib.sha256(whole.encode()).hexdigest()[:8]
     return f"{name[: LONGEST_NAME - 10]}-{suffix}"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from treadle.errors import RunFailed, TreadleError
+from treadle.redaction import without_secrets
 from treadle.storage.files import read_json, write_json
 
 REPORTS = "TREADLE_FAILURES"
@@ -31,6 +32,7 @@ def fail(error: Exception) -> NoReturn:
         text = str(error)
     else:
         text = f"Rank {rank} failed:\n" + "".join(traceback.format_exception(error)).rstrip()
+    text = without_secrets(text)
     if REPORTS in os.environ:
         report = {"text": text, "status": status, "lasting": isinstance(error, TreadleError)}
         write_json(Path(os.environ[REPORTS]) / f"{time.time_ns()}-{rank}.json", report)

@@ -13,6 +13,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -73,12 +74,11 @@ def writing_file(path: Path, what: str, is_own: Callable[[Path], bool]) -> Itera
 
 def written_files(folder: Path, recognise: Recognise) -> dict[str, list[str]]:
     """By name, the hashes that a file has if it is still as it was written."""
-    if (folder / WRITTEN_LIST).exists():
-        content = read_json(folder / WRITTEN_LIST)
-        check_format(content, FORMAT_VERSION, folder / WRITTEN_LIST)
-        listed = content.get("files", {})
+    content = _read_list(folder)
+    if content is not None:
+        listed = content["files"]
         # Only what lies in the folder, whatever the list says.
-        return {name: listed[name] for name in _names_below(folder) if name in listed}
+        return {name: listed[name] for name in _names_below(folder) if isinstance(listed.get(name), list)}
     return {file.relative_to(folder).as_posix(): [file_digest(file)] for file in recognise(folder) if file.is_file()}
 
 
@@ -88,7 +88,7 @@ def check_folder(folder: Path, what: str, is_own: Callable[[Path], bool]) -> Non
         return
     if folder.is_dir():
         is_empty = all(name.startswith(".") for name in os.listdir(folder))
-        was_cut_short = (folder / WRITTEN_LIST).exists() and read_json(folder / WRITTEN_LIST).get("unfinished")
+        was_cut_short = "unfinished" in (_read_list(folder) or {})
         if is_empty or was_cut_short or is_own(folder):
             return
     raise InputError(f"{folder} exists and is not {what}. Give another --out.")
@@ -180,6 +180,16 @@ def _move_in(
 
 def _is_entry_point(name: str) -> bool:
     return name in _ENTRY_POINTS
+
+
+def _read_list(folder: Path) -> dict[str, Any] | None:
+    """A damaged list counts as none, so that it cannot keep a run from writing its model."""
+    try:
+        content = read_json(folder / WRITTEN_LIST)
+    except InputError:
+        return None
+    check_format(content, FORMAT_VERSION, folder / WRITTEN_LIST)
+    return content if isinstance(content.get("files"), dict) else None
 
 
 def _write_list(folder: Path, files: dict[str, list[str]], unfinished: bool = False) -> None:
