@@ -15,8 +15,11 @@ from treadle.models.weights import LazyStateDict
 
 CHILD = "token_rows"
 """The name of a layer's `TokenRows`, and so a part of the tensors' names in checkpoints."""
-ALIKE = 0.2
-"""Two rows are alike if their distance is below this share of the median row's distance from the mean row."""
+ALIKE = 0.1
+"""Two rows are alike if their distance is below this share of the median row's distance from the mean row.
+
+The share for <|im_end|> and its nearest row is 0.02 in SmolLM2-135M, and 0.2 once that model is tuned to chat.
+"""
 
 
 class TokenRows(nn.Module):

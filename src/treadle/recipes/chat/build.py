@@ -14,7 +14,6 @@ from treadle.batch import Batch
 from treadle.data.chat.conversations import KINDS, ChatExamples, count_dropped, open_conversations
 from treadle.data.chat.targets import examples_of, tokenize
 from treadle.data.chat.templates import Template
-from treadle.data.documents import Extents
 from treadle.data.packing import Packed
 from treadle.data.read.records import ReadOptions, Record
 from treadle.data.read.sources import Source, fingerprint
@@ -28,12 +27,12 @@ from treadle.job import Job
 from treadle.models.base import Model
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.lora import Adapted
-from treadle.models.token_rows import untrained_tokens
 from treadle.objectives.tokens import TokenObjective
 from treadle.recipes.chat.holdout import ConversationHoldout
 from treadle.recipes.chat.loop_counts import LoopCounts
+from treadle.recipes.chat.markers import Markers, find_markers, markers_to_train
 from treadle.recipes.chat.settings import ChatSettings
-from treadle.recipes.common import Rates, check_ids_fit, make_fingerprints, make_job, model_tokenizer, round_up
+from treadle.recipes.common import Rates, make_fingerprints, make_job, model_tokenizer, round_up
 from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, check_few_too_long
 from treadle.recipes.mixing import make_stream
 from treadle.recipes.splitting import Split, find_data, hold_out, holdout_share, make_evaluations
@@ -52,7 +51,6 @@ ENOUGH_STEPS = 64
 ENOUGH_HELD_OUT = 20
 """On small data, the held-out share grows towards this many records."""
 LARGEST_DEFAULT_HOLDOUT = 0.1
-SCANNED_TOKENS = 2**22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,8 +65,7 @@ class _ChatData:
     longer_context: int | None = None
     """What the model's context must grow to, if it must."""
     template: Template | None = None
-    added_tokens: Sequence[int] = ()
-    """The ids of those that occur in the data, such as the template's markers."""
+    markers: Markers | None = None
     examples: Split[ChatExamples] = field(default_factory=Split)
     facts: dict[str, Any] = field(default_factory=dict)
 
@@ -147,11 +144,8 @@ def _ready_to_tune(settings: ChatSettings, opened: ModelFiles, data: _ChatData) 
     if data.longer_context is not None:
         wanted["context_length"] = data.longer_context
     tokens = settings.adapter.tokens
-    if tokens is None and settings.adapter.rank and data.template and not isinstance(opened.model, Adapted):
-        tokens = tuple(untrained_tokens(opened.model, opened.weights, data.added_tokens))
-        if tokens:
-            names = " ".join(str(data.template.tokenizer.backend.id_to_token(token)) for token in tokens)
-            notice(f"The model never learned {names}, so the adapter also trains their rows of the embedding and head.")
+    if tokens is None and settings.adapter.rank and data.markers and not isinstance(opened.model, Adapted):
+        tokens = markers_to_train(data.markers, opened)
     return ready_to_tune(
         str(settings.init),
         opened,
@@ -205,7 +199,7 @@ def _read(settings: ChatSettings, opened: ModelFiles, sources: Split[Source]) ->
     seq_len, limit = _lengths(settings, opened, lengths)
     if settings.seq_len is None and settings.max_example_len is None:
         _check_few_dropped(everything, limit, opened)
-    added_tokens = _added_tokens_in(everything.parts(), template.tokenizer, model.vocab_size)
+    markers = find_markers(everything.parts(), template.tokenizer, model.vocab_size)
     longer_context = None
     if model.context_length is not None and _longest_within(lengths, limit) > model.context_length:
         notice(f"The model's context grows from {model.context_length:,} to {limit:,} tokens, to fit the data.")
@@ -231,7 +225,7 @@ def _read(settings: ChatSettings, opened: ModelFiles, sources: Split[Source]) ->
         batch_rows=1 if model.looped else batch_rows,
         longer_context=longer_context,
         template=template,
-        added_tokens=added_tokens,
+        markers=markers,
         examples=examples,
         facts=facts,
     )
@@ -273,26 +267,6 @@ def _check_few_dropped(everything: Split[ChatExamples], limit: int, opened: Mode
         remedy += ", or a higher limit to keep them."
     for name, part in (*everything.train.items(), *everything.held_out.items()):
         check_few_too_long(name, int((part.lengths > limit).sum()), len(part), limit, remedy)
-
-
-def _added_tokens_in(parts: Sequence[ChatExamples], tokenizer: Tokenizer, vocab_size: int) -> list[int]:
-    """The ids of the added tokens that occur. One that the model has no row for is refused."""
-    used: set[int] = set()
-    for part in parts:
-        ids = _used_ids(part.documents)
-        check_ids_fit(max(ids, default=0), part.files[0], tokenizer, vocab_size)
-        used.update(ids)
-    return sorted(used & tokenizer.backend.get_added_tokens_decoder().keys())
-
-
-def _used_ids(documents: Extents) -> list[int]:
-    """The store is read in blocks, as it may be larger than memory."""
-    used: set[int] = set()
-    stop = int((documents.starts + documents.lengths).max(initial=0))
-    for start in range(0, stop, SCANNED_TOKENS):
-        block = documents.ids[start : min(start + SCANNED_TOKENS, stop)]
-        used.update(np.flatnonzero(np.bincount(block)).tolist())
-    return sorted(used)
 
 
 def _longest_within(lengths: np.ndarray, limit: int) -> int:
