@@ -1,5 +1,6 @@
 """`classifier`: an encoder, treadle's own or a Hugging Face one, fine-tuned on labelled texts or pairs."""
 
+import copy
 import math
 import sys
 from collections.abc import Sequence
@@ -14,11 +15,11 @@ from treadle.data.read.records import ReadOptions
 from treadle.data.read.sources import Source
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.data.windows import RandomRows
-from treadle.errors import InputError, SettingsError, notice, suggestion
+from treadle.errors import InputError, SettingsError, suggestion
 from treadle.job import Job
 from treadle.models.encoder.model import Encoder
 from treadle.models.folder import ModelFiles
-from treadle.recipes.common import Rates, check_fits, make_job, open_init
+from treadle.recipes.common import ENLARGE, Rates, check_fits, check_ids_fit, make_job, open_init, round_up
 from treadle.recipes.encoder.classifier.objective import ClassObjective
 from treadle.recipes.encoder.classifier.settings import ClassifierSettings
 from treadle.recipes.encoder.common import (
@@ -35,6 +36,8 @@ from treadle.recipes.encoder.common import (
 from treadle.recipes.encoder.holdout import ClassHoldout
 from treadle.recipes.encoder.labelled import LabelledExamples, in_order, read_examples
 from treadle.recipes.encoder.masking import TokenDropout
+from treadle.recipes.encoder.special_tokens import truncation_side
+from treadle.recipes.limits import check_few_too_long
 from treadle.recipes.mixing import has_length
 from treadle.recipes.splitting import Split, find_data, hold_out, make_evaluations
 from treadle.settings.run import shaped
@@ -42,8 +45,8 @@ from treadle.settings.values import Amount, changed, convert
 
 FIXED_MUON_RATES = {"lr": 3e-4, "embed_lr": 1e-4, "adam_lr": 3e-4, "head_lr": 0.02}
 USUAL_SEQ_LEN = 256
-LONGEST_DEFAULT_SEQ_LEN = 512
-"""For data with a text that does not fit the usual length."""
+LONGEST_DEFAULT_SEQ_LEN = 8192
+"""For an encoder whose context has no limit, or a higher one."""
 FEW_EXAMPLES = 2000
 """With fewer, twice as much is held out, and a step takes half as many."""
 MOST_EVALUATIONS = 10
@@ -62,8 +65,20 @@ def build(settings: ClassifierSettings) -> Job:
     if init is None:
         settings = replace(settings, model=base.config)
 
-    limit = settings.seq_len or LONGEST_DEFAULT_SEQ_LEN
+    if not native and not base.blind_to_padding and settings.layout.shard > 1:
+        raise SettingsError(
+            f"A {base.config.model_type} may read its padding, so each length of text runs apart, which "
+            "--layout.shard cannot do. Leave it out; --ranks works."
+        )
+    if tokenizer is not None:
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.config = tokenizer.config | {"truncation_side": settings.cut_side or truncation_side(tokenizer)}
+    settings = changed(settings, {"cut_side": truncation_side(tokenizer) if tokenizer else "right"})
+
+    context = min(base.context_length or sys.maxsize, LONGEST_DEFAULT_SEQ_LEN)
+    limit = settings.seq_len or context
     examples = sources.map(lambda source: read_labelled(source, base, tokenizer, options, limit))
+    cut_count = _count_cut(examples, limit, is_default=settings.seq_len is None)
     labels = _labels([part for parts in examples.train.values() for part in parts], base.labels, settings)
     data = examples.map(lambda parts: numbered(parts, labels))
     if data.train:
@@ -77,7 +92,7 @@ def build(settings: ClassifierSettings) -> Job:
     settings = _with_defaults(settings, native, pretrained, example_count)
     seq_len = shaped(settings).seq_len
     longest_text = min(seq_len, base.context_length or seq_len)
-    train = training_rows(settings, data.train, seq_len)
+    train = training_rows(settings, data.train, seq_len, settings.row_examples or 0)
     plan, row_limit = order_rows(settings, train or {"random": RandomRows(base.vocab_size, longest_text, len(labels))})
     held_out = {name: DocumentRows(documents, seq_len) for name, documents in data.held_out.items()}
     if settings.eval_every is None:
@@ -87,8 +102,12 @@ def build(settings: ClassifierSettings) -> Job:
     model, weights = base.for_labels(labels, settings.dropout, init.weights if init else {})
     masker = make_masker(model, tokenizer)
     fingerprints = encoder_fingerprints(settings, sources, tokenizer)
+    # In use, a text is cut as it was in training. If none was, only the model's context limits it.
+    limit_in_use = longest_text if cut_count else max(longest_text, context)
     if tokenizer is not None and not native:
-        tokenizer = model.described(tokenizer, longest_text)
+        if settings.token_types == "tokenizer":
+            model.use_tokenizer(tokenizer)
+        tokenizer = model.described(tokenizer, limit_in_use)
     return make_job(
         with_momentum_warmup(settings, plan.steps),
         steps=plan.steps,
@@ -100,9 +119,9 @@ def build(settings: ClassifierSettings) -> Job:
         evaluations=make_evaluations(settings, held_out),
         evaluate_first=True,
         tokenizer=tokenizer,
-        inference_defaults={"seq_len": longest_text},
+        inference_defaults={"seq_len": limit_in_use},
         fingerprints=fingerprints,
-        facts={"examples": example_count, "labels": len(labels), **plan.facts},
+        facts={"examples": example_count, "labels": len(labels), "cut": cut_count, **plan.facts},
         setup_seconds=learning_seconds,
     )
 
@@ -114,7 +133,7 @@ def _base_model(settings: ClassifierSettings, init: ModelFiles | None, tokenizer
         return Encoder(with_vocabulary(settings.model, tokenizer, ids))
     if isinstance(init.model, Encoder):
         return Encoder(with_vocabulary(init.model.config, tokenizer, ids), labels=init.model.labels)
-    check_fits(tokenizer, init.model.vocab_size)
+    check_fits(tokenizer, init.model.vocab_size, ENLARGE, spare_tokens=True)
     return init.model
 
 
@@ -127,7 +146,25 @@ def read_labelled(
     else:
         cls_id = getattr(model.config, "cls_token_id", None)
     limit = min(limit, model.context_length or sys.maxsize)
-    return read_examples(source, tokenizer, cls_id, model.vocab_size, options, limit)
+    parts = read_examples(source, tokenizer, cls_id, model.vocab_size, options, limit)
+    if tokenizer is not None and tokenizer.size > model.vocab_size:
+        for part in parts:
+            documents = part.documents
+            for index, (start, length) in enumerate(zip(documents.starts, documents.lengths, strict=True)):
+                largest_id = int(documents.ids[start : start + length].max())
+                check_ids_fit(largest_id, part.place(index), tokenizer, model.vocab_size)
+    return parts
+
+
+def _count_cut(examples: Split[list[LabelledExamples]], limit: int, is_default: bool) -> int:
+    count = 0
+    for name, parts in (*examples.train.items(), *examples.held_out.items()):
+        was_cut = np.concatenate([part.was_cut for part in parts])
+        count += int(was_cut.sum())
+        if is_default:
+            remedy = f"Give --seq-len {limit} to cut them, or start from an encoder with a longer context."
+            check_few_too_long(name, int(was_cut.sum()), len(was_cut), limit, remedy)
+    return count
 
 
 def numbered(parts: Sequence[LabelledExamples], labels: Sequence[str]) -> Extents:
@@ -143,6 +180,8 @@ def _labels(parts: Sequence[LabelledExamples], inherited: Sequence[str], setting
     if not parts:
         return names or list(inherited) or ["0", "1"]
     _check_labels(parts, names, settings.num_labels)
+    if "num_labels" not in settings.given:
+        _check_spellings(parts, names)
     return list(inherited) if set(inherited) == set(names) else names
 
 
@@ -168,12 +207,18 @@ def _check_labels(parts: Sequence[LabelledExamples], names: Sequence[str], num_l
             f"{file}: every example has the label {names[used[0]]!r}, and a classifier "
             "needs at least two classes. Add examples of another, or name the right column with --columns label=NAME."
         )
+
+
+def _check_spellings(parts: Sequence[LabelledExamples], names: Sequence[str]) -> None:
+    file = parts[0].place(0).rpartition(", ")[0]
     last_spellings = {name.casefold(): name for name in names}
     for name in names:
         other = last_spellings[name.casefold()]
         if other != name:
-            notice(f"Warning: the labels {name!r} and {other!r} are two classes. Is one misspelt?")
-            break
+            raise InputError(
+                f"{file}: the labels {name!r} and {other!r} differ only in case. Spell them alike, or if they are "
+                f"two classes, confirm it with --num-labels {len(names)}."
+            )
 
 
 def _sized(settings: ClassifierSettings, data: Split[Extents], native: bool) -> ClassifierSettings:
@@ -181,14 +226,20 @@ def _sized(settings: ClassifierSettings, data: Split[Extents], native: bool) -> 
     seq_len = settings.seq_len
     if seq_len is None:
         longest = max(int(part.lengths.max()) for part in data.parts())
-        seq_len = USUAL_SEQ_LEN if longest <= USUAL_SEQ_LEN else LONGEST_DEFAULT_SEQ_LEN
+        seq_len = round_up(longest, USUAL_SEQ_LEN)
     lengths = np.concatenate([part.lengths for part in data.train.values()])
     examples_per_step = 64 if native else 32  # a step of treadle's own encoder must repay Muon's iteration
     if len(lengths) < FEW_EXAMPLES:
         examples_per_step //= 2
         settings = unless_given(settings, {"holdout": 2 * ClassifierSettings.holdout})
-    rows = max(1, round(examples_per_step * lengths.mean() / seq_len))
-    return replace(settings, seq_len=seq_len, batch_rows=settings.batch_rows or rows)
+    rows = round(examples_per_step * lengths.mean() / seq_len)
+    row_examples = settings.row_examples
+    if row_examples is None:
+        # A few long texts make every row long. Full rows would then leave the run too few steps.
+        is_stretched = rows == 0 and settings.seq_len is None and seq_len > USUAL_SEQ_LEN
+        row_examples = examples_per_step if is_stretched else 0
+    batch_rows = settings.batch_rows or max(1, rows)
+    return replace(settings, seq_len=seq_len, batch_rows=batch_rows, row_examples=row_examples)
 
 
 def _with_defaults(settings: ClassifierSettings, native: bool, pretrained: bool, examples: int) -> ClassifierSettings:

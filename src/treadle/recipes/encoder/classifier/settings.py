@@ -17,6 +17,12 @@ class ClassifierSettings(DocumentSettings):
     model: EncoderModelSettings = LAPTOP_MODEL
     num_labels: Size | None = None
     """Default: as many as the training data has."""
+    cut_side: Literal["right", "left"] | None = None
+    """The side on which a text that is too long is cut. Default: the tokenizer's truncation_side."""
+    token_types: Literal["tokenizer", "init"] = "tokenizer"
+    """Which tokenizer says whether the texts of a pair have two token types: the run's, or the one beside --init."""
+    row_examples: Count | None = None
+    """The most examples in a row; 0 is no limit. Default: one step's, if a long text makes rows longer than that."""
     class_weights: tuple[str, ...] = ()
     """LABEL=WEIGHT for those that do not weigh 1; or `balanced`, which makes all classes count alike."""
     label_smoothing: Proportion = 0.1
