@@ -17,6 +17,7 @@ from treadle.job import Job
 from treadle.models.changed import needs_its_program
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.ops import device as devices
+from treadle.ops.cpu.allocator import tuning_allowed
 from treadle.parallel import launch
 from treadle.parallel.choose import check_job
 from treadle.recipes import own_job, registry
@@ -86,6 +87,7 @@ def _require_data(settings: Settings) -> None:
         raise SettingsError(f"{settings.recipe} needs data to train on. Give files or folders with --data.")
 
 
+@tuning_allowed()
 def _train(settings: Settings, job: Job | None) -> dict[str, Any]:
     out = settings.run_folder
     if settings.minutes is not None:

@@ -76,10 +76,10 @@ class Trainer(TrainingState):
         scales = {name: loss_scale / count if count else 0.0 for name, count in counts.items()}
 
         # Dropout is all that draws from the global generator. Seeding it here leaves no state to save.
-        devices.seed(self.layout.device, derive(self.job.settings.seed, "dropout", step, self.layout.rank))
+        seed = derive(self.job.settings.seed, "dropout", step, self.layout.rank)
         self.optimizer.clear_gradients()
         self.layout.set_training(True)
-        with self.layout.execution.passes():
+        with devices.seeded(self.layout.device, seed), self.layout.execution.passes():
             sums = accumulate_gradients(self.layout, self.optimizer, local.batches, scales)
 
         self.layout.sum_gradients(self.optimizer)

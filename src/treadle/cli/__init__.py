@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from treadle import __version__
 from treadle.errors import SIGPIPE, Interrupted, SettingsError, TreadleError, mute, notice, suggestion
+from treadle.ops.cpu.allocator import tuning_allowed
 from treadle.parallel.failure import fail
 
 
@@ -125,7 +126,8 @@ COMMANDS = {
 def main(argv: list[str] | None = None) -> None:
     words = sys.argv[1:] if argv is None else argv
     try:
-        _run(words)
+        with tuning_allowed():
+            _run(words)
         sys.stdout.flush()  # here, where a closed pipe or a full disk is still handled
     except TreadleError as error:
         notice(f"treadle: {error}")

@@ -176,7 +176,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Mask, *, scale: float | None =
         return _sdpa(q, k, v, mask.dense(k.shape[1]), scale, dropout)
     if devices.is_accelerator(q.device):
         return _attend_on_accelerator(q, k, v, mask, scale, dropout)
-    if by_kernel(q) and not dropout:
+    if by_kernel(q) and kernels.current().cpu_attention and not dropout:
         return FusedAttention.apply(q, k, v, mask.spans, mask.causal, mask.window, scale)
     if mask.whole_rows:
         return _attend_within_rows(q, k, v, mask, None, scale, dropout)

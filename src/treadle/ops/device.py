@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from treadle.errors import RunFailed, SettingsError
-from treadle.ops.cpu.heap import keep_freed_memory
+from treadle.ops.cpu.allocator import keep_freed_memory
 
 PEAK_FLOPS = {"H100 80GB HBM3": 989.5e12, "H100 SXM": 989.5e12, "H200": 989.5e12, "A100": 312e12}
 """Dense bf16 peaks by a part of the device's name. The PCIe and NVL cards are slower, so they are unknown."""
@@ -216,10 +216,13 @@ def forget_peak_memory(device: torch.device) -> None:
             Path("/proc/self/clear_refs").write_text("5")  # Linux's code for resetting the peak
 
 
-def seed(device: torch.device, value: int) -> None:
-    """Seed the global generator that dropout draws from."""
-    if is_accelerator(device):
-        torch.manual_seed(value)
-    else:
-        # torch.manual_seed also visits every other kind of device, which takes as long as a small model's layer.
+@contextmanager
+def seeded(device: torch.device, value: int) -> Iterator[None]:
+    """Seed the global generator that dropout draws from, and give it back to the caller's program as it was."""
+    others = [] if device.type == "cpu" else [device.index or 0]
+    with torch.random.fork_rng(others, device_type=device.type if others else "cpu"):
+        # torch.manual_seed would visit every device, which takes as long as a small model's layer.
         torch.default_generator.manual_seed(value)
+        if others:
+            torch.get_device_module(device).manual_seed(value)
+        yield

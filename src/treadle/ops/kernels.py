@@ -56,6 +56,8 @@ class Kernels:
     flash: bool = False
     """SDPA has its flash kernel, which is the only fused one that takes grouped heads as they are."""
     experts: Literal["grouped", "sorted"] = "grouped"
+    cpu_attention: bool = True
+    """A CPU may take its own attention kernel, where it has that."""
 
     def without_compiler(self) -> "Kernels":
         attention = "sdpa" if self.attention == "flex" else self.attention
@@ -119,7 +121,7 @@ def choose_kernels(
     card = devices.card(device)
     if card is None:
         experts: Any = "sorted" if devices.is_accelerator(device) else "grouped"
-        return Kernels(dtype, compile=bool(compile), experts=experts)
+        return Kernels(dtype, compile=bool(compile), experts=experts, cpu_attention=attention != "plain")
 
     if compile is None:
         pays = flops >= COMPILING_PAYS_FLOPS and shapes.compilable

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from treadle.batch import PADDING, Batch
+from treadle.ops.cpu.product import rounded_rows
 from treadle.ops.twins import slow
 
 LEAST_SAVING = 0.05
@@ -52,6 +53,8 @@ def find_sharing(batch: Batch) -> SharedPrefix | None:
     distinct, sources = np.unique(same_as, return_inverse=True)
     if len(distinct) > (1 - LEAST_SAVING) * len(documents):
         return None
+    if torch.is_autocast_enabled("cpu"):  # bf16 products want few row counts, and would each pad their input
+        distinct = np.pad(distinct, (0, rounded_rows(len(distinct)) - len(distinct)), mode="edge")
     return SharedPrefix(torch.from_numpy(distinct), torch.from_numpy(sources).view(batch.tokens.shape))
 
 

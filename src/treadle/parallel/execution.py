@@ -11,6 +11,7 @@ from treadle.models.base import Model
 from treadle.models.precision import StepCasts, cast_down, matrices
 from treadle.models.shapes import kernel_shapes
 from treadle.ops import device as devices
+from treadle.ops.cpu import compiled, product
 from treadle.ops.cpu.casts import casting_once
 from treadle.ops.kernels import choose_kernels
 from treadle.ops.trials import proven
@@ -107,9 +108,16 @@ class Execution:
         return devices.explaining_memory(MEMORY_ADVICE)
 
     def describe(self) -> str:
-        return self.kernels.describe(self.shapes)
+        if self.on_accelerator or self.kernels.compile:
+            return self.kernels.describe(self.shapes)
+        precision = self.kernels.record(self.shapes)["precision"]
+        operators = "treadle's CPU kernels" if compiled.available() else "PyTorch's operators"
+        return f"{precision}, {operators}, matrix products by {product.describe(self.kernels.dtype)}"
 
     def record(self, micro: Microbatching) -> dict[str, Any]:
         """For record.json."""
         recomputed = round(micro.recomputed_share * len(self.model.blocks()))
-        return self.kernels.record(self.shapes) | {"micro_rows": micro.rows, "recomputed_blocks": recomputed}
+        record = self.kernels.record(self.shapes) | {"micro_rows": micro.rows, "recomputed_blocks": recomputed}
+        if not self.on_accelerator:
+            record |= {"cpu_kernels": compiled.available(), "products": product.describe(self.kernels.dtype)}
+        return record

@@ -24,7 +24,7 @@ from treadle.models.moe.model import Experts
 from treadle.models.parameters import specs
 from treadle.models.placing import starting_values
 from treadle.models.weights import LazyStateDict, model_tensors
-from treadle.ops.cpu.heap import return_freed_memory
+from treadle.ops.cpu.allocator import return_freed_memory
 from treadle.parallel.experts import Dispatch
 from treadle.parallel.gathering import gathered, without_weights
 from treadle.parallel.grid import AXES

@@ -20,6 +20,7 @@ from torch import Tensor
 from treadle import collectives
 from treadle.errors import InputError
 from treadle.models.weights import LazyStateDict
+from treadle.ops.cpu import allocator
 from treadle.run.checkpoint_mirror import Mirror, fetch_headers
 from treadle.storage.remote import Folder
 
@@ -34,6 +35,7 @@ def write_shards(folder: Path, state: Mapping[str, Tensor], group: collectives.G
     """All ranks call it, and each gets the files that it wrote. What several hold is written once."""
     from torch.distributed import checkpoint as dcp
 
+    allocator.trim()  # or the writer's buffers would come on top of the step's peak
     # The writer takes the first rank's numbers for all, and a pipeline's stages have other tensors.
     file_numbers: dict[str, int] = {}
     for of_one_rank in collectives.gather(_file_numbers(state), group):

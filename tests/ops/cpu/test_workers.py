@@ -122,7 +122,9 @@ def test_a_workers_error_reaches_the_caller(cores, tmp_path):
         ("moe-laptop", {"batch_rows": 8, "seq_len": 512}, 1, 1),
         ("moe-laptop", {"batch_rows": 3, "seq_len": 512}, 2, 1),  # a core would idle for half of the step
         ("moe-laptop", {"batch_rows": 8, "seq_len": 512, "micro_rows": 2}, 2, 1),
-        ("quick", {}, 2, 1),  # mostly Python, which only one can run at a time
+        ("quick", {"model.depth": 8}, 2, 2),
+        ("quick", {"model.depth": 8, "model.dropout": 0.1}, 2, 1),
+        ("quick", {"model.depth": 2}, 2, 1),  # mostly Python, which only one can run at a time
         ("dense", {"batch_rows": 8}, 2, 1),  # a second copy of these gradients would be large
     ],
 )

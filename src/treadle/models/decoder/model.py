@@ -168,6 +168,8 @@ class Decoder(PipelineModel):
         self.vocab_size = config.vocab_size
         self.context_length = config.context_length
         self.model = Body(config, config.vocab_size)
+        if config.embed_dropout or config.attention_dropout or config.residual_dropout:
+            self.stateless = False  # workers would race for the random numbers
         if not config.tie_word_embeddings:
             self.lm_head = _linear(config, config.hidden_size, config.vocab_size, config.head_bias, role=Role.HEAD)
 

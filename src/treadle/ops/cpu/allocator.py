@@ -30,7 +30,7 @@ def tuning_allowed() -> Iterator[None]:
     finally:
         if _changed and not before:
             _set(_USUAL)
-            ctypes.CDLL(None).malloc_trim(0)
+            trim()
             _changed = False
         _allowed = before
 
@@ -45,6 +45,12 @@ def keep_freed_memory() -> None:
 def return_freed_memory() -> None:
     """For sharding: layers that are gathered and dropped leave holes in the heap that outweigh what it saves."""
     _set({_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**20})
+
+
+def trim() -> None:
+    """Give back what has been kept so far, before work whose blocks would not fit into its holes."""
+    if _changed:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _set(options: dict[int, int]) -> None:

@@ -1,9 +1,6 @@
 """Getting glibc's allocator to reuse the memory of tensors."""
 
-import ctypes
-import functools
 import math
-import platform
 
 import numpy as np
 import torch
@@ -11,31 +8,6 @@ from torch import Tensor
 
 ALIGNMENT = 64
 SMALL_BYTES = 2**18
-
-# glibc's numbers for the options of mallopt.
-_TRIM_THRESHOLD = -1
-_TOP_PAD = -2
-_MMAP_THRESHOLD = -3
-_MMAP_MAX = -4
-
-
-@functools.cache
-def keep_freed_memory() -> None:
-    """glibc gives each large freed tensor back to the system, and faulting it in again costs a third of a step."""
-    # A thread other than the first has heaps of 64 MB, and drops an empty one unless the pad is as large.
-    _set_allocator({_MMAP_MAX: 0, _TRIM_THRESHOLD: 2**31 - 1, _TOP_PAD: 2**26})
-
-
-def return_freed_memory() -> None:
-    """For sharding: layers that are gathered and dropped leave holes in the heap that outweigh what it saves."""
-    _set_allocator({_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**20})
-
-
-def _set_allocator(options: dict[int, int]) -> None:
-    if platform.libc_ver()[0] != "glibc":
-        return
-    for option, value in options.items():
-        ctypes.CDLL(None).mallopt(option, value)
 
 
 def is_plain(x: Tensor) -> bool:

@@ -38,6 +38,14 @@ def choose_library(dtype: torch.dtype, rows: int, matrix_values: int) -> Library
     return "torch"
 
 
+def describe(dtype: torch.dtype) -> str:
+    """What takes the large products."""
+    names = {"torch": "PyTorch", "onednn": "oneDNN", "kernel": "treadle"}
+    if dtype == torch.bfloat16 and not processor.current().bf16:
+        return f"{describe(torch.float32)} in fp32, as this processor has no bf16 instructions"
+    return names[choose_library(dtype, 1024, ONEDNN_MIN_WORK)]
+
+
 def has_onednn() -> bool:
     """PyTorch reaches oneDNN's fp32 product only through this private operator, or through a global setting."""
     return hasattr(torch.ops.mkldnn, "_linear_pointwise")
