@@ -124,6 +124,18 @@ def test_a_run_from_its_model_is_still_marked(trained, data, tmp_path):
     assert weights_of(tmp_path / "more").keys() == weights_of(trained).keys()
 
 
+def test_a_changed_encoder_is_not_fine_tuned_as_the_stock_one(idea, data, tmp_path):
+    code = "import treadle\nRECIPE = '{}'\ndef build(settings):\n    job = treadle.build(settings)\n"
+    code += "    job.model.blocks()[0].gain = 2\n    return job\n"
+    idea.write_text(code.format("encoder-laptop"))
+    run("train", idea, "--data", data, "--steps", 1, "--batch-rows", 1, "--eval-rows", 1, "--out", tmp_path / "encoder")
+    flags = ("--init", tmp_path / "encoder", "--data", TESTS / "stored/0.1/labels.csv", "--steps", 1, TRUST)
+    assert "makes the same change" in refused("train", "classifier", *flags, "--out", tmp_path / "stock")
+    idea.write_text(code.format("classifier"))
+    run("train", idea, *flags, "--out", tmp_path / "own")
+    assert treadle.load(tmp_path / "own", trust_remote_code=True).model.blocks()[0].gain == 2
+
+
 def test_a_block_that_looks_back_past_the_cache_is_sampled_without_it(idea, data, tmp_path):
     idea.write_text(IDEA.replace("self.up(x).tanh()", "self.up(x.cumsum(1)).tanh()"))
     run("train", idea, "--data", data, *TINY, "--out", tmp_path / "run")

@@ -1,6 +1,7 @@
 """A run's metrics.jsonl as one curve a figure. The file is read once, and only its numbers are kept."""
 
 import json
+import operator
 from array import array
 from collections import defaultdict
 from pathlib import Path
@@ -11,8 +12,6 @@ import numpy as np
 from treadle.errors import InputError
 from treadle.run.metrics import FILE
 
-_NUMBERS = (float, int, bool)
-
 
 class Curve(NamedTuple):
     steps: np.ndarray
@@ -21,12 +20,17 @@ class Curve(NamedTuple):
 
 class Curves:
     def __init__(self, run: Path) -> None:
-        self._steps: dict[str, array] = defaultdict(lambda: array("I"))
-        self._values: dict[str, array] = defaultdict(lambda: array("d"))
+        self._tables: dict[tuple[str, ...], array] = defaultdict(lambda: array("d"))
+        """For each set of keys that lines have, those lines' values end to end. A run has only a few such sets."""
         self.last_lists: dict[str, tuple[int, list[Any]]] = {}
         """For a figure that is a list, such as a router's counts: its last step and value."""
         if (run / FILE).exists():
             self._read(run / FILE)
+        self._tables_with: dict[str, list[tuple[str, ...]]] = {}
+        for keys in self._tables:
+            for name in keys:
+                self._tables_with.setdefault(name, []).append(keys)
+        self._tables_with.pop("step", None)
 
     def _read(self, path: Path) -> None:
         with path.open(encoding="utf-8", errors="replace") as file:
@@ -39,28 +43,37 @@ class Curves:
                     raise InputError(f"{path}, line {number}: not a line of metrics. Delete it.") from error
 
     def _add(self, line: dict[str, Any]) -> None:
-        step = line.pop("step")
-        steps, values = self._steps, self._values
-        for key, value in line.items():
-            if type(value) in _NUMBERS:
-                steps[key].append(step)
-                values[key].append(value)
-            elif type(value) is list:
-                self.last_lists[key] = (step, value)
+        step = operator.index(line["step"])
+        try:
+            values = array("d", line.values())
+        except TypeError:  # it has a null, a list or text
+            self.last_lists |= {key: (step, value) for key, value in line.items() if isinstance(value, list)}
+            line = {key: value for key, value in line.items() if isinstance(value, int | float)}
+            values = array("d", line.values())
+        self._tables[tuple(line)].extend(values)
 
     @property
     def names(self) -> list[str]:
         """In the order in which they were first logged."""
-        return list(self._values)
+        return list(self._tables_with)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._values
+        return name in self._tables_with
 
     def __getitem__(self, name: str) -> Curve:
         """A figure that was never logged has an empty curve."""
         if name not in self:
-            return Curve(np.zeros(0), np.zeros(0))
-        return Curve(np.asarray(self._steps[name]), np.asarray(self._values[name]))
+            return Curve(np.zeros(0, int), np.zeros(0))
+        steps = self._column("step", self._tables_with[name]).astype(np.int32)
+        values = self._column(name, self._tables_with[name])
+        if len(self._tables_with[name]) == 1:
+            return Curve(steps, values)
+        order = steps.argsort(kind="stable")
+        return Curve(steps[order], values[order])
+
+    def _column(self, name: str, tables: list[tuple[str, ...]]) -> np.ndarray:
+        parts = [np.asarray(self._tables[keys])[keys.index(name) :: len(keys)] for keys in tables]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def against(self, name: str, x_name: str) -> tuple[np.ndarray, np.ndarray]:
         """x and y of one figure against another, such as tokens. A step that was not logged gets an interpolated x."""

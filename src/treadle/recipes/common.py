@@ -13,6 +13,7 @@ from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, SettingsError
 from treadle.job import Evaluation, Job
 from treadle.models.base import Model
+from treadle.models.changed import Changed
 from treadle.models.decoder.model import Decoder
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.weights import LazyStateDict
@@ -20,6 +21,7 @@ from treadle.objectives.base import Objective
 from treadle.optim.optimizer import Optimizer
 from treadle.run.finding import find_model
 from treadle.settings.optim import RATES, OptimSettings
+from treadle.settings.recipe_file import recipe_file_of
 from treadle.settings.run import Settings, resolved
 from treadle.settings.values import flatten
 from treadle.storage.cache import digest
@@ -49,6 +51,12 @@ def open_init(settings: Settings, keep_dropout: bool = False) -> ModelFiles | No
     init = find_model(settings.init, LoadOptions(changes, settings.trust_remote_code))
     if init.model.task == "writer":
         raise SettingsError(f"--init {settings.init} is a writer, which only that recipe can train. Give its reader.")
+    if isinstance(init.model, Changed) and not init.model.causal and recipe_file_of(settings) is None:
+        # The encoder recipes build their model anew from its config, which would drop the change.
+        raise SettingsError(
+            f"--init {settings.init} is an encoder that a recipe file changed. Train it from a recipe file that "
+            f"makes the same change, with RECIPE = {settings.recipe!r}."
+        )
     if isinstance(init.model, Decoder) and not keep_dropout:
         inherited = [key for key in DROPOUTS if key not in changes and getattr(init.model.config, key)]
         if inherited:

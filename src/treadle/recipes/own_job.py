@@ -59,7 +59,7 @@ def build_own(settings: Settings, build_stock: Build) -> Job:
     refuse_ignored_settings(job)
     job = replace(job, fingerprints={**job.fingerprints, RECIPE_FILE: file.fingerprint})
     if changed.structure(job.model) == call.structure and not changed.has_patched_class(job.model):
-        return job  # only its training differs, so the model is saved as what it is
+        return _without_unused_weights(job)  # the model is as it was, and is saved as that
     return _with_changed_model(job, call.origin(_without_paths(job.settings)), original_model(call.description))
 
 
@@ -170,8 +170,12 @@ def original_model(description: changed.Description) -> Model | None:
 
 def _with_changed_model(job: Job, origin: changed.Origin, original: Model | None) -> Job:
     changed.mark_changed(job.model, origin, None if original is None else CountedFlops(job.model, original))
+    return _without_unused_weights(job)
+
+
+def _without_unused_weights(job: Job) -> Job:
     tensors = model_tensors(job.model)
     unused = [name for name in job.weights if name not in tensors]
     if unused:
-        notice(f"The changed model has no place for {len(unused)} of the starting weights, such as {unused[0]}.")
+        notice(f"The model has no place for {len(unused)} of the starting weights, such as {unused[0]}.")
     return replace(job, weights={name: read for name, read in job.weights.items() if name in tensors})

@@ -27,7 +27,7 @@ from treadle.settings.values import flag
 def build_again(path: Path, config: Mapping[str, Any], options: LoadOptions) -> tuple[Model, LazyStateDict]:
     """Runs a model folder's recipe file. Its `treadle.build` gives the original model, and reads no data."""
     folder = path.parent
-    if options.changes:
+    if options.changes and not config.get("original"):
         key = flag(f"model.{next(iter(options.changes))}")
         raise SettingsError(f"{key} cannot change {folder}, whose model is built by its own code. Leave it out.")
     stored = config["recipe_settings"]
