@@ -118,9 +118,10 @@ def test_fault_29_an_export_has_the_same_logits_ids_and_stop_token(name, learned
     theirs = reference(name, tmp_path / "in")
     learned.save(tmp_path / "tokenizer")
     said = run("export", tmp_path / "in", "--tokenizer", tmp_path / "tokenizer", "--out", tmp_path / "out").err
-    assert ("PreTrainedTokenizerFast" in said) == name.startswith("qwen2")
-    opener = transformers.PreTrainedTokenizerFast if name.startswith("qwen2") else transformers.AutoTokenizer
-    again, tokenizer = opened(tmp_path / "out"), opener.from_pretrained(tmp_path / "out")
+    if name == "qwen2-windows":  # as a Qwen2 it would be tokenized otherwise, and a Llama has no windows
+        assert "only treadle can load" in said
+        return
+    again, tokenizer = opened(tmp_path / "out"), transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     assert_agree(again, theirs)
     assert tokenizer(TEXT).input_ids == learned.encode(TEXT)
     assert tokenizer.decode(learned.encode(TEXT)) == TEXT

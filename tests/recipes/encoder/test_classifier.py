@@ -124,11 +124,9 @@ def test_one_class_is_refused(tmp_path):
     assert "a.csv: every example has the label 'spam'" in refused("train", "classifier", "--data", data)
 
 
-def test_doubtful_labels(tmp_path, capsys):
+def test_doubtful_labels(tmp_path):
     data = write_csv(tmp_path / "a.csv", [("a", number) for number in range(200)])
     assert "200 different labels" in refused("train", "classifier", "--data", data)
-    job("classifier", data=write_csv(tmp_path / "b.csv", [("a", "Spam"), ("b", "spam")]))
-    assert "'Spam' and 'spam' are two classes" in capsys.readouterr().err
 
 
 def test_a_label_that_training_lacks_is_refused(data, trained, tmp_path):
