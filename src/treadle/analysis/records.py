@@ -1,10 +1,17 @@
-"""A look at data: its first records as they were understood, and how many there are of each kind."""
+"""A look at one source: its records as they were understood, and what a user checks before training."""
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
+from treadle.data.read.dialogues import pair_as_messages
 from treadle.data.read.records import Kind, ReadOptions, Record, read_records
+from treadle.data.read.sources import Source
+from treadle.data.read.tally import Tally
+
+if TYPE_CHECKING:
+    from treadle.analysis.record_tokens import RecordTokenizer, Tokenized
 
 
 def kinds_to_read(kind: Kind | None) -> tuple[Kind, ...]:
@@ -16,32 +23,42 @@ def kinds_to_read(kind: Kind | None) -> tuple[Kind, ...]:
     return (kind,)
 
 
-class FirstRecords:
-    """Gives the first `limit` records, or with None all. It reads on to the end, to check and count the rest."""
+class Survey:
+    """Reads a source to its end, once, and keeps the counts."""
 
-    def __init__(self, files: Sequence[str], options: ReadOptions, limit: int | None, as_chat: bool) -> None:
-        self.files = files
-        self.options = options
-        self.limit = limit
-        self.as_chat = as_chat
-        self.counts: Counter[str] = Counter()
-        """By kind, of the records read so far."""
+    def __init__(self, source: Source, options: ReadOptions) -> None:
+        self.source = source
+        self.options = options.for_source(source)
+        self.tally = Tally()
+        self.kinds: Counter[str] = Counter()
+        self.lengths: Counter[int] = Counter()
+        """How many examples have each length in tokens."""
+        self.targets = 0
 
-    def __iter__(self) -> Iterator[Record]:
-        self.counts.clear()
-        is_first_piece = True  # a long text comes in pieces
-        for record in read_records(self.files, self.options):
+    def records(self) -> Iterator[Record]:
+        """Of a text that comes in pieces, only the first piece."""
+        is_first_piece = True
+        for record in self._counted():
             if is_first_piece:
-                self.counts[record.kind] += 1
-                if self.limit is None or self.counts.total() <= self.limit:
-                    yield self._converted(record)
+                yield record
             is_first_piece = not record.continues
 
-    def _converted(self, record: Record) -> Record:
-        if not self.as_chat or record.kind != "pairs":
-            return record
-        messages = [
-            {"role": "user", "content": record.fields["prompt"]},
-            {"role": "assistant", "content": record.fields["answer"]},
-        ]
-        return dataclasses.replace(record, kind="chat", fields={"messages": messages})
+    def tokenized(self, tokenizer: "RecordTokenizer") -> Iterator["Tokenized"]:
+        from treadle.data.tokens.special_text import counting_specials
+
+        for item in tokenizer.tokenize(counting_specials(self._counted(), tokenizer.tokenizer, self.tally)):
+            self.lengths.update(item.lengths)
+            self.targets += item.targets
+            yield item
+
+    def _counted(self) -> Iterable[Record]:
+        for record in read_records(self.source.files, self.options, self.tally):
+            if not record.continues:
+                self.kinds[record.kind] += 1
+            yield record
+
+
+def as_chat(record: Record) -> Record:
+    if record.kind != "pairs":
+        return record
+    return dataclasses.replace(record, kind="chat", fields={"messages": pair_as_messages(record.fields)})

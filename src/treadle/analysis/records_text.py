@@ -1,12 +1,21 @@
 """Records and their tokens, for the terminal."""
 
+import bisect
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from treadle.analysis.formatting import counted
+from treadle.analysis.records import Survey
 from treadle.data.read.records import Record
+from treadle.data.read.tally import SHOWN_NAMES
+from treadle.data.read.values import listed
+
+if TYPE_CHECKING:
+    from treadle.analysis.record_tokens import Tokenized
 
 SHOWN_CHARACTERS = 600
 SHOWN_TOKENS = 600
@@ -25,22 +34,54 @@ def record_text(record: Record) -> str:
     return _escaped("\n".join(lines)) + "\n"
 
 
-def tokens_text(record: Record, tokens: Sequence[tuple[str, bool]], colour: bool) -> str:
-    """`tokens` are each a text and whether it is trained. Those that are stand in green, or else in [[ ]]."""
+def tokens_text(item: "Tokenized", texts: Sequence[str], colour: bool) -> str:
+    """`texts` are those of its ids. The trained ones stand in green, or else in [[ ]]."""
     start, stop = ("\033[1;32m", "\033[0m") if colour else ("[[", "]]")
-    shown = tokens[:SHOWN_TOKENS] if record.kind in ("text", "ids") else tokens
+    shown = list(zip(texts, item.trained, strict=True))
+    if item.record.kind in ("text", "ids"):
+        shown = shown[:SHOWN_TOKENS]
     text = ""
     for trained, neighbours in itertools.groupby(shown, key=lambda token: token[1]):
         span = _escaped("".join(piece for piece, _ in neighbours))
         text += f"{start}{span}{stop}" if trained else span
-    if len(shown) < len(tokens):
+    length = sum(item.lengths)
+    if len(shown) < length:
         text += " ..."
+    return f"{_escaped(item.record.place)}: {length:,} tokens, {item.targets:,} trained\n{text}\n"
 
-    length = f"{len(tokens):,} tokens"
-    if record.continues:
-        length += " so far"
-    targets = sum(1 for _, trained in tokens if trained)
-    return f"{_escaped(record.place)}: {length}, {targets:,} trained\n{text}\n"
+
+def summary_text(survey: Survey, files_taken: str) -> str:
+    """What to check before training. `files_taken` says which files of a dataset with splits were read."""
+    tally = survey.tally
+    splits = [files_taken] if files_taken else []
+    if tally.splits_taken or tally.splits_left:
+        splits.append(tally.described_splits())
+    rows = {
+        "Kept": ", ".join(counted(count, f"{kind} record") for kind, count in survey.kinds.items()),
+        "Among them": tally.described(tally.remarks),
+        "Skipped": tally.described(tally.skipped) or "none",
+        "Passed over": tally.described_passed_over(),
+        "Unused fields": listed(tally.unused, SHOWN_NAMES) if tally.unused else "none",
+        "Split": "; ".join(splits) or "all of the data",
+    }
+    if survey.lengths:
+        rows["Lengths"] = _lengths_text(survey.lengths)
+        tokens = sum(length * count for length, count in survey.lengths.items())
+        rows["Trained"] = f"{survey.targets:,} of {tokens:,} tokens ({survey.targets / max(tokens, 1):.1%})"
+        if list(survey.kinds) == ["labelled"]:
+            rows["Trained"] = f"the labels, from {tokens:,} tokens"
+    if tally.specials:
+        rows["Special tokens"] = tally.described_specials()
+    lines = [f"  {name:<15}{text}" for name, text in rows.items() if text]
+    return _escaped("\n".join([f"{survey.source.name} ({tally.source})", *lines]))
+
+
+def _lengths_text(lengths: Counter[int]) -> str:
+    ordered = sorted(lengths)
+    so_far = list(itertools.accumulate(lengths[length] for length in ordered))
+    median, high = (ordered[bisect.bisect_left(so_far, share * so_far[-1])] for share in (0.5, 0.95))
+    figures = f"shortest {ordered[0]:,}, median {median:,}, 95th percentile {high:,}, longest {ordered[-1]:,}"
+    return f"{counted(so_far[-1], 'example')}, in tokens: {figures}"
 
 
 def _labelled_values(fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -49,6 +90,9 @@ def _labelled_values(fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if key in ("messages", "fields"):
             for inner in value:
                 yield from _labelled_values(inner)
+        elif key in ("prompt", "chosen", "rejected", "completion") and isinstance(value, list):
+            for message in value:
+                yield from ((f"{key}, {name}", text) for name, text in _labelled_values(message))
         elif key == "content":
             yield fields["role"], value
         elif key != "role":

@@ -4,29 +4,31 @@ import json
 import shlex
 import sys
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import tyro
 
-from treadle.analysis.formatting import counted
-from treadle.analysis.records import FirstRecords, kinds_to_read
-from treadle.analysis.records_text import record_text, tokens_text
-from treadle.cli.parsing import ReadArguments, parse
+from treadle.analysis.records import Survey, as_chat, kinds_to_read
+from treadle.analysis.records_text import SHOWN_TOKENS, record_text, summary_text, tokens_text
+from treadle.cli.parsing import ReadArguments, TokenizeArguments, parse
+from treadle.data.read.datasets import Dataset, check_config, find_datasets, parts_to_show, training_parts
 from treadle.data.read.records import Kind, ReadOptions, Record
-from treadle.data.read.sources import find_sources
 from treadle.errors import SettingsError, notice, suggestion
 from treadle.settings.values import Size
 from treadle.storage.outputs import local_output
+
+if TYPE_CHECKING:
+    from treadle.analysis.record_tokens import RecordTokenizer, Tokenized
 
 SHOWN_RECORDS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Show(ReadArguments):
+class Show(TokenizeArguments):
     """The records as they were understood."""
 
     data: tyro.conf.Positional[tuple[str, ...]]
-    """Files, folders, globs or URLs."""
+    """Files, folders, globs, URLs or datasets on the Hub."""
     kind: Kind | None = None
     """Default: told from the fields' names."""
     limit: Size | None = None
@@ -40,11 +42,11 @@ class Show(ReadArguments):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prepare(ReadArguments):
+class Prepare(TokenizeArguments):
     """Tokenize ahead of time. `train` does it by itself otherwise, and caches it."""
 
     data: tyro.conf.Positional[tuple[str, ...]]
-    """Files, folders, globs or URLs."""
+    """Files, folders, globs, URLs or datasets on the Hub."""
     out: str
     """A folder, or an HDF5 file if it ends in .h5."""
     tokenizer: str | None = None
@@ -74,40 +76,47 @@ def main(words: list[str]) -> None:
 def show(arguments: Show) -> None:
     if arguments.template and not arguments.init:
         raise SettingsError("--template would have no effect without a model. Give one with --init.")
-    files = _files(arguments)
+    if arguments.special_tokens and not arguments.init:
+        raise SettingsError("--special-tokens would have no effect without a model. Give one with --init.")
     options = ReadOptions.of(arguments, *kinds_to_read(arguments.kind), pieces=not arguments.json)
     limit = arguments.limit
     if limit is None and not arguments.json:
         limit = SHOWN_RECORDS
-    records = FirstRecords(files, options, limit, as_chat=arguments.kind == "chat")
+    datasets = _datasets(arguments, options)
+    tokenizer = None
     if arguments.init:
-        _print_tokens(list(records), arguments.init, arguments.template, arguments.json)
-    else:
-        for record in records:
-            print(json.dumps(record.fields, default=str) if arguments.json else record_text(record))
-    if not arguments.json:
-        counts = [counted(count, f"{kind} record") for kind, count in records.counts.items()]
-        notice(", ".join(counts) + ".")
+        from treadle.analysis.record_tokens import RecordTokenizer
+
+        kept_ids = None if arguments.json else SHOWN_TOKENS
+        tokenizer = RecordTokenizer(arguments.init, arguments.template, options.special_ids, kept_ids)
+
+    shown = 0
+    summaries = []
+    for dataset, source in zip(datasets, parts_to_show(datasets, arguments.data_split), strict=True):
+        survey = Survey(source, options)
+        for item in survey.tokenized(tokenizer) if tokenizer else survey.records():
+            if limit is None or shown < limit:
+                print(_as_text(item, tokenizer, arguments))
+                shown += 1
+        summaries.append(summary_text(survey, dataset.described(("took", source))))
+    sys.stdout.flush()  # so that the summary comes last in a pipe too
+    notice("\n".join(summaries))
 
 
-def _print_tokens(records: list[Record], model: str, template: str | None, as_json: bool) -> None:
-    if all(record.kind in ("chat", "pairs") for record in records):
-        from treadle.recipes.chat.build import marked_tokens
-    else:
-        from treadle.analysis.document_tokens import marked_tokens
-
-    for record, tokens in zip(records, marked_tokens(model, records, template), strict=True):
-        if as_json:
-            texts, trained = zip(*tokens, strict=True)
-            print(json.dumps({"tokens": texts, "trained": trained}))
-        else:
-            print(tokens_text(record, tokens, colour=sys.stdout.isatty()))
+def _as_text(item: "Record | Tokenized", tokenizer: "RecordTokenizer | None", arguments: Show) -> str:
+    if isinstance(item, Record):
+        record = as_chat(item) if arguments.kind == "chat" else item
+        return json.dumps(record.fields, default=str) if arguments.json else record_text(record)
+    assert tokenizer is not None
+    texts = tokenizer.texts(item.ids)
+    if arguments.json:
+        return json.dumps({"tokens": texts, "trained": item.trained})
+    return tokens_text(item, texts, colour=sys.stdout.isatty())
 
 
 def prepare(arguments: Prepare) -> None:
     out = local_output(arguments.out)
-    files = _files(arguments)
-    options = ReadOptions.of(arguments)
+    files, options = _to_prepare(arguments)
     naming = {}
     if arguments.name:
         naming["name"] = arguments.name
@@ -128,10 +137,20 @@ def prepare(arguments: Prepare) -> None:
     print(f"Wrote {count:,} tokens to {out}. Train on them with --data {shlex.quote(pattern)}")
 
 
-def _files(arguments: ReadArguments) -> list[str]:
+def _datasets(arguments: ReadArguments, options: ReadOptions) -> list[Dataset]:
     if not arguments.data:
         raise SettingsError("name the data: files, folders or globs.")
-    files: list[str] = []
-    for source in find_sources(arguments.data):
-        files += source.files
-    return files
+    check_config(arguments.data, arguments.data_config)
+    return find_datasets(arguments.data, options, arguments.data_config)
+
+
+def _to_prepare(arguments: Prepare) -> tuple[list[str], ReadOptions]:
+    """The files of all the sources together, and how to read them."""
+    options = ReadOptions.of(arguments)
+    datasets = _datasets(arguments, options)
+    sources = training_parts(datasets, arguments.data_split)
+    if len({source.split for source in sources}) > 1:
+        raise SettingsError(f"The sources mark the split {arguments.data_split} in different ways. Prepare each alone.")
+    for dataset, source in zip(datasets, sources, strict=True):
+        dataset.tell(("preparing", source))
+    return [file for source in sources for file in source.files], options.for_source(sources[0])

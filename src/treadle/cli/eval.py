@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.cli.parsing import LoadArguments, ReadArguments, parse, values_of
+from treadle.cli.parsing import LoadArguments, TokenizeArguments, parse, values_of
 from treadle.errors import InputError, SettingsError, notice
 from treadle.settings.compute import Compute
 from treadle.settings.tasks import ProblemSettings
@@ -12,11 +12,13 @@ from treadle.settings.values import Size, flag
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arguments(ProblemSettings, ReadArguments, LoadArguments):
+class Arguments(ProblemSettings, TokenizeArguments, LoadArguments):
     """One pass over all the data: the loss on text, the accuracy on labels or multiple choice, or a reward."""
 
     data: tuple[str, ...] = ()
     """Files, folders, globs or URLs. Default: the run's own held-out data."""
+    eval_split: str | None = None
+    """The split to evaluate, where the data has splits, or `all`. Default: validation, else test."""
     seq_len: Size | None = None
     """Default: the length that the model was trained at."""
     loops: Size | None = None
@@ -57,8 +59,9 @@ def _print_in_words(result: dict[str, Any]) -> None:
 def _on_given_data(arguments: Arguments) -> dict[str, Any]:
     from treadle.recipes.held_out import trained_on
 
-    options = values_of(arguments, ReadArguments)
+    options = values_of(arguments, TokenizeArguments)
     del options["data"]
+    options["eval_split"] = arguments.eval_split
     if arguments.seq_len:
         options["seq_len"] = arguments.seq_len
     defaults = Arguments(model=arguments.model)
@@ -71,7 +74,8 @@ def _on_given_data(arguments: Arguments) -> dict[str, Any]:
             "Leave it out. For each record's result, use `treadle score --out`."
         )
     result = loaded.evaluate(*arguments.data, loops=arguments.loops, **options, **for_tasks)
-    seen = trained_on(arguments.model, arguments.data)
+    choice = {key: options[key] for key in ("data_split", "eval_split", "data_config", "columns", "encoding")}
+    seen = trained_on(arguments.model, arguments.data, **choice)
     if seen:
         notice(f"The run was trained on {', '.join(seen)}. For its held-out figures, leave out --data.")
         result["trained_on"] = seen

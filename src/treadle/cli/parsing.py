@@ -47,13 +47,23 @@ class LoadArguments(Compute, ModelArguments):
 @dataclass(frozen=True, kw_only=True)
 class ReadArguments:
     data: tuple[str, ...]
-    """Files, folders, globs or URLs."""
+    """Files, folders, globs, URLs or datasets on the Hub."""
+    data_split: str | None = None
+    """The split to read, where the data has splits, or `all`."""
+    data_config: str | None = None
+    """The configuration of a dataset whose card has several."""
     columns: tuple[str, ...] = ()
     """Which field is which, where names do not tell: prompt=src answer=tgt."""
     encoding: str | None = None
     """Of text files that are not UTF-8 and have no byte order mark."""
     skip_bad_records: bool = False
     """Count malformed records and go on, instead of refusing the file."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizeArguments(ReadArguments):
+    special_tokens: Literal["text", "ids"] | None = None
+    """Whether text that spells a special token stays text or is that token. Default: as in training, else text."""
 
 
 def values_of(arguments: object, part: type) -> dict[str, Any]:

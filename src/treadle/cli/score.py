@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from treadle.cli.parsing import LoadArguments, ReadArguments, parse, values_of
+from treadle.cli.parsing import LoadArguments, TokenizeArguments, parse, values_of
 from treadle.errors import notice
 from treadle.settings.values import Size
 
 
 @dataclass(frozen=True, kw_only=True)
-class Arguments(ReadArguments, LoadArguments):
+class Arguments(TokenizeArguments, LoadArguments):
     """A JSON line for each record: a decoder's log-probability of each token after the first, or a label."""
 
     out: str | None = None
@@ -24,7 +24,7 @@ def main(words: list[str]) -> None:
     from treadle.inference.progress import with_progress
     from treadle.inference.result_files import json_line, write_results
 
-    options = values_of(arguments, ReadArguments)
+    options = values_of(arguments, TokenizeArguments)
     del options["data"]
     rows = with_progress(arguments.load().score_rows(*arguments.data, loops=arguments.loops, **options), "records")
     if arguments.out is None:

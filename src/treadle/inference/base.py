@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from treadle.data.read.datasets import sources_to_score
+from treadle.data.read.memory import as_patterns
 from treadle.data.read.records import ReadOptions, Row
-from treadle.data.read.sources import find_sources
 from treadle.data.stream import Rows
 from treadle.errors import InputError, SettingsError
 from treadle.inference.completing import PROMPT_KINDS, Asked, Completer
@@ -99,7 +100,7 @@ class LoadedModel:
 
     def prompt_rows(self, data: Sequence[str | Path], options: Mapping[str, Any]) -> Iterator[Row]:
         settings = self._settings(data, options, seq_len=1)  # unused: each record is read whole
-        return every_row(find_sources(settings.data), ReadOptions.of(settings, *PROMPT_KINDS))
+        return every_row(sources_to_score(settings), ReadOptions.of(settings, *PROMPT_KINDS))
 
     def _completer(self, **sampling: Any) -> Completer:
         raise InputError(f"This {self.model.task} does not complete prompts. Use `treadle score` or `treadle eval`.")
@@ -122,7 +123,10 @@ class LoadedModel:
 
     def _settings(self, data: Sequence[str | Path], options: Mapping[str, Any], seq_len: int) -> ShapedSettings:
         defaults = Settings(seq_len=seq_len, batch_rows=1)
-        return shaped(changed(defaults, {"data": data, **asdict(self.compute), **options}))
+        chosen = {"data": as_patterns(data, "data"), **asdict(self.compute), **options}
+        if chosen.get("special_tokens") is None:
+            chosen["special_tokens"] = self.inference_defaults.get("special_tokens", "text")
+        return shaped(changed(defaults, chosen))
 
     def _check_loops(self, loops: int | None) -> None:
         if loops is not None and not self.model.looped:

@@ -11,8 +11,9 @@ from typing import Any
 from treadle.data.chat import conversations
 from treadle.data.chat.targets import messages_of
 from treadle.data.packing import Packed
+from treadle.data.read.datasets import sources_to_evaluate, sources_to_score
 from treadle.data.read.records import Kind, ReadOptions, Record, read_records
-from treadle.data.read.sources import Source, find_sources
+from treadle.data.read.sources import Source
 from treadle.data.stream import Rows
 from treadle.data.tokens.store import open_source, record_files
 from treadle.data.windows import Span, check_length, eval_windows
@@ -49,6 +50,11 @@ class LoadedDecoder(LoadedModel):
     @functools.cached_property
     def prompter(self) -> Prompter:
         return Prompter(self.tokenizer, self.inference_defaults, self.model.vocab_size, self.model.context_length)
+
+    def _prompter_for(self, settings: ShapedSettings) -> Prompter:
+        return replace(
+            self.prompter, inference_defaults=self.inference_defaults | {"special_tokens": settings.special_tokens}
+        )
 
     def stream(self, prompt: str, **sampling: Any) -> Iterator[str]:
         """Without a tokenizer, the prompt and the result are ids with spaces between them."""
@@ -112,42 +118,46 @@ class LoadedDecoder(LoadedModel):
         if for_problems and not problems.reward:
             raise SettingsError(f"{flag(next(iter(for_problems)))} is for problems. Add a --reward, or leave it out.")
         settings = self._settings(data, options, seq_len=1)
-        sources = find_sources(settings.data)
+        sources = sources_to_evaluate(settings)
         read_options = ReadOptions.of(settings)
         if not problems.reward and not _all_multiple_choice(sources, read_options):
             if out is not None:
                 raise SettingsError("--out is for multiple choice and for --reward. Use `treadle score --out` here.")
-            return self._loss(data, loops, options)
+            return self._loss(sources, data, loops, options)
 
         if "seq_len" in options:
             raise SettingsError("--seq-len is for the loss on text. A task's records are read whole, so leave it out.")
-        tasks = [open_task(source, read_options, self.prompter, problems) for source in sources]
+        tasks = [open_task(source, read_options, self._prompter_for(settings), problems) for source in sources]
         if problems.reward and not any(isinstance(task, Problems) for task in tasks):
             raise SettingsError("--reward is for problems, and these records are multiple choice. Leave it out.")
         return evaluate_tasks(tasks, Runtime(self.model, loops=loops, computing=self.computing), out)
 
-    def _loss(self, data: Sequence[str | Path], loops: int | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    def _loss(
+        self, sources: Sequence[Source], data: Sequence[str | Path], loops: int | None, options: Mapping[str, Any]
+    ) -> dict[str, Any]:
         seq_len = self.inference_defaults.get("seq_len")
         if not seq_len:
             seq_len = min(self.model.context_length or sys.maxsize, LONGEST_DEFAULT_ROW)
         settings = self._settings(data, options, seq_len)
         check_length(settings.seq_len, self.model.context_length)
-        sets = {source.name: self._rows(source, settings) for source in find_sources(settings.data)}
+        sets = {source.name: self._rows(source, settings) for source in sources}
         objective = TokenObjective(self.tokenizer.byte_lengths if self.tokenizer else None)
         return self._measure(objective, sets, settings, loops)
 
     def score_rows(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[Scored]:
         self._check_loops(loops)
         settings = self._settings(data, options, seq_len=1)  # unused: each record is read whole
-        rows = every_row(find_sources(settings.data), ReadOptions.of(settings, *KINDS))
-        return scored_rows(rows, functools.partial(self._score, loops=loops), ["logprobs"])
+        rows = every_row(sources_to_score(settings), ReadOptions.of(settings, *KINDS))
+        return scored_rows(
+            rows, functools.partial(self._score, self._prompter_for(settings), loops=loops), ["logprobs"]
+        )
 
-    def _score(self, records: Sequence[Record], loops: int | None) -> Iterator[dict[str, Any]]:
+    def _score(self, prompter: Prompter, records: Sequence[Record], loops: int | None) -> Iterator[dict[str, Any]]:
         texts = {}
         errors = {}
         for number, record in enumerate(records):
             try:
-                texts[number] = self._ids(record)
+                texts[number] = _ids(record, prompter)
             except SettingsError:
                 raise
             except InputError as error:
@@ -174,7 +184,7 @@ class LoadedDecoder(LoadedModel):
         options = ReadOptions.of(settings, *KINDS)
         files = record_files(source)
         if files:
-            first_record = next(read_records(files, replace(options, pieces=True)))
+            first_record = next(read_records(files, replace(options.for_source(source), pieces=True)))
             if first_record.kind in conversations.KINDS:
                 return self._conversation_rows(source, settings)
         spans = []
@@ -187,7 +197,7 @@ class LoadedDecoder(LoadedModel):
 
     def _conversation_rows(self, source: Source, settings: ShapedSettings) -> Rows:
         options = ReadOptions.of(settings, *conversations.KINDS)
-        examples = conversations.open_conversations(source, self.prompter.template, options)
+        examples = conversations.open_conversations(source, self._prompter_for(settings).template, options)
         limit = settings.seq_len
         if settings.seq_len == self.inference_defaults.get("seq_len"):
             # No other length was asked for. Keep all that the model can take, unless its run dropped examples too.
@@ -202,13 +212,14 @@ class LoadedDecoder(LoadedModel):
             notice(f"Scoring {len(kept):,} examples of {source.name}; dropped {dropped}.{advice}")
         return Packed(kept, max(settings.seq_len, int(kept.lengths.max())))
 
-    def _ids(self, record: Record) -> list[int]:
-        if record.kind == "ids":
-            return self.prompter.in_vocabulary(record.fields["input_ids"])
-        if record.kind == "text":
-            return self.prompter.text_ids(record.fields["text"])
-        template = self.prompter.template.with_variables(record.fields.get("chat_template_kwargs"))
-        return self.prompter.in_vocabulary(template.ids(messages_of(record), record.fields.get("tools")))
+
+def _ids(record: Record, prompter: Prompter) -> list[int]:
+    if record.kind == "ids":
+        return prompter.in_vocabulary(record.fields["input_ids"])
+    if record.kind == "text":
+        return prompter.text_ids(record.fields["text"])
+    template = prompter.template.with_variables(record.fields.get("chat_template_kwargs"))
+    return prompter.in_vocabulary(template.ids(messages_of(record), record.fields.get("tools")))
 
 
 def _windows(ids: Sequence[int], window: int) -> Iterator[Continuation]:
@@ -225,7 +236,7 @@ def _all_multiple_choice(sources: Sequence[Source], options: ReadOptions) -> boo
     choices = []
     for source in sources:
         files = record_files(source)
-        if files and next(read_records(files, options)).kind == "choices":
+        if files and next(read_records(files, options.for_source(source))).kind == "choices":
             choices.append(source.name)
     if 0 < len(choices) < len(sources):
         raise InputError(f"{choices[0]} is multiple choice, and other data is not. Evaluate them one after the other.")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from treadle.data.chat.templates import Message, Template
 from treadle.data.read.records import Record
+from treadle.data.tokens.special_text import reading_specials
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, SettingsError
 from treadle.generate.generator import Request
@@ -58,7 +59,17 @@ class Prompter:
         """The chat template, with these variables beside those that the model was trained with."""
         if self.tokenizer is None:
             raise SettingsError("Conversations are text, and the model has no tokenizer. Name one with --tokenizer.")
-        return Template(self.tokenizer, {**self.inference_defaults.get("template_kwargs", {}), **variables})
+        template = Template(self.tokenizer, {**self.inference_defaults.get("template_kwargs", {}), **variables})
+        return template.reading_specials() if self._special_ids else template
+
+    @property
+    def _special_ids(self) -> bool:
+        """Text that spells a special token is that token, as with --special-tokens ids."""
+        return self.inference_defaults.get("special_tokens") == "ids"
+
+    @functools.cached_property
+    def _encoder(self) -> Tokenizer:
+        return reading_specials(self.text_tokenizer()) if self._special_ids else self.text_tokenizer()
 
     @functools.cached_property
     def template(self) -> Template:
@@ -72,7 +83,7 @@ class Prompter:
         return [self.tokenizer.eos_id]
 
     def text_ids(self, text: str) -> list[int]:
-        tokenizer = self.text_tokenizer()
+        tokenizer = self._encoder
         if text.encode(errors="ignore").decode() != text:
             raise InputError("The prompt is not valid Unicode. Give it as UTF-8.")
         return self.in_vocabulary(tokenizer.start_ids + tokenizer.encode(text))

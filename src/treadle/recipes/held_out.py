@@ -1,12 +1,16 @@
 """Evaluating a run's weights on its own held-out data: the job is built again, and its first evaluation repeated."""
 
+import io
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from treadle.batch import Batch
-from treadle.data.read.sources import cache_key, find_sources
+from treadle.data.read.datasets import sources_to_evaluate
+from treadle.data.read.sources import cache_key
+from treadle.data.read.split_names import splits_overlap
 from treadle.errors import InputError, SettingsError
 from treadle.job import Job
 from treadle.models.folder import LoadOptions, ModelFiles
@@ -14,12 +18,14 @@ from treadle.objectives.tags import summarize_sets
 from treadle.parallel.layout import Layout
 from treadle.recipes import registry
 from treadle.recipes.inputs import find_data_again
-from treadle.recipes.loading import load_settings, stock_settings
+from treadle.recipes.loading import load_settings
 from treadle.run.config_file import CONFIG
 from treadle.run.finding import Which, find_model
 from treadle.run.own_code import with_code_fingerprint
 from treadle.run.record import RECORD, definition, differences, read_record
 from treadle.settings.layout import LayoutSettings
+from treadle.settings.run import Settings
+from treadle.settings.values import changed
 
 
 def evaluate_run(
@@ -38,18 +44,24 @@ def evaluate_run(
     return _evaluate(job, files, loops)
 
 
-def trained_on(name: str | Path, patterns: Sequence[str]) -> list[str]:
-    """The names of those sources that hold one of the files that this model's run trained on."""
+def trained_on(name: str | Path, patterns: Sequence[str], **options: Any) -> list[str]:
+    """The names of those sources that hold a file that this model's run trained on. `options` choose their splits."""
     run = run_of(name)
     if run is None:
         return []
     try:
-        training_sources = find_data_again(stock_settings(run / CONFIG)).train.values()
-        trained = {cache_key([file]) for source in training_sources for file in source.files}
+        training_sources = find_data_again(load_settings(run / CONFIG)).train.values()
+        trained = {cache_key([file]): source.split for source in training_sources for file in source.files}
     except InputError:  # they are no longer there
         return []
-    sources = find_sources(patterns)
-    return [source.name for source in sources if any(cache_key([file]) in trained for file in source.files)]
+    with redirect_stderr(io.StringIO()):  # the evaluation has said which splits it took
+        sources = sources_to_evaluate(changed(Settings(), {"data": patterns, **options}))
+    names = []
+    for source in sources:
+        trained_splits = [trained[key] for file in source.files if (key := cache_key([file])) in trained]
+        if any(splits_overlap(split, source.split) for split in trained_splits):
+            names.append(source.name)
+    return names
 
 
 def run_of(name: str | Path) -> Path | None:

@@ -5,6 +5,7 @@ from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 
+from treadle.data.read.decoding import NotText
 from treadle.data.read.formats import format_of
 from treadle.data.read.sources import Source
 from treadle.data.tokens.store import record_files
@@ -49,8 +50,15 @@ def _formats(settings: Settings) -> str:
     """A file's name may decide how it is parsed, so the same bytes can be other data."""
     formats = []
     for source in find_data_again(settings).parts():
-        formats.append([format_of(file, settings.encoding) for file in record_files(source)])
+        formats.append([_format(file, settings.encoding) for file in record_files(source)])
     return digest(formats)
+
+
+def _format(file: str, encoding: str | None) -> str | None:
+    try:
+        return format_of(file, encoding)
+    except NotText:  # the reader has passed it over
+        return None
 
 
 def _model(name: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from treadle.data.read.memory import as_patterns
 from treadle.errors import SettingsError
 from treadle.recipes.own_file import defaults_of, load_recipe_file
 from treadle.recipes.registry import RECIPES, preset
@@ -16,12 +17,18 @@ from treadle.settings.recipe_file import MODEL_BUILDERS, PYTHON_JOB, RECIPE_FILE
 from treadle.settings.run import Settings
 from treadle.settings.values import flatten
 
+_DATA_KEYS = {"data", "eval_data"}
+"""From Python, these may hold records or tables."""
+
 
 def load_settings(recipe: str | Path | Settings, changes: Mapping[str, Any] | None = None) -> Settings:
     """The recipe's defaults, then the file's values, then `changes`, whose keys may be dotted or nested."""
-    changes = changes or {}
+    changes = dict(changes or {})
+    for key in _DATA_KEYS & changes.keys():
+        changes[key] = as_patterns(changes[key], key)
     if isinstance(recipe, Settings):
-        settings = _from_object(recipe)
+        paths = {key: as_patterns(getattr(recipe, key), key) for key in _DATA_KEYS}
+        settings = _from_object(replace(recipe, **paths))
     elif Path(recipe).suffix.lower() in (".toml", ".json"):
         settings = _from_file(Path(recipe), trusted=changes.get("trust_remote_code") is True)
         settings = _tied_to_its_run(settings, Path(recipe))

@@ -11,7 +11,18 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from treadle.batch import Batch
-from treadle.data.read.sources import Source, cache_key, find_sources
+from treadle.data.read.datasets import (
+    Dataset,
+    check_config,
+    evaluation_parts,
+    find_datasets,
+    training_parts,
+    validation_part,
+)
+from treadle.data.read.records import ReadOptions
+from treadle.data.read.sources import Source, cache_key
+from treadle.data.read.split_files import named_split
+from treadle.data.read.split_names import TEST, VALIDATION
 from treadle.data.stream import Rows, SubsampledRows
 from treadle.data.tokens.store import prepared_folders
 from treadle.errors import InputError, SettingsError, notice, suggestion
@@ -24,6 +35,8 @@ T = TypeVar("T")
 U = TypeVar("U")
 S = TypeVar("S", bound=Settings)
 
+LIMIT_MARGIN = 10_000
+"""Records that are read beyond --limit. A source that is no longer than this holds out the same part at any limit."""
 _COMPANIONS = ("tokenizer.json", "tokenizer_config.json", "labels.json")
 """They describe the token files beside them, and are no data themselves."""
 
@@ -45,26 +58,64 @@ class Split(Generic[T]):
 
 
 def find_data(settings: Settings) -> Split[Source]:
-    """Held out are the sources of --eval-data, and those to which a mixture never gives weight."""
+    """Held out are the sources of --eval-data, those to which a mixture never gives weight, and validation splits."""
     mixture = settings.mixture
-    sources = {source.name: source for source in find_sources(with_sources_as_data(settings).data)}
-    mixture.check(list(sources))
-    train = sources
-    if sources and mixture.trained:
+    patterns = with_sources_as_data(settings).data
+    options = ReadOptions.of(settings)
+    if patterns:
+        check_config([*patterns, *settings.eval_data], settings.data_config)
+    datasets = {dataset.name: dataset for dataset in find_datasets(patterns, options, settings.data_config)}
+    mixture.check(list(datasets))
+    trained = list(datasets.values())
+    if datasets and mixture.trained:
         # In the order of the weights, so that the data's fingerprint tells which source has which.
-        train = {name: sources[name] for name in mixture.trained}
+        trained = [datasets[name] for name in mixture.trained]
+    train, validation = _own_splits(trained, settings)
 
-    held_out = {source.name: source for source in find_sources(settings.eval_data)}
+    given = find_datasets(settings.eval_data, options, settings.data_config)
+    held_out = {source.name: source for source in evaluation_parts(given, settings.eval_split if given else None)}
     for name in mixture.named:
         if name in held_out and name not in mixture.trained:
             raise SettingsError(f"Two evaluation sets are named {name!r}. Rename one with NAME=PATH.")
-    for name, source in sources.items():
-        if name not in train:
-            held_out[name] = source
+    unweighted = [dataset for name, dataset in datasets.items() if name not in train]
+    held_out |= {source.name: source for source in evaluation_parts(unweighted, None)}
+    held_out |= validation
     if settings.holdout_by == "content" and held_out:
-        evaluated = {cache_key([file]) for source in held_out.values() for file in source.files}
+        whole_files = [file for source in held_out.values() if source.split is None for file in source.files]
+        evaluated = {cache_key([file]) for file in whole_files}
         train = {name: _without_files(source, evaluated) for name, source in train.items()}
     return Split(train, held_out)
+
+
+def _own_splits(datasets: Sequence[Dataset], settings: Settings) -> tuple[dict[str, Source], dict[str, Source]]:
+    """By name, each dataset's part for training, and its own validation split where that is used."""
+    wants_validation = not settings.eval_data and bool(settings.holdout or settings.eval_split)
+    train = {}
+    validation = {}
+    for dataset, source in zip(datasets, training_parts(datasets, settings.data_split), strict=True):
+        evaluated = validation_part(dataset, source, settings.eval_split) if wants_validation else None
+        dataset.tell(("training on", source), ("evaluating on", evaluated))
+        _warn_of_test_file(dataset, settings)
+        if evaluated is not None:
+            validation[source.name] = evaluated
+        train[source.name] = replace(source, limit=_records_to_read(settings))
+    if datasets and settings.eval_split and wants_validation and not validation:
+        raise datasets[0].lacks(f"--eval-split {settings.eval_split}: the data has no such split", "--eval-split")
+    return train, validation
+
+
+def _warn_of_test_file(dataset: Dataset, settings: Settings) -> None:
+    """A shell expands data/* into single files, and each is then a source that the user has named."""
+    if len(settings.data) > 1 and len(dataset.undivided) == 1 and not settings.data_split:
+        if named_split(dataset.undivided[0]) in (VALIDATION, TEST):
+            notice(f"Warning: training on {dataset.undivided[0]}. To have its split left out, give its folder instead.")
+
+
+def _records_to_read(settings: Settings) -> int | None:
+    """--limit counts the records that train, so enough are read to hold some out too. `hold_out` cuts the rest."""
+    if settings.limit is None:
+        return None
+    return int(settings.limit / (1 - min(settings.holdout, 0.99))) + LIMIT_MARGIN
 
 
 def _without_files(source: Source, evaluated: set[str]) -> Source:
@@ -98,6 +149,10 @@ class HoldoutRule(Generic[T]):
     def size(self, part: T) -> int:
         raise NotImplementedError
 
+    def first(self, part: T, count: int) -> T:
+        """Its first `count` records, for --limit."""
+        raise NotImplementedError
+
     def choose(self, name: str, part: T, share: float) -> T | None:
         """What to hold out of a source: a share of its distinct content. None if nothing can be."""
         raise NotImplementedError
@@ -115,12 +170,21 @@ def hold_out(data: Split[T], settings: Settings, rule: HoldoutRule[T]) -> Split[
     """Take a part from each training source if the settings ask for that, and train on nothing that is evaluated."""
     share = holdout_share(settings)
     if settings.holdout_by == "position":
-        return _hold_out_by_position(data, share, rule)
+        data = _hold_out_by_position(data, share, rule)
+    else:
+        data = _hold_out_by_content(data, share, rule)
+    if settings.limit is None:
+        return data
+    return Split({name: rule.first(part, settings.limit) for name, part in data.train.items()}, data.held_out)
 
+
+def _hold_out_by_content(data: Split[T], share: float, rule: HoldoutRule[T]) -> Split[T]:
     train = _without(data.train, data.held_out, rule)
     chosen = {}
     if share:
         for name, whole in train.items():
+            if name in data.held_out:  # it has a validation split of its own
+                continue
             part = rule.choose(name, whole, share)
             if part is not None:
                 chosen[name] = part
@@ -152,9 +216,11 @@ def _without(train: dict[str, T], evaluated: dict[str, T], rule: HoldoutRule[T])
 def _hold_out_by_position(data: Split[T], share: float, rule: HoldoutRule[T]) -> Split[T]:
     if not share:
         return data
-    train = {}
+    train = dict(data.train)
     held_out = dict(data.held_out)
     for name, whole in data.train.items():
+        if name in data.held_out:
+            continue
         train[name], part = rule.cut(name, whole, share)
         if part is not None:
             held_out[name] = part

@@ -11,7 +11,16 @@ _NO_TASKS = {"reward": [], "reward_weights": [], "max_tokens": 512, "samples": 1
 
 ADDED: dict[int, dict[str, dict[str, Any]]] = {
     2: {
-        "*": {**_NO_TASKS, "holdout_by": "position"},
+        "*": {
+            **_NO_TASKS,
+            "holdout_by": "position",
+            "data_split": None,
+            "eval_split": None,
+            "data_config": None,
+            "limit": None,
+            "special_tokens": "text",
+            "reader_version": 1,
+        },
         "demo": _PRETRAINING,
         "quick": _PRETRAINING,
         "dense": _PRETRAINING,

@@ -56,15 +56,27 @@ class Settings:
     """The recipe or preset whose defaults these settings change."""
 
     data: tuple[str, ...] = ()
-    """Files, folders, globs or URLs. NAME=PATH names a source."""
+    """Files, folders, globs, URLs or datasets on the Hub. NAME=PATH names a source."""
     eval_data: tuple[str, ...] = ()
     """Evaluation sets, likewise. Without them a part of the data is held out."""
+    data_split: str | None = None
+    """The split to train on, where the data has splits, or `all`. Default: train."""
+    eval_split: str | None = None
+    """The split to evaluate on, of --eval-data or else of --data. Default: validation."""
+    data_config: str | None = None
+    """The configuration of a dataset whose card has several."""
+    limit: Size | None = None
+    """Train on only the first this many training records of each source."""
     columns: tuple[str, ...] = ()
     """Which field is which, where names do not tell: prompt=src answer=tgt."""
     encoding: str | None = None
     """Of text files that are not UTF-8 and have no byte order mark."""
     skip_bad_records: bool = False
     """Count malformed records and go on, instead of refusing the file."""
+    special_tokens: Literal["text", "ids"] = "text"
+    """Whether text that spells a special token, such as <|endoftext|>, stays text or is that token."""
+    reader_version: Hidden[Literal[1, 2]] = 2
+    """1 in a run of treadle 0.1, which keeps all splits of its data, and stops if its records would now differ."""
     holdout: Proportion = 0.05
     """The share held out when there is no --eval-data; 0 turns evaluation off."""
     holdout_by: Literal["content", "position"] = "content"

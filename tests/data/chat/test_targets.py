@@ -185,7 +185,7 @@ def test_every_readable_input_trains_exactly_its_replies():
     template, cases = Template(tokenizer(None)), json.loads((INPUTS / "cases.json").read_text())
     for case in [case for case in cases if case["kind"] in OPTIONS.kinds and "records" in case]:
         columns = tuple(f"{field}={name}" for field, name in case.get("columns", {}).items())
-        records = read_records([INPUTS / case["file"]], ReadOptions(OPTIONS.kinds, columns))
+        records = read_records(find_sources([str(INPUTS / case["file"])])[0].files, ReadOptions(OPTIONS.kinds, columns))
         for got, wanted in zip(records, case["records"], strict=True):
             messages = wanted.get("messages") or turns(wanted["prompt"], wanted["answer"])
             replies = [m["content"] for m in messages if m["role"] == "assistant" and m.get("weight", 1)]

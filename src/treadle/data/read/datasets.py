@@ -2,32 +2,22 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Protocol
 
 from treadle.data.read.records import ReadOptions, splits_named_in
 from treadle.data.read.sources import Source, cache_key, find_listings
 from treadle.data.read.split_files import NO_SPLIT, Splits, card_configs, splits_of
-from treadle.data.read.split_names import ALL, ROLE_OF_WORD, TEST, TRAIN, VALIDATION, is_split, role_of
+from treadle.data.read.split_names import ALL, ROLE_OF_WORD, TEST, TRAIN, VALIDATION, is_split, role_of, splits_overlap
 from treadle.data.read.tally import MOST_NAMES
 from treadle.data.read.values import listed
 from treadle.errors import InputError, SettingsError, notice
+from treadle.settings.run import Settings
 from treadle.storage.cache import cached, digest
 from treadle.storage.files import read_json, write_json
 
 PEEKED_ROWS = 100
 """If none of a source's first rows names a split, it is not searched for a validation split."""
-
-
-class Choice(Protocol):
-    """The settings of a run, or the arguments of a command."""
-
-    @property
-    def data_split(self) -> str | None: ...
-
-    @property
-    def data_config(self) -> str | None: ...
 
 
 @dataclass
@@ -49,6 +39,9 @@ class Dataset:
 
     def files_of(self, splits: Sequence[str]) -> tuple[str, ...]:
         return tuple(file for split in splits for file in self.splits[split])
+
+    def has_splits(self) -> bool:
+        return bool(self.splits or _splits_in_records(self.undivided, self.options))
 
     def training_splits(self) -> list[str]:
         if len(self.splits) == 1 and role_of(next(iter(self.splits))) is None:
@@ -80,7 +73,11 @@ class Dataset:
         return SettingsError(f"{problem}. Its splits are {listed(names)}. Choose one with {flag} NAME, or {flag} all.")
 
     def tell(self, *uses: tuple[str, Source | None]) -> None:
-        """`uses` are each what is done, such as "training on", and with which part."""
+        if self.splits:
+            notice(f"Splits of {self.name}: {self.described(*uses)}.")
+
+    def described(self, *uses: tuple[str, Source | None]) -> str:
+        """`uses` are each what is done, such as "training on", and with which part. Empty without split files."""
         parts = []
         left = dict(self.splits)
         for verb, source in uses:
@@ -90,8 +87,7 @@ class Dataset:
                 parts.append(f"{verb} {', '.join(_described(split, left.pop(split)) for split in taken)}")
         if left:
             parts.append(f"leaving out {', '.join(_described(split, files) for split, files in left.items())}")
-        if parts:
-            notice(f"Splits of {self.name}: {'; '.join(parts)}.")
+        return "; ".join(parts)
 
 
 def _described(split: str, files: Sequence[str]) -> str:
@@ -104,7 +100,7 @@ def find_datasets(patterns: Sequence[str], options: ReadOptions, config: str | N
     datasets: dict[str, Dataset] = {}
     for listing in find_listings(patterns):
         dataset = datasets.setdefault(listing.name, Dataset(listing.name, options))
-        splits = splits_of(listing, config)
+        splits = splits_of(listing, config) if options.reader_version != 1 else {}  # that one knew no splits
         if not splits:
             dataset.undivided += listing.files
         for split, files in splits.items():
@@ -117,20 +113,43 @@ def check_config(patterns: Sequence[str], config: str | None) -> None:
         raise SettingsError(f"--data-config {config}: none of the data has a card with configurations. Leave it out.")
 
 
-def training_part(dataset: Dataset, wanted: str | None, flag: str = "--data-split") -> Source:
-    if wanted is not None and ROLE_OF_WORD.get(wanted.casefold()) != TRAIN:
-        return dataset.required_part(wanted, flag)
+def training_parts(datasets: Sequence[Dataset], wanted: str | None) -> list[Source]:
+    """`wanted` is --data-split. Beside a dataset that has splits, it leaves those alone that have none."""
+    if wanted is None or ROLE_OF_WORD.get(wanted.casefold()) == TRAIN:
+        return [_training_part(dataset) for dataset in datasets]
+    return _named_parts(datasets, wanted, "--data-split")
+
+
+def _named_parts(datasets: Sequence[Dataset], wanted: str, flag: str) -> list[Source]:
+    divided = [dataset for dataset in datasets if dataset.has_splits()] or datasets
+    return [dataset.required_part(wanted, flag) if dataset in divided else dataset.whole() for dataset in datasets]
+
+
+def _training_part(dataset: Dataset) -> Source:
+    if dataset.options.reader_version == 1:
+        return dataset.whole()
     splits = dataset.training_splits()
     if len(splits) > 1:
-        raise dataset.lacks(f"{dataset.name} has more than one training split", flag)
+        raise dataset.lacks(f"{dataset.name} has more than one training split", "--data-split")
     if not splits and not dataset.undivided:
-        raise dataset.lacks(f"{dataset.name} has no training split", flag)
+        raise dataset.lacks(f"{dataset.name} has no training split", "--data-split")
     return Source(dataset.name, (*dataset.undivided, *dataset.files_of(splits)), split=TRAIN)
+
+
+def parts_to_show(datasets: Sequence[Dataset], wanted: str | None) -> list[Source]:
+    """What training would read. Data that is only for evaluation is shown whole."""
+    if wanted is not None:
+        return training_parts(datasets, wanted)
+    parts = []
+    for dataset in datasets:
+        is_for_evaluation = dataset.has_splits() and not dataset.training_splits() and dataset.part(TRAIN) is None
+        parts.append(dataset.whole() if is_for_evaluation else _training_part(dataset))
+    return parts
 
 
 def validation_part(dataset: Dataset, trained: Source, wanted: str | None) -> Source | None:
     """That of a dataset which is trained on, if it has one. `wanted` is --eval-split."""
-    if trained == dataset.whole() and wanted is None:
+    if dataset.options.reader_version == 1:
         return None
     source = dataset.part(wanted or VALIDATION)
     if source is None or not _overlap(source, trained):
@@ -141,29 +160,44 @@ def validation_part(dataset: Dataset, trained: Source, wanted: str | None) -> So
 
 
 def _overlap(first: Source, second: Source) -> bool:
-    if set(first.files).isdisjoint(second.files):
-        return False
-    if first.split is None or second.split is None:
-        return True
-    return is_split(first.split, second.split) or is_split(second.split, first.split)
+    return not set(first.files).isdisjoint(second.files) and splits_overlap(first.split, second.split)
 
 
-def evaluation_part(dataset: Dataset, wanted: str | None, flag: str = "--eval-split") -> Source:
-    """That of a dataset which is only evaluated: its validation split, else its test split, else all of it."""
+def evaluation_parts(datasets: Sequence[Dataset], wanted: str | None, flag: str = "--eval-split") -> list[Source]:
+    """Of datasets that are only evaluated: the validation split, else the test split, else everything."""
     if wanted is not None:
-        return dataset.required_part(wanted, flag)
+        parts = _named_parts(datasets, wanted, flag)
+    else:
+        parts = [_evaluation_part(dataset) for dataset in datasets]
+    for dataset, part in zip(datasets, parts, strict=True):
+        dataset.tell(("evaluating on", part))
+    return parts
+
+
+def _evaluation_part(dataset: Dataset) -> Source:
+    if dataset.options.reader_version == 1:
+        return dataset.whole()
     return dataset.part(VALIDATION) or dataset.part(TEST) or dataset.whole()
 
 
-def sources_to_read(patterns: Sequence[str], options: ReadOptions, choice: Choice) -> list[Source]:
-    """What training would read, for `data show` and `data prepare`."""
-    check_config(patterns, choice.data_config)
-    sources = []
-    for dataset in find_datasets(patterns, options, choice.data_config):
-        source = training_part(dataset, choice.data_split)
-        dataset.tell(("taking", source))
-        sources.append(source)
-    return sources
+def sources_to_evaluate(settings: Settings) -> list[Source]:
+    """For `eval` of --data. Either flag may name the split."""
+    flag = "--eval-split" if settings.eval_split else "--data-split"
+    return evaluation_parts(_datasets_of(settings), settings.eval_split or settings.data_split, flag)
+
+
+def sources_to_score(settings: Settings) -> list[Source]:
+    """For commands that give a result for each record of --data: all of them, unless --data-split says otherwise."""
+    datasets = _datasets_of(settings)
+    parts = _named_parts(datasets, settings.data_split or ALL, "--data-split")
+    for dataset, part in zip(datasets, parts, strict=True):
+        dataset.tell(("reading", part))
+    return parts
+
+
+def _datasets_of(settings: Settings) -> list[Dataset]:
+    check_config(settings.data, settings.data_config)
+    return find_datasets(settings.data, ReadOptions.of(settings), settings.data_config)
 
 
 def _splits_in_records(files: Sequence[str], options: ReadOptions) -> list[str]:
@@ -177,7 +211,7 @@ def _splits_in_records(files: Sequence[str], options: ReadOptions) -> list[str]:
                     names[split] = None
         write_json(folder / "splits.json", {"names": list(names)})
 
-    options = replace(options, kinds=())
+    options = ReadOptions(columns=options.columns, encoding=options.encoding)
     try:
         if not files or not any(itertools.islice(splits_named_in(files[0], options), PEEKED_ROWS)):
             return []

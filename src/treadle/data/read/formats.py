@@ -9,7 +9,6 @@ from treadle.data.read.decoding import (
     MAX_RECORD,
     Malformed,
     NumberedRows,
-    check_expansion,
     check_is_text,
     is_undecodable,
     lines,
@@ -45,7 +44,6 @@ def format_of(path: str, encoding: str | None = None) -> Format:
         start = file.read(5)
     if start == b"PAR1\x15":
         return "parquet"
-    check_expansion(path)
     head = read_head(path, encoding)
     is_binary = "\0" in head
     if is_binary and named in ("parquet", "arrow", "sheets"):

@@ -1,6 +1,7 @@
 """The one parser of messages: OpenAI's, ShareGPT's, Gemini's, Anthropic's and LLaMA-Factory's."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,7 @@ ONLY_TEXT = "holds an image, audio or video, and only text is supported"
 
 _CALLING_ROLES = ("functioncall", "toolcall")
 """A turn with such a role is the assistant's, and its content is one call or a list of them."""
+_SYSTEM_MESSAGE_IN_A_CELL = re.compile(r'\{\s*("role"\s*:\s*"system"|"parts"\s*:\s*\[)')
 _TEXT_PARTS = ("", "text", "input_text", "output_text")
 _REASONING_PARTS = ("reasoning", "thinking", "reasoning_text")
 _CALL_PARTS = ("tool_use", "tool_call", "function_call")
@@ -57,6 +59,8 @@ def read_system_prompt(row: Account) -> str:
     """Text, a list of parts, or Gemini's message."""
     name = row.column("system")
     value = row.take("system")
+    if isinstance(value, str) and _SYSTEM_MESSAGE_IN_A_CELL.match(value):
+        value = parse_json(value)
     if not isinstance(value, dict):
         return _only_text(row, name, value)
     if "content" not in row.naming.message.find(tuple(value)):

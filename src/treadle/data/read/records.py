@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from treadle.data.read import arrow, formats, sheets, tables
 from treadle.data.read.account import Account
-from treadle.data.read.decoding import MAX_RECORD, Malformed, NotText, NumberedRows, too_long
+from treadle.data.read.decoding import MAX_RECORD, Malformed, NotText, NumberedRows, check_expansion, too_long
 from treadle.data.read.json_files import json_rows
 from treadle.data.read.kinds import DIALOGUES, NEEDS, PARSERS, Kind, expected, fits, unrecognised
 from treadle.data.read.names import Naming, folded
@@ -248,6 +248,7 @@ class _FileReader:
                 raise
             self.pass_over(other.what)
             return None
+        check_expansion(self.path)
         self.is_fasta = file_format == "fasta"
         return file_format
 

@@ -108,13 +108,16 @@ def _hub_files(name: str) -> tuple[list[str], str | None]:
         ) from error
 
 
+def is_file(path: str) -> bool:
+    if not is_remote(path):
+        return os.path.isfile(path)
+    with _reading(path) as file:
+        return file.is_file()
+
+
 def read_note(path: str) -> str | None:
     """A small file that describes a dataset. None if there is none."""
-    if is_remote(path):
-        with _reading(path) as file:
-            if not file.is_file():
-                return None
-    elif not os.path.isfile(path):
+    if not is_file(path):
         return None
     with open_binary(path) as stream:
         start = stream.read(_LONGEST_NOTE)

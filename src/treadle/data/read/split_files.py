@@ -136,6 +136,14 @@ def _by_name(files: Mapping[str, str]) -> Splits:
     return dict(splits)
 
 
+def named_split(file: str) -> str | None:
+    """What a single file is for, if its name is nothing but that of a split, as test-00000-of-00001.parquet is."""
+    words = _words(PurePosixPath(file).name.partition(".")[0])
+    if words and words[1:] in ([], ["of"]):
+        return ROLE_OF_WORD.get(words[0])
+    return None
+
+
 def _words(name: str) -> list[str]:
     return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 

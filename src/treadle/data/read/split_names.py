@@ -29,3 +29,10 @@ def is_split(split: str, wanted: str) -> bool:
         return True
     role = ROLE_OF_WORD.get(wanted.casefold())
     return role is not None and role == role_of(split)
+
+
+def splits_overlap(first: str | None, second: str | None) -> bool:
+    """Whether two choices among the records of one file share any. None chooses all."""
+    if first is None or second is None:
+        return True
+    return is_split(first, second) or is_split(second, first)

@@ -106,12 +106,9 @@ class Tally:
         if self.splits_taken or self.splits_left:
             notices.append(f"{self.source}: {self.described_splits()}.")
         if self.stopped_at is not None:
-            notices.append(f"{self.source}: read only the first {_records(self.stopped_at)}, because of --limit.")
+            notices.append(f"{self.source}: --limit stopped the reading after {_records(self.stopped_at)}.")
         if self.passed_over:
-            file, what = self.passed_over[0]
-            count = len(self.passed_over)
-            subject = "1 file or sheet that holds" if count == 1 else f"{count:,} files or sheets that hold"
-            notices.append(f"Passed over {subject} no text or records (the first: {self.files[file]}, {what}).")
+            notices.append(f"Passed over {self.described_passed_over()}.")
         if self.skipped:
             notices.append(f"Skipped {self.described(self.skipped)}.")
         if self.remarks:
@@ -122,6 +119,14 @@ class Tally:
         if self.specials:
             notices.append(self.described_specials())
         return notices
+
+    def described_passed_over(self) -> str:
+        if not self.passed_over:
+            return ""
+        file, what = self.passed_over[0]
+        count = len(self.passed_over)
+        subject = "1 file or sheet" if count == 1 else f"{count:,} files or sheets"
+        return f"{subject} with no text or records (the first: {self.files[file]}, {what})"
 
     def described_specials(self) -> str:
         times = "once" if self.specials == 1 else f"{self.specials:,} times"

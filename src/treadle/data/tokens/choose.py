@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from treadle.data.read.records import ReadOptions, read_records
+from treadle.data.read.records import READER_VERSION, ReadOptions, read_records
 from treadle.data.read.sources import Source, cache_key, local_copy
+from treadle.data.read.tally import Tally
 from treadle.data.tokens.store import prepared_folders, record_files
 from treadle.data.tokens.token_files import is_token_file, open_token_file, tokenizer_folder
 from treadle.data.tokens.tokenizer import END_OF_TEXT, Tokenizer
@@ -96,7 +97,7 @@ def prepared_with(sources: Sequence[Source]) -> str | None:
         for folder in prepared_folders(source):
             if (folder / "tokenizer.json").exists():
                 return str(folder)
-        if is_token_file(source.files[0]):
+        if not prepared_folders(source) and is_token_file(source.files[0]):
             name = open_token_file(str(local_copy(source.files[0]))).tokenizer
             beside = tokenizer_folder(Path(source.files[0]))
             if name and name.endswith(beside.suffix) and beside.is_dir():  # the two may have moved together
@@ -113,7 +114,7 @@ def text_sources(sources: Sequence[Source], options: ReadOptions) -> list[Source
         files = record_files(source)
         if not files:
             continue
-        first_record = next(read_records(files, replace(options, pieces=True)))
+        first_record = next(read_records(files, replace(options.for_source(source), pieces=True)))
         if first_record.kind != "ids":
             texts.append(replace(source, files=tuple(files)))
     return texts
@@ -151,8 +152,8 @@ def _learn(name: str, sources: Sequence[Source], options: ReadOptions, rules: To
         stride = max(1, sum(map(len, pieces)) // (CHARACTERS_PER_ID * int(size)))
         Tokenizer.learn(pieces[::stride], int(size), rules.specials, rules.lowercase).save(folder)
 
-    contents = [cache_key(source.files) for source in texts]
-    key = digest(2, contents, size, options, rules.holdout, rules.specials, rules.lowercase)
+    contents = [(cache_key(source.files), source.split, source.limit) for source in texts]
+    key = digest(2, READER_VERSION, contents, size, options, rules.holdout, rules.specials, rules.lowercase)
     tokenizer = Tokenizer.load(cached("tokenizers", key, learn_into))
     tokenizer.name = name
     return tokenizer
@@ -162,7 +163,7 @@ def _sample(source: Source, options: ReadOptions, limit: int, holdout: float) ->
     """About the first `limit` characters, in pieces, without the last `holdout` of them."""
     texts = []
     total = 0
-    for record in read_records(source.files, options):
+    for record in read_records(source.files, options.for_source(source), Tally()):  # tokenizing will give the notices
         text = " ".join(record.fields[key] for key in ("text", "text_pair") if record.fields.get(key))
         texts.append(text)
         total += len(text)

@@ -8,8 +8,10 @@ import numpy as np
 
 from treadle.data.read.records import ReadOptions, read_records
 from treadle.data.read.sources import Source, is_remote, total_bytes
+from treadle.data.read.tally import Tally
 from treadle.data.tokens.choose import GPT2_TOKENIZER, TokenizerRules, is_learned, learned_for_size, resolve_tokenizer
 from treadle.data.tokens.encode import documents
+from treadle.data.tokens.special_text import counting_specials
 from treadle.data.tokens.store import MANIFEST, write_store
 from treadle.data.tokens.token_files import tokenizer_folder, vocabulary_digest, write_hdf5, written_here
 from treadle.data.tokens.tokenizer import TEMPLATE_FILE, Tokenizer
@@ -40,7 +42,7 @@ def prepare_tokens(
         return GPT2_TOKENIZER if is_hdf5 else name_for_size(total_bytes(text_files))
 
     def choose_tokenizer(inputs: Sequence[str]) -> Tokenizer | None:
-        sources = [Source("data", tuple(inputs))]
+        sources = [Source("data", tuple(inputs), options.split)]
         return resolve_tokenizer(tokenizer_name, None, sources, options, TokenizerRules(default=default)).tokenizer
 
     if is_hdf5:
@@ -106,7 +108,11 @@ def _chunks(
 ) -> Iterator[np.ndarray]:
     chunk: list[int] = []
     count = 0
-    for ids, ends_document, _ in documents(read_records(files, options), tokenizer):
+    tally = Tally()
+    records = counting_specials(read_records(files, options, tally), tokenizer, tally)
+    for ids, ends_document, record in documents(records, tokenizer, options.special_ids):
+        if "trained" in record.fields:
+            raise InputError(f"{record.place} has a loss mask, which an HDF5 file cannot hold. Make --out a folder.")
         chunk += ids
         count += len(ids)
         if ends_document and max_tokens is not None and count >= max_tokens:
@@ -114,4 +120,5 @@ def _chunks(
         if len(chunk) >= WRITE_TOKENS:
             yield np.array(chunk, np.int32)
             chunk = []
+    tally.report()
     yield np.array(chunk, np.int32)

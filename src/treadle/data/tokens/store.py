@@ -15,11 +15,11 @@ import numpy as np
 
 from treadle.data.documents import Extents
 from treadle.data.read.records import READER_VERSION, ReadOptions, Record, read_records
-from treadle.data.read.sources import Source, cache_key, fingerprint, local_copy
+from treadle.data.read.sources import Source, cache_key, fingerprint
 from treadle.data.read.tally import Tally
 from treadle.data.tokens.encode import documents
 from treadle.data.tokens.special_text import counting_specials
-from treadle.data.tokens.token_files import is_token_file, open_token_file, vocabulary_digest
+from treadle.data.tokens.token_files import is_token_file, megatron_index, open_token_file, vocabulary_digest
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.storage.cache import cached, digest
@@ -218,7 +218,9 @@ def prepared_folders(source: Source) -> list[Path]:
 
 def _unprepared_files(source: Source) -> list[str]:
     folders = prepared_folders(source)
-    return [file for file in source.files if Path(file).parent not in folders]
+    files = [file for file in source.files if Path(file).parent not in folders]
+    indexes = set(map(megatron_index, files))
+    return [file for file in files if file not in indexes]
 
 
 def record_files(source: Source) -> list[str]:
@@ -293,7 +295,7 @@ def _open_prepared(folder: Path, tokenizer: Tokenizer | None) -> Tokens:
 
 
 def _open_flat(path: str, tokenizer: Tokenizer | None) -> Tokens:
-    file = open_token_file(str(local_copy(path)))
+    file = open_token_file(path)
     if file.vocabulary and tokenizer is not None and file.vocabulary != vocabulary_digest(tokenizer):
         raise InputError(f"{path} was prepared with another tokenizer than {tokenizer.name}. Prepare it again.")
     key = cache_key([path])

@@ -1,4 +1,4 @@
-"""Flat files of token ids that other trainers also read and write: HDF5, and .bin with or without a header."""
+"""Flat files of token ids that other trainers also read and write: HDF5, NumPy, and several forms of .bin."""
 
 import os
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.data.read.sources import local_copy, open_binary
+from treadle.data.read.sources import is_file, local_copy, open_binary, suffix
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, import_extra
 from treadle.storage.files import check_format, replacing
@@ -20,6 +20,9 @@ HEADER_BYTES = 1024
 BIN_MAGIC = 20240520
 BIN_VARIANTS = {BIN_MAGIC: (1, "<u2"), 20240801: (7, "<u4")}
 """From the header's first word to its second, the version, and the type of a token."""
+LLMC_EVALUATION_MAGIC = 20240522
+MEGATRON_MAGIC = b"MMIDIDX\0\0"
+MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 MAX_CHUNK_BYTES = 256 << 20
 """HDF5 reads a chunk whole, however few of its tokens are wanted."""
 
@@ -46,11 +49,11 @@ def tokenizer_folder(hdf5_file: Path) -> Path:
 
 
 def is_token_file(path: str) -> bool:
-    if str(path).lower().endswith((".bin", ".h5", ".hdf5")):
+    if suffix(str(path)) in (".bin", ".h5", ".hdf5", ".npy"):
         return True
     with open_binary(str(path)) as file:
         magic = file.read(8)
-    return magic == HDF5_MAGIC or int.from_bytes(magic[:4], "little") in BIN_VARIANTS
+    return magic in (HDF5_MAGIC, MEGATRON_MAGIC[:8]) or int.from_bytes(magic[:4], "little") in BIN_VARIANTS
 
 
 def open_token_file(path: str) -> TokenFile:
@@ -62,14 +65,54 @@ def open_token_file(path: str) -> TokenFile:
         raise InputError(f"{path}: the file is empty. Prepare it again.")
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the data. Fetch the data with: git lfs pull")
-    if start.startswith(HDF5_MAGIC) or path.lower().endswith((".h5", ".hdf5")):
+    if start.startswith(HDF5_MAGIC) or suffix(path) in (".h5", ".hdf5"):
         return _open_hdf5(path, local)
+    if start.startswith(MEGATRON_MAGIC):
+        raise InputError(f"{path} is the index of a Megatron dataset. Give the .bin file beside it.")
+    if start.startswith(b"\x93NUMPY") or suffix(path) == ".npy":
+        return TokenFile(path, _map_array(path, local))
+    if dtype := _megatron_dtype(path):
+        if local.stat().st_size % np.dtype(dtype).itemsize:
+            raise InputError(f"{path}: its size does not fit the type that its index names. Copy it again.")
+        return TokenFile(path, np.memmap(local, dtype, "r"))
     return TokenFile(path, _map_bin(path, local, start))
+
+
+def megatron_index(path: str) -> str | None:
+    """Where Megatron would keep the index of a .bin file."""
+    return path.removesuffix(".bin") + ".idx" if path.endswith(".bin") else None
+
+
+def _megatron_dtype(path: str) -> str | None:
+    index = megatron_index(path)
+    if index is None or not is_file(index):
+        return None
+    with open_binary(index) as file:
+        header = file.read(18)  # the magic, a version of 8 bytes, and the code of the type
+    if len(header) < 18 or not header.startswith(MEGATRON_MAGIC):
+        return None
+    if header[17] not in MEGATRON_DTYPES:
+        raise InputError(f"{index} names a type that is no integer, so {path} holds no token ids. Give other data.")
+    return MEGATRON_DTYPES[header[17]]
+
+
+def _map_array(path: str, local: Path) -> np.ndarray:
+    try:
+        array = np.lib.format.open_memmap(local, "r")
+    except (ValueError, OSError, OverflowError) as error:
+        raise InputError(
+            f"{path}: not a whole NumPy file ({error}). Copy it again, or if it holds bare uint16 ids, name it .bin."
+        ) from error
+    if array.ndim != 1 or array.dtype.kind not in "iu" or not array.size:
+        raise InputError(f"{path} is {array.dtype} of shape {array.shape}. Token ids are integers in one dimension.")
+    return array
 
 
 def _map_bin(path: str, local: Path, start: bytes) -> np.ndarray:
     size = local.stat().st_size
     magic, version, count = map(int, np.frombuffer(start.ljust(12, b"\0")[:12], "<i4"))
+    if magic == LLMC_EVALUATION_MAGIC:
+        raise InputError(f"{path} is one of llm.c's multiple-choice evaluation files, not text. Give its token shards.")
     # Real tokens never run to 500 zeros, so that is a header whatever its first word.
     if magic in BIN_VARIANTS or (len(start) == HEADER_BYTES and not any(start[12:])):
         if magic not in BIN_VARIANTS:
@@ -83,8 +126,8 @@ def _map_bin(path: str, local: Path, start: bytes) -> np.ndarray:
                 "It is empty, cut off or damaged: copy or prepare it again."
             )
         return np.memmap(local, dtype, "r", HEADER_BYTES)
-    if start.startswith((b"PK\x03\x04", b"\x93NUMPY", b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd")):
-        raise InputError(f"{path} is an archive, an array or a model, not bare uint16 ids. Write them with tofile().")
+    if start.startswith((b"PK\x03\x04", b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd")):
+        raise InputError(f"{path} is an archive or a model, not bare uint16 ids. Write them with tofile().")
     if size % 2:
         raise InputError(f"{path}: its size, {size:,} bytes, is odd, so it is cut off or not uint16. Prepare it again.")
     words = np.frombuffer(start, "<u2")
@@ -150,6 +193,14 @@ def _open_hdf5(path: str, local: Path) -> TokenFile:
         raise _damaged(path, error) from error
 
 
+def _load_filters(path: str, dataset: Any) -> None:
+    """Compression other than gzip and LZF is a plugin, which importing hdf5plugin registers."""
+    properties = dataset.id.get_create_plist()
+    for number in range(properties.get_nfilters()):
+        if not _h5py().h5z.filter_avail(properties.get_filter(number)[0]):
+            import_extra("hdf5plugin", "hdf5", f"The compression of {path}")
+
+
 def _check_dataset(path: str, dataset: Any, file_size: int) -> None:
     if dataset.ndim != 1 or dataset.dtype.kind not in "iu" or not dataset.size:
         raise InputError(
@@ -158,6 +209,7 @@ def _check_dataset(path: str, dataset: Any, file_size: int) -> None:
         )
     if dataset.external or dataset.is_virtual:
         raise InputError(f"{path}: 'tokens' points into other files. Store the ids in this one.")
+    _load_filters(path, dataset)
     if dataset.chunks is None:
         whole = dataset.nbytes <= min(dataset.id.get_storage_size(), file_size)
     else:

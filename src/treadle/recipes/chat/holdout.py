@@ -14,6 +14,10 @@ class ConversationHoldout(HoldoutRule[ChatExamples]):
     def size(self, part: ChatExamples) -> int:
         return part.records
 
+    def first(self, part: ChatExamples, count: int) -> ChatExamples:
+        records = part.columns["record"]
+        return part[np.isin(records, np.unique(records)[:count])]
+
     def cut(self, name: str, part: ChatExamples, share: float) -> tuple[ChatExamples, ChatExamples]:
         return part.hold_out(share)
 

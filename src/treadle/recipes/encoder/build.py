@@ -17,7 +17,7 @@ from treadle.data.stream import ConcatRows, Rows, SubsampledRows
 from treadle.data.tokens.store import open_source
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.data.windows import RandomRows
-from treadle.errors import SettingsError
+from treadle.errors import InputError, SettingsError
 from treadle.inference.base import LoadedModel
 from treadle.job import Job
 from treadle.models.encoder.model import Encoder
@@ -130,8 +130,8 @@ def read_documents(source: Source, model: Encoder, tokenizer: Tokenizer | None, 
         check_tokenizer(bin_files, tokenizer)
         return Extents.join([read_bin(path, cls_id, model.vocab_size) for path in bin_files])
 
-    any_kind = replace(options, kinds=("labelled", "text", "ids"), labels_optional=True)
-    first_record = next(read_records(source.files, any_kind))
+    any_kind = replace(options, kinds=("labelled", "text", "ids"), labels_optional=True, pieces=True)
+    first_record = next(read_records(source.files, any_kind.for_source(source)))
     if "text_pair" in first_record.fields:  # read as text, a record would lose its second half
         (examples,) = read_examples(source, tokenizer, cls_id, model.vocab_size, any_kind, sys.maxsize)
         return examples.documents
@@ -139,6 +139,11 @@ def read_documents(source: Source, model: Encoder, tokenizer: Tokenizer | None, 
     parts = []
     for tokens in open_source(source, tokenizer, options):
         tokens.check_vocabulary(model.vocab_size)
+        if "trained" in tokens.columns:
+            raise InputError(
+                f"{tokens.place} has labels or a loss mask, and an encoder chooses the tokens to mask by itself. "
+                "To do without such a field, give --columns ignore=NAME."
+            )
         documents = tokens.documents()
         parts.append(documents[documents.lengths > 0])
     return Extents.join(parts)

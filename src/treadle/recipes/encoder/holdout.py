@@ -19,6 +19,9 @@ class ClassHoldout(HoldoutRule[Extents]):
     def size(self, part: Extents) -> int:
         return len(part)
 
+    def first(self, part: Extents, count: int) -> Extents:
+        return part[:count]
+
     def cut(self, name: str, part: Extents, share: float) -> tuple[Extents, Extents | None]:
         held_out = stratified(part.label_numbers(), share)
         if not held_out.any():
@@ -42,6 +45,9 @@ class DocumentHoldout(HoldoutRule[Extents]):
 
     def size(self, part: Extents) -> int:
         return int(part.lengths.sum())
+
+    def first(self, part: Extents, count: int) -> Extents:
+        return part[:count]
 
     def cut(self, name: str, part: Extents, share: float) -> tuple[Extents, Extents]:
         """Evenly spaced, as files often come sorted. A text is held out whole unless it is a large part of the data."""

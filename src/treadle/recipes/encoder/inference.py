@@ -14,8 +14,8 @@ from torch import Tensor
 from treadle.batch import Batch
 from treadle.data.documents import Extents
 from treadle.data.packing import DocumentRows
+from treadle.data.read.datasets import sources_to_evaluate
 from treadle.data.read.records import ReadOptions
-from treadle.data.read.sources import find_sources
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, SettingsError, notice
 from treadle.inference.base import LoadedModel
@@ -125,7 +125,7 @@ class LoadedEncoder(LoadedBidirectional):
         read_options = ReadOptions.of(settings, "text", "ids", pieces=True)
         masker = make_masker(model, tokenizer)
         sets = {}
-        for source in find_sources(settings.data):
+        for source in sources_to_evaluate(settings):
             documents = read_documents(source, model, tokenizer, read_options)
             sets[source.name] = masked_rows(documents, settings.seq_len, masker)
         return self._measure(MaskedObjective(masker.mask_id), sets, settings, loops)

@@ -9,8 +9,10 @@ from pathlib import Path
 
 from treadle.data.read.records import ReadOptions, Record, read_records
 from treadle.data.read.sources import Source
+from treadle.data.read.tally import Tally
 from treadle.data.tokens.choose import resolve_tokenizer
 from treadle.data.tokens.prepare import without_outputs
+from treadle.data.tokens.special_text import counting_specials
 from treadle.data.tokens.tokenizer import TEMPLATE_FILE, Tokenizer
 from treadle.errors import InputError, SettingsError
 from treadle.recipes.encoder import bin_files
@@ -43,6 +45,8 @@ def prepare_shards(
     stem = f"{name}_{split}"
     if not re.fullmatch(r"\w[\w.-]*", stem):
         raise SettingsError(f"--name and --split make the file name {stem!r}. Use only letters, digits and dashes.")
+    if options.special_ids:
+        raise SettingsError("--special-tokens ids does not go with --format bin, where CLS begins each document.")
     check_folder(out, "a folder of shards", lambda folder: any(folder.glob("*.bin")))
     same_split = re.compile(rf"{re.escape(stem)}_\d{{6}}\.bin")
     options = replace(options, kinds=("labelled", "text"), labels_optional=True)
@@ -57,8 +61,11 @@ def prepare_shards(
         tokenizer = _tokenizer(tokenizer_name, files, options, out if other_splits else None)
         earlier_labels = bin_files.label_names(str(other_splits[0])) if other_splits else None
         labels = _labels(files, options, earlier_labels)
-        documents = _documents(_in_passages(read_records(files, options)), tokenizer, labels)
+        tally = Tally()
+        records = counting_specials(read_records(files, options, tally), tokenizer, tally)
+        documents = _documents(_in_passages(records), tokenizer, labels)
         count = bin_files.write_bin_files(_until(documents, max_tokens), scratch, stem)
+        tally.report()
         if not other_splits or not (out / "tokenizer.json").exists():
             tokenizer.save(scratch)
             (scratch / TEMPLATE_FILE).unlink(missing_ok=True)
@@ -80,7 +87,9 @@ def _tokenizer(name: str | None, files: Sequence[str], options: ReadOptions, sha
     if shared is not None and (shared / "tokenizer.json").exists():
         earlier = add_cls_sep(Tokenizer.load(shared))
     rules = replace(TOKENIZER_RULES, default=functools.partial(tokenizer_for_text, learned=True))
-    tokenizer = resolve_tokenizer(name, earlier, [Source("data", tuple(files))], options, rules).tokenizer
+    tokenizer = resolve_tokenizer(
+        name, earlier, [Source("data", tuple(files), options.split)], options, rules
+    ).tokenizer
     if tokenizer is None:
         raise InputError(f"{files[0]} holds ids, and --format bin needs text. Give the text itself.")
     tokenizer = add_cls_sep(tokenizer)
@@ -96,7 +105,7 @@ def _tokenizer(name: str | None, files: Sequence[str], options: ReadOptions, sha
 
 def _labels(files: Sequence[str], options: ReadOptions, earlier: list[str] | None) -> list[str] | None:
     """The names that the files' numbers will stand for. Labels that are small numbers stand for themselves."""
-    records = read_records(files, options)
+    records = read_records(files, options, Tally())  # the second reading gives the notices
     first = next(records).fields
     if "label" not in first and "text_pair" not in first and earlier is None:
         return None

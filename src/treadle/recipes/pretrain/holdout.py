@@ -6,6 +6,7 @@ import numpy as np
 
 from treadle.data import windows
 from treadle.data.tokens.repeats import HeldOutText, cut_to
+from treadle.data.tokens.store import SCAN_TOKENS
 from treadle.data.windows import Span
 from treadle.recipes.splitting import HoldoutRule
 
@@ -20,6 +21,17 @@ class TextHoldout(HoldoutRule[Text]):
 
     def size(self, part: Text) -> int:
         return sum(map(len, part))
+
+    def first(self, part: Text, count: int) -> Text:
+        spans = []
+        for span in part:
+            for start in range(span.start, span.stop, SCAN_TOKENS):
+                ends = span.tokens.ends_within(start, min(start + SCAN_TOKENS, span.stop))
+                if len(ends) >= count:
+                    return [*spans, Span(span.tokens, span.start, int(ends[count - 1]))]
+                count -= len(ends)
+            spans.append(span)
+        return spans
 
     def cut(self, name: str, part: Text, share: float) -> tuple[Text, Text]:
         rest, end = windows.hold_out(part[-1].tokens, share, self.byte_lengths)

@@ -7,7 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from treadle.data.read.records import ReadOptions, read_records
+from treadle.data.read.records import ReadOptions, Record, read_records
+from treadle.data.read.sources import Source
+from treadle.data.read.split_names import VALIDATION, is_split
+from treadle.data.read.tally import Tally
 from treadle.errors import InputError, SettingsError, notice
 from treadle.inference.opening import lasting_name
 from treadle.job import Job
@@ -202,20 +205,40 @@ def _notes(settings: WriterSettings, base: Frozen) -> dict[str, Any]:
     return {"base": {"name": base.name, "sha256": base.sha256}, "settings": defining}
 
 
+def _records(source: Source, options: ReadOptions, use: str, left_out: Counter[str]) -> list[Record]:
+    """Those that name a split are marked with their `use`, train or val. A run of 0.1 keeps the marks as stored."""
+    tally = Tally()
+    records = list(read_records(source.files, replace(options, split=source.split), tally))
+    tally.report()
+    left_out.update(tally.splits_left)
+    if options.reader_version == 1:
+        return records
+    return [replace(record, split=use) if record.split else record for record in records]
+
+
 def _read(
     settings: WriterSettings, prompt_format: PlainFormat, vocab_size: int
 ) -> tuple[Split[Groups], dict[str, Any]]:
     """The groups to train and to evaluate on, and figures about them."""
     options = ReadOptions.of(settings, "contexts")
-    records = find_data(settings).map(lambda source: list(read_records(source.files, options)))
+    sources = find_data(settings)
+    ignored = Counter[str]()
+    records = Split(
+        {name: _records(source, options, "train", ignored) for name, source in sources.train.items()},
+        {name: _records(source, options, "val", Counter()) for name, source in sources.held_out.items()},
+    )
     paths = {record.path for part in records.parts() for record in part}
     files = ", ".join(sorted(paths)[:3])
 
     # Records may name their own split, and a context may recur in several sources. So one rule sees them all.
     tally = Counter[str]()
-    train_records, val_records = split_records(records.train, records.held_out, holdout_share(settings), tally)
+    has_validation_split = not sources.held_out.keys().isdisjoint(sources.train)
+    share = 0.0 if has_validation_split else holdout_share(settings)
+    train_records, val_records = split_records(records.train, records.held_out, share, tally)
     if tally["ignored_records"]:
         notice(f"Ignored {tally['ignored_records']:,} records whose split is neither train nor val.")
+    evaluated = settings.eval_split or VALIDATION
+    tally["ignored_records"] += sum(count for split, count in ignored.items() if not is_split(split, evaluated))
     train_records = {name: part[: settings.limit] for name, part in train_records.items()}
     val_records = {name: part[: settings.val_limit] for name, part in val_records.items()}
 

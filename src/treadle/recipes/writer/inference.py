@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from treadle.batch import Batch
+from treadle.data.read.datasets import sources_to_evaluate, sources_to_score
+from treadle.data.read.memory import as_patterns
 from treadle.data.read.records import ReadOptions, Record, read_records
-from treadle.data.read.sources import find_sources
 from treadle.errors import InputError
 from treadle.generate.generator import Generator, Request
 from treadle.generate.rows import Prefix, continue_prefix
@@ -72,14 +73,19 @@ class LoadedWriter(LoadedModel):
     def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
         """Every kept field that training would not have found too long, whatever its split."""
         defaults = self.inference_defaults
-        chosen = {"seq_len": defaults.get("seq_len", LONGEST_DEFAULT_ITEM), "data": data, **options}
+        chosen = {
+            "seq_len": defaults.get("seq_len", LONGEST_DEFAULT_ITEM),
+            "data": as_patterns(data, "data"),
+            **options,
+        }
+        chosen["special_tokens"] = chosen.get("special_tokens") or "text"
         longest = max(defaults.get("max_item_tokens", chosen["seq_len"]), options.get("seq_len", 0))
         longest = min(longest, self.model.context_length or longest)
         settings = changed(WriterSettings(), {**asdict(self.compute), "max_item_tokens": longest, **chosen})
         read_options = ReadOptions.of(settings, "contexts")
         records = {}
-        for source in find_sources(settings.data):
-            records[source.name] = list(read_records(source.files, read_options))
+        for source in sources_to_evaluate(settings):
+            records[source.name] = list(read_records(source.files, read_options.for_source(source)))
         sets, _ = grouped(records, self.prompt_format, settings, "evaluation", ", ".join(settings.data))
         objective = WriterObjective(self.prompt_format.tokenizer.byte_lengths)
         return self._measure(objective, sets, shaped(replace(settings, batch_rows=1)), loops)
@@ -88,7 +94,7 @@ class LoadedWriter(LoadedModel):
         """For each record, a list for each of its fields, kept or not."""
         self._check_loops(loops)
         settings = self._settings(data, options, seq_len=1)  # unused: each record is read whole
-        rows = every_row(find_sources(settings.data), ReadOptions.of(settings, "contexts"))
+        rows = every_row(sources_to_score(settings), ReadOptions.of(settings, "contexts"))
         return scored_rows(rows, lambda records: map(self._score, records), ["logprobs"])
 
     def _score(self, record: Record) -> dict[str, Any]:

@@ -25,8 +25,6 @@ class WriterSettings(Settings):
     """plain joins context, prompt and target as they are; chat puts them in the reader's chat template."""
     max_item_tokens: Size | None = None
     """Drop a field that is longer than this with its context. Default: the reader's context, or a given --seq-len."""
-    limit: Size | None = None
-    """Train on only the first this many records of each source."""
     val_limit: Size | None = None
     """Evaluate on only the first this many records of each source."""
 

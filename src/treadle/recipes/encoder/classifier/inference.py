@@ -6,8 +6,9 @@ from typing import Any
 
 from treadle.data.documents import Extents
 from treadle.data.packing import DocumentRows
+from treadle.data.read.datasets import sources_to_evaluate, sources_to_score
 from treadle.data.read.records import ReadOptions, Record
-from treadle.data.read.sources import Source, find_sources
+from treadle.data.read.sources import Source
 from treadle.inference.rows import Scored, every_row, scored_rows
 from treadle.recipes.encoder.bin_files import bin_files_of
 from treadle.recipes.encoder.classifier.build import USUAL_SEQ_LEN, numbered, read_labelled
@@ -29,7 +30,7 @@ class LoadedClassifier(LoadedBidirectional):
     def score_rows(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[Scored]:
         self._check_loops(loops)
         settings = self._settings(data, options, self.seq_len)
-        for source in find_sources(settings.data):
+        for source in sources_to_score(settings):
             if bin_files_of(source):  # prepared ids, which have no columns
                 for examples in self._read(source, settings, labels_optional=True):
                     yield from (({}, result) for result in self._predict(examples.documents))
@@ -45,7 +46,7 @@ class LoadedClassifier(LoadedBidirectional):
         def score(records: list[Record]) -> Iterator[dict[str, Any]]:
             nonlocal cut, first_cut
             documents = []
-            for record, ids, was_cut in encode_records(records, tokenizer, limit):
+            for record, ids, was_cut in encode_records(records, tokenizer, limit, settings.special_tokens == "ids"):
                 documents.append(ids)
                 if was_cut:
                     cut += 1
@@ -60,7 +61,7 @@ class LoadedClassifier(LoadedBidirectional):
     def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
         settings = self._settings(data, options, self.seq_len)
         sets = {}
-        for source in find_sources(settings.data):
+        for source in sources_to_evaluate(settings):
             documents = numbered(self._read(source, settings), self.model.labels)
             sets[source.name] = DocumentRows(documents, max(USUAL_SEQ_LEN, settings.seq_len))
         return self._measure(ClassObjective(self.model.labels), sets, settings, loops)
