@@ -14,6 +14,7 @@ from treadle.run.folder import RunFolder
 from treadle.run.monitor import Monitor
 from treadle.run.profiler import Profiler
 from treadle.run.progress import Progress
+from treadle.run.record import RECORD
 from treadle.run.resuming import check_judged_alike
 from treadle.run.saving import NotFinite, Saver, is_multiple
 from treadle.run.shipping import MODEL, Candidate, ship
@@ -31,17 +32,34 @@ def train(job: Job, out: Path) -> dict[str, Any]:
     summary = collectives.on_first_rank(folder.finished)
     if summary is None:
         trainer = Trainer(job)  # before the folder is touched, as it can still refuse
+        first_results = evaluate_ahead(trainer, out)
         with folder.claimed(), SignalFlags() as signals:
-            summary = Run(job, trainer, folder, signals).train()
+            summary = Run(job, trainer, folder, signals, first_results).train()
     else:
         notice(f"{out} has already finished.")
     push_model(job, out)  # also of a finished run, whose last push may have failed
     return summary
 
 
+def evaluate_ahead(trainer: Trainer, out: Path) -> Results | None:
+    """A new run's first evaluation, if that can refuse it: for a misspelt --best, or a reward that fails."""
+    job = trainer.job
+    can_refuse = bool(job.tasks) or job.settings.best is not None
+    if not can_refuse or collectives.on_first_rank((out / RECORD).exists):
+        return None
+    if job.tasks:
+        notice("Scoring the tasks with the starting weights.")
+    results = trainer.evaluate(0)
+    metric_of(job.settings).check(results)
+    return results
+
+
 class Run:
-    def __init__(self, job: Job, trainer: Trainer, folder: RunFolder, signals: SignalFlags) -> None:
+    def __init__(
+        self, job: Job, trainer: Trainer, folder: RunFolder, signals: SignalFlags, first_results: Results | None
+    ) -> None:
         self.job = job
+        self.first_results = first_results
         self.settings = job.settings
         self.trainer = trainer
         self.folder = folder
@@ -88,7 +106,7 @@ class Run:
         last_step = self.settings.stop_after or self.job.steps
         with Profiler(self.settings.profile, self.out, self.job.steps) as profiler:
             if not self.resumed and (self.job.evaluate_first or self.job.tasks or self.settings.ships_best):
-                self.evaluate()
+                self.evaluate(self.first_results)
             while self.progress.step < last_step and not self.finished() and self.signals.stopped_by is None:
                 profiler.before(self.progress.step)
                 self.step()
@@ -145,12 +163,10 @@ class Run:
         after_epoch = every > 0 and self.job.evaluate_first and self.job.stream.ends_epoch(step - 1)
         return step == self.job.steps or is_multiple(step, every) or after_epoch or step in self.early_evaluations
 
-    def evaluate(self) -> None:
-        results = self.trainer.evaluate(self.progress.step)
+    def evaluate(self, made_ahead: Results | None = None) -> None:
+        results = made_ahead or self.trainer.evaluate(self.progress.step)
         if not results:
             return
-        if self.progress.step == 0:
-            metric_of(self.settings).check(results)
         self.monitor.evaluation(results)
         self.progress.note_evaluation(results)
         if self.progress.step == 0 and not self.settings.ships_best:

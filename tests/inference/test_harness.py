@@ -1,6 +1,7 @@
 """The adapter against the harness's own transformers back end, and the command on a model that transformers lacks."""
 
 import json
+from functools import partialmethod
 from types import SimpleNamespace
 
 import pytest
@@ -37,6 +38,10 @@ def test_each_kind_of_request_gets_the_answer_of_the_transformers_back_end():
 def test_the_command_gives_a_mixture_of_experts_the_accuracy_of_eval(tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    from lm_eval.tasks import TaskManager
+
+    # Indexing the harness's thousands of tasks takes long.
+    monkeypatch.setattr(TaskManager, "__init__", partialmethod(TaskManager.__init__, include_defaults=False))
     model, data = TESTS / "stored/0.1/models/moe", GOLDEN / "choices.jsonl"
     task = {
         "task": "weaving",

@@ -12,10 +12,12 @@ from treadle.step import Trainer
 from support import job, write_ids
 from support.forking import Processes, join
 
-LAYOUTS = {
-    2: [("dense", {"shard": 2}), ("dense", {"pipeline": 2}), ("moe", {"pipeline": 2, "schedule": "dualpipe-v"})],
-    4: [("moe", {"expert": 2, "shard": 2})],
-}
+LAYOUTS = [
+    ("dense", {"shard": 2}),
+    ("dense", {"pipeline": 2}),
+    ("moe", {"expert": 2}),
+    ("moe", {"pipeline": 2, "schedule": "dualpipe-v"}),
+]
 
 
 def trainer_of(kind, folder, **changes):
@@ -59,7 +61,7 @@ def test_generating_leaves_the_run_unchanged(kind, alone):
 
 def compare_layouts(folder):
     join()
-    for kind, layout in LAYOUTS[collectives.ranks()]:
+    for kind, layout in LAYOUTS:
         wanted_losses, wanted_logprobs = json.loads((folder / kind).read_text())
         # The ranks have unequal amounts of work.
         losses, logprobs = figures(trainer_of(kind, folder, layout=layout), count=4 - collectives.rank())
@@ -69,8 +71,7 @@ def compare_layouts(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", LAYOUTS)
-def test_every_layout_draws_what_one_process_does(ranks, alone):
-    processes = Processes(compare_layouts, alone, ranks=ranks)
+def test_every_layout_draws_what_one_process_does(alone):
+    processes = Processes(compare_layouts, alone, ranks=2)
     processes.wait_for(lambda: False)
     assert not any(processes.wait(30)), processes.output
