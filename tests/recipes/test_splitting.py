@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle.cli.parsing import parse_recipe
-from treadle.data.tokens import repeats
+from treadle.data import repeats
 from treadle.data.tokens.store import Tokens
 from treadle.data.windows import Span
 from treadle.recipes import registry

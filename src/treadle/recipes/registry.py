@@ -55,11 +55,10 @@ def _build_stock(settings: Settings) -> "Job":
     from treadle.recipes.inputs import with_input_fingerprints
     from treadle.recipes.mixing import with_sources_as_data
     from treadle.recipes.precision import with_cpu_precision
-    from treadle.recipes.splitting import with_default_holdout
     from treadle.recipes.tasks import with_tasks
     from treadle.recipes.unused import refuse_unused
 
-    job = recipe_of(settings).build(with_default_holdout(with_sources_as_data(settings)))
+    job = recipe_of(settings).build(with_sources_as_data(settings))
     job = with_tasks(job)
     refuse_unused(job, preset(settings.recipe))
     return with_input_fingerprints(with_cpu_precision(job))

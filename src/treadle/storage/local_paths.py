@@ -40,7 +40,7 @@ def remove_local_paths(folder: Path) -> None:
 
 
 def _shortened(description: dict[str, Any]) -> dict[str, Any]:
-    shortened = {}
+    shortened: dict[str, Any] = {}
     for key, value in description.items():
         holds_path = key in _PATH_KEYS or key.endswith(_PATH_KEY_ENDINGS)
         if isinstance(value, dict):

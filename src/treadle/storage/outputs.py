@@ -82,6 +82,12 @@ def written_files(folder: Path, recognise: Recognise) -> dict[str, list[str]]:
     return {file.relative_to(folder).as_posix(): [file_digest(file)] for file in recognise(folder) if file.is_file()}
 
 
+def changed_since_written(folder: Path, names: Iterable[str]) -> list[str]:
+    """Those of the files that differ from the folder's list. Without a list, nothing can be told."""
+    written = written_files(folder, lambda unlisted: [])
+    return [name for name in names if name in written and file_digest(folder / name) not in written[name]]
+
+
 def check_folder(folder: Path, what: str, is_own: Callable[[Path], bool]) -> None:
     """Before the work, refuse a folder that has files and is not `what`, such as "an earlier export"."""
     if not folder.exists():

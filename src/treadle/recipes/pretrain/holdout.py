@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from treadle.data import windows
-from treadle.data.tokens.repeats import HeldOutText, cut_to
+from treadle.data.repeats import HeldOutText, cut_to
 from treadle.data.tokens.store import SCAN_TOKENS
 from treadle.data.windows import Span
 from treadle.recipes.splitting import HoldoutRule

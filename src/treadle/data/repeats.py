@@ -109,7 +109,7 @@ def cut_to(span: Span) -> Span:
 def _without(tokens: Tokens, gaps: np.ndarray, key: str) -> Tokens:
     ids = _ArrayWithout(tokens.ids, gaps)
     ends = None if tokens.ends is None else np.unique(ids.new_places(tokens.ends))
-    columns = {}
+    columns: dict[str, Any] = {}
     for name, values in tokens.columns.items():
         if len(values) == len(tokens.ids):  # those with a value for each document would no longer line up
             columns[name] = _ArrayWithout(values, gaps)
