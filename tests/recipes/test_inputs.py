@@ -132,6 +132,13 @@ def test_hdf5_keeps_the_tokenizer_that_wrote_it(inputs, monkeypatch):
     assert "prepared with another tokenizer" in refused(*words, "--tokenizer", "p", "--out", "other")
 
 
+def test_a_damaged_prepared_folder_is_refused(inputs):
+    run("data", "prepare", inputs / "story.txt", "--out", inputs / "p", "--tokenizer", "bytes")
+    file = inputs / "p" / "tokens.bin"
+    file.write_bytes(bytes(file.stat().st_size))
+    assert "tokens.bin is not as it was written" in refused("train", "quick", "--data", inputs / "p", "--no-save")
+
+
 def test_shards_are_refused_by_a_model_of_another_tokenizer(inputs):
     words = command("classifier", inputs)
     run(*words)

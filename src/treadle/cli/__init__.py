@@ -10,6 +10,7 @@ from treadle import __version__
 from treadle.errors import SIGPIPE, Interrupted, SettingsError, TreadleError, mute, notice, suggestion
 from treadle.ops.cpu.allocator import tuning_allowed
 from treadle.parallel.failure import fail
+from treadle.redaction import without_secrets
 
 
 class Command(NamedTuple):
@@ -139,7 +140,7 @@ def main(argv: list[str] | None = None) -> None:
         mute(sys.stdout)
         raise Interrupted(SIGPIPE) from None
     except OSError as error:
-        sys.exit(f"treadle: {error}. Mend that and run the same command again.")
+        sys.exit(f"treadle: {without_secrets(str(error))}. Mend that and run the same command again.")
     except (MemoryError, RuntimeError) as error:
         if not _is_out_of_memory(error):
             raise

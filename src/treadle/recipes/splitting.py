@@ -136,10 +136,6 @@ def holdout_share(settings: Settings) -> float:
     return 0.0 if settings.eval_data else settings.holdout
 
 
-def with_default_holdout(settings: S) -> S:
-    return settings
-
-
 class HoldoutRule(Generic[T]):
     """How one form of data is split, and what makes two of its records the same."""
 

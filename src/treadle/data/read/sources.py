@@ -358,7 +358,7 @@ def _remote_digest(url: str) -> str:
     if checksum := _checksum(url):
         return checksum
     with open_binary(url) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 @functools.cache

@@ -24,6 +24,7 @@ from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.storage.cache import cached, digest
 from treadle.storage.files import check_format, read_json, write_json
+from treadle.storage.outputs import changed_since_written
 from treadle.storage.remote import is_remote
 
 FORMAT_VERSION = 1
@@ -157,7 +158,7 @@ def writing_store(folder: Path, files: Sequence[str], tokenizer: Tokenizer | Non
         yield writer
     if not writer.token_count:
         raise InputError(f"{files[0]}: the text gives no tokens. Check the file and the tokenizer.")
-    manifest = {
+    manifest: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "dtype": writer.dtype.str,
         "tokens": writer.token_count,
@@ -290,7 +291,11 @@ def _open_prepared(folder: Path, tokenizer: Tokenizer | None) -> Tokens:
     if made_with and tokenizer is not None and made_with != tokenizer.fingerprint:
         raise InputError(f"{folder} was prepared with another tokenizer than {tokenizer.name}. Prepare it again.")
     tokens = _open_store(folder, content="", key="")  # first, because it tells what is missing
-    content = fingerprint([str(folder / f"{name}.bin") for name in ("tokens", "ends", *tokens.columns)])
+    names = [f"{name}.bin" for name in ("tokens", "ends", *tokens.columns)]
+    damaged = changed_since_written(folder, names)
+    if damaged:
+        raise InputError(f"{folder / damaged[0]} is not as it was written. Delete {folder} and prepare the data again.")
+    content = fingerprint([str(folder / name) for name in names])
     return replace(tokens, content=content, key=content)
 
 
