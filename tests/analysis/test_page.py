@@ -86,7 +86,7 @@ def test_every_figure_is_shown_once_and_changes_are_marked(tmp_path):
     lines = []
     for step in range(1, 41):
         loss = 2 + 3 / step
-        line = {"step": step, "loss": loss + 0.001, "cross_entropy": loss, "z_loss": 0.001, "kl": 1 / step**2}
+        line = {"step": step, "loss": loss + 0.1, "cross_entropy": loss, "z_loss": 0.1, "kl": 1 / step**2}
         line |= {"tokens": 64 * step, "flops": 1e6 * step, "lr": 0.1 / step, "lr/head": 0.5 / step}
         line |= {"mixture/stage": int(step > 25)}
         line |= {f"norm/gradients/layers.{layer}.weight": layer + step for layer in range(30)}
@@ -99,7 +99,7 @@ def test_every_figure_is_shown_once_and_changes_are_marked(tmp_path):
 
     page = Page(tmp_path / "run", out=tmp_path / "page.html")
     assert re.findall("<figcaption>(.*?)<", page.source) == [
-        *("loss", "cross_entropy", "kl", "eval/*/loss", "eval/accuracy", "Last loss by source"),
+        *("loss", "cross_entropy", "kl", "eval/*/loss", "eval/accuracy"),
         *("lr", "norm/gradients/*", "tokens"),
     ]
     text = " ".join(page.texts)

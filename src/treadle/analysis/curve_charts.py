@@ -1,12 +1,12 @@
 """Charts of logged figures over steps."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from treadle.analysis.curves import Curve
 from treadle.analysis.drawing import PALETTE, Chart, Colours, figure_of, label_log_axis, new_axes, svg
 from treadle.analysis.figures import LoggedFigure, marks
 from treadle.analysis.run_groups import group_by
@@ -24,6 +24,7 @@ class CurveCharts:
         self.runs = list(colours)
         self.colours = list(colours.values())
         self.marks = marks(self.runs)
+        self.last_step = max(run.curves["tokens"].steps.max(initial=0) for run in self.runs)
 
     def charts(self, figures: Sequence[LoggedFigure]) -> list[Chart]:
         charts = []
@@ -44,20 +45,22 @@ class CurveCharts:
     def _single(self, figure: LoggedFigure) -> Chart:
         axes = new_axes()
         for curve, colour in zip(figure.curves, self.colours, strict=True):
-            _draw(axes, *curve, colour=colour, held=figure.name.startswith("mixture/"))
+            self._draw_figure(axes, figure, curve, colour)
         note = _repeats([figure])
         if figure.name == "loss" and any("eval/loss" in run.curves for run in self.runs):
             for run, colour in zip(self.runs, self.colours, strict=True):
                 _draw_dots(axes, *run.curves["eval/loss"], colour=colour)
             note = f"The dots are the held-out loss. {note}"
         self._finish_over_steps(axes, label_marks=figure.name == "loss")
+        if figure.name in (*OTHER_AXES, "epoch"):  # a total that grows from 0 spans many powers of ten, yet is a line
+            axes.set_yscale("linear")
         return Chart(figure.name, svg(axes), note)
 
     def _with_legend(self, family: Sequence[LoggedFigure]) -> Chart:
         axes = new_axes()
         for figure, colour in zip(family, PALETTE, strict=False):
             for curve in figure.curves:
-                _draw(axes, *curve, colour=colour, held=figure.name.startswith("mixture/"))
+                self._draw_figure(axes, figure, curve, colour)
             # The space keeps a label that begins with an underscore, which matplotlib would leave out.
             axes.plot([], [], color=colour, label=f" {_shortened(figure.name)}")
         figure_of(axes).legend(loc="outside lower center", ncols=2, frameon=False, fontsize=7)
@@ -76,6 +79,14 @@ class CurveCharts:
                 axes.plot(x, y, color=colour, alpha=0.4, gid=gid)
         self._finish_over_steps(axes)
         return Chart(family[0].family, svg(axes, tooltips), f"{len(family):,} figures. Point at a curve for its name.")
+
+    def _draw_figure(self, axes: Axes, figure: LoggedFigure, curve: Curve, colour: str) -> None:
+        steps, values = curve
+        if figure.name.startswith("mixture/") and len(steps):  # a share is logged only when it changes
+            steps = np.append(steps, max(steps[-1], self.last_step))
+            axes.plot(steps, np.append(values, values[-1]), color=colour, drawstyle="steps-post")
+        else:
+            _draw(axes, steps, values, colour)
 
     def _telling_axes(self) -> list[str]:
         """An axis that is another one stretched alike for every run would give the same chart again."""
@@ -118,13 +129,9 @@ def _finish(axes: Axes, x_label: str) -> None:
         label_log_axis(axes.yaxis, "{x:g}")
 
 
-def _draw(axes: Axes, x: np.ndarray, y: np.ndarray, colour: str, held: bool = False) -> None:
-    """With `held`, a value stays until the next one."""
+def _draw(axes: Axes, x: np.ndarray, y: np.ndarray, colour: str) -> None:
     means_x, means, lows, highs = _thinned(x, y, MOST_POINTS)
-    style: dict[str, Any] = {"marker": "." if len(x) <= MOST_DOTS else ""}
-    if held:
-        style["drawstyle"] = "steps-post"
-    axes.plot(means_x, means, color=colour, alpha=0.8, **style)
+    axes.plot(means_x, means, color=colour, alpha=0.8, marker="." if len(x) <= MOST_DOTS else "")
     if len(means) < len(y):  # a mean alone would hide a spike
         axes.fill_between(means_x, lows, highs, color=colour, alpha=0.15, linewidth=0)
 

@@ -73,6 +73,8 @@ def logged_figures(runs: Sequence[LoggedRun]) -> tuple[list[LoggedFigure], list[
             flat.append(figure)
             continue
         heading, owner, lengths = _shape(figure)
+        if name == "norm/gradients" and "grad_norm" in names:  # the same figure, at fewer steps
+            continue
         candidates = by_shape.setdefault((heading, owner, lengths), [])
         overall = by_shape.get((heading, None, lengths), []) if owner else []  # a lone source equals the whole
         for earlier in (*candidates, *overall):
@@ -107,9 +109,11 @@ def _relation(earlier: LoggedFigure, later: LoggedFigure) -> str | None:
         return " (its exponential)" if is_exponential else None
     first, second = max(pairs, key=lambda pair: np.abs(pair[0].values).sum())
     factor = second.values.sum() / (first.values.sum() or 1)
-    # A tolerance on the values would hide a small difference that is the point, such as an auxiliary term.
     if all(np.allclose(second.values, first.values, rtol=1e-9, atol=0) for first, second in pairs):
         return ""
+    if (earlier.name, later.name) == ("loss", "cross_entropy"):  # the other terms have charts of their own
+        gap = max(np.abs(second.values - first.values).max(initial=0) for first, second in pairs)
+        return f" (to within {gap:.2g})" if gap < 0.005 * np.ptp(first.values) else None
     if abs(factor - 1) > 0.1 and all(_is_multiple(first, second, factor) for first, second in pairs):
         return f" (times {factor:.3g})"
     return None

@@ -33,6 +33,8 @@ def sections(
         for heading in HEADINGS:
             by_heading[heading] = curves.charts([figure for figure in figures if figure.heading == heading])
         held_out = {"Last loss by source": loss_by_source(colours), "Last loss by loop count": loss_by_loops(colours)}
+        if len(colours) == 1 and any(figure.family == "eval/*/loss" for figure in figures):
+            del held_out["Last loss by source"]  # these are the ends of its curves
         if comparison:
             held_out["Scaling laws"] = _scaling_laws(comparison)
             held_out["Sizes at one budget"] = _isoflops(comparison)
