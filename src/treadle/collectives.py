@@ -196,26 +196,27 @@ def _copy_group(tensor: Tensor) -> Group:
     return _groups.expert_copies if is_expert_stack else _groups.copies
 
 
-def map_matrices(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]) -> list[Tensor]:
+def map_matrices(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """Apply `function`, [N, rows, columns] -> the same, to every whole matrix in tensors of one shape.
 
     One rank computes each matrix. The results are sharded as the tensors are, and may have taken their memory.
+    They travel between copies in `dtype`, which must be the precision that they were computed in.
     """
     like = tensors[0]
     parts = [local(tensor) for tensor in tensors]
     stacked = torch.stack(parts)
     sharded = bool(_shard_groups(like))
     if sharded and like.ndim <= 2:
-        results = _among_shards(function, stacked, like)
+        results = _among_shards(function, stacked, like, dtype)
     else:  # the matrices are whole here, as a stack of experts is cut between them
-        results = _among_copies(function, stacked.flatten(0, -3), _copy_group(like)).view_as(stacked)
+        results = _among_copies(function, stacked.flatten(0, -3), _copy_group(like), dtype).view_as(stacked)
     if not sharded:
         return list(results)
     torch._foreach_copy_(parts, list(results))
     return list(tensors)
 
 
-def _among_shards(function: Callable[[Tensor], Tensor], stacked: Tensor, like: Tensor) -> Tensor:
+def _among_shards(function: Callable[[Tensor], Tensor], stacked: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:
     """Each rank has some rows of all these matrices. It trades them for all rows of some, computes, and trades back."""
     (group,) = _shard_groups(like)
     shards = group.size()
@@ -231,7 +232,7 @@ def _among_shards(function: Callable[[Tensor], Tensor], stacked: Tensor, like: T
     # [shards, matrices_per_rank, rows_per_rank, columns] -> [matrices_per_rank, shards * rows_per_rank, columns]
     whole = _all_to_all(padded.unflatten(0, (shards, matrices_per_rank)), group).transpose(0, 1).flatten(1, 2)
     unpadded = whole[:own_matrices, :whole_rows]
-    unpadded.copy_(_among_copies(function, unpadded, _copy_group(like)))
+    unpadded.copy_(_among_copies(function, unpadded, _copy_group(like), dtype))
     returned = _all_to_all(whole.unflatten(1, (shards, rows_per_rank)).transpose(0, 1), group).flatten(0, 1)
     return returned[:matrices, :own_rows]
 
@@ -243,17 +244,17 @@ def _all_to_all(parts: Tensor, group: dist.ProcessGroup) -> Tensor:
     return received
 
 
-def _among_copies(function: Callable[[Tensor], Tensor], matrices: Tensor, group: Group) -> Tensor:
+def _among_copies(function: Callable[[Tensor], Tensor], matrices: Tensor, group: Group, dtype: torch.dtype) -> Tensor:
     """All ranks of the group have these same matrices. Each computes some, and all get every result."""
     if len(matrices) == 0:
         return matrices
     if group is None:
         return function(matrices)
     matrices_per_rank = math.ceil(len(matrices) / group.size())
-    own_results = matrices.new_zeros(matrices_per_rank, *matrices.shape[1:])
+    own_results = matrices.new_zeros(matrices_per_rank, *matrices.shape[1:], dtype=dtype)
     own = chunk(range(len(matrices)), group.size(), group.rank())
     if own:
         own_results[: len(own)] = function(matrices[own.start : own.stop])
     results = own_results.new_empty(group.size(), *own_results.shape)
     dist.all_gather(list(results), own_results, group)
-    return results.flatten(0, 1)[: len(matrices)]
+    return results.flatten(0, 1)[: len(matrices)].to(matrices.dtype)

@@ -216,7 +216,7 @@ def gradients_stay_on_their_rank(monkeypatch):
 
 
 def muon_sees_only_its_shard(monkeypatch):
-    each = lambda function, tensors: [function(rules.local(tensor)[None])[0] for tensor in tensors]  # noqa: E731
+    each = lambda function, tensors, _: [function(rules.local(tensor)[None])[0] for tensor in tensors]  # noqa: E731
     monkeypatch.setattr(rules, "map_matrices", each)
 
 

@@ -13,6 +13,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from treadle.analysis.hardware import Hardware
 from treadle.analysis.layouts import place
+from treadle.collectives import local
 from treadle.models.parameters import specs
 from treadle.ops import attention, loss
 from treadle.parallel.choose import make_layout
@@ -57,7 +58,7 @@ def tracked_peak(job):
         with tracker:
             accumulate_gradients(layout, job.optimizer, [batch], {"cross_entropy": 1.0})
     dist.destroy_process_group()
-    state = sum(4 * slot.to_local().numel() for slot in job.optimizer.slots.values())
+    state = sum(4 * local(slot).numel() for slot in job.optimizer.slots.values())
     return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"] + state
 
 

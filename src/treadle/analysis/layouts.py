@@ -93,7 +93,7 @@ class Placement:
         most_layers = max(self._layers(rank) for rank in self._pipeline_ranks)
         share_of_model = most_layers / sum(self.grid.layers) if most_layers else 1
         # A backward pass costs two forward passes.
-        passes: float = 3 if self.micro.recompute == "none" else 4
+        passes: float = 3 + self.micro.recomputed_share
         if self.grid.layout.schedule != "1f1b":
             passes *= UNCOMPILED
         flops = passes * self.job.model.flops(seq_len).attended * share_of_model * count * rows * seq_len
@@ -140,12 +140,12 @@ class Placement:
         else:
             gathers = 1
             reductions = 1
-        values = 0
+        sent = 0
         for parameter, size in local_sizes.items():
-            values += size * gathers
+            sent += size * gathers * self.sizes.value_bytes
             if parameter.requires_grad:
-                values += size * reductions
-        return (self.grid.layout.shard - 1) * values * FP32_BYTES
+                sent += size * reductions * FP32_BYTES
+        return (self.grid.layout.shard - 1) * sent
 
     def _sent_to_experts(self, hidden_values: int, layers: int) -> float:
         layout = self.grid.layout

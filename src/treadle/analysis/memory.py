@@ -79,9 +79,9 @@ class Sizes:
 
     @cached_property
     def layer_casts(self) -> int:
-        """Bytes of the low-precision copies of its weights that a layer keeps under autocast. Experts are cast anew."""
+        """Bytes of the low-precision copies of its weights that a layer keeps on a CPU. Experts are cast anew."""
         blocks = self.job.model.blocks()
-        if self.value_bytes >= FP32_BYTES or not blocks:
+        if self.value_bytes >= FP32_BYTES or self.on_accelerator or not blocks:
             return 0
         values = 0
         for parameter in blocks[0].parameters():
@@ -129,8 +129,12 @@ def rank_memory(
         update = 0
     else:
         slot_values = sum(size * len(sizes.rules[parameter].slots) for parameter, size in trained.items())
+        held_bytes = sizes.value_bytes if sizes.on_accelerator else FP32_BYTES
+        weights = FP32_BYTES * trained_values + held_bytes * frozen_values
+        if held_bytes < FP32_BYTES and grid.layout.shard == 1:
+            weights += held_bytes * trained_values  # the step's cast
         state = {
-            "weights": FP32_BYTES * trained_values + sizes.value_bytes * frozen_values,
+            "weights": weights,
             "gradients": FP32_BYTES * trained_values * micro.workers,
             "optimizer": FP32_BYTES * slot_values,
             "ema": 0 if settings.ema is None else FP32_BYTES * trained_values,
@@ -181,6 +185,7 @@ def _pass_memory(
         saved_a_layer = layer.inputs
         if micro.recompute == "keep-dispatch":
             saved_a_layer += 2 * layer.dispatched
+        saved_a_layer += micro.kept_share * (layer.activations - saved_a_layer)
         backward_work = layer.activations + layer.sorting
     saved_layers = sum(waiting * max(1, grid.layers[stage]) for stage, waiting in in_flight.items())
     saved = saved_a_layer * saved_layers
@@ -195,7 +200,7 @@ def _pass_memory(
     block = 0
     stages = 0
     if layout.shard > 1:
-        gathered_a_value = FP32_BYTES * layout.shard
+        gathered_a_value = sizes.value_bytes * layout.shard
         whole = gathered_a_value * sum(local_sizes.values())
         if layout.pipeline > 1:  # its stages stay whole for the step, and so do their gradients
             stages = 2 * whole
@@ -209,8 +214,9 @@ def _pass_memory(
     # Each is (activations, loss, gathered weights).
     in_the_loss = (saved, loss, ends + block)
     # Going back, there are the layer in hand, its gradients, the next one arriving and the last one's leaving.
-    in_the_last_layer = (saved + backward_work, 0, 1.5 * ends + 4 * block)
-    at_the_end = (0, 0, 3 * ends)
+    leaving = FP32_BYTES / sizes.value_bytes  # gradients are added up in fp32
+    in_the_last_layer = (saved + backward_work, 0, 1.5 * ends + (3 + leaving) * block)
+    at_the_end = (0, 0, (2 + leaving) * ends)
     activations, loss, gathered = map(round, max([in_the_loss, in_the_last_layer, at_the_end], key=sum))
     return {"activations": activations * micro.workers, "loss": loss * micro.workers, "gathered": gathered + stages}
 

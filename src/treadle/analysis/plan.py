@@ -181,6 +181,7 @@ def _placement_figures(placement: Placement) -> dict[str, Any]:
         "micro_rows": rows,
         "workers": placement.micro.workers,
         "recompute": placement.micro.recompute,
+        "recomputed_share": placement.micro.recomputed_share,
         "idle_share": placement.idle_share,
         "bytes_sent_per_step": sum(placement.sent.values()),
         "bytes_sent_by_axis": placement.sent,
@@ -241,7 +242,7 @@ def _warnings(job: Job, placement: Placement) -> list[str]:
         warnings.append(heuristic["warning"])
     if placement.refusal:
         warnings.append(placement.refusal)
-    if not placement.fits and placement.micro.recompute == "none":
+    if not placement.fits and placement.micro.recomputed_share < 1:
         recomputing = place(job, placement.hardware, replace(job.settings, recompute="all"))
         if recomputing.fits:
             warnings.append(f"With --recompute all it fits, in {recomputing.peak_bytes / 2**30:.1f} GiB.")

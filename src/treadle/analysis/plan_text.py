@@ -103,7 +103,10 @@ def _machine_rows(plan: Mapping[str, Any]) -> list[Row]:
     microbatches = f"{plan['microbatches']} of {counted(plan['micro_rows'], 'row')} on a rank"
     if plan["workers"] > 1:
         microbatches += f", {plan['workers']} at a time"
-    rows.append(("Microbatches", f"{microbatches}; recompute {plan['recompute']}"))
+    recompute = plan["recompute"]
+    if 0 < plan["recomputed_share"] < 1:
+        recompute = f"{plan['recomputed_share']:.0%} of the blocks"
+    rows.append(("Microbatches", f"{microbatches}; recompute {recompute}"))
 
     needed = in_bytes(plan["peak_memory_mb"] * 2**20)
     available = in_bytes(hardware["memory_mb"] * 2**20)

@@ -61,13 +61,15 @@ def _recomputation(checked: CheckedJob) -> CheckResult:
 
 
 def _precision(checked: CheckedJob, reference: Mapping[str, Tensor]) -> CheckResult:
-    if devices.compute_dtype(checked.device, checked.settings.precision) == torch.float32:
+    dtype = devices.compute_dtype(checked.device, checked.settings.precision)
+    if dtype == torch.float32:
         return skipped("precision", "the run is in float32")
-    in_bf16 = _trainer_backward(Trainer(checked.job(precision="bf16")))
+    precision = devices.precision_of(dtype)
+    rounded = _trainer_backward(Trainer(checked.job(precision=precision)))
     terms = [key for key in reference if key.startswith("loss/")]
-    got = torch.stack([in_bf16[key] for key in terms]).sum()
+    got = torch.stack([rounded[key] for key in terms]).sum()
     want = torch.stack([reference[key] for key in terms]).sum()
-    return measured("precision", distance(got, want), "the loss in bf16, and in float32", BF16)
+    return measured("precision", distance(got, want), f"the loss in {precision}, and in float32", BF16)
 
 
 def _plain_backward(checked: CheckedJob, slow: bool = False) -> dict[str, Tensor]:

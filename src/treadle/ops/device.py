@@ -92,6 +92,10 @@ def compute_dtype(device: torch.device, precision: str | None = None) -> torch.d
     return torch.float16 if gpu.generation == 7 else torch.bfloat16
 
 
+def precision_of(dtype: torch.dtype) -> str:
+    return next(name for name, named in DTYPES.items() if named == dtype)
+
+
 def check_precision(device: torch.device, precision: str | None) -> None:
     gpu = card(device)
     if precision == "bf16" and gpu is not None and gpu.generation < 8:

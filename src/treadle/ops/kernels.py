@@ -64,8 +64,7 @@ class Kernels:
         return replace(self, compile=False, attention=attention)
 
     def record(self, shapes: Shapes) -> dict[str, Any]:
-        precision = next(name for name, dtype in devices.DTYPES.items() if dtype == self.dtype)
-        record = {"precision": precision, "compile": self.compile, "attention": self.attention}
+        record = {"precision": devices.precision_of(self.dtype), "compile": self.compile, "attention": self.attention}
         if shapes.experts:
             record["experts"] = self.experts
         return record
@@ -76,7 +75,7 @@ class Kernels:
             "sdpa": "SDPA attention",
             "math": "unfused attention",
         }
-        parts = [self.record(shapes)["precision"], attention[self.attention]]
+        parts = [devices.precision_of(self.dtype), attention[self.attention]]
         if shapes.experts:
             parts.append(f"{self.experts} experts")
         parts.append("compiled" if self.compile else "not compiled")

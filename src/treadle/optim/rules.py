@@ -110,7 +110,7 @@ class Muon(Rule):
         dtype = self._iteration_dtype(local_grads[0].device)
         orthogonalize = partial(newton_schulz, rounds=self._rounds(), eps=self.eps(momentum), dtype=dtype)
         for indices in _stacks(grads):
-            directions = map_matrices(orthogonalize, [grads[index] for index in indices])
+            directions = map_matrices(orthogonalize, [grads[index] for index in indices], dtype)
             for index, direction in zip(indices, directions, strict=True):
                 self.move(weights[index], direction, lr)
             del directions  # so that the next stack can take their memory

@@ -72,17 +72,18 @@ def state_bytes(
     share = Grid(settings.layout, settings.layout.degree, model).share()
     compute_bytes = devices.compute_dtype(device or torch.device("cpu"), settings.precision).itemsize
     master_bytes = max(parameter.itemsize for parameter in model.parameters())
+    accelerator = device is not None and devices.is_accelerator(device)
+    held_bytes = compute_bytes if accelerator else master_bytes  # of a weight that is frozen, or has a master elsewhere
     if settings.optim.offload:
-        per_trained = 2 * compute_bytes  # weight and gradient
+        per_trained = 2 * held_bytes  # weight and gradient
     else:
         per_trained = 4 * master_bytes  # and two moments
         if settings.ema is not None:
             per_trained += master_bytes
-        if device is not None and devices.is_accelerator(device) and compute_bytes < master_bytes:
-            if settings.layout.shard == 1:
-                per_trained += compute_bytes  # the step's cast
+        if held_bytes < master_bytes and settings.layout.shard == 1:
+            per_trained += held_bytes  # the step's cast
     frozen = share.held - share.trained
-    return compute_bytes * frozen + per_trained * share.trained + (compute_bytes + master_bytes) * share.gathered
+    return held_bytes * frozen + per_trained * share.trained + (compute_bytes + master_bytes) * share.gathered
 
 
 def choose_microbatching(
