@@ -7,6 +7,7 @@ import tomllib
 
 import pytest
 
+from treadle.recipes import registry
 from treadle.step import Trainer
 
 from support import attempt, refused, run, story, summary
@@ -71,6 +72,16 @@ def hang_up(handler, words):
     command(*words)
 
 
+def ask_to_save_early(_, words):
+    def build(settings, real=registry.build):
+        signal.raise_signal(signal.SIGUSR1)
+        return real(settings)
+
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    registry.build = build
+    command(*words)
+
+
 def close_pipe(stream, words):
     def close():
         reading, writing = os.pipe()
@@ -102,6 +113,7 @@ def lose_terminal(_, words):
     [
         (hang_up, signal.SIG_DFL, 129, "interrupted", 3),
         (hang_up, signal.SIG_IGN, 0, "done", 6),
+        (ask_to_save_early, None, 0, "done", 6),
         (lose_terminal, None, 129, "interrupted", 3),
         (close_pipe, 2, 141, "interrupted", 3),
         (close_pipe, 1, 141, "done", 6),

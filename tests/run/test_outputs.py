@@ -173,6 +173,8 @@ def stand_in_hub(monkeypatch):
         if path == "/api/repos/create":
             hub.created.append(json.loads(body))
             return 200, {"url": f"{address}/zoe/loom"}
+        if "/tree/" in path:
+            return 200, []
         if "/preupload/" in path:
             files = [(f["path"], f["path"].endswith(".safetensors")) for f in json.loads(body)["files"]]
             modes = [{"path": name, "uploadMode": "lfs" if big else "regular"} for name, big in files]
@@ -200,10 +202,14 @@ def files_in(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def model_in(folder):
+    return {name: content for name, content in files_in(folder).items() if not name.startswith(".")}
+
+
 def test_export_and_train_push_the_model_folder_to_a_private_repository(words, stand_in_hub, tmp_path):
     run(*words, "--push-to", "zoe/loom", "--save-every", 3)
     run("export", words[-1], "--out", tmp_path / "exported", "--push-to", "zoe/loom", "--dtype", "bfloat16")
-    assert stand_in_hub.commits[1:] == [files_in(words[-1] / "model"), files_in(tmp_path / "exported")]
+    assert stand_in_hub.commits[1:] == [model_in(words[-1] / "model"), model_in(tmp_path / "exported")]
     assert all(made.get("private") or made.get("visibility") == "private" for made in stand_in_hub.created)
     assert not [name for name, content in files_in(words[-1]).items() if TOKEN.encode() in content]
 
@@ -218,7 +224,7 @@ def test_a_refused_push_exits_1_after_training_and_the_same_command_then_pushes(
 
     stand_in_hub.token = TOKEN
     assert "already finished" in run(*words, "--push-to", "zoe/loom").err
-    assert stand_in_hub.commits == [files_in(words[-1] / "model")]
+    assert stand_in_hub.commits == [model_in(words[-1] / "model")]
 
 
 @pytest.mark.parametrize("form", ["http://zoe:SECRET@{}/a.txt", "http://SECRET@{}/a.txt", "http://{}/a.txt?sig=SECRET"])

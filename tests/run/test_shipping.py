@@ -1,6 +1,5 @@
 """model/ holds the weights that were judged, and summary.json their figures."""
 
-import json
 import shutil
 
 import pytest
@@ -12,7 +11,7 @@ from treadle.optim.optimizer import Optimizer
 from treadle.run import checkpoints
 from treadle.step import Trainer
 
-from support import attempt, logged, refused, run, story, summary, weights
+from support import attempt, logged, refused, run, story, summary, tiny_runs, weights
 
 
 @pytest.fixture(scope="module")
@@ -228,15 +227,16 @@ def test_a_run_that_keeps_its_best_cannot_change_what_it_is_judged_by(flags, wor
     assert flags.split()[0] in refused(*words, *flags.split())
 
 
-def test_no_save_writes_no_weights_and_still_samples(texts, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "flags"), [("dense", "--sample-tokens 8"), ("lora", "--sample-replies 1"), ("writer", "--no-keep-best")]
+)
+def test_no_save_writes_no_weights_and_prints_what_a_saved_run_does(name, flags, tmp_path, monkeypatch):
     def refuse(*_):
         pytest.fail("weights were written")
 
+    words = ["train", *tiny_runs.words(name, tiny_runs.prepare(tmp_path), steps=2), *flags.split()]
+    kept = run(*words, "--out", tmp_path / "run").out
+    assert summary(tmp_path / "run")["epilogue"]
     monkeypatch.setattr(checkpoints, "write_shards", refuse)
     monkeypatch.setattr("treadle.models.weights.save_file", refuse)
-    settings = {"data": texts / "train.txt", "eval_data": texts / "test.txt", "tokenizer": "bytes", "steps": 2}
-    settings["sample_tokens"] = 8
-    unsaved = treadle.train("quick", **settings, save=False)
-    monkeypatch.undo()
-    kept = treadle.train("quick", **settings, out=texts / "kept")
-    assert json.dumps([unsaved["eval"], unsaved["epilogue"]]) == json.dumps([kept["eval"], kept["epilogue"]])
+    assert run(*words, "--no-save").out.splitlines()[1:] == kept.splitlines()[1:]
