@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import treadle
 from treadle.data.tokens.token_files import write_bin
 from treadle.errors import InputError
 
@@ -81,3 +82,10 @@ def test_a_limit_that_would_drop_over_a_twentieth_must_be_the_users(recipe, limi
         with pytest.raises(InputError, match=rf"3 of 40 examples .* --{limit.replace('_', '-')} 256"):
             job(recipe, init=base, **data)
         job(recipe, init=base, **data, **{limit: 256})
+
+
+@pytest.mark.parametrize("recipe", ["chat", "writer"])
+def test_an_evaluation_says_how_much_it_left_out(recipe, tmp_path):
+    data = write_jsonl(tmp_path / "data.jsonl", records_for(recipe, [10] * 39 + [300]))
+    treadle.train(recipe, init=write_decoder(tmp_path / "base", GPT2), data=data, steps=1, out=tmp_path / "run")
+    assert treadle.load(tmp_path / "run").evaluate(data)["left_out"] == 1

@@ -45,7 +45,9 @@ def _print_in_words(result: dict[str, Any]) -> None:
 
     extent = f"{result['items']:,} records" if "items" in result else f"{result['tokens']:,} targets"
     if result.get("left_out"):
-        extent += f" ({result['left_out']:,} more were left out)"
+        extent += f" ({result['left_out']:,} more records were left out)"
+    if result.get("cut"):
+        extent += f" ({result['cut']:,} texts were cut)"
     if result.get("trained_on"):
         extent += " (includes training data)"
     print(f"{in_words(result)}, over {extent}")

@@ -140,9 +140,16 @@ class LoadedDecoder(LoadedModel):
             seq_len = min(self.model.context_length or sys.maxsize, LONGEST_DEFAULT_ROW)
         settings = self._settings(data, options, seq_len)
         check_length(settings.seq_len, self.model.context_length)
-        sets = {source.name: self._rows(source, settings) for source in sources}
+        sets = {}
+        left_out = 0
+        for source in sources:
+            sets[source.name], too_long = self._rows(source, settings)
+            left_out += too_long
         objective = TokenObjective(self.tokenizer.byte_lengths if self.tokenizer else None)
-        return self._measure(objective, sets, settings, loops)
+        figures = self._measure(objective, sets, settings, loops)
+        if left_out:
+            figures["left_out"] = left_out
+        return figures
 
     def score_rows(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[Scored]:
         self._check_loops(loops)
@@ -180,7 +187,8 @@ class LoadedDecoder(LoadedModel):
         self._check_loops(loops)
         return likelihoods(self.model, continuations, loops=loops, computing=self.computing)
 
-    def _rows(self, source: Source, settings: ShapedSettings) -> Rows:
+    def _rows(self, source: Source, settings: ShapedSettings) -> tuple[Rows, int]:
+        """The rows, and how many examples were too long for them."""
         options = ReadOptions.of(settings, *KINDS)
         files = record_files(source)
         if files:
@@ -193,9 +201,9 @@ class LoadedDecoder(LoadedModel):
             if self.inference_defaults.get("eos_id") is not None:
                 tokens = replace(tokens, eos_id=self.inference_defaults["eos_id"])
             spans.append(Span.whole(tokens))
-        return eval_windows(spans, settings.seq_len, self.inference_defaults.get("isolate_documents", True))
+        return eval_windows(spans, settings.seq_len, self.inference_defaults.get("isolate_documents", True)), 0
 
-    def _conversation_rows(self, source: Source, settings: ShapedSettings) -> Rows:
+    def _conversation_rows(self, source: Source, settings: ShapedSettings) -> tuple[Rows, int]:
         options = ReadOptions.of(settings, *conversations.KINDS)
         examples = conversations.open_conversations(source, self._prompter_for(settings).template, options)
         limit = settings.seq_len
@@ -210,7 +218,10 @@ class LoadedDecoder(LoadedModel):
             raise InputError(f"{source.name} has no example left to score: dropped {dropped}.{advice}")
         if dropped:
             notice(f"Scoring {len(kept):,} examples of {source.name}; dropped {dropped}.{advice}")
-        return Packed(kept, max(settings.seq_len, int(kept.lengths.max())))
+        if self.tokenizer is not None and self.tokenizer.size > self.model.vocab_size:
+            for start, length in zip(kept.starts, kept.lengths, strict=True):
+                self.prompter.in_vocabulary(kept.ids[start : start + length].tolist())
+        return Packed(kept, max(settings.seq_len, int(kept.lengths.max()))), counts["too_long"]
 
 
 def _ids(record: Record, prompter: Prompter) -> list[int]:

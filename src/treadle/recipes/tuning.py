@@ -2,9 +2,13 @@
 
 from treadle.errors import SettingsError
 from treadle.models.base import Model
+from treadle.models.folder import ModelFiles
 from treadle.models.hf.balancing import configured_weight
 from treadle.models.hf.causal import HFCausalLM
+from treadle.models.token_rows import vocabulary_layers
 from treadle.recipes.common import Rates
+
+USUAL_ENTRY_SIZE = 0.02
 
 
 def tuning_rate(model: Model) -> float:
@@ -23,6 +27,18 @@ def rates_like(adamw_rate: float) -> Rates:
         "muonh": {"lr": 5 * rate, "adam_lr": rate},
         "adamh": {"lr": 5 * rate, "adam_lr": rate},
     }
+
+
+def vocabulary_rates(init: ModelFiles, adamw_rate: float) -> dict[str, float]:
+    """Learning rates for the embedding and the head that grow with the size of their entries.
+
+    Under `quick`'s own rates these grow far beyond the usual size, and the usual rate would hardly move them.
+    """
+    rates = {}
+    for key, layer in zip(("embed_lr", "head_lr"), vocabulary_layers(init.model), strict=False):
+        size = float(init.weights[f"{layer}.weight"]().float().std())
+        rates[key] = float(f"{adamw_rate * max(1, size / USUAL_ENTRY_SIZE):.1e}")
+    return rates
 
 
 def balance_experts(model: Model, weight: float | None, pretraining: bool) -> float:

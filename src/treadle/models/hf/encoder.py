@@ -126,6 +126,13 @@ class HFEncoder(HFModel):
     def head(self) -> Head:
         return Head(torch.eye(len(self.labels), device=next(self.parameters()).device))
 
+    @property
+    def problem_type(self) -> str:
+        """What the class head's outputs mean, as transformers' pipeline reads them."""
+        if self.config.problem_type != "regression" and len(self.labels) == 1:
+            return "multi_label_classification"
+        return self.config.problem_type or "single_label_classification"
+
     def for_labels(self, labels: Sequence[str], dropout: float, weights: LazyStateDict) -> tuple[Model, LazyStateDict]:
         """The same encoder as a classifier. A class head is kept only if it has these very labels."""
         config = type(self.config).from_dict(self.config.to_dict())
@@ -154,7 +161,7 @@ class HFEncoder(HFModel):
 
 def open_encoder(folder: Path, config: Any, options: LoadOptions) -> tuple[Model, LazyStateDict]:
     has_class_head = any(name.endswith(CLASSIFYING) for name in config.architectures or ())
-    if has_class_head and config.num_labels > 1:
+    if has_class_head:
         inner = empty_module(f"AutoModel{CLASSIFYING}", config, options.trust_remote_code)
     else:
         inner = empty_module("AutoModel", config, options.trust_remote_code)

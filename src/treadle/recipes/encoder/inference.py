@@ -21,10 +21,13 @@ from treadle.errors import InputError, SettingsError, notice
 from treadle.inference.base import LoadedModel
 from treadle.inference.rows import Scored
 from treadle.models.encoder.model import Encoder
+from treadle.models.folder import ModelFiles
+from treadle.models.hf.encoder import HFEncoder
 from treadle.recipes.encoder.build import masked_rows, read_documents
 from treadle.recipes.encoder.common import make_masker
 from treadle.recipes.encoder.objective import MaskedObjective
 from treadle.recipes.encoder.special_tokens import SPELLINGS, TruncatingTokenizer, add_cls_sep
+from treadle.settings.compute import Compute
 from treadle.settings.sampling import Sampling
 from treadle.settings.values import changed
 
@@ -37,9 +40,20 @@ class LoadedBidirectional(LoadedModel):
     model: Any
     """treadle's own or a Hugging Face one. Both have `config` and `labels`."""
 
+    def __init__(self, files: ModelFiles, compute: Compute | None = None) -> None:
+        if isinstance(files.model, HFEncoder):
+            files.model.use_tokenizer(files.tokenizer)  # the user may have named another than the folder's
+        super().__init__(files, compute)
+
     @property
     def seq_len(self) -> int:
-        return self.inference_defaults.get("seq_len") or min(self.model.context_length or 512, 8192)
+        """The run's limit on a text, else the lower of the model's and the tokenizer's."""
+        if self.inference_defaults.get("seq_len"):
+            return self.inference_defaults["seq_len"]
+        limit = min(self.model.context_length or 512, 8192)
+        if self.tokenizer is not None:
+            limit = min(limit, self.tokenizer.config.get("model_max_length") or limit)
+        return int(limit)
 
     def _text_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

@@ -10,7 +10,7 @@ from treadle.recipes.common import Rates, open_init
 from treadle.recipes.mixing import has_length
 from treadle.recipes.pretrain.corpus import load_corpus, text_job
 from treadle.recipes.pretrain.settings import QuickSettings
-from treadle.recipes.tuning import rates_like, tuning_rate
+from treadle.recipes.tuning import rates_like, tuning_rate, vocabulary_rates
 
 HEAD_SIZE = 32
 MOST_EPOCHS = 4
@@ -59,7 +59,9 @@ def build(settings: QuickSettings) -> Job:
         model = Decoder(architecture(settings, corpus.vocab_size(settings, None, without_data=most_ids)))
     rates = _rates(depth)
     if init is not None and init.weights and model.causal:
-        rates = rates_like(tuning_rate(model))
+        rate = tuning_rate(model)
+        rates = rates_like(rate)
+        rates = {**rates, "muon": {**rates["muon"], **vocabulary_rates(init, rate)}}
     return text_job(settings, corpus, model, init, rates, limit_length=False)  # its default already follows the data
 
 

@@ -86,9 +86,12 @@ class LoadedWriter(LoadedModel):
         records = {}
         for source in sources_to_evaluate(settings):
             records[source.name] = list(read_records(source.files, read_options.for_source(source)))
-        sets, _ = grouped(records, self.prompt_format, settings, "evaluation", ", ".join(settings.data))
+        sets, counts = grouped(records, self.prompt_format, settings, "evaluation", ", ".join(settings.data))
         objective = WriterObjective(self.prompt_format.tokenizer.byte_lengths)
-        return self._measure(objective, sets, shaped(replace(settings, batch_rows=1)), loops)
+        figures = self._measure(objective, sets, shaped(replace(settings, batch_rows=1)), loops)
+        if counts["too_long"]:
+            figures["left_out"] = counts["too_long"]
+        return figures
 
     def score_rows(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[Scored]:
         """For each record, a list for each of its fields, kept or not."""

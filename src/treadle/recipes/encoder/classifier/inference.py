@@ -9,6 +9,7 @@ from treadle.data.packing import DocumentRows
 from treadle.data.read.datasets import sources_to_evaluate, sources_to_score
 from treadle.data.read.records import ReadOptions, Record
 from treadle.data.read.sources import Source
+from treadle.errors import InputError
 from treadle.inference.rows import Scored, every_row, scored_rows
 from treadle.recipes.encoder.bin_files import bin_files_of
 from treadle.recipes.encoder.classifier.build import USUAL_SEQ_LEN, numbered, read_labelled
@@ -29,6 +30,7 @@ class LoadedClassifier(LoadedBidirectional):
 
     def score_rows(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[Scored]:
         self._check_loops(loops)
+        self._labels_are_independent()  # a regression is refused here, and not for each record
         settings = self._settings(data, options, self.seq_len)
         for source in sources_to_score(settings):
             if bin_files_of(source):  # prepared ids, which have no columns
@@ -60,11 +62,31 @@ class LoadedClassifier(LoadedBidirectional):
 
     def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
         settings = self._settings(data, options, self.seq_len)
+        if self._labels_are_independent():
+            raise InputError(
+                "This model gives each label a probability of its own (multi_label_classification), and eval takes "
+                "one label for each text. Use `treadle score`."
+            )
         sets = {}
+        cut = 0
         for source in sources_to_evaluate(settings):
-            documents = numbered(self._read(source, settings), self.model.labels)
+            parts = self._read(source, settings)
+            cut += sum(int(part.was_cut.sum()) for part in parts)
+            documents = numbered(parts, self.model.labels)
             sets[source.name] = DocumentRows(documents, max(USUAL_SEQ_LEN, settings.seq_len))
-        return self._measure(ClassObjective(self.model.labels), sets, settings, loops)
+        figures = self._measure(ClassObjective(self.model.labels), sets, settings, loops)
+        if cut:
+            figures["cut"] = cut
+        return figures
+
+    def _labels_are_independent(self) -> bool:
+        problem_type = getattr(self.model, "problem_type", None)
+        if problem_type == "regression":
+            raise InputError(
+                "This model's problem_type is regression, so it has no labels to give. Run it with transformers, or "
+                "teach it some with `treadle train classifier --init`."
+            )
+        return problem_type == "multi_label_classification"
 
     def _read(self, source: Source, settings: ShapedSettings, labels_optional: bool = False) -> list[LabelledExamples]:
         tokenizer = self._text_tokenizer() if self.tokenizer else None
@@ -72,8 +94,11 @@ class LoadedClassifier(LoadedBidirectional):
         return read_labelled(source, self.model, tokenizer, options, settings.seq_len)
 
     def _predict(self, documents: Extents) -> Iterator[dict[str, Any]]:
+        independent = self._labels_are_independent()
         for batch, hidden in self._hidden(documents):
             at_cls = hidden[batch.positions[0] == 0]
-            best = self._logits(at_cls).softmax(-1).max(-1)
+            logits = self._logits(at_cls)
+            probabilities = logits.sigmoid() if independent else logits.softmax(-1)
+            best = probabilities.max(-1)
             for probability, label in zip(best.values.tolist(), best.indices.tolist(), strict=True):
                 yield {"label": self.model.labels[label], "probability": probability}
