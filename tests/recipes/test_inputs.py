@@ -1,6 +1,7 @@
 """What a run depends on is known by its content: a change is refused, and a move is not."""
 
 import json
+import re
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
@@ -94,6 +95,21 @@ def test_a_finished_run_whose_base_was_retrained_is_not_already_finished(inputs)
     chat.write_decoder(inputs / "base", seed=1)
     assert "init (by content)" in refused(*words)
     assert "init (by content)" in refused("eval", words[-1])
+
+
+def test_a_tokenizer_that_was_learned_by_default_is_learned_again_alike(inputs):
+    words = command("moe", inputs)
+    words.remove("--tokenizer")
+    words.remove("bpe:300")
+    run(*words, "--stop-after", 1)
+    config = words[-1] / "config.toml"
+    run("train", config, "--out", inputs / "repeat")
+    assert "vocab_size = 384" in config.read_text()  # with which the default would be bytes
+
+    config.write_text(re.sub(r'tokenizer = "bpe:\d+"', "", config.read_text()))  # as 0.1 wrote it
+    run("eval", words[-1])
+    run(*words)
+    assert summary(words[-1])["eval"] == summary(inputs / "repeat")["eval"]
 
 
 def test_a_template_may_move_but_not_change(inputs):

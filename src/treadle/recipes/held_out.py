@@ -22,7 +22,7 @@ from treadle.recipes.loading import load_settings
 from treadle.run.config_file import CONFIG
 from treadle.run.finding import Which, find_model
 from treadle.run.own_code import with_code_fingerprint
-from treadle.run.record import RECORD, definition, differences, read_record
+from treadle.run.record import RECORD, definition, differences, learned_tokenizer, read_record
 from treadle.settings.layout import LayoutSettings
 from treadle.settings.run import Settings
 from treadle.settings.values import changed
@@ -84,6 +84,7 @@ def _build_again(run: Path, device: str | None, trust_remote_code: bool) -> Job:
     try:
         settings = load_settings(run / CONFIG, {"device": device, "trust_remote_code": trust_remote_code})
         settings = replace(settings, ranks=1, layout=LayoutSettings(), micro_rows=None)
+        settings = replace(settings, tokenizer=settings.tokenizer or learned_tokenizer(record))
         if not registry.recipe_of(settings).needs_data and "data" not in record.get("given", ()):
             settings = replace(settings, data=())  # the recipe brings its own, and the cache may have been cleared
         job = registry.build(settings)

@@ -37,6 +37,12 @@ def read_record(file: Any) -> dict[str, Any]:
     return record | {"definition": json.loads(json.dumps(upgraded))}
 
 
+def learned_tokenizer(record: dict[str, Any]) -> str | None:
+    """The bpe:N that the run learned. The config.toml of 0.1 lacks it unless the user gave it."""
+    name = record.get("data", {}).get("tokenizer")
+    return name if isinstance(name, str) and name.startswith("bpe:") else None
+
+
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """A line for each key in which two definitions differ."""
     lines = []

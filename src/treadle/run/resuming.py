@@ -9,7 +9,7 @@ from treadle.errors import SettingsError, notice
 from treadle.job import Job
 from treadle.run.best import keeps_best
 from treadle.run.config_file import CONFIG, read_config
-from treadle.run.record import BY_CONTENT, RECORD, REDACTED, read_record
+from treadle.run.record import BY_CONTENT, RECORD, REDACTED, learned_tokenizer, read_record
 from treadle.settings.override import alternatives_of, override
 from treadle.settings.recipe_file import RECIPE_FILE, recipe_file_of
 from treadle.settings.run import Settings
@@ -86,4 +86,6 @@ def _stored_values(settings: Settings, record: dict[str, Any]) -> dict[str, Any]
         for key, value in checked(settings, read_config(config)).items():
             if key in settings.KEPT_ON_RESUME:
                 values[key] = value
+    if not values.get("tokenizer") and learned_tokenizer(record):
+        values["tokenizer"] = learned_tokenizer(record)
     return values

@@ -157,6 +157,9 @@ def text_job(
     else:
         objective = TokenObjective(byte_lengths, z_weight, penalty_weight)
 
+    if tokenizer is not None and is_learned(tokenizer.name):
+        # The default depends on the vocabulary's size, which has just been fitted to what was learned.
+        settings = replace(settings, tokenizer=tokenizer.name)
     epilogue = None
     if settings.sample_tokens and tokenizer:
         epilogue = functools.partial(_sample, settings)
