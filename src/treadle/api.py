@@ -195,7 +195,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Evaluate a run's model on its own held-out data, with its own objective. For other data, `load` the model."""
     compute = _compute(device=device, precision=precision, attention=attention, compile=compile)
-    return evaluate_run(run, weights, loops, compute.device, trust_remote_code)
+    return evaluate_run(run, weights, loops, compute, trust_remote_code)
 
 
 def export(

@@ -56,7 +56,7 @@ def test_an_accelerator_loads_a_model_in_its_compute_dtype(family, folder):
 
 def test_the_commands_take_the_flags(folder):
     model = trained("dense", folder)
-    for data in (["--data", folder / "docs"],):
+    for data in ([], ["--data", folder / "story.txt"]):
         exact = json.loads(run("eval", model, *data, "--json", "--no-compile", "--attention", "plain").out)["loss"]
         rounded = json.loads(run("eval", model, *data, "--json", "--precision", "bf16").out)["loss"]
         assert 0 < abs(rounded - exact) < 0.01

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Sequence
 from contextlib import redirect_stderr
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from treadle.data.read.datasets import sources_to_evaluate
 from treadle.data.read.sources import cache_key
 from treadle.data.read.split_names import splits_overlap
 from treadle.errors import InputError, SettingsError
+from treadle.inference.base import make_ready
 from treadle.job import Job
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.objectives.tags import summarize_sets
@@ -23,25 +24,26 @@ from treadle.run.config_file import CONFIG
 from treadle.run.finding import Which, find_model
 from treadle.run.own_code import with_code_fingerprint
 from treadle.run.record import RECORD, definition, differences, learned_tokenizer, read_record
+from treadle.settings.compute import Compute
 from treadle.settings.layout import LayoutSettings
 from treadle.settings.run import Settings
 from treadle.settings.values import changed
 
 
 def evaluate_run(
-    name: str | Path, weights: Which | None, loops: int | None, device: str | None, trust_remote_code: bool
+    name: str | Path, weights: Which | None, loops: int | None, compute: Compute, trust_remote_code: bool
 ) -> dict[str, Any]:
     """`name` is a run folder, its model/ or one of its checkpoints."""
     run = run_of(name)
     if run is None:
         raise SettingsError(f"{name} is not part of a run folder, so it has no held-out data. Give some with --data.")
     files = find_model(name, LoadOptions(trust_remote_code=trust_remote_code), weights)
-    job = _build_again(run, device, trust_remote_code)
+    job = _build_again(run, compute, trust_remote_code)
     if not job.evaluations:
         raise SettingsError(f"{run} held no data out. Give some with --data.")
     if loops is not None and not job.model.looped:
         raise SettingsError("--loops is for looped models, and this is not one. Leave it out.")
-    return _evaluate(job, files, loops)
+    return _evaluate(job, files, loops, compute)
 
 
 def trained_on(name: str | Path, patterns: Sequence[str], **options: Any) -> list[str]:
@@ -78,11 +80,11 @@ def run_of(name: str | Path) -> Path | None:
     return None
 
 
-def _build_again(run: Path, device: str | None, trust_remote_code: bool) -> Job:
+def _build_again(run: Path, compute: Compute, trust_remote_code: bool) -> Job:
     """The run's job, for one process. It is refused unless it is still the job that was trained."""
     record = read_record(run / RECORD)
     try:
-        settings = load_settings(run / CONFIG, {"device": device, "trust_remote_code": trust_remote_code})
+        settings = load_settings(run / CONFIG, {**asdict(compute), "trust_remote_code": trust_remote_code})
         settings = replace(settings, ranks=1, layout=LayoutSettings(), micro_rows=None)
         settings = replace(settings, tokenizer=settings.tokenizer or learned_tokenizer(record))
         if not registry.recipe_of(settings).needs_data and "data" not in record.get("given", ()):
@@ -103,7 +105,7 @@ def _build_again(run: Path, device: str | None, trust_remote_code: bool) -> Job:
     return job
 
 
-def _evaluate(job: Job, files: ModelFiles, loops: int | None) -> dict[str, Any]:
+def _evaluate(job: Job, files: ModelFiles, loops: int | None, compute: Compute) -> dict[str, Any]:
     evaluation = job.evaluations[0]
     step = files.inference_defaults.get("step", job.steps)
 
@@ -113,6 +115,6 @@ def _evaluate(job: Job, files: ModelFiles, loops: int | None) -> dict[str, Any]:
         return batch if loops is None else replace(batch, loops=loops)
 
     layout = Layout(job.settings, files.model, job.objective, training=False)
-    layout.allocate(files.weights)
+    _, layout.execution.kernels = make_ready(files, compute)
     sums = {name: layout.measure(rows, adjust) for name, rows in evaluation.sets.items()}
     return summarize_sets(job.objective, sums, evaluation.tags)
