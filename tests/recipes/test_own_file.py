@@ -209,6 +209,7 @@ def test_a_file_that_leaves_the_model_alone_saves_it_as_what_it_is(idea, data, t
         ('"quick"', '"chat"', "must derive from treadle.ChatSettings"),
         ("def build(", "def make(", "no function build"),
         ("    return job", "    job", "not a job"),
+        ("import torch", "raise SystemExit(0)", "line 4: SystemExit"),
         ("import torch", "import layers", "line 4: ModuleNotFoundError"),
         ("class Plain(torch.nn.Module):", "class Plain(", "line 16: SyntaxError"),
         ("settings.inner, bias", "settings.iner, bias", "line 19: AttributeError"),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import InputError, TreadleError
+from treadle.errors import InputError, Interrupted, TreadleError
 from treadle.settings.run import Settings
 
 RECIPE_FILE = "recipe_file"
@@ -44,9 +44,9 @@ def blaming(path: Path) -> Iterator[None]:
     """An error in the file's code is bad input. The message names the file's last line that was involved."""
     try:
         yield
-    except TreadleError:
+    except (TreadleError, Interrupted):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # a sys.exit(0) in the file must not pass for a finished run
         if NOT_THE_FILES in getattr(error, "__notes__", ()):
             raise
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
