@@ -1,5 +1,6 @@
 """`quick`: a small Llama-shaped decoder with a vocabulary learned from the data, trained with Muon."""
 
+import math
 from dataclasses import replace
 
 from treadle.data.tokens.choose import learned_for_size
@@ -15,10 +16,16 @@ from treadle.recipes.tuning import rates_like, tuning_rate, vocabulary_rates
 HEAD_SIZE = 32
 MOST_EPOCHS = 4
 """Beyond this a model without dropout learns a small text by heart."""
+DEPTH_FROM_TOKENS = {2: 0, 3: 100_000, 4: 500_000}
+"""Each default depth, and the tokens of data from which it is taken."""
+MOST_DEFAULT_TOKENS = 2_200_000
+"""At depth 4 that takes about three minutes on two cores."""
+QK_NORM_DEPTH = 4
 
 
 def architecture(settings: QuickSettings, vocab_size: int) -> DecoderSettings:
     depth = settings.model.depth
+    assert depth is not None
     return DecoderSettings(
         vocab_size=vocab_size,
         context_length=settings.seq_len,
@@ -29,6 +36,7 @@ def architecture(settings: QuickSettings, vocab_size: int) -> DecoderSettings:
         activation="silu",
         gated_mlp=True,
         norm="rms",
+        qk_norm=bool(settings.model.qk_norm),
         positions="rotary",
         out_bias=False,
         mlp_bias=False,
@@ -43,8 +51,12 @@ def build(settings: QuickSettings) -> Job:
     init = open_init(settings, settings.keep_dropout)
     depth = len(init.model.blocks()) if init else settings.model.depth
     # In a small model the head costs more than the blocks, so the vocabulary grows with depth as well as with data.
-    most_ids = 1024 * depth
+    most_ids = 1024 * (depth or max(DEPTH_FROM_TOKENS))
     corpus = load_corpus(settings, init, lambda size: learned_for_size(size, most_ids))
+    if depth is None:
+        depth = max(depth for depth, fewest in DEPTH_FROM_TOKENS.items() if corpus.tokens >= fewest)
+    if init is None:
+        settings = _with_depth(settings, depth)
 
     seq_len = settings.seq_len
     if seq_len is None and init is not None:
@@ -56,7 +68,7 @@ def build(settings: QuickSettings) -> Job:
     if init is not None:
         model = init.model
     else:
-        model = Decoder(architecture(settings, corpus.vocab_size(settings, None, without_data=most_ids)))
+        model = Decoder(architecture(settings, corpus.vocab_size(settings, None, without_data=1024 * depth)))
     rates = _rates(depth)
     if init is not None and init.weights and model.causal:
         rate = tuning_rate(model)
@@ -65,12 +77,21 @@ def build(settings: QuickSettings) -> Job:
     return text_job(settings, corpus, model, init, rates, limit_length=False)  # its default already follows the data
 
 
+def _with_depth(settings: QuickSettings, depth: int) -> QuickSettings:
+    qk_norm = settings.model.qk_norm
+    if qk_norm is None:
+        qk_norm = depth >= QK_NORM_DEPTH
+    return replace(settings, model=replace(settings.model, depth=depth, qk_norm=qk_norm))
+
+
 def _default_tokens(depth: int, corpus_tokens: int) -> int:
     # The blocks' parameters grow with the cube of the depth, and the tokens that they can use grow with them.
-    tokens = 10_000 * depth**3
-    if corpus_tokens:
-        return min(tokens, MOST_EPOCHS * corpus_tokens)
-    return tokens
+    for_model = 10_000 * depth**3
+    if not corpus_tokens:
+        return for_model
+    # An epoch of a million tokens, several of less data, and a part of one of more.
+    for_data = min(round(1000 * math.sqrt(corpus_tokens)), MOST_DEFAULT_TOKENS)
+    return min(max(for_model, for_data), MOST_EPOCHS * corpus_tokens)
 
 
 def _rates(depth: int) -> Rates:

@@ -28,8 +28,10 @@ class TextSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class QuickModelSettings:
-    depth: Size = 2
-    """Blocks. The one dial: width, batch, rates and the length of the run follow it."""
+    depth: Size | None = None
+    """Layers. Width, batch size and learning rates follow it. Default: 2, 3 or 4, by the size of the data."""
+    qk_norm: bool | None = None
+    """Normalise each head's queries and keys, which makes the model a Qwen3 and not a Llama. Default: from depth 4."""
     dropout: Proportion = 0.0
     """On what each block adds. It helps a run of many epochs."""
 
