@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.cli.parsing import LoadArguments, parse, values_of
+from treadle.data.read.decoding import lines
 from treadle.errors import InputError, notice
 from treadle.recipes.chat.settings import Variables
 from treadle.settings.sampling import Sampling
@@ -72,9 +73,9 @@ def _messages() -> Iterator[str]:
     while True:
         if interactive:
             print("> ", end="", file=sys.stderr, flush=True)
-        line = sys.stdin.readline()
+        line = next(lines("stdin", sys.stdin), "")
         if not line:
             return
-        text = line.removeprefix("\ufeff").rstrip("\r\n")
+        text = line.rstrip("\r\n")
         if text.strip():
             yield text

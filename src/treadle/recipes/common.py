@@ -172,7 +172,7 @@ def make_job(
         evaluate_first=evaluate_first,
         weights=weights,
         tokenizer=tokenizer,
-        inference_defaults=inference_defaults,
+        inference_defaults=_with_special_tokens(inference_defaults, settings),
         fingerprints=fingerprints,
         facts=facts,
         setup_seconds=setup_seconds,
@@ -184,3 +184,10 @@ def _absolute_if_local(name: str | None) -> str | None:
     if not name or name == "bytes" or not Path(name).exists():
         return name
     return str(Path(name).resolve())
+
+
+def _with_special_tokens(inference_defaults: Mapping[str, Any], settings: Settings) -> Mapping[str, Any]:
+    """A model that was trained on spelled tokens as ids is given them in that way too."""
+    if settings.special_tokens == "text":
+        return inference_defaults
+    return {**inference_defaults, "special_tokens": settings.special_tokens}

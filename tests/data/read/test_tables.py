@@ -105,7 +105,8 @@ def test_quotes_and_spaces_as_people_type_them(name, content, answers, tmp_path)
 
 
 def test_a_run_of_the_first_version_stops_where_its_records_would_differ():
-    for name in ("labelled_stray_quotes.tsv", "labelled_question_sentence.tsv", "labelled_class_names.parquet"):
+    names = ["stray_quotes.tsv", "question_sentence.tsv", "class_names.parquet", "minus_one.parquet"]
+    for name in [*(f"labelled_{name}" for name in names), "ids_padded_with_labels.jsonl"]:
         with pytest.raises(InputError, match=r"line \d.*treadle 0\.1.*--init"):
             read(TESTS / "inputs" / name, reader_version=1)
     assert len(read(TESTS / "inputs" / "labelled_semicolons.csv", reader_version=1)) == 3

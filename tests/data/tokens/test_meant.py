@@ -102,3 +102,8 @@ def test_files_that_cannot_be_read_say_why(tmp_path):
         tokens.id.write_direct_chunk((0,), b"compressed")
     with pytest.raises(InputError, match="pip install hdf5plugin"):
         opened(tmp_path / "a.h5")
+
+
+def test_chat_takes_ids_with_their_masks():
+    examples = open_conversations(find_sources([str(PADDED)])[0], Template(BYTES), ReadOptions(("chat", "ids")))
+    assert set(examples.columns["targets"]) == {2} and set(examples.lengths) == {6}

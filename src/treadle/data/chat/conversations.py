@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.data.chat.targets import examples_of, messages_of, tokenize
+from treadle.data.chat.targets import Example, examples_of, messages_of, tokenize
 from treadle.data.chat.templates import Template
 from treadle.data.documents import Extents
 from treadle.data.read.records import Kind, ReadOptions, Record
@@ -23,6 +23,7 @@ from treadle.storage.cache import digest
 
 KINDS: tuple[Kind, ...] = ("chat", "pairs")
 BATCH_RECORDS = 512
+_Tokenized = tuple[int, Record, np.ndarray, np.ndarray]
 _COLUMNS = (
     "targets",  # how many tokens are trained
     "hash",  # of the tokens and targets
@@ -92,6 +93,7 @@ def open_conversations(source: Source, template: Template, options: ReadOptions)
         lambda into: _write(into, source.files, template, options),
         depends_on=(template.sources, template.variables, _COLUMNS),
     )
+    store.check_vocabulary(template.tokenizer.size)  # records of ids may hold any
     columns = {name: store.columns[name] for name in _COLUMNS}
     prefixes = store.columns["prefixes"].reshape(-1, 2)
     return ChatExamples(store.documents(), columns, prefixes, source.files, store.tally.skipped)
@@ -144,22 +146,41 @@ def _write(folder: Path, files: Sequence[str], template: Template, options: Read
             raise InputError(f"{template.name} gives no text for {files[0]}. Give another with --template FILE.")
 
 
-def _tokenized(records: Iterable[Record], template: Template) -> Iterator[tuple[int, Record, np.ndarray, np.ndarray]]:
+def _tokenized(records: Iterable[Record], template: Template) -> Iterator[_Tokenized]:
     """For each example: its record's number, the record, its ids, and which of them are trained."""
     numbered = enumerate(records)
     while batch := list(itertools.islice(numbered, BATCH_RECORDS)):
-        origins = []
-        examples = []
+        origins: list[tuple[int, Record]] = []
+        examples: list[Example] = []
         for number, record in batch:
+            if record.kind == "ids":
+                yield from _encoded(origins, examples, template)
+                origins = []
+                examples = []
+                yield number, record, *_as_tokenized(record)
+                continue
             for example in examples_of(record, template):
                 origins.append((number, record))
                 examples.append(example)
+        yield from _encoded(origins, examples, template)
+
+
+def _encoded(origins: list[tuple[int, Record]], examples: list[Example], template: Template) -> Iterator[_Tokenized]:
+    if examples:
         for (number, record), (ids, trained) in zip(origins, tokenize(examples, template), strict=True):
             yield number, record, ids, trained
 
 
+def _as_tokenized(record: Record) -> tuple[np.ndarray, np.ndarray]:
+    """A record of ids is an example as it stands. Without a mask, every token but the first is trained."""
+    ids = np.array(record.fields["input_ids"])
+    return ids, np.array(record.fields.get("trained", np.arange(len(ids)) > 0))
+
+
 def _prefix_hashes(record: Record) -> list[int]:
     """Of the conversation up to each reply. Which replies are trained makes no difference."""
+    if record.kind == "ids":
+        return [_as_number(digest(record.fields["input_ids"]))]
     so_far = digest(record.fields.get("tools"))
     hashes = []
     for message in messages_of(record):

@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 from treadle.data.read.decoding import MAX_EXPANSION, MAX_RECORD, NumberedRows, too_expansive
 from treadle.data.read.sources import open_binary, total_bytes
-from treadle.data.read.values import ClassName
+from treadle.data.read.values import NO_CLASS, ClassName
 from treadle.errors import InputError
 
 BATCH_ROWS = 64
@@ -125,8 +125,8 @@ def _class_names(schema: Any) -> dict[str, list[ClassName]]:
 
 
 def _named(number: Any, names: list[ClassName]) -> Any:
-    if number == -1:  # no label, as in the test sets of GLUE
-        return None
+    if number == -1:
+        return NO_CLASS
     if type(number) is int and 0 <= number < len(names):
         return names[number]
     return number

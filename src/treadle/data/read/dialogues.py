@@ -90,7 +90,7 @@ def prompt_of(row: Account) -> str | list[Fields]:
     elif "question" in row.columns.given:
         fields.append("question")
 
-    parts = []
+    parts: list[str] = []
     for field in [*fields, "input"]:
         value = row.take(field)
         if field == "prompt":

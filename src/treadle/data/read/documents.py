@@ -5,8 +5,9 @@ from typing import Any
 
 from treadle.data.read.account import Account
 from treadle.data.read.decoding import Malformed
-from treadle.data.read.tally import CLASS_NAMES, MASKS, SECOND_TEXT
+from treadle.data.read.tally import CLASS_NAMES, MASKS, SECOND_TEXT, UNLABELLED
 from treadle.data.read.values import (
+    NO_CLASS,
     ClassName,
     Fields,
     NothingToLearn,
@@ -70,17 +71,19 @@ def _texts_to_label(row: Account) -> tuple[Any, Any]:
 
 def _label(row: Account) -> str:
     label = row.take("label")
+    if label is NO_CLASS:
+        raise NothingToLearn(UNLABELLED)
     if isinstance(label, list):
         if len(label) > 1:
             raise Malformed(f"the label is a list of {len(label)}, and a record has one label. Keep one")
         label = label[0] if label else None
-    if isinstance(label, ClassName):
-        if label != str(label.number):
-            row.remarks.append(CLASS_NAMES)
-    elif isinstance(label, float) and label.is_integer():  # one missing value turns a data frame's 1 into 1.0
+    if isinstance(label, ClassName) and label != str(label.number):
+        row.remarks.append(CLASS_NAMES)
+    if isinstance(label, float) and label.is_integer():  # one missing value turns a data frame's 1 into 1.0
         label = int(label)
     text = required_text(label, "label").strip()
-    return unicodedata.normalize("NFC", text)  # two spellings of one accent must not be two classes
+    text = unicodedata.normalize("NFC", text)  # two spellings of one accent must not be two classes
+    return ClassName(text, label.number) if isinstance(label, ClassName) else text
 
 
 def read_ids(row: Account) -> Fields:

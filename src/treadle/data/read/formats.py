@@ -24,13 +24,15 @@ PIECE = 4 << 20
 """Characters of plain text that are read at once."""
 
 Format = Literal["text", "json", "table", "parquet", "arrow", "sheets", "fasta"]
+NEWER_FASTA_SUFFIXES = (".ffn", ".frn", ".mpfa", ".fsa", ".pep")
+"""The first version of the reader told these by their content alone."""
 SUFFIXES: dict[str, Format] = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "table"),
     ".parquet": "parquet",
     **dict.fromkeys((".arrow", ".feather"), "arrow"),
     **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "sheets"),
-    **dict.fromkeys((".fasta", ".fa", ".faa", ".fna", ".fas", ".ffn", ".frn", ".mpfa", ".fsa", ".pep"), "fasta"),
+    **dict.fromkeys((".fasta", ".fa", ".faa", ".fna", ".fas", *NEWER_FASTA_SUFFIXES), "fasta"),
 }
 _TOKEN_SUFFIXES = (".bin", ".h5", ".hdf5", ".idx", ".npy")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')  # an object's first key, perhaps within an array
@@ -57,13 +59,17 @@ def format_of(path: str, encoding: str | None = None) -> Format:
     head = head.lstrip()
     if _JSON_START.match(head):
         return "json"
-    if named is None and _FASTA_START.match(head):
+    if named is None and begins_as_fasta(head):
         return "fasta"
     if not head:
         return "text"  # which is then reported as empty, not as damaged
     if named == "sheets":
         return "table"  # many programs export a text table under such a name
     return named or "text"
+
+
+def begins_as_fasta(head: str) -> bool:
+    return _FASTA_START.match(head.lstrip()) is not None
 
 
 def text_pieces(path: str, encoding: str | None) -> Iterator[tuple[int, str]]:

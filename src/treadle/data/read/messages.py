@@ -71,7 +71,7 @@ def read_system_prompt(row: Account) -> str:
 
 
 def read_tools(row: Account) -> list[Fields]:
-    tools = []
+    tools: list[Fields] = []
     if "tools" in row:
         for tool in as_objects(row.take("tools"), row.column("tools")):
             if [folded(key) for key in tool] == ["functiondeclarations"]:  # Gemini's

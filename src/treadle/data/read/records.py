@@ -9,13 +9,21 @@ from typing import Any, NamedTuple
 
 from treadle.data.read import arrow, formats, sheets, tables
 from treadle.data.read.account import Account
-from treadle.data.read.decoding import MAX_RECORD, Malformed, NotText, NumberedRows, check_expansion, too_long
+from treadle.data.read.decoding import (
+    MAX_RECORD,
+    Malformed,
+    NotText,
+    NumberedRows,
+    check_expansion,
+    read_head,
+    too_long,
+)
 from treadle.data.read.json_files import json_rows
 from treadle.data.read.kinds import DIALOGUES, NEEDS, PARSERS, Kind, expected, fits, unrecognised
 from treadle.data.read.names import Naming, folded
 from treadle.data.read.sources import Source, suffix
 from treadle.data.read.split_names import TRAIN, is_split
-from treadle.data.read.tally import NEW_SINCE_VERSION_1, Tally
+from treadle.data.read.tally import FASTA_BY_NAME, NEW_SINCE_VERSION_1, Tally
 from treadle.data.read.values import Fields, NothingToLearn, as_text, holds_something
 from treadle.data.read.wrappers import rows_within
 from treadle.errors import InputError
@@ -197,6 +205,7 @@ class _FileReader:
             try:
                 record = self.record(row, line)
             except NothingToLearn as lack:
+                self.check_version(str(lack), line)
                 self.tally.skip(str(lack), self.number, line)
             except Malformed as problem:
                 self.skip_or_refuse(problem, line)
@@ -250,6 +259,9 @@ class _FileReader:
             return None
         check_expansion(self.path)
         self.is_fasta = file_format == "fasta"
+        if self.is_fasta and suffix(self.path) in formats.NEWER_FASTA_SUFFIXES:
+            if not formats.begins_as_fasta(read_head(self.path, self.options.encoding)):
+                self.check_version(FASTA_BY_NAME, 1)
         return file_format
 
     def is_prose(self) -> bool:
@@ -259,13 +271,16 @@ class _FileReader:
         self.tally.passed_over.append((self.number, what))
 
     def remark(self, remark: str, line: int) -> None:
+        self.check_version(remark, line)
+        self.tally.remark(remark, self.number, line)
+
+    def check_version(self, remark: str, line: int) -> None:
         if self.options.reader_version == 1 and remark in NEW_SINCE_VERSION_1:
             raise InputError(
                 f"{self.path}, line {line}: this record has {remark}. treadle 0.1, which began this run, read it "
                 "otherwise, so the run cannot go on with the same records. Start a new run from its weights: "
                 "give --init with this run's folder, and a new --out."
             )
-        self.tally.remark(remark, self.number, line)
 
     def rows(self, file_format: formats.Format, keep_blank: bool = False) -> NumberedRows:
         path = self.path

@@ -127,8 +127,8 @@ def _by_name(files: Mapping[str, str]) -> Splits:
     splits = defaultdict(list)
     for name, file in files.items():
         shard = _HUB_SHARD.fullmatch(PurePosixPath(name).name)
-        if marks[name]:
-            splits[marks[name]].append(file)
+        if mark := marks[name]:
+            splits[mark].append(file)
         elif not has_training_files:
             splits[TRAIN].append(file)
         else:

@@ -19,7 +19,9 @@ CLASS_NAMES = "a class number, which is read as its name in the file"
 MASKS = "labels or masks, which decide the tokens that are trained"
 LITERAL_QUOTES = "a quote that is read as an ordinary character, because the file does not quote its cells"
 SPACED_CELLS = "spaces after a separator, which are not read as part of the cell"
-NEW_SINCE_VERSION_1 = (SECOND_TEXT, CLASS_NAMES, MASKS, LITERAL_QUOTES, SPACED_CELLS)
+UNLABELLED = "the class -1, which means no label"
+FASTA_BY_NAME = "a sequence, which is read as FASTA"
+NEW_SINCE_VERSION_1 = (FASTA_BY_NAME, UNLABELLED, SECOND_TEXT, CLASS_NAMES, MASKS, LITERAL_QUOTES, SPACED_CELLS)
 """The first version of the reader gave other records in these cases."""
 
 

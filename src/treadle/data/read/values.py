@@ -29,6 +29,10 @@ class ClassName(str):
         return named
 
 
+NO_CLASS = ClassName("", -1)
+"""As in the test sets of GLUE."""
+
+
 def holds_something(value: Any) -> bool:
     """0 and false are something. Null, NaN, blank text and an empty list are not, nor is that list in a cell."""
     if isinstance(value, str):

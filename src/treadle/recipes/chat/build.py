@@ -2,20 +2,18 @@
 
 import functools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers.decoders import DecodeStream
 
 from treadle.batch import Batch
 from treadle.data.chat.conversations import KINDS, ChatExamples, count_dropped, open_conversations
-from treadle.data.chat.targets import examples_of, tokenize
 from treadle.data.chat.templates import Template
 from treadle.data.packing import Packed
-from treadle.data.read.records import ReadOptions, Record
+from treadle.data.read.records import ReadOptions
 from treadle.data.read.sources import Source, fingerprint
 from treadle.data.stream import Rows, Stream
 from treadle.data.tokens.tokenizer import Tokenizer
@@ -39,7 +37,6 @@ from treadle.recipes.splitting import Split, find_data, hold_out, holdout_share,
 from treadle.recipes.tuning import balance_experts, rates_like, tuning_rate
 from treadle.run.finding import find_model
 from treadle.settings.values import flag, flatten
-from treadle.storage.hub import locate
 
 LOOPED_SEQ_LEN = 16384
 LOOPED_EXAMPLE_LEN = 12288
@@ -192,7 +189,7 @@ def _read(settings: ChatSettings, opened: ModelFiles, sources: Split[Source]) ->
     model = opened.model
     template = Template(model_tokenizer(settings, opened), settings.template_kwargs, settings.template)
     template.end_id  # noqa: B018 (a template that ends no reply is refused before the data is read)
-    options = ReadOptions.of(settings, *KINDS)
+    options = ReadOptions.of(settings, *KINDS, "ids")
     everything = sources.map(lambda source: open_conversations(source, template, options))
 
     lengths = np.concatenate([part.lengths for part in everything.parts()])
@@ -402,21 +399,3 @@ def _sample(prompts: Sequence[list[int]], max_tokens: int, seed: int, loaded: Lo
         "samples": ["".join(loaded.as_text(reply)) for reply in replies],
         "stop_share": share,
     }
-
-
-def marked_tokens(model: str, records: Sequence[Record], template_file: str | None) -> Iterator[list[tuple[str, bool]]]:
-    """For `data show`: each record's tokens as text, and whether each is trained. Its examples follow one another."""
-    if (locate(model, weights=False) / "tokenizer.json").exists():  # then no weights need be downloaded
-        tokenizer: Tokenizer | None = Tokenizer.load(model)
-    else:
-        tokenizer = find_model(model).tokenizer
-    if tokenizer is None:
-        raise InputError(f"{model} has no tokenizer. Give a model that has one.")
-    template = Template(tokenizer, file=template_file)
-    for record in records:
-        decoder = DecodeStream(skip_special_tokens=False)
-        marked = []
-        for ids, trained in tokenize(examples_of(record, template), template):
-            for token, is_target in zip(ids.tolist(), trained.tolist(), strict=True):
-                marked.append((decoder.step(tokenizer.backend, token) or "", is_target))
-        yield marked

@@ -1,8 +1,8 @@
 """Texts and pairs with labels, from tables, JSON lines and .bin files; label names; a stratified held-out part."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from treadle.data.documents import NO_LABEL, Extents, evenly_spaced
 from treadle.data.read.records import ReadOptions, Record
 from treadle.data.read.sources import Source
+from treadle.data.read.values import ClassName
 from treadle.data.tokens.store import cached_store, writing_store
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, notice, suggestion
@@ -32,10 +33,15 @@ class LabelledExamples:
     """Of a document."""
     was_cut: np.ndarray
     """For each document, whether it lost a part to the limit."""
+    stored_numbers: Mapping[str, str] = field(default_factory=dict)
+    """For names from a file's metadata, the numbers that it holds. A model may know its classes only by those."""
 
     def numbered(self, labels: Sequence[str]) -> Extents:
         """With each label's number among a model's. Every document must have one of them."""
         model_numbers = {name: number for number, name in enumerate(labels)}
+        if model_numbers.keys().isdisjoint(self.stored_numbers):
+            for name, stored in self.stored_numbers.items():
+                model_numbers[name] = model_numbers.get(stored, NO_LABEL)
         translation = [model_numbers.get(name, NO_LABEL) for name in self.names]
         translation.append(NO_LABEL)  # NO_LABEL is -1, so it picks this entry
         local_numbers = self.documents.label_numbers()
@@ -99,17 +105,20 @@ def _text_hash(record: Record) -> int:
 def _of_records(files: Sequence[str], tokenizer: Tokenizer, options: ReadOptions, limit: int) -> LabelledExamples:
     def write(folder: Path) -> None:
         numbers: dict[str, int] = {}
+        stored_numbers = {}
         with writing_store(folder, files, tokenizer) as writer:
             for record, ids, was_cut in encode_records(writer.records(options), tokenizer, limit, options.special_ids):
                 label = NO_LABEL
                 if "label" in record.fields:
                     label = numbers.setdefault(record.fields["label"], len(numbers))
+                    if isinstance(record.fields["label"], ClassName):
+                        stored_numbers[record.fields["label"]] = str(record.fields["label"].number)
                 writer.add(ids, record)
                 file = writer.file_numbers[record.path]
                 writer.end_document(label=label, cut=was_cut, text=_text_hash(record), file=file, line=record.line)
-            writer.notes.update(labels=list(numbers))
+            writer.notes.update(labels=list(numbers), stored_numbers=stored_numbers)
 
-    depends_on = (limit, truncation_side(tokenizer), "text")
+    depends_on = (limit, truncation_side(tokenizer), "text", "stored_numbers")
     store = cached_store(files, tokenizer, options, write, depends_on=depends_on)
 
     def place(index: int) -> str:
@@ -119,7 +128,8 @@ def _of_records(files: Sequence[str], tokenizer: Tokenizer, options: ReadOptions
     if len(cut):
         report_cut(len(cut), limit, place(cut[0]))
     documents = replace(store.documents(), keys=store.columns["text"])
-    return LabelledExamples(documents, store.notes["labels"], place, store.columns["cut"].astype(bool))
+    was_cut = store.columns["cut"].astype(bool)
+    return LabelledExamples(documents, store.notes["labels"], place, was_cut, store.notes["stored_numbers"])
 
 
 def _of_bin_file(path: str, cls_id: int | None, vocab_size: int, limit: int) -> LabelledExamples:

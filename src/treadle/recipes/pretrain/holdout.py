@@ -23,7 +23,7 @@ class TextHoldout(HoldoutRule[Text]):
         return sum(map(len, part))
 
     def first(self, part: Text, count: int) -> Text:
-        spans = []
+        spans: Text = []
         for span in part:
             for start in range(span.start, span.stop, SCAN_TOKENS):
                 ends = span.tokens.ends_within(start, min(start + SCAN_TOKENS, span.stop))

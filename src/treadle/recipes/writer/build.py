@@ -134,6 +134,8 @@ def _refuse_unsuitable(settings: WriterSettings) -> None:
             raise SettingsError(
                 f"writer cannot take --layout.{axis}: each rank holds the whole reader. Leave it out; --ranks works."
             )
+    if settings.special_tokens == "ids":
+        raise SettingsError("writer always reads a spelled special token as text. Leave out --special-tokens ids.")
     if not settings.writer_rank and settings.writer_alpha:
         raise SettingsError("--writer-alpha would have no effect: --writer-rank 0 means no LoRA. Leave it out.")
 
