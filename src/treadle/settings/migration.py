@@ -30,6 +30,7 @@ ADDED: dict[int, dict[str, dict[str, Any]]] = {
         "encoder": {"lr_defaults": "large-model", "default_tokenizer": "modernbert", "reference_steps": 50_000},
         "encoder-laptop": {"lr_defaults": "small-model", "default_tokenizer": "learned", "reference_steps": 2000},
         "classifier": {
+            "labels_are_classes": True,
             "lr_defaults": "by-width",
             "default_tokenizer": "learned",
             "reference_steps": 2000,

@@ -20,6 +20,7 @@ from treadle.job import Job
 from treadle.models.encoder.model import Encoder
 from treadle.models.folder import ModelFiles
 from treadle.recipes.common import ENLARGE, Rates, check_fits, check_ids_fit, make_job, open_init, round_up
+from treadle.recipes.encoder.classifier.label_checks import check_are_classes
 from treadle.recipes.encoder.classifier.objective import ClassObjective
 from treadle.recipes.encoder.classifier.settings import ClassifierSettings
 from treadle.recipes.encoder.common import (
@@ -179,13 +180,14 @@ def _labels(parts: Sequence[LabelledExamples], inherited: Sequence[str], setting
         names = [str(number) for number in range(settings.num_labels)]
     if not parts:
         return names or list(inherited) or ["0", "1"]
-    _check_labels(parts, names, settings.num_labels)
+    _check_labels(parts, names, settings)
     if "num_labels" not in settings.given:
         _check_spellings(parts, names)
     return list(inherited) if set(inherited) == set(names) else names
 
 
-def _check_labels(parts: Sequence[LabelledExamples], names: Sequence[str], num_labels: int | None) -> None:
+def _check_labels(parts: Sequence[LabelledExamples], names: Sequence[str], settings: ClassifierSettings) -> None:
+    num_labels = settings.num_labels
     file = parts[0].place(0).rpartition(", ")[0]
     if num_labels is not None and len(names) != num_labels:
         shown = ", ".join(names[:10])
@@ -197,11 +199,8 @@ def _check_labels(parts: Sequence[LabelledExamples], names: Sequence[str], num_l
         )
     numbers = numbered(parts, names).label_numbers()
     used = np.unique(numbers)
-    if len(used) > max(100, len(numbers) / 2):
-        raise InputError(
-            f"{file}: {len(numbers):,} examples have {len(used):,} different labels, so these are hardly classes. "
-            "Name the right column with --columns label=NAME."
-        )
+    if not settings.labels_are_classes:
+        check_are_classes(file, [names[number] for number in used], len(numbers))
     if len(used) < 2:
         raise InputError(
             f"{file}: every example has the label {names[used[0]]!r}, and a classifier "

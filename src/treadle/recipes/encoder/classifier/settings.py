@@ -23,6 +23,8 @@ class ClassifierSettings(DocumentSettings):
     """Which tokenizer says whether the texts of a pair have two token types: the run's, or the one beside --init."""
     row_examples: Count | None = None
     """The most examples in a row; 0 is no limit. Default: one step's, if a long text makes rows longer than that."""
+    labels_are_classes: bool = False
+    """Take each different label as a class, even if the labels look like scores or lists of tags."""
     class_weights: tuple[str, ...] = ()
     """LABEL=WEIGHT for those that do not weigh 1; or `balanced`, which makes all classes count alike."""
     label_smoothing: Proportion = 0.1
