@@ -12,6 +12,7 @@ from treadle.job import Job
 from treadle.models.parameters import Role, specs
 from treadle.ops import device as devices
 from treadle.ops.attention import BLOCKED_LENGTHS
+from treadle.ops.cpu import compiled
 from treadle.ops.cpu.blocked_attention import BLOCK
 from treadle.ops.loss import chunks
 from treadle.optim.rules import STACK_VALUES, Muon, Rule
@@ -78,15 +79,11 @@ class Sizes:
         return (model.activation_size() + self._saved_attention_probs()) / max(1, len(model.blocks()))
 
     @cached_property
-    def layer_casts(self) -> int:
-        """Bytes of the low-precision copies of its weights that a layer keeps on a CPU. Experts are cast anew."""
-        blocks = self.job.model.blocks()
-        if self.value_bytes >= FP32_BYTES or self.on_accelerator or not blocks:
+    def cpu_casts(self) -> int:
+        """Bytes of the bf16 copies of its matrices that a CPU keeps for a step. Small experts stay in fp32."""
+        if self.value_bytes >= FP32_BYTES or self.on_accelerator:
             return 0
-        values = 0
-        for parameter in blocks[0].parameters():
-            if parameter.requires_grad and parameter not in self.routed:
-                values += parameter.numel()
+        values = sum(parameter.numel() for parameter in self.job.model.parameters() if parameter not in self.routed)
         return self.value_bytes * values
 
     def ranks_visited(self, layout: LayoutSettings) -> float:
@@ -96,9 +93,9 @@ class Sizes:
         return layout.expert * (1 - (1 - 1 / layout.expert) ** self.chosen_experts)
 
     def _saved_attention_probs(self) -> float:
-        """For a token, over all layers. On a CPU, short or windowed causal attention keeps them; others recompute."""
+        """For a token, over all layers. Only a CPU without the kernels keeps them, for short rows and windows."""
         config = getattr(self.job.model, "config", None)
-        if config is None or not hasattr(config, "window") or self.on_accelerator:
+        if config is None or not hasattr(config, "window") or self.on_accelerator or compiled.available():
             return 0.0
         seq_len = self.job.seq_len
         keys_by_layer = []
@@ -133,6 +130,7 @@ def rank_memory(
         weights = FP32_BYTES * trained_values + held_bytes * frozen_values
         if held_bytes < FP32_BYTES and grid.layout.shard == 1:
             weights += held_bytes * trained_values  # the step's cast
+        weights += sizes.cpu_casts // grid.layout.degree
         state = {
             "weights": weights,
             "gradients": FP32_BYTES * trained_values * micro.workers,
@@ -240,7 +238,7 @@ def _layer_bytes(sizes: Sizes, layout: LayoutSettings, tokens: int) -> _LayerByt
     dispatched = 0.0
     if layout.expert > 1:
         dispatched = tokens * width * sizes.value_bytes * ranks_visited
-    activations = tokens * sizes.value_bytes * sizes.layer_activations + sizes.layer_casts + dispatched
+    activations = tokens * sizes.value_bytes * sizes.layer_activations + dispatched
     sorting = 0.0
     if sizes.routed and sizes.on_accelerator:
         # There each choice of each token that arrives has a row, even if its expert is on another rank.

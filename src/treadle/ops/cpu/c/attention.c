@@ -6,7 +6,6 @@
 #define BLOCK 48
 
 typedef struct {
-    long documents;
     const long *starts, *lengths;  // of each document, in tokens
     long heads, key_heads, head_size, causal, window;
     float scale;
@@ -30,7 +29,7 @@ INLINE Range widened(Range keys) { return (Range){keys.start / LANES * LANES, ro
 // The sizes of a task's copies, and where its head begins in the tensors.
 typedef struct {
     long length, padded_length, padded_size;
-    long stride;  // of a matrix with a column for each key: an odd number of cache lines, so that its rows do not collide
+    long stride;  // of a matrix with a column for each key: an odd number of cache lines, so that rows do not collide
     long row, query_offset, query_stride, key_offset, key_stride;
 } Task;
 
@@ -188,7 +187,7 @@ int attention(long threads, long documents, const long *starts, const long *leng
               long head_size, long causal, long window, float scale, const Value *q, const Value *k, const Value *v,
               Value *output, float *logsumexp, const Value *grad_output, Value *grad_q, Value *grad_k, Value *grad_v) {
     if (documents == 0) return 0;
-    Attention a = {documents, starts, lengths, heads, key_heads, head_size, causal, window, scale, q, k, v, output, logsumexp};
+    Attention a = {starts, lengths, heads, key_heads, head_size, causal, window, scale, q, k, v, output, logsumexp};
     Task longest = task_of(&a, 0);
     long floats = (5 * longest.padded_size + 2 * BLOCK) * longest.stride + 2 * BLOCK * longest.padded_size;
     threads = MIN(threads, documents * heads);

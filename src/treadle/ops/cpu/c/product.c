@@ -184,7 +184,7 @@ static void multiply_by_panels(long m, long n, long k, Matrix a, float *panels, 
         for (long j = 0; j < n; j += TILE_COLUMNS) {
             if (a.column_stride == 1) {  // a part of the next strip with each tile
                 for (long step = j; step < MIN(j + TILE_COLUMNS, k); step += 16) {
-                    for (int row = 0; row < TILE_ROWS; row++) __builtin_prefetch(from(strip, TILE_ROWS + row, step).data);
+                    for (int r = 0; r < TILE_ROWS; r++) __builtin_prefetch(from(strip, TILE_ROWS + r, step).data);
                 }
             }
             Matrix panel = {panels + j * k, TILE_COLUMNS, 1};
