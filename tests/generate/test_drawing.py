@@ -9,7 +9,7 @@ import torch
 
 from treadle.batch import Batch
 from treadle.data.tokens.tokenizer import Tokenizer
-from treadle.errors import InputError
+from treadle.errors import InputError, TreadleError
 from treadle.generate.drawing import _drop_unlikely, draw
 from treadle.generate.generator import Generator, Request
 from treadle.models.base import Model, Output
@@ -151,6 +151,11 @@ def test_it_ends_with_the_first_stop_id_or_at_max_tokens():
 def test_ids_beyond_the_tokenizer_are_never_drawn():
     three = Tokenizer(tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1, "c": 2})), {}, "three")
     assert set(drawn(Fixed(), tokenizer=three, max_tokens=300, temperature=1)) == {0, 1, 2}
+
+
+def test_logits_that_are_not_finite_give_no_token():
+    with pytest.raises(TreadleError, match="not finite"):
+        draw(torch.tensor([[0.0, torch.nan]]), Sampling(temperature=0), [])
 
 
 def test_an_empty_prompt_is_refused():

@@ -38,6 +38,9 @@ def write(folder):
     sequences = ("M" + "".join(draw.choices("ACDEFGHIKLMNPQRSTVWY", k=draw.randint(30, 110))) for _ in range(200))
     entries = (f">made-up-{n}\n{residues[:60]}\n{residues[60:]}".strip() + "\n" for n, residues in enumerate(sequences))
     (folder / "proteins.fasta").write_text("".join(entries), encoding="utf-8")
+    write_jsonl(folder / "sums.jsonl", ({"prompt": f"What is {n} plus 60?", "answer": n + 60} for n in range(8)))
+    sums = ({"question": f"What is {n} plus 60?", "choices": [str(n + 60), str(n)], "answer": 0} for n in range(8))
+    write_jsonl(folder / "choices.jsonl", sums)
     return folder
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from treadle.errors import TreadleError
 from treadle.settings.sampling import Sampling
 
 SMALLEST_TEMPERATURE = 1e-30
@@ -32,6 +33,8 @@ def draw(logits: Tensor, sampling: Sampling, streams: Sequence[np.random.Generat
         _drop_unlikely(weights, sampling)
         tokens = _choose(weights, streams)
     logprobs = scaled.gather(1, tokens)[:, 0] - log_total
+    if logprobs.isnan().any():  # the token would be an arbitrary one
+        raise TreadleError("The model's outputs are not finite. Try --precision fp32, or other weights.")
     return tokens[:, 0].tolist(), logprobs.tolist()
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from treadle.data.chat.templates import Message
 from treadle.errors import InputError, notice
-from treadle.inference.decoder import LoadedDecoder, pieces_of
+from treadle.generate.generator import Completion
+from treadle.inference.decoder import LoadedDecoder
 from treadle.inference.prompts import Tools, check_takes_tools
 from treadle.inference.tools import Call, split_calls
 
@@ -68,9 +69,14 @@ class Conversation:
                 answer.setdefault("tool_calls", []).append({"id": call_id, **call.as_stored()})
             yield "\n".join(filter(None, [answer["content"], *map(str, self.calls)]))
         else:
-            for piece in pieces_of(generator.stream(request)):
-                answer["content"] += piece
-                yield piece
+            completion = Completion(request)
+            for completion in generator.stream(request):
+                piece = completion.text[len(answer["content"]) :]
+                answer["content"] = completion.text
+                if piece:
+                    yield piece
+        if not completion.finished and len(completion.ids) < max_tokens:
+            notice("The reply has reached the end of the model's context, and stops there.")
 
     def _within_context(self, messages: list[Message], max_tokens: int) -> tuple[list[Message], list[int]]:
         """Whole exchanges are forgotten, oldest first, until there is some room to reply. Also gives the prompt."""

@@ -29,6 +29,8 @@ from treadle.settings.layout import LayoutSettings
 from treadle.settings.run import Settings
 from treadle.settings.values import changed
 
+_FOR_TASKS = {"reward", "reward_weights", "max_tokens", "samples", "best"}
+
 
 def evaluate_run(
     name: str | Path, weights: Which | None, loops: int | None, compute: Compute, trust_remote_code: bool
@@ -87,6 +89,8 @@ def _build_again(run: Path, compute: Compute, trust_remote_code: bool) -> Job:
         settings = load_settings(run / CONFIG, {**asdict(compute), "trust_remote_code": trust_remote_code})
         settings = replace(settings, ranks=1, layout=LayoutSettings(), micro_rows=None)
         settings = replace(settings, tokenizer=settings.tokenizer or learned_tokenizer(record))
+        # Tasks are not evaluated here, and building them would run the reward files that the folder names.
+        settings = replace(settings, task=(), given=settings.given - _FOR_TASKS)
         if not registry.recipe_of(settings).needs_data and "data" not in record.get("given", ()):
             settings = replace(settings, data=())  # the recipe brings its own, and the cache may have been cleared
         job = registry.build(settings)
@@ -95,7 +99,8 @@ def _build_again(run: Path, compute: Compute, trust_remote_code: bool) -> Job:
             f"The held-out data of {run} cannot be rebuilt: {error}\n"
             f"If a file has moved, correct its path in {run / CONFIG}. To evaluate on other data, give --data."
         ) from error
-    changes = differences(record["definition"], definition(with_code_fingerprint(job)))
+    trained = {key: value for key, value in record["definition"].items() if not key.startswith("task/")}
+    changes = differences(trained, definition(with_code_fingerprint(job)))
     if changes:
         listed = "\n".join(changes)
         raise InputError(

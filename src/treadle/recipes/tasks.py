@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from treadle.data.read.datasets import evaluation_parts, find_datasets
 from treadle.data.read.records import ReadOptions
-from treadle.data.read.sources import find_sources, fingerprint
+from treadle.data.read.sources import fingerprint
 from treadle.errors import SettingsError
 from treadle.inference.prompts import Prompter
 from treadle.inference.tasks import Problems, open_task
@@ -26,12 +27,12 @@ def with_tasks(job: Job) -> Job:
         max_tokens=settings.max_tokens,
         samples=settings.samples,
     )
-    # --columns and the splits describe the training data, so a task's file must have the usual field names.
+    # --columns and --data-split describe the training data, so a task's file must have the usual field names.
     options = ReadOptions(encoding=settings.encoding, skip_bad_records=settings.skip_bad_records)
 
     tasks = []
     fingerprints = {}
-    for source in find_sources(settings.task):
+    for source in evaluation_parts(find_datasets(settings.task, options, None), wanted=None):
         task = open_task(source, options, prompter, problems)
         scoring = None
         if isinstance(task, Problems):
