@@ -142,7 +142,8 @@ def test_an_accelerator_recomputes_as_few_blocks_as_fit_and_mps_counts_its_atten
 
     def chosen(rows, device="cuda"):
         settings = replace(built.settings, precision="bf16")
-        return choose_microbatching(built.model, settings, torch.device(device), int(rows * row / 0.7), 0)
+        memory = (rows * row + 2 * built.model.parameter_count()) / 0.7  # with the step's cast of the weights
+        return choose_microbatching(built.model, settings, torch.device(device), int(memory), 0)
 
     assert [round(chosen(rows).recomputed_share * 24) for rows in (1.01, 0.8, 0.5, 0.15)] == [0, 7, 15, 24]
     assert chosen(58.5).rows == 48

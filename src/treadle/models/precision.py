@@ -30,6 +30,14 @@ def matrices(model: nn.Module) -> list[nn.Parameter]:
     return [p for name, p in model.named_parameters() if name not in in_fp32 and p.is_floating_point()]
 
 
+def cast_on_use(blocks: Iterable[nn.Module]) -> Iterator[nn.Parameter]:
+    """The blocks' weights that autocast or treadle's operators cast by themselves. transformers' experts are not."""
+    for block in blocks:
+        for name, parameter in block.named_parameters():
+            if name.endswith("weight"):
+                yield parameter
+
+
 def cast_down(parameters: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
     """Hold these in the compute dtype: they are frozen, or their fp32 masters lie elsewhere."""
     for parameter in parameters:
@@ -43,9 +51,11 @@ class StepCasts:
     A cast stores nothing for the backward pass, so every microbatch's gradient can pass through it to the fp32 weight.
     """
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+    def __init__(self, model: nn.Module, dtype: torch.dtype, left_out: Iterable[nn.Parameter] = ()) -> None:
         self.dtype = dtype
-        self.weights = [weight for weight in matrices(model) if weight.requires_grad and not weight.is_meta]
+        skipped = set(left_out)
+        trained_here = [weight for weight in matrices(model) if weight.requires_grad and not weight.is_meta]
+        self.weights = [weight for weight in trained_here if weight not in skipped]
         trained = set(self.weights)
         self.places: list[tuple[dict[str, Any], str, nn.Parameter]] = []  # a tied weight has several
         for module in model.modules():

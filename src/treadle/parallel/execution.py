@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from treadle.models.base import Model
-from treadle.models.precision import StepCasts, cast_down, matrices
+from treadle.models.precision import StepCasts, cast_down, cast_on_use, matrices
 from treadle.models.shapes import kernel_shapes
 from treadle.ops import device as devices
 from treadle.ops.cpu import compiled, product
@@ -66,16 +66,18 @@ class Execution:
 
     def prepare(self, micro: Microbatching) -> None:
         """Once the model has its memory."""
-        layout = self.settings.layout
-        # FSDP casts as it gathers, and a schedule that splits the backward pass must see the weights themselves.
-        may_cast = layout.shard == 1 and layout.schedule == "1f1b"
-        if self.on_accelerator and may_cast and self.kernels.dtype != torch.float32:
-            self._casts = StepCasts(self.model, self.kernels.dtype)
         self._forwards = [block.forward for block in self.model.blocks()]
         self.wrap_blocks(micro)
 
     def wrap_blocks(self, micro: Microbatching) -> None:
-        spread = self.settings.layout.expert > 1
+        layout = self.settings.layout
+        # FSDP casts as it gathers, and a schedule that splits the backward pass must see the weights themselves.
+        may_cast = layout.shard == 1 and layout.schedule == "1f1b"
+        if self.on_accelerator and may_cast and self.kernels.dtype != torch.float32:
+            # With every block recomputed, memory is short, and a cast that is made on use is not stored either.
+            left_out = cast_on_use(self.model.blocks()) if micro.recomputed_share == 1 else ()
+            self._casts = StepCasts(self.model, self.kernels.dtype, left_out)
+        spread = layout.expert > 1
         wrap_blocks(self.model.blocks(), self._forwards, micro, compile=self.kernels.compile, spread=spread)
 
     @contextmanager

@@ -80,8 +80,6 @@ def state_bytes(
         per_trained = 4 * master_bytes  # and two moments
         if settings.ema is not None:
             per_trained += master_bytes
-        if held_bytes < master_bytes and settings.layout.shard == 1:
-            per_trained += held_bytes  # the step's cast
     frozen = share.held - share.trained
     return held_bytes * frozen + per_trained * share.trained + (compute_bytes + master_bytes) * share.gathered
 
@@ -99,7 +97,11 @@ def choose_microbatching(
     usable = 0.7 if accelerator else 0.9
     free = usable * memory - state
 
-    recompute, kept_share = _choose_recomputation(model, settings, accelerator, free / (per_token * fewest_tokens))
+    casts = _cast_bytes(model, settings, device)
+    row_share = (free - casts) / (per_token * fewest_tokens)
+    recompute, kept_share = _choose_recomputation(model, settings, accelerator, row_share)
+    if recompute == "none" or kept_share > 0:  # with every block recomputed, no cast of theirs is kept
+        free -= casts
     if recompute != "none":
         per_token = int(per_token * _memory_share(model, kept_share))
     needed = state + per_token * fewest_tokens
@@ -136,6 +138,15 @@ def equal_rows(model: Model, settings: ShapedSettings, most: int) -> int:
     groups = math.ceil(settings.batch_rows / group / ranks)
     count = math.ceil(groups * group / most)
     return math.ceil(groups / count) * group
+
+
+def _cast_bytes(model: Model, settings: ShapedSettings, device: torch.device) -> int:
+    """Of the half-precision copy of the trained weights that an accelerator keeps during a step."""
+    dtype = devices.compute_dtype(device, settings.precision)
+    keeps_copy = settings.layout.shard == 1 and not settings.optim.offload
+    if dtype == torch.float32 or not keeps_copy or not devices.is_accelerator(device):
+        return 0
+    return dtype.itemsize * Grid(settings.layout, settings.layout.degree, model).share().trained
 
 
 def _activation_bytes(model: Model, settings: ShapedSettings, device: torch.device) -> int:
