@@ -33,6 +33,8 @@ class TokenRows(nn.Module):
         declare(self, "change", (len(ids), width), Spec(Role.EMBEDDING, constant(0)))
 
     def added_to(self, matrix: Tensor) -> Tensor:
+        if hasattr(matrix, "device_mesh"):  # sharded, so outside a forward pass, where only its shape is of use
+            return matrix
         return add_to_rows(self.ids, matrix, self.change)
 
     def forward(self, tokens: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ def test_two_ranks_agree_with_one_even_with_fewer_held_out_rows_than_ranks(tmp_p
     fused = write_decoder(tmp_path / "fused", GPT2, tie_word_embeddings=False)
     common = ("train", "chat", "--data", write_dialogues(tmp_path), "--steps", 2, "--seq-len", 256, "--batch-rows", 3)
     common += ("--holdout", 0.01, "--sample-replies", 0, "--optim.eps", 1e-4)
-    lora = ("--init", fused, "--adapter.rank", 2)
+    lora = ("--init", fused, "--adapter.rank", 2, "--adapter.tokens", 3, 4)
     cases = [(("--init", wrapped), "shard"), (lora, "shard"), (lora, "pipeline")]
     spread = [
         (*common, *flags, f"--layout.{axis}", 2, "--out", tmp_path / f"two-{n}")
