@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from treadle.data.stream import BatchSizes, ConcatRows, CyclingStream, Rows
+from treadle.data.history import History, Track
+from treadle.data.stream import BatchSizes, ConcatRows, CyclingStream, Order, Rows
 from treadle.errors import SettingsError
 from treadle.seeds import derive, numpy_generator
 from treadle.settings.mixture import MixtureSettings, stage_start
@@ -129,9 +130,11 @@ class Mixture(CyclingStream):
         seq_len: int,
         seed: int,
         shuffle: bool = True,
+        history: History | None = None,
     ) -> None:
+        """With the `history` of a branch, each component goes on where it was."""
         self.names = mix.trained
-        super().__init__(ConcatRows([parts[name] for name in self.names]), sizes, self._indices)
+        super().__init__(ConcatRows([parts[name] for name in self.names], self.names), sizes, self._indices)
         self.indivisible = any(parts[name].indivisible for name in self.names)
         self.block_rows = mix.block_rows
         self.seq_len = seq_len
@@ -154,12 +157,39 @@ class Mixture(CyclingStream):
         self.kept = self._rows_kept(mix.target_tokens, sizes.rows_before(steps) * seq_len)
         """[C] how many of those the run may use. After that many, the component repeats."""
         self._offsets = np.cumsum(self.lengths) - self.lengths
-        self._shuffles = [
-            BlockShuffle(len(parts[name]), derive(seed, "component", name), mix.shuffle_rows, mix.shuffle_window)
-            for name in self.names
-        ]
+        self._parts = parts
+        self._shuffling = (mix.shuffle_rows, mix.shuffle_window)
+        self._orders = [self._order_of(component) for component in range(len(self.names))]
+        self._shifts = np.zeros_like(self.lengths)
+        """[C] how much further each component is than this mixture alone would have brought it."""
         self._block = functools.lru_cache(2)(self._draw_block)
+        self._fork_step = 0
+        if history is not None:
+            self._go_on(history)
         self.steps = self._until_exhausted(mix.exhausted, steps)
+
+    def _order_of(self, component: int) -> Order:
+        kept = self.kept[component]
+        if not self.shuffle:
+            return lambda places: places % kept
+        seed = derive(self.seed, "component", self.names[component])
+        shuffle = BlockShuffle(int(self.lengths[component]), seed, *self._shuffling)
+        return lambda places: shuffle(places % kept)
+
+    def tracks(self, steps: int) -> list[Track]:
+        """Each component's, after so many steps."""
+        tracks = []
+        for name, order, kept, used in zip(self.names, self._orders, self.kept, self.used(steps), strict=True):
+            shuffling = ("mixture", name, self.seed, self.shuffle, *self._shuffling)
+            tracks.append(Track(tuple(self._parts[name].stretches()), order, int(kept), shuffling, int(used)))
+        return tracks
+
+    def _go_on(self, history: History) -> None:
+        self._fork_step = history.step
+        for component, own in enumerate(self.tracks(history.step)):
+            track = history.go_on(self.names[component], own._replace(place=0))
+            self._orders[component] = track.order
+            self._shifts[component] = track.place - own.place
 
     def _refuse_starved(self) -> None:
         starved = np.argwhere((self.shares > 0) & (self.counts == 0))
@@ -243,11 +273,10 @@ class Mixture(CyclingStream):
             drawn_components, drawn_rows = self._block(int(block))
             components[in_block] = drawn_components[within[in_block]]
             rows[in_block] = drawn_rows[within[in_block]]
-        rows %= self.kept[components]
-        if self.shuffle:
-            for component in np.unique(components):
-                in_component = components == component
-                rows[in_component] = self._shuffles[component](rows[in_component])
+        rows += self._shifts[components]
+        for component in np.unique(components):
+            in_component = components == component
+            rows[in_component] = self._orders[component](rows[in_component])
         return components, rows
 
     def _indices(self, places: np.ndarray) -> np.ndarray:
@@ -259,7 +288,7 @@ class Mixture(CyclingStream):
         block, within = divmod(self.first_row(steps), self.block_rows)
         components, _ = self._block(block)
         in_last_block = np.bincount(components[:within], minlength=len(self.names))
-        return self._used_before(block) + in_last_block
+        return self._used_before(block) + in_last_block + self._shifts
 
     def stage(self, step: int) -> int:
         return bisect.bisect_right(self.first_steps, step) - 1
@@ -267,7 +296,7 @@ class Mixture(CyclingStream):
     def describe(self, step: int) -> dict[str, Any]:
         stage = self.stage(step)
         metrics: dict[str, Any] = {"mixture/stage": stage}
-        if step in self.first_steps:
+        if step in self.first_steps or step == self._fork_step:
             for name, share in zip(self.names, self.shares[stage].tolist(), strict=True):
                 metrics[f"mixture/weight/{name}"] = share
         return metrics

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -65,6 +66,9 @@ class Packed(Rows):
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def origin(self, index: int) -> dict[str, Any]:
+        return {"row": index, "documents": [int(document) for document in self.rows[index]]}
 
     def take(self, indices: np.ndarray) -> Batch:
         source = self.documents

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import bisect
 import functools
+import hashlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,22 @@ from treadle.seeds import numpy_generator
 
 Order = Callable[[np.ndarray], np.ndarray]
 """From places in the run's endless list of rows to indices into a `Rows`."""
+
+
+class Stretch(NamedTuple):
+    """Neighbouring rows of one content. By these a branch tells what its parent has read, even in other rows."""
+
+    content: str
+    """A short hash."""
+    rows: int
+    start: int = 0
+    """Where the first row begins in that content: in running text, a token."""
+    width: int = 1
+    """From one row's beginning to the next."""
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows * self.width
 
 
 class Rows:
@@ -35,6 +52,17 @@ class Rows:
         """These rows, in this order."""
         raise NotImplementedError
 
+    def origin(self, index: int) -> dict[str, Any]:
+        """Where a row comes from, for `data show --step`."""
+        return {"row": index}
+
+    def stretches(self) -> list[Stretch]:
+        """By default the rows are known by their number and by a few of them."""
+        content = hashlib.sha256(str(len(self)).encode())
+        for index in (0, len(self) // 2, len(self) - 1):
+            content.update(self.take(np.array([index])).tokens.numpy().tobytes())
+        return [Stretch(content.hexdigest()[:16], len(self))]
+
 
 class Stream:
     """What the loop asks of the data. Steps count from 0."""
@@ -49,6 +77,10 @@ class Stream:
     def rows(self, step: int, start: int, stop: int) -> Batch:
         """Rows [start, stop) of the step's global batch."""
         raise NotImplementedError
+
+    def origins(self, step: int) -> list[dict[str, Any]]:
+        """For each row of the step, its source and its place there, as far as they are known."""
+        return [{} for _ in range(self.size(step))]
 
     def describe(self, step: int) -> dict[str, Any]:
         """Figures for the step's line of metrics."""
@@ -74,6 +106,9 @@ class WrappedStream(Stream):
 
     def rows(self, step: int, start: int, stop: int) -> Batch:
         return self.stream.rows(step, start, stop)
+
+    def origins(self, step: int) -> list[dict[str, Any]]:
+        return self.stream.origins(step)[: self.size(step)]
 
     def describe(self, step: int) -> dict[str, Any]:
         return self.stream.describe(step)
@@ -109,6 +144,14 @@ class BatchSizes:
         """The fewest steps that take this many rows."""
         return bisect.bisect_left(range(math.ceil(rows) + 1), rows, key=self.rows_before)
 
+    def after(self, earlier: BatchSizes, step: int) -> BatchSizes:
+        """The `earlier` sizes for so many steps, and then these."""
+        phases = [phase for phase in zip(earlier.starts, earlier.sizes, strict=True) if phase[0] < step]
+        if not phases or phases[-1][1] != self.size(step):
+            phases.append((step, self.size(step)))
+        phases += [phase for phase in zip(self.starts, self.sizes, strict=True) if phase[0] > step]
+        return BatchSizes(phases[0][1], phases[1:])
+
 
 class Epochs:
     """An `Order`: one permutation after another, each fixed by the seed and its number."""
@@ -140,16 +183,25 @@ class CyclingStream(Stream):
         self.sizes = sizes
         self.order = order
         self.indivisible = data.indivisible
+        self._offset = 0
+
+    def begin_at(self, step: int, place: int) -> None:
+        """For a branch: this step begins at this place in the order. The earlier steps are then not its parent's."""
+        self._offset = place - self.sizes.rows_before(step)
 
     def first_row(self, step: int) -> int:
-        return self.sizes.rows_before(step)
+        return max(0, self.sizes.rows_before(step) + self._offset)
 
     def size(self, step: int) -> int:
-        return self.first_row(step + 1) - self.first_row(step)
+        return self.sizes.size(step)
 
     def rows(self, step: int, start: int, stop: int) -> Batch:
         places = self.first_row(step) + np.arange(start, stop)
         return self.data.take(self.order(places))
+
+    def origins(self, step: int) -> list[dict[str, Any]]:
+        places = self.first_row(step) + np.arange(self.size(step))
+        return [self.data.origin(index) for index in self.order(places).tolist()]
 
     def describe(self, step: int) -> dict[str, Any]:
         return {"epoch": round(self.first_row(step + 1) / len(self.data), 4)}
@@ -160,7 +212,7 @@ class CyclingStream(Stream):
         return None
 
     def steps_for(self, epochs: float) -> int:
-        return max(1, self.sizes.steps_for(epochs * len(self.data)))
+        return max(1, self.sizes.steps_for(epochs * len(self.data) - self._offset))
 
 
 class ByEpoch(CyclingStream):
@@ -168,16 +220,29 @@ class ByEpoch(CyclingStream):
 
     def __init__(self, data: Rows, sizes: BatchSizes, order: Order) -> None:
         super().__init__(data, sizes, order)
-        self._first_rows = [0]
+        self.begin_at(0, 0)
+
+    def begin_at(self, step: int, place: int) -> None:
+        super().begin_at(step, place)
+        self._first_step = step
+        self._first_rows = [place]
 
     def first_row(self, step: int) -> int:
+        if step < self._first_step:
+            return super().first_row(step)
         # Each step's start follows from the one before, so they are worked out in order and kept.
-        while len(self._first_rows) <= step:
-            last_step = len(self._first_rows) - 1
-            first = self._first_rows[last_step]
-            left_in_epoch = len(self.data) - first % len(self.data)
-            self._first_rows.append(first + min(self.sizes.size(last_step), left_in_epoch))
-        return self._first_rows[step]
+        while self._first_step + len(self._first_rows) <= step:
+            known = len(self._first_rows) - 1
+            first = self._first_rows[known]
+            self._first_rows.append(first + self._size_at(self._first_step + known, first))
+        return self._first_rows[step - self._first_step]
+
+    def size(self, step: int) -> int:
+        return self._size_at(step, self.first_row(step))
+
+    def _size_at(self, step: int, first_row: int) -> int:
+        left_in_epoch = len(self.data) - first_row % len(self.data)
+        return min(self.sizes.size(step), left_in_epoch)
 
     def ends_epoch(self, step: int) -> bool:
         return self.first_row(step + 1) % len(self.data) == 0
@@ -200,8 +265,10 @@ class ByEpoch(CyclingStream):
 class ConcatRows(Rows):
     """Several data sets, one after another."""
 
-    def __init__(self, parts: Sequence[Rows]) -> None:
+    def __init__(self, parts: Sequence[Rows], sources: Sequence[str] = ()) -> None:
+        """`sources` names the parts, if each is one."""
         self.parts = parts
+        self.sources = sources
         self.indivisible = any(part.indivisible for part in parts)
         self.starts = np.cumsum([0, *map(len, parts)])
 
@@ -220,6 +287,16 @@ class ConcatRows(Rows):
         # The rows are now sorted by part. The inverse of that sorting puts them back in the order asked for.
         by_part = np.argsort(owners, kind="stable")
         return Batch.stack(batches)[np.argsort(by_part)]
+
+    def origin(self, index: int) -> dict[str, Any]:
+        part = int(np.searchsorted(self.starts, index, side="right")) - 1
+        origin = self.parts[part].origin(index - int(self.starts[part]))
+        if self.sources:
+            return {"source": self.sources[part], **origin}
+        return origin
+
+    def stretches(self) -> list[Stretch]:
+        return [stretch for part in self.parts if len(part) for stretch in part.stretches()]
 
 
 class SubsampledRows(Rows):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ import torch
 from treadle.batch import PADDING, Batch
 from treadle.data.documents import Extents
 from treadle.data.packing import DocumentRows
-from treadle.data.stream import ConcatRows, Rows
+from treadle.data.stream import ConcatRows, Rows, Stretch
 from treadle.data.tokens.store import Tokens
 from treadle.errors import InputError, SettingsError
 from treadle.seeds import numpy_generator
@@ -60,6 +61,13 @@ class Windows(Rows):
     def bounds(self, index: int) -> tuple[int, int]:
         start = self.span.start + index * self.seq_len
         return start, start + self.seq_len + self.overlap
+
+    def origin(self, index: int) -> dict[str, Any]:
+        start, stop = self.bounds(index)
+        return {"file": self.span.tokens.place, "start": start, "stop": stop}
+
+    def stretches(self) -> list[Stretch]:
+        return [Stretch(self.span.tokens.content[:16], len(self), self.span.start, self.seq_len)]
 
     def take(self, indices: np.ndarray) -> Batch:
         tokens = self.span.tokens

@@ -1,0 +1,158 @@
+"""What the runs before a branch have read, so that it goes on where they were.
+
+Rows that are still the same, in the same order, go on at their place. Otherwise the pass in hand is finished with
+those rows that hold nothing of what it has read.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from treadle.data.stream import Order, Rows, Stretch
+
+CHUNK_ROWS = 2**22
+
+Read = dict[str, list[tuple[Stretch, np.ndarray]]]
+"""By content: its stretches, each with a flag for every row that has been read."""
+
+
+class Track(NamedTuple):
+    """An endless walk over some rows: all the data of a plain run, or one source of a mixture."""
+
+    stretches: tuple[Stretch, ...]
+    order: Order
+    period: int
+    """The rows in one pass."""
+    shuffling: tuple[object, ...]
+    """All else that decides the order."""
+    place: int = 0
+    """The rows taken so far."""
+
+
+class StoredRows(Rows):
+    """Stands for the rows of an earlier run. Its order can be worked out without its data."""
+
+    def __init__(self, stretches: Sequence[Stretch]) -> None:
+        self._stretches = list(stretches)
+
+    def __len__(self) -> int:
+        return sum(stretch.rows for stretch in self._stretches)
+
+    def stretches(self) -> list[Stretch]:
+        return self._stretches
+
+
+class UnreadFirst:
+    """An `Order` in which the pass that ends at the place `end` ends with the given rows."""
+
+    def __init__(self, order: Order, unread: np.ndarray, end: int) -> None:
+        self.order = order
+        self.unread = unread
+        self.end = end
+
+    def __call__(self, places: np.ndarray) -> np.ndarray:
+        indices = np.empty_like(places)
+        in_pass = (self.end - len(self.unread) <= places) & (places < self.end)
+        indices[in_pass] = self.unread[places[in_pass] - self.end]
+        indices[~in_pass] = self.order(places[~in_pass])
+        return indices
+
+
+@dataclass
+class History:
+    step: int = 0
+    """The steps that the earlier runs took."""
+    tracks: dict[str, list[Track]] = field(default_factory=dict)
+    """By content, those of the last run that read it. A source that was left out for a while so keeps its place."""
+    notes: list[str] = field(default_factory=list)
+    """What `go_on` has to tell the user."""
+
+    def followed_by(self, tracks: Sequence[Track], step: int) -> "History":
+        """After one more run, which ended at `step` with these tracks."""
+        newer: dict[str, list[Track]] = {}
+        for track in tracks:
+            for content in {stretch.content for stretch in track.stretches}:
+                newer.setdefault(content, []).append(track)
+        return History(step, self.tracks | newer)
+
+    def go_on(self, name: str, track: Track) -> Track:
+        """The track, with the order and the place at which the branch takes it up."""
+        by_content = {stretch.content: self.tracks.get(stretch.content, []) for stretch in track.stretches}
+        earlier = {id(old): old for olds in by_content.values() for old in olds}
+        if not earlier:
+            self.notes.append(f"The rows of {name} are new, so they are read from their beginning.")
+            return track
+        for old in earlier.values():
+            is_alike = (old.stretches, old.period, old.shuffling) == (track.stretches, track.period, track.shuffling)
+            if is_alike and all(_is_among(old, olds) for olds in by_content.values()):
+                return old
+
+        read: Read = {}
+        for old in earlier.values():
+            for stretch, is_read in _by_stretch(old, _read_rows(old)):
+                if _is_among(old, by_content.get(stretch.content, [])):
+                    read.setdefault(stretch.content, []).append((stretch, is_read))
+        unread = _unread_rows(track, read)
+        passes = min(old.place // old.period for old in earlier.values())
+        end = (passes + 1) * track.period
+        self.notes.append(
+            f"Of the {track.period:,} rows of {name}, {len(unread):,} hold nothing that this epoch has read. "
+            "The next epoch begins after those."
+        )
+        return track._replace(order=UnreadFirst(track.order, unread, end), place=end - len(unread))
+
+
+def _is_among(track: Track, tracks: Sequence[Track]) -> bool:
+    return any(track is other for other in tracks)
+
+
+def _in_chunks(order: Order, start: int, stop: int) -> Iterator[np.ndarray]:
+    for first in range(start, stop, CHUNK_ROWS):
+        yield order(np.arange(first, min(first + CHUNK_ROWS, stop)))
+
+
+def _by_stretch(track: Track, flags: np.ndarray) -> Iterator[tuple[Stretch, np.ndarray]]:
+    """Each stretch with a view of its rows' flags."""
+    ends = np.cumsum([stretch.rows for stretch in track.stretches])
+    return zip(track.stretches, np.split(flags, ends[:-1]), strict=True)
+
+
+def _read_rows(track: Track) -> np.ndarray:
+    """For each row, whether the pass in hand has read it."""
+    is_read = np.zeros(sum(stretch.rows for stretch in track.stretches), bool)
+    pass_end = (track.place // track.period + 1) * track.period
+    # All but what is left, as an earlier run may have begun the pass in another order.
+    for indices in _in_chunks(_whole_order(track.order), 0, track.period):
+        is_read[indices] = True
+    for indices in _in_chunks(track.order, track.place, pass_end):
+        is_read[indices] = False
+    return is_read
+
+
+def _whole_order(order: Order) -> Order:
+    while isinstance(order, UnreadFirst):
+        order = order.order
+    return order
+
+
+def _unread_rows(track: Track, read: Read) -> np.ndarray:
+    """In the track's own order, the rows that overlap none of those that were read."""
+    is_touched = np.zeros(sum(stretch.rows for stretch in track.stretches), bool)
+    for stretch, touched in _by_stretch(track, is_touched):
+        for old, is_read in read.get(stretch.content, ()):
+            if old.start < stretch.stop and stretch.start < old.stop:
+                touched |= _overlapping(stretch, old, is_read)
+    dtype = np.min_scalar_type(len(is_touched))
+    chunks = [indices[~is_touched[indices]].astype(dtype) for indices in _in_chunks(track.order, 0, track.period)]
+    return np.concatenate(chunks)
+
+
+def _overlapping(new: Stretch, old: Stretch, is_read: np.ndarray) -> np.ndarray:
+    """For each row of `new`, whether it overlaps a row of `old` that was read."""
+    starts = new.start - old.start + new.width * np.arange(new.rows)
+    first_old = np.clip(starts // old.width, 0, old.rows)
+    stop_old = np.clip(-(-(starts + new.width) // old.width), 0, old.rows)  # rounded up
+    read_before = np.append(0, np.cumsum(is_read))
+    return read_before[stop_old] > read_before[first_old]
