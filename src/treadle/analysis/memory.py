@@ -128,7 +128,7 @@ def rank_memory(
         slot_values = sum(size * len(sizes.rules[parameter].slots) for parameter, size in trained.items())
         held_bytes = sizes.value_bytes if sizes.on_accelerator else FP32_BYTES
         weights = FP32_BYTES * trained_values + held_bytes * frozen_values
-        if held_bytes < FP32_BYTES and grid.layout.shard == 1:
+        if held_bytes < FP32_BYTES and grid.layout.shard == 1 and micro.recomputed_share < 1:
             weights += held_bytes * trained_values  # the step's cast
         weights += sizes.cpu_casts // grid.layout.degree
         state = {
