@@ -16,7 +16,6 @@ from treadle.data.prefetch import Prefetcher
 from treadle.job import Job
 from treadle.objectives.totals import LocalStep, StepTotals, add, microbatch_loss
 from treadle.ops import device as devices
-from treadle.ops.cpu.gradients import Gradients
 from treadle.ops.profiling import profile_range
 from treadle.optim.loss_scale import LossScale
 from treadle.optim.optimizer import Optimizer
@@ -110,14 +109,12 @@ def accumulate_gradients(
         return sums
 
     sums = {}
-    gradients = Gradients()
     for number, batch in enumerate(batches, 1):
         loss, batch_sums = forward(layout, scales, batch)
-        with layout.backward_pass(gradients, last=number == len(batches)):
+        with layout.overlapping_all_reduce(last=number == len(batches)):
             loss.backward()
         optimizer.collect()
         add(sums, batch_sums)
-    gradients.deliver()
     return sums
 
 

@@ -1,6 +1,6 @@
 """Each fast operator against its slow twin, values and gradients, in float64."""
 
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -17,7 +17,6 @@ from treadle.models.decoder.model import Decoder
 from treadle.models.placing import place
 from treadle.ops import layers
 from treadle.ops.attention import Mask, attend, flex
-from treadle.ops.cpu.gradients import Gradients
 from treadle.ops.cpu.heap import fresh
 from treadle.ops.experts import run_experts
 from treadle.ops.loss import Head, cross_entropy, log_probabilities
@@ -36,18 +35,9 @@ def result_and_gradients(function, inputs, mode):
     return result, [x.grad for x in inputs]
 
 
-@contextmanager
-def direct_gradients():
-    gradients = Gradients()
-    with gradients.collecting():
-        yield
-    gradients.deliver()
-
-
 def assert_twins(function, inputs, **tolerance):
     want = result_and_gradients(function, inputs, slow_twins())
-    for mode in (nullcontext(), direct_gradients()):
-        assert_close(result_and_gradients(function, inputs, mode), want, **tolerance)
+    assert_close(result_and_gradients(function, inputs, nullcontext()), want, **tolerance)
 
 
 @given(
@@ -137,10 +127,6 @@ def test_fresh_tensors_are_aligned_as_pytorchs_are():
         assert tensor.data_ptr() % 64 == 0
         assert tensor.shape == (300, width)
         assert tensor.is_contiguous()
-
-
-def test_embed():
-    assert_twins(lambda table: layers.embed(torch.tensor([[1, 4, 1], [0, 1, 4]]), table), draw((6, 5)))
 
 
 def test_rms_norm():

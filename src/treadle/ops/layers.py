@@ -12,7 +12,7 @@ from torch import Tensor
 from treadle.ops import device as devices
 from treadle.ops.cpu import compiled, fused, product, unfused
 from treadle.ops.cpu.heap import is_plain
-from treadle.ops.cpu.linear import Lookup, Projections
+from treadle.ops.cpu.linear import Projections
 from treadle.ops.twins import slow
 
 
@@ -96,8 +96,6 @@ def _projects_by_hand(x: Tensor, weights: Sequence[Tensor]) -> bool:
 
 
 def embed(ids: Tensor, table: Tensor) -> Tensor:
-    if by_hand(table) and table.requires_grad and torch.is_grad_enabled():
-        return Lookup.apply(ids, table)
     rows = F.embedding(ids, table)
     return rows.float() if rows.dtype == torch.float16 else rows  # the residual stream outgrows fp16's range
 

@@ -14,7 +14,6 @@ from treadle.ops import device as devices
 from treadle.ops import kernels
 from treadle.ops.cpu.casts import joined_cast
 from treadle.ops.cpu.fused import softmax_loss
-from treadle.ops.cpu.gradients import collector_of, trained
 from treadle.ops.layers import add_weight_gradient, at_least_fp32, by_hand, by_kernel, linear, matmul, product_dtype
 from treadle.ops.twins import slow
 
@@ -262,17 +261,11 @@ class _ChunkedLoss(torch.autograd.Function):
             del grad_logits  # so that the next chunk can reuse the memory
 
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
-        ctx.trained = trained(head_weight)
         ctx.mark_non_differentiable(z_loss)
         return loss + z_loss, z_loss
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_weight, grad_bias = ctx.saved_tensors
-        gradients = collector_of(ctx.trained)
-        if gradients is not None:
-            gradients.add(ctx.trained, grad_weight, scale=float(scale))
-            grad_weight = None
         # Not in place: a pipeline that splits the backward pass calls this twice.
-        scaled = [None if grad is None else grad * scale for grad in (grad_hidden, grad_weight, grad_bias)]
+        scaled = [None if grad is None else grad * scale for grad in ctx.saved_tensors]
         return *scaled, None, None, None, None, None

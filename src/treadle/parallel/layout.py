@@ -22,9 +22,7 @@ from treadle.objectives.base import Objective
 from treadle.objectives.model_with_loss import ModelWithLoss
 from treadle.objectives.totals import add
 from treadle.ops import device as devices
-from treadle.ops.cpu.gradients import Gradients
 from treadle.ops.cpu.workers import Forward, Workers
-from treadle.ops.twins import slow
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.all_reduce import GradientAllReduce
 from treadle.parallel.execution import Execution
@@ -152,19 +150,12 @@ class Layout:
             add(sums, part)
         return sums
 
-    def backward_pass(self, sums: Gradients, last: bool) -> AbstractContextManager[None]:
-        """Around one backward pass of a step. On a CPU, operators add straight into `sums`."""
-        if self._adds_directly():
-            return sums.collecting()
-        if last and self.ranks > 1 and self._whole_on_device():
-            return self.all_reduce.sending_early()  # each gradient leaves as soon as it is complete
+    def overlapping_all_reduce(self, last: bool) -> AbstractContextManager[None]:
+        """Around one backward pass. During the last, each gradient leaves as soon as it is complete."""
+        whole_on_device = self.settings.layout.degree == 1 and not self.settings.optim.offload
+        if last and self.ranks > 1 and whole_on_device:
+            return self.all_reduce.sending_early()
         return nullcontext()
-
-    def _whole_on_device(self) -> bool:
-        return self.settings.layout.degree == 1 and not self.settings.optim.offload
-
-    def _adds_directly(self) -> bool:
-        return self._whole_on_device() and not devices.is_accelerator(self.device) and not slow()
 
     # Evaluating.
 

@@ -1,4 +1,4 @@
-"""Gradients that are added straight into their sums must not show to a user's objective or hooks."""
+"""The CPU's backward passes have no side effects: a user's objective and hooks see ordinary gradients."""
 
 from dataclasses import replace
 

@@ -1,7 +1,6 @@
 """Each compiled operator, and what stands in for it without a compiler, against its slow twin in float64."""
 
 import random
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from treadle.batch import PADDING
 from treadle.ops import layers
 from treadle.ops.attention import Mask, attend
 from treadle.ops.cpu import casts, experts, product
-from treadle.ops.cpu.gradients import Gradients
 from treadle.ops.experts import run_experts
 from treadle.ops.loss import Head, cross_entropy, log_probabilities
 from treadle.ops.rejection import gated_rejection
@@ -40,16 +38,11 @@ def dtype(request, monkeypatch):
     return dtype
 
 
-def passes(function, inputs, dtype, direct):
+def passes(function, inputs, dtype):
     inputs = [x.clone().requires_grad_() for x in inputs]
-    gradients = Gradients()
-    for _ in range(2):  # twice, as gradients must add up
-        with torch.autocast("cpu", enabled=dtype == BF16):
-            result = function(*inputs)
-        loss = (result.double() * draw(result.shape)[0].bfloat16()).sum()
-        with gradients.collecting() if direct else nullcontext():
-            loss.backward()
-    gradients.deliver()
+    with torch.autocast("cpu", enabled=dtype == BF16):
+        result = function(*inputs)
+    (result.double() * draw(result.shape)[0].bfloat16()).sum().backward()
     return [result.detach(), *(x.grad for x in inputs)]
 
 
@@ -58,11 +51,10 @@ def assert_like_twin(function, dtype, values=(), weights=()):
     drawn = [x.bfloat16() for x in draw(*values, *weights)]
     inputs = [x.to(dtype if index < len(values) else FP32) for index, x in enumerate(drawn)]
     with slow_twins():
-        wanted = passes(function, [x.double() for x in inputs], torch.float64, direct=False)
+        wanted = passes(function, [x.double() for x in inputs], torch.float64)
     limit = 2e-6 if dtype == FP32 else 2e-2
-    for direct in (False, True):
-        for got, want in zip(passes(function, inputs, dtype, direct), wanted, strict=True):
-            assert (got - want).norm() <= limit * (want.norm() + 1)
+    for got, want in zip(passes(function, inputs, dtype), wanted, strict=True):
+        assert (got - want).norm() <= limit * (want.norm() + 1)
 
 
 def test_attention(dtype):

@@ -1,7 +1,6 @@
 """Microbatches side by side on a CPU's cores, against the same ones in turn."""
 
 import threading
-from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -10,7 +9,6 @@ from torch.testing import assert_close
 
 from treadle.models.decoder.model import Decoder
 from treadle.objectives.tokens import TokenObjective
-from treadle.ops.cpu import linear
 from treadle.ops.twins import slow_twins
 from treadle.parallel import microbatch
 from treadle.step import Trainer
@@ -54,32 +52,16 @@ def test_workers_give_the_step_of_one_and_always_the_same_bits(name, cores, tmp_
     assert_close(again, got, rtol=0, atol=0)
 
 
-def test_large_matrices_are_summed_directly_in_each_worker_and_equal_autograds(cores, tmp_path, monkeypatch):
+def test_workers_on_the_fast_products_give_the_step_of_the_slow_twins(cores, tmp_path):
     folder = families.prepare(tmp_path)
-    large = {"model.depth": 4, "seq_len": 32}
+    large = {"model.depth": 4, "seq_len": 64}
     cores(1)
     with slow_twins():
         want, _ = stepped("dense", folder, **large)
-
-    handed = Counter()
-    hand_over = linear.hand_over
-
-    def counted(weight, gradient):
-        for_autograd = hand_over(weight, gradient)
-        handed[threading.get_ident(), weight] += for_autograd is None
-        return for_autograd
-
-    monkeypatch.setattr(linear, "hand_over", counted)
     cores(2)
-    got, _ = stepped("dense", folder, **large)
-    # Each of two threads adds three microbatches for the embedding and for the larger matrices of the 4 blocks.
-    assert len({thread for thread, _ in handed}) == 2
-    assert len(handed) >= 2 * (1 + 4 * 6)
-    assert set(handed.values()) == {3}
-
-    again, _ = stepped("dense", folder, **large)
+    got, threads = stepped("dense", folder, **large)
+    assert threads == 2
     assert_close(got, want)
-    assert_close(again, got, rtol=0, atol=0)
 
 
 def test_dropout_takes_its_microbatches_in_turn(cores, tmp_path):

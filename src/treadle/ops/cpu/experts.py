@@ -1,6 +1,5 @@
 """Experts on a CPU that has the kernels. N tokens, D width, E experts of inner width I, K choices, R chosen rows."""
 
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +10,6 @@ from treadle.ops.cpu import processor
 from treadle.ops.cpu.casts import joined_cast
 from treadle.ops.cpu.compiled import first_order
 from treadle.ops.cpu.fused import swiglu, swiglu_backward
-from treadle.ops.cpu.gradients import hand_over, trained
 from treadle.ops.cpu.heap import fresh
 from treadle.ops.cpu.product import LARGE_GROUP, grouped_product, grouped_weight_gradient
 from treadle.ops.profiling import profile_range
@@ -71,7 +69,6 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor, routes: Routes) -> Tensor:
         ctx.routes = routes
-        ctx.trained = [trained(stack) for stack in (gate, up, down)]
         gate, up, down = (joined_cast([stack], x.dtype) for stack in (gate, up, down))
         with profile_range("experts/dispatch"):
             rows = routes.rows(x)
@@ -90,15 +87,12 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, scores, row_scores, gates, ups, gate, up, down = ctx.saved_tensors
         routes, edges = ctx.routes, ctx.routes.edges
-        trained_gate, trained_up, trained_down = ctx.trained
         gate_trains, up_trains, down_trains = ctx.needs_input_grad[2:5]
         d_gate = d_up = d_down = None
 
         d_outputs = routes.rows(grad)
         if down_trains:
-            inner = swiglu(gates, ups, row_scores)
-            d_down = hand_over(trained_down, partial(grouped_weight_gradient, d_outputs, inner, edges))
-            del inner
+            d_down = grouped_weight_gradient(d_outputs, swiglu(gates, ups, row_scores), edges)
         d_inner = grouped_product(d_outputs, down, edges)
         del d_outputs
         d_gates, d_ups, d_row_scores = swiglu_backward(d_inner, gates, ups, row_scores)
@@ -110,7 +104,7 @@ class _Experts(torch.autograd.Function):
         del d_rows
         rows = routes.rows(x)
         if gate_trains:
-            d_gate = hand_over(trained_gate, partial(grouped_weight_gradient, d_gates, rows, edges))
+            d_gate = grouped_weight_gradient(d_gates, rows, edges)
         if up_trains:
-            d_up = hand_over(trained_up, partial(grouped_weight_gradient, d_ups, rows, edges))
+            d_up = grouped_weight_gradient(d_ups, rows, edges)
         return d_x, d_scores.view(scores.shape), d_gate, d_up, d_down, None

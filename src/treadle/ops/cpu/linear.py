@@ -1,17 +1,14 @@
-"""Projections and embeddings on a CPU. N tokens, K inputs."""
+"""Projections on a CPU. N tokens, K inputs."""
 
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
 from treadle.ops.cpu.casts import joined_cast
 from treadle.ops.cpu.compiled import first_order
-from treadle.ops.cpu.gradients import hand_over, trained
-from treadle.ops.cpu.product import accumulate, product, weight_gradient
+from treadle.ops.cpu.product import product, weight_gradient
 
 
 class Projections(Function):
@@ -26,7 +23,6 @@ class Projections(Function):
         rows = x.reshape(-1, x.shape[-1]).to(dtype)  # [N, K]
         ctx.sizes = [len(weight) for weight in weights]
         ctx.joined = any(weight.dtype != dtype for weight in weights)
-        ctx.trained = [trained(weight) for weight in weights]
         if ctx.joined:
             matrix = joined_cast(weights, dtype)
             outputs = product(rows, matrix.T).split(ctx.sizes, dim=1)
@@ -47,40 +43,16 @@ class Projections(Function):
 
         grad_x = None
         if ctx.needs_input_grad[0]:
-            for grad, matrix in zip(grads, matrices, strict=True):
-                grad_x = product(grad, matrix, add_to=grad_x)
-            grad_x = grad_x.view(*output_grads[0].shape[:-1], rows.shape[1])  # type: ignore[union-attr]
+            total = product(grads[0], matrices[0])
+            for grad, matrix in zip(grads[1:], matrices[1:], strict=True):
+                product(grad, matrix, add_to=total)
+            grad_x = total.view(*output_grads[0].shape[:-1], rows.shape[1])
 
         wanted = ctx.needs_input_grad[2:]
         if ctx.joined and any(wanted):
-            parts = weight_gradient(grads[0], rows).split(ctx.sizes)
-            gradients = [partial(accumulate, part) for part in parts]
-        else:
-            gradients = [partial(weight_gradient, grad, rows) for grad in grads]
+            return grad_x, None, *weight_gradient(grads[0], rows).split(ctx.sizes)
         grad_weights: list[Tensor | None] = [None] * len(wanted)
         for index, is_wanted in enumerate(wanted):
             if is_wanted:
-                grad_weights[index] = hand_over(ctx.trained[index], gradients[index])
+                grad_weights[index] = weight_gradient(grads[index], rows)
         return grad_x, None, *grad_weights
-
-
-class Lookup(Function):
-    """Adds to only the rows that were read, where PyTorch makes a gradient as large as the table each time."""
-
-    @staticmethod
-    def forward(ctx: Any, ids: Tensor, table: Tensor) -> Tensor:
-        ctx.save_for_backward(ids)
-        ctx.shape = table.shape
-        ctx.trained = trained(table)
-        return F.embedding(ids, table)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor | None]:
-        (ids,) = ctx.saved_tensors
-
-        def gradient(total: Tensor | None) -> Tensor:
-            if total is None:
-                total = grad.new_zeros(ctx.shape)
-            return total.index_add_(0, ids.flatten(), grad.reshape(-1, grad.shape[-1]))
-
-        return None, hand_over(ctx.trained, gradient)

@@ -54,20 +54,20 @@ def has_onednn() -> bool:
 def product(x: Tensor, matrix: Tensor, add_to: Tensor | None = None) -> Tensor:
     """x [N, K] @ matrix [K, M], in their dtype. With `add_to`, it is added to that, which is returned."""
     if _lacks_instructions(x):
-        return accumulate(product(x.float(), matrix.float()).to(x.dtype), add_to)
+        return _accumulate(product(x.float(), matrix.float()).to(x.dtype), add_to)
     library = choose_library(x.dtype, len(x), matrix.numel())
     if library == "kernel" and len(x) <= FEW_ROWS and matrix.stride(0) == 1 and add_to is None:
         # The kernel rearranges its second operand, which should be the smaller one.
         return _multiply(library, matrix.T, x.T, None).T.contiguous()
     if _keeps_shapes(library, x) and rounded_rows(len(x)) != len(x):
-        return accumulate(_multiply(library, _padded(x), matrix, None)[: len(x)], add_to)
+        return _accumulate(_multiply(library, _padded(x), matrix, None)[: len(x)], add_to)
     return _multiply(library, x, matrix, add_to)
 
 
 def weight_gradient(grad: Tensor, x: Tensor, add_to: Tensor | None = None) -> Tensor:
     """grad [N, M] transposed @ x [N, K]. `add_to` may be in fp32 while these are in bf16."""
     if _lacks_instructions(x):
-        return accumulate(weight_gradient(grad.float(), x.float()).to(x.dtype), add_to)
+        return _accumulate(weight_gradient(grad.float(), x.float()).to(x.dtype), add_to)
     library = choose_library(x.dtype, len(x), grad.shape[1] * x.shape[1])
     if _keeps_shapes(library, x):
         grad, x = _padded(grad), _padded(x)
@@ -90,19 +90,17 @@ def grouped_product(x: Tensor, stack: Tensor, edges: Tensor, add_to: Tensor | No
     return result
 
 
-def grouped_weight_gradient(grad: Tensor, x: Tensor, edges: Tensor, add_to: Tensor | None = None) -> Tensor:
+def grouped_weight_gradient(grad: Tensor, x: Tensor, edges: Tensor) -> Tensor:
     """`weight_gradient` of each group of rows -> [groups, M, K], in fp32."""
     groups, outputs, inputs = len(edges) - 1, grad.shape[1], x.shape[1]
-    result = fresh(groups, outputs, inputs, like=x, dtype=torch.float32) if add_to is None else add_to
+    result = fresh(groups, outputs, inputs, like=x, dtype=torch.float32)
     if _runs_groups(x, groups, inputs * outputs):
         grad, x = _readable(grad), _readable(x)
         operands = (_matrix(grad.T), _matrix(x), _matrix(result))
-        compiled.call("product_by_group", x.dtype, groups, edges, outputs, inputs, *operands, add_to is not None)
+        compiled.call("product_by_group", x.dtype, groups, edges, outputs, inputs, *operands)
         return result
-    if add_to is None:
-        result.zero_()
-    for total, (start, stop) in zip(result, pairwise(edges.tolist()), strict=True):
-        weight_gradient(grad[start:stop], x[start:stop], add_to=total)
+    for matrix, (start, stop) in zip(result, pairwise(edges.tolist()), strict=True):
+        matrix.copy_(weight_gradient(grad[start:stop], x[start:stop]))
     return result
 
 
@@ -149,9 +147,9 @@ def _runs_groups(x: Tensor, groups: int, matrix_values: int) -> bool:
 
 def _multiply(library: Library, a: Tensor, b: Tensor, add_to: Tensor | None) -> Tensor:
     if add_to is not None and add_to.dtype != a.dtype:
-        return accumulate(_multiply(library, a, b, None), add_to)
+        return _accumulate(_multiply(library, a, b, None), add_to)
     if library == "onednn":
-        return accumulate(torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], ""), add_to)
+        return _accumulate(torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], ""), add_to)
     result = fresh(len(a), b.shape[1], like=a) if add_to is None else add_to
     # Anything unusual goes to PyTorch, which either takes it or says what is wrong.
     usual = a.shape[1] == len(b) and a.dtype == b.dtype and result.stride(1) == 1
@@ -165,7 +163,7 @@ def _multiply(library: Library, a: Tensor, b: Tensor, add_to: Tensor | None) -> 
     return add_to.addmm_(a, b)
 
 
-def accumulate(x: Tensor, total: Tensor | None) -> Tensor:
+def _accumulate(x: Tensor, total: Tensor | None) -> Tensor:
     """total += x, where x may be narrower. With no total, it is x."""
     if total is None:
         return x

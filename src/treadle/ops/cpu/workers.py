@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 
 from treadle.batch import Batch
-from treadle.ops.cpu.gradients import Gradients
+from treadle.ops.cpu.heap import fresh
 
 T = TypeVar("T")
 Forward = Callable[[Batch], tuple[Tensor, T]]
 """Gives a microbatch's loss, and whatever else is wanted of it."""
+Sums = dict[nn.Parameter, Tensor]
 
 
 class Workers:
@@ -50,8 +51,7 @@ class Workers:
         if not torch.equal(rng_state, torch.get_rng_state()):
             torch.set_rng_state(rng_state)
             return None
-        for gradients, _ in by_worker:
-            gradients.deliver()
+        self._deliver([sums for sums, _ in by_worker])
         in_order = []
         for index in range(len(batches)):
             turn, worker = divmod(index, self.count)
@@ -59,26 +59,36 @@ class Workers:
             in_order.append(results[turn])
         return in_order
 
-    def _work(self, batches: Sequence[Batch], forward: Forward[T], cores: int) -> tuple[Gradients, list[T]]:
+    def _work(self, batches: Sequence[Batch], forward: Forward[T], cores: int) -> tuple[Sums, list[T]]:
         # A new thread sets its own count up when it is first asked. Asking first keeps that from undoing ours.
         if torch.get_num_threads() != cores:
             torch.set_num_threads(cores)
-        gradients = Gradients()
+        sums: Sums = {}
         results = []
         for batch in batches:
             loss, result = forward(batch)
             results.append(result)
-            self._backward(loss, gradients)
-        return gradients, results
+            # Not loss.backward(), which would add to the `.grad` that all workers share.
+            grads = list(torch.autograd.grad(loss, self.parameters, allow_unused=True))
+            for parameter in reversed(self.parameters):
+                grad = grads.pop()  # so that each is freed once it has been added
+                if grad is not None:
+                    sums[parameter] = _total([sums[parameter], grad]) if parameter in sums else grad
+        return sums, results
 
-    def _backward(self, loss: Tensor, gradients: Gradients) -> None:
-        # Not loss.backward(), which would add to the `.grad` that all workers share.
-        with gradients.collecting():
-            grads = torch.autograd.grad(loss, self.parameters, allow_unused=True)
-        for parameter, grad in zip(self.parameters, grads, strict=True):
-            if grad is None:  # unused, or added directly by its operator
-                continue
-            if parameter not in gradients.sums:
-                # This one becomes the sum. Copy it, as autograd may give a view, or one tensor for two parameters.
-                grad = torch.empty_like(parameter).copy_(grad)
-            gradients.add(parameter, grad)
+    def _deliver(self, by_worker: list[Sums]) -> None:
+        for parameter in self.parameters:
+            parts = [sums.pop(parameter) for sums in by_worker if parameter in sums]
+            if parts:
+                parameter.grad = _total(parts)
+
+
+def _total(parts: list[Tensor]) -> Tensor:
+    """In new memory, as autograd may give a view, or one tensor for two parameters."""
+    total = fresh(*parts[0].shape, like=parts[0])
+    if len(parts) == 1:
+        return total.copy_(parts[0])
+    torch.add(parts[0], parts[1], out=total)
+    for part in parts[2:]:
+        total.add_(part)
+    return total

@@ -238,10 +238,9 @@ void grouped_product(long threads, long groups, const long *edges, long n, long 
 }
 
 // Group g is columns [edges[g], edges[g + 1]) of a and those rows of b. The results lie one below the other in c.
-void product_by_group(long threads, long groups, const long *edges, long m, long n, Matrix a, Matrix b, Matrix c,
-                      long add) {
+void product_by_group(long threads, long groups, const long *edges, long m, long n, Matrix a, Matrix b, Matrix c) {
 #pragma omp parallel for num_threads(threads) schedule(dynamic)
     for (long g = 0; g < groups; g++) {
-        multiply(m, n, edges[g + 1] - edges[g], from(a, 0, edges[g]), from(b, edges[g], 0), from(c, g * m, 0), add);
+        multiply(m, n, edges[g + 1] - edges[g], from(a, 0, edges[g]), from(b, edges[g], 0), from(c, g * m, 0), 0);
     }
 }
