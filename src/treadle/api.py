@@ -164,10 +164,11 @@ def load(
     precision: str | None = None,
     attention: str = "auto",
     compile: bool = False,
+    quantize: str | None = None,
     trust_remote_code: bool = False,
 ) -> LoadedModel:
     """Open a run folder, a checkpoint, a model folder or a Hub model, to generate, score or evaluate with it."""
-    compute = _compute(device=device, precision=precision, attention=attention, compile=compile)
+    compute = _compute(device=device, precision=precision, attention=attention, compile=compile, quantize=quantize)
     return _loaded(_find(model, weights, tokenizer, trust_remote_code), compute)
 
 
@@ -191,10 +192,11 @@ def evaluate(
     precision: str | None = None,
     attention: str = "auto",
     compile: bool = False,
+    quantize: str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
     """Evaluate a run's model on its own held-out data, with its own objective. For other data, `load` the model."""
-    compute = _compute(device=device, precision=precision, attention=attention, compile=compile)
+    compute = _compute(device=device, precision=precision, attention=attention, compile=compile, quantize=quantize)
     return evaluate_run(run, weights, loops, compute, trust_remote_code)
 
 

@@ -29,7 +29,8 @@ def job_to_bench(settings: Settings, build: Callable[[Settings], Job], steps: in
     if bf16_parameters:
         # Training never does this, as small updates would be rounded away. Buffers, such as a router's bias, stay.
         for parameter in job.model.parameters():
-            parameter.data = parameter.data.to(torch.bfloat16)
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.to(torch.bfloat16)
     return job
 
 

@@ -18,7 +18,9 @@ from treadle.models.base import Model
 from treadle.models.changed import needs_its_program
 from treadle.models.folder import LoadOptions, write_model
 from treadle.models.placing import place
+from treadle.models.quantizing import quantize
 from treadle.models.registry import BY_FILE, open_model
+from treadle.run.shipping import MODEL
 from treadle.settings.recipe_file import recipe_file_of
 from treadle.storage.files import read_json
 
@@ -51,9 +53,15 @@ def check_exports(checked: CheckedJob, job: Job, folder: Path) -> Iterator[Check
         if merged is not files.model:  # transformers gets the adapter folded in, as from `treadle export`
             folder = folder.with_name("merged")
             write_model(folder, replace(files, model=merged, weights=merged_weights))
+    quantize(files.model, None)
     place(files.model, files.weights, checked.device)
     difference = worst_distance(_logits(files.model.float(), document), live_logits)
     yield measured("reload", difference, "logits of model/ opened by treadle, and of the live model")
+    if job.model.quantized_layers:  # the adapter is merged into the unquantized base, so that is what must agree
+        with quiet():
+            files = open_model(folder.with_name(MODEL), LoadOptions(trust_remote_code=trusted))
+        place(files.model, files.weights, checked.device)
+        live_logits = _logits(files.model.float(), document)
     del files, merged  # makes room for transformers' copy
 
     reason = _why_transformers_cannot_open(folder, trusted)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from treadle.inference.rows import Scored, every_row
 from treadle.models.folder import ModelFiles
 from treadle.models.placing import place
 from treadle.models.precision import cast_down, matrices
+from treadle.models.quantizing import quantize
 from treadle.models.shapes import kernel_shapes
 from treadle.objectives.base import Objective
 from treadle.objectives.tags import summarize_sets
@@ -38,6 +39,7 @@ USUAL_LENGTH = 2048
 def make_ready(files: ModelFiles, compute: Compute) -> tuple[torch.device, Kernels]:
     """Load the weights straight into the compute dtype, a tensor at a time, and choose the kernels."""
     model = files.model
+    quantize(model, compute.quantize)
     device = devices.choose(compute.device)
     devices.check_precision(device, compute.precision)
     dtype = devices.compute_dtype(device, compute.precision)
@@ -123,7 +125,7 @@ class LoadedModel:
 
     def _settings(self, data: Sequence[str | Path], options: Mapping[str, Any], seq_len: int) -> ShapedSettings:
         defaults = Settings(seq_len=seq_len, batch_rows=1)
-        chosen = {"data": as_patterns(data, "data"), **asdict(self.compute), **options}
+        chosen = {"data": as_patterns(data, "data"), **self.compute.as_settings(), **options}
         if chosen.get("special_tokens") is None:
             chosen["special_tokens"] = self.inference_defaults.get("special_tokens", "text")
         return shaped(changed(defaults, chosen))

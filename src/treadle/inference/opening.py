@@ -9,37 +9,52 @@ from typing import Any
 from treadle.errors import SettingsError, notice
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.lora import Adapted, Adapter, adapt
+from treadle.models.quantizing import quantize
 from treadle.models.token_rows import vocabulary_layers
 from treadle.run.finding import find_model
+from treadle.settings.tuning import TuningSettings
 
 _FOR_TUNING = {"embed_dropout": 0, "attention_dropout": 0, "residual_dropout": 0, "freeze_bias": True}
 
 
 def ready_to_tune(
-    name: str,
-    opened: ModelFiles,
-    wanted: Mapping[str, Any],
-    *,
-    rank: int | None,
-    alpha: float,
-    targets: Sequence[str],
-    trust_remote_code: bool,
-    tokens: Sequence[int] = (),
-    alpha_is_given: bool = False,
+    settings: TuningSettings, opened: ModelFiles, wanted: Mapping[str, Any], tokens: Sequence[int] = ()
 ) -> ModelFiles:
-    """`opened` is what `name` gave. It is opened again only if its configuration must change.
+    """The passes that convert a model between building and placing it. `opened` is what --init gave.
 
-    `wanted` are settings of the architecture; those that it lacks are passed over. A `rank` asks for LoRA, which
-    also trains the rows of `tokens`. If `opened` has an adapter, that keeps its own alpha, and a given one must agree.
+    `wanted` are settings of the architecture; those that it lacks are passed over. An adapter also trains the rows
+    of `tokens`.
     """
+    opened, changes = _reconfigured(settings, opened, wanted)
+    opened = _with_adapter(settings, opened, changes, tokens)
+    if settings.adapter.rank is not None:
+        quantize(opened.model, settings.quantize)
+    elif opened.model.quantized_layers:
+        notice(f"{settings.init} is dequantized, to be trained in full. To keep it in 4 bits, add --adapter.rank 16.")
+        quantize(opened.model, "off")
+    return opened
+
+
+def _reconfigured(
+    settings: TuningSettings, opened: ModelFiles, wanted: Mapping[str, Any]
+) -> tuple[ModelFiles, dict[str, Any]]:
+    """The model, which is opened again only if its configuration must change, and the changes."""
     config = getattr(opened.model, "config", None)
     changes = {}
     for key, value in {**_FOR_TUNING, **wanted}.items():
         if hasattr(config, key) and getattr(config, key) != value:
             changes[key] = value
     if changes:
-        opened = find_model(name, LoadOptions(changes, trust_remote_code))
+        opened = find_model(str(settings.init), LoadOptions(changes, settings.trust_remote_code))
+    return opened, changes
 
+
+def _with_adapter(
+    settings: TuningSettings, opened: ModelFiles, changes: Mapping[str, Any], tokens: Sequence[int]
+) -> ModelFiles:
+    """An adapter that `opened` has is trained further and keeps its alpha, or is merged for a full fine-tuning."""
+    name = str(settings.init)
+    rank, alpha, targets = settings.adapter.rank, settings.adapter.alpha, settings.adapter.targets
     if not isinstance(opened.model, Adapted):
         if rank is not None:
             rows = _rows_to_train(opened, tokens)
@@ -51,7 +66,7 @@ def ready_to_tune(
     adapter = opened.model.adapter
     # A rank-stabilised adapter's own alpha is smaller than the plain one of the same scale.
     own_alphas = (adapter.alpha, adapter.alpha / adapter.rank**0.5) if adapter.rank_stabilised else (adapter.alpha,)
-    same_alpha = not alpha_is_given or any(math.isclose(alpha, own) for own in own_alphas)
+    same_alpha = "adapter.alpha" not in settings.given or any(math.isclose(alpha, own) for own in own_alphas)
     same_tokens = not tokens or set(tokens) == adapter.token_ids
     if rank != adapter.rank or not same_alpha or not same_tokens or targets:
         raise SettingsError(

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from treadle.batch import Batch
 from treadle.errors import SettingsError
 from treadle.models.cache import Cache
-from treadle.models.parameters import Role, specs
+from treadle.models.parameters import Role, dense_shapes, specs
 from treadle.models.weights import LazyStateDict, write_weights
 from treadle.ops.loss import Head
 
@@ -53,6 +53,8 @@ class Model(nn.Module):
     """The stop ids and sampling defaults that came with its weights. Every folder that is written of it keeps them."""
     row_group: int | None = None
     """If statistics are taken over groups of whole rows, their size. A microbatch then never cuts one."""
+    quantized_layers: tuple[str, ...] = ()
+    """The layers that were in 4 bits when it was trained or published. `quantizing.quantize` converts them."""
 
     def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
         raise NotImplementedError
@@ -80,23 +82,23 @@ class Model(nn.Module):
         return {}
 
     def parameter_count(self) -> int:
-        return sum(parameter.numel() for parameter in self.parameters())
+        return sum(shape.numel() for shape in dense_shapes(self).values())
 
     def active_parameter_count(self) -> int:
         """Those that take part in one token's forward pass."""
         return self.parameter_count()
 
     def flops(self, seq_len: int, loops: int | None = None) -> Flops:
-        matrices = sum(p.numel() for p in self.parameters() if p.ndim == 2)
+        matrices = sum(shape.numel() for shape in dense_shapes(self).values() if len(shape) == 2)
         return Flops(2 * matrices, 2 * matrices)
 
     def activation_size(self) -> int:
         """About how many values one token leaves behind for the backward pass. It sizes the microbatches."""
         parameter_specs = specs(self)
         size = 0
-        for name, parameter in self.named_parameters():
+        for name, shape in dense_shapes(self).items():
             if parameter_specs[name].role in (Role.MATRIX, Role.EXPERT):
-                size += sum(parameter.shape[-2:])  # a matrix's input and its output
+                size += sum(shape[-2:])  # a matrix's input and its output
         return max(1, size)
 
     def borrowed(self) -> set[str]:

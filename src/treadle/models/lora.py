@@ -23,6 +23,7 @@ from treadle.models.identity import model_digest
 from treadle.models.low_rank import attach_lora, is_transposed
 from treadle.models.parameters import Linear, Role, specs
 from treadle.models.peft_config import check_plain_lora
+from treadle.models.quantizing import layers_to_quantize
 from treadle.models.token_rows import add_to_rows, attach_rows, vocabulary_layers
 from treadle.models.weights import (
     LazyStateDict,
@@ -125,9 +126,10 @@ class Adapted(Model):
 
     def write_config(self, folder: Path) -> None:
         adapter = self.adapter
+        assert adapter.base is not None
         first_layer = next(iter(adapter.modules.values()))[0]
         # Only a native GPT-2's layers have other names in PEFT, and there its matrices are transposed.
-        transposed = first_layer not in adapter.modules or is_transposed(self.get_submodule(first_layer))
+        transposed = first_layer not in adapter.modules or is_transposed(adapter.base.get_submodule(first_layer))
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
@@ -139,7 +141,7 @@ class Adapted(Model):
             "inference_mode": True,
         }
         if adapter.tokens:
-            by_module = {_name_in_peft(layer, adapter.is_gpt2): list(ids) for layer, ids in adapter.tokens.items()}
+            by_module = {name_in_peft(layer, adapter.is_gpt2): list(ids) for layer, ids in adapter.tokens.items()}
             config["trainable_token_indices"] = by_module
         write_json(folder / CONFIG_FILE, config)
         base_record = {
@@ -147,6 +149,7 @@ class Adapted(Model):
             "fingerprint": adapter.base_fingerprint,
             "content": adapter.base_digest,
             "changes": adapter.base_changes,
+            "quantize": "nf4" if self.quantized_layers else "off",
         }
         write_json(folder / BASE_FILE, base_record)
 
@@ -227,6 +230,9 @@ def open_folder(
             f"{base_name} has other weights or settings than when the adapter in {folder} was trained on it. "
             f"Restore them, or name their new place in {CONFIG_FILE}."
         )
+    if base_record.get("quantize") not in (None, "off", "nf4"):
+        raise InputError(f"{folder / BASE_FILE}: quantize is {base_record['quantize']!r}. It must be nf4 or off.")
+    model.quantized_layers = layers_to_quantize(model, base_record.get("quantize"))
     if options.weights_follow:
         return model, base.weights
     return model, base.weights | _from_peft(model.adapter, peft_weights, base.weights, folder / WEIGHTS_FILE)
@@ -237,7 +243,7 @@ def _tokens_in(config: Mapping[str, Any], model: Model, is_gpt2: bool, file: Pat
     chosen = config.get("trainable_token_indices")
     if not chosen:
         return {}
-    layers = {_name_in_peft(layer, is_gpt2): layer for layer in vocabulary_layers(model)}
+    layers = {name_in_peft(layer, is_gpt2): layer for layer in vocabulary_layers(model)}
     if not isinstance(chosen, dict):
         chosen = {next(iter(layers), "embed_tokens"): chosen}
     tokens = {}
@@ -319,11 +325,11 @@ def _linear_layers(model: Model, is_gpt2: bool) -> dict[str, list[str]]:
     for name, layer in model.named_modules():
         is_linear = type(layer) in (Linear, nn.Linear) or is_transposed(layer)
         if is_linear and layer in in_blocks:
-            layers.setdefault(_name_in_peft(name, is_gpt2), []).append(name)
+            layers.setdefault(name_in_peft(name, is_gpt2), []).append(name)
     return layers
 
 
-def _name_in_peft(name: str, is_gpt2: bool) -> str:
+def name_in_peft(name: str, is_gpt2: bool) -> str:
     if not is_gpt2:
         return name
     for ours, theirs in _GPT2_NAMES.items():
@@ -349,7 +355,7 @@ def _own_rows(layer: str) -> str:
 
 
 def _peft_rows(layer: str, is_gpt2: bool) -> str:
-    return f"base_model.model.{_name_in_peft(layer, is_gpt2)}.token_adapter.trainable_tokens_delta"
+    return f"base_model.model.{name_in_peft(layer, is_gpt2)}.token_adapter.trainable_tokens_delta"
 
 
 def _own_name(layer: str, factor: str) -> str:

@@ -29,12 +29,22 @@ class Role(enum.Enum):
 
 
 @dataclass(frozen=True)
+class Packing:
+    """How a frozen matrix is held as bytes, in fewer bits a value."""
+
+    shape: torch.Size
+    """Of the matrix itself, as it is stored."""
+    pack: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
 class Spec:
     role: Role
     init: Init | None
     """None for a parameter that its module initialises itself."""
     unit_axis: int | None = None
     """After each update, the vectors along this axis are scaled to length 1."""
+    packing: Packing | None = None
 
 
 def constant(value: float) -> Init:
@@ -79,6 +89,19 @@ def specs(model: nn.Module) -> dict[str, Spec]:
         else:
             by_name[path] = Spec(Role.MATRIX, None)
     return by_name
+
+
+def dense_shapes(model: nn.Module) -> dict[str, torch.Size]:
+    """By parameter name. A packed matrix has the shape that it stands for."""
+    shapes = {}
+    for path, parameter in model.named_parameters():
+        shapes[path] = parameter.shape
+        if not parameter.is_floating_point():
+            owner, _, name = path.rpartition(".")
+            spec = vars(model.get_submodule(owner)).get("_specs", {}).get(name)
+            if spec is not None and spec.packing is not None:
+                shapes[path] = spec.packing.shape
+    return shapes
 
 
 def initial_values(init: Init, shape: Sequence[int], seed: int, name: str, rows: slice = slice(None)) -> Tensor:

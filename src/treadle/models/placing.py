@@ -16,11 +16,15 @@ def starting_values(
     """Some rows of one tensor, on the CPU: from `weights`, else fresh. A buffer has no spec and starts at zero."""
     if name in weights:
         values = weights[name]()
-        if tuple(values.shape) != tuple(shape):
+        packing = spec.packing if spec is not None and values.is_floating_point() else None
+        needed = packing.shape if packing else shape
+        if tuple(values.shape) != tuple(needed):
             raise InputError(
-                f"The weight {name} has the shape {list(values.shape)}, and the model needs {list(shape)}. "
+                f"The weight {name} has the shape {list(values.shape)}, and the model needs {list(needed)}. "
                 "Check that the weights belong to this configuration."
             )
+        if packing:
+            values = packing.pack(values)
     elif spec is None:
         values = torch.zeros(tuple(shape))
     elif spec.init is None:

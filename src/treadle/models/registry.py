@@ -3,6 +3,7 @@
 To add an architecture, give its folder an `open_folder` function, and list that in BY_MODEL_TYPE.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -27,7 +28,9 @@ from treadle.models.folder import (
 from treadle.models.hf import formats as hf
 from treadle.models.looped import model as looped
 from treadle.models.moe import model as moe
-from treadle.models.weights import LazyStateDict, check_names, model_tensors
+from treadle.models.prequantized import is_bitsandbytes, nf4_layers
+from treadle.models.quantizing import quantizable_layers
+from treadle.models.weights import LazyStateDict, check_names, model_tensors, read_stored
 from treadle.models.writer import formats as writer
 from treadle.storage.files import check_format, read_json
 
@@ -95,6 +98,32 @@ def _open_architecture(folder: Path, options: LoadOptions) -> tuple[Model, LazyS
     if not file.exists():
         raise InputError(f"{folder} has no config.json. Give a run folder, a checkpoint, a model folder or a Hub name.")
     config = _read_config(file)
+    if not is_bitsandbytes(config):
+        return _open_by_type(folder, config, options)
+    del config["quantization_config"]
+    model, weights = _open_by_type(folder, config, options)
+    model.quantized_layers = _published_layers(model, folder, config["model_type"])
+    if weights and not model.quantized_layers:
+        notice(f"{folder} is quantized, but not to NF4, so it is dequantized. To save memory, add --quantize nf4.")
+    return model, weights
+
+
+def _published_layers(model: Model, folder: Path, model_type: str) -> tuple[str, ...]:
+    """The layers that the folder holds in NF4. Names are compared from the block's number on, as prefixes vary."""
+
+    def within_blocks(name: str) -> str:
+        return re.sub(r"^\D*\.(?=\d)", "", name)
+
+    stored = {within_blocks(name) for name in nf4_layers(read_stored(folder))}
+    layers = []
+    for name in quantizable_layers(model):
+        if within_blocks(lora.name_in_peft(name, is_gpt2=model_type == "gpt2")) in stored:
+            layers.append(name)
+    return tuple(layers)
+
+
+def _open_by_type(folder: Path, config: Mapping[str, Any], options: LoadOptions) -> tuple[Model, LazyStateDict]:
+    file = folder / "config.json"
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise InputError(f'{file} has no model_type. Add one, such as "llama".')

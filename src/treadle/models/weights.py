@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from treadle.errors import InputError
+from treadle.models.prequantized import dequantized
 from treadle.storage.files import read_json, write_json
 
 LazyTensor = Callable[[], Tensor]
@@ -70,6 +71,11 @@ def write_file(path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, st
 
 
 def read_weights(folder: Path) -> LazyStateDict:
+    """A model folder's tensors, with any that bitsandbytes has quantized as ordinary matrices."""
+    return dequantized(read_stored(folder), folder)
+
+
+def read_stored(folder: Path) -> LazyStateDict:
     """A model folder's tensors under their stored names; none if it has only a configuration."""
     if (folder / SINGLE_FILE).exists():  # it wins over an index beside it, as in transformers
         return read_file(folder / SINGLE_FILE)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import nn
 
 from treadle.collectives import chunk
@@ -32,6 +33,8 @@ class RankShare(NamedTuple):
     """Those of them that have gradients and optimizer state."""
     gathered: int
     """Held in addition, whole, while sharded layers compute."""
+    packed: int = 0
+    """Those of the held ones that are the bytes of quantized matrices."""
 
 
 @dataclass(frozen=True)
@@ -150,7 +153,8 @@ class Grid:
             return max(self.share(first) for first in range(0, self.ranks, self.peers))
         held = self.held(rank)
         trained = sum(count for parameter, count in held.items() if parameter.requires_grad)
-        return RankShare(sum(held.values()), trained, self._gathered(rank))
+        packed = sum(count for parameter, count in held.items() if parameter.dtype == torch.uint8)
+        return RankShare(sum(held.values()), trained, self._gathered(rank), packed)
 
     def _gathered(self, rank: int) -> int:
         if self.layout.shard == 1:

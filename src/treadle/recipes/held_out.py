@@ -3,7 +3,7 @@
 import io
 from collections.abc import Sequence
 from contextlib import redirect_stderr
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +86,7 @@ def _build_again(run: Path, compute: Compute, trust_remote_code: bool) -> Job:
     """The run's job, for one process. It is refused unless it is still the job that was trained."""
     record = read_record(run / RECORD)
     try:
-        settings = load_settings(run / CONFIG, {**asdict(compute), "trust_remote_code": trust_remote_code})
+        settings = load_settings(run / CONFIG, {**compute.as_settings(), "trust_remote_code": trust_remote_code})
         settings = replace(settings, ranks=1, layout=LayoutSettings(), micro_rows=None)
         settings = replace(settings, tokenizer=settings.tokenizer or learned_tokenizer(record))
         # Tasks are not evaluated here, and building them would run the reward files that the folder names.
@@ -119,7 +119,8 @@ def _evaluate(job: Job, files: ModelFiles, loops: int | None, compute: Compute) 
             batch = evaluation.adjust(batch, step)
         return batch if loops is None else replace(batch, loops=loops)
 
+    _, kernels = make_ready(files, compute)  # first, as the layout counts the bytes of the weights
     layout = Layout(job.settings, files.model, job.objective, training=False)
-    _, layout.execution.kernels = make_ready(files, compute)
+    layout.execution.kernels = kernels
     sums = {name: layout.measure(rows, adjust) for name, rows in evaluation.sets.items()}
     return summarize_sets(job.objective, sums, evaluation.tags)

@@ -8,6 +8,7 @@ from treadle.errors import SettingsError
 from treadle.models.changed import Changed
 from treadle.models.folder import DEFAULTS_FILE, ModelFiles, fill_model_folder
 from treadle.models.own_files import written_by_release
+from treadle.run.probing import report_merge
 from treadle.run.rounding import Rounding
 from treadle.storage.cache import digest
 from treadle.storage.files import read_json
@@ -23,6 +24,7 @@ def write_export(
     source: str | Path, files: ModelFiles, out: Path, dtype: str | None, merge: bool, bundle: bool
 ) -> None:
     """A tensor at a time. `files` are those of `source`."""
+    source_files = files
     model, weights = files.model, files.weights
     if merge and model.borrowed() and type(model).merged is Changed.merged:
         raise SettingsError(f"{source} is an adapter on a changed model, which cannot be merged. Add --no-merge.")
@@ -38,6 +40,7 @@ def write_export(
         needs_its_base = not bundle and bool(model.borrowed())  # and finds it by its path
         if not needs_its_base:
             remove_local_paths(scratch)
+    report_merge(source_files, files)
     if rounding:
         rounding.report()
 

@@ -6,20 +6,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from treadle.batch import Batch
 from treadle.errors import SettingsError, notice
 from treadle.models.base import Model
 from treadle.models.finite import is_finite
 from treadle.models.folder import ModelFiles
-from treadle.models.placing import place
 from treadle.ops import device as devices
-from treadle.seeds import torch_generator
-
-PROBE = (
-    "The weaver came to the market at dawn, and asked what the red wool would cost. It was 12 pence a pound. "
-    "She bought three pounds, went home by the river, and worked at her loom until the light had gone."
-)
-PROBE_TOKENS = 32
+from treadle.run.probing import change_in_words, probe
 
 
 class Rounding:
@@ -53,7 +45,7 @@ class Rounding:
         share = (error / sum(self._squared_norms.values())) ** 0.5
         text = f"Rounding to {self.dtype} moved the weights by {share:.2%}"
         if _can_probe(self.exact.model):
-            text += f", and {_change_in_words(_probe(self.exact), _probe(self.rounded))}"
+            text += f", and {change_in_words(probe(self.exact), probe(self.rounded))}"
         notice(f"{text}. That can undo a short fine-tuning: compare the two with `treadle eval`.")
 
 
@@ -61,31 +53,3 @@ def _can_probe(model: Model) -> bool:
     """A writer needs more than a text. And an export must stay possible for a model that does not fit in memory."""
     fits = 4 * model.parameter_count() < devices.total_memory(torch.device("cpu")) / 2
     return fits and model.task != "writer"
-
-
-@torch.no_grad()
-def _probe(files: ModelFiles) -> Tensor:
-    """Logits [T, V] for a fixed text, computed in float32."""
-    model = files.model.float().eval()
-    if files.tokenizer is None:
-        ids = torch.randint(model.vocab_size, (PROBE_TOKENS,), generator=torch_generator(0, "probe")).tolist()
-    else:
-        ids = list(files.tokenizer.encode(PROBE))
-    length = min(PROBE_TOKENS, model.context_length or PROBE_TOKENS)
-    place(model, files.weights, torch.device("cpu"))
-    hidden = model(Batch.of_documents([ids[:length]])).hidden[0]
-    if model.task == "classifier":  # it reads the first token alone
-        hidden = hidden[:1]
-    return model.head().logits(hidden)
-
-
-def _change_in_words(before: Tensor, after: Tensor) -> str:
-    if before.shape[-1] == 1:
-        return f"the score of a test sentence by {float((after - before).abs().max()):.2g}"
-    logprobs = before.log_softmax(-1)
-    change = (after.log_softmax(-1) - logprobs).abs().nan_to_num()  # a masked id has minus infinity in both
-    expected = (logprobs.exp() * change).sum(-1)  # [T]
-    return (
-        f"log-probabilities on a test sentence by {float(expected.mean()):.2g} on average "
-        f"({float(expected.max()):.2g} at most)"
-    )

@@ -1,7 +1,9 @@
 """Where and how a trained model runs, in every command that uses one."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+Quantize = Literal["nf4", "off"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,3 +16,11 @@ class Compute:
     """With plain, attention always runs on PyTorch's built-in SDPA, which needs no compiler and no Triton."""
     compile: bool = False
     """Compile the blocks, which only a large amount of data repays. Passes with a KV cache are never compiled."""
+    quantize: Quantize | None = None
+    """With nf4, the model's matrices are held in 4 bits. Default: as it was trained or published."""
+
+    def as_settings(self) -> dict[str, Any]:
+        """The values that are also settings of every recipe."""
+        values = asdict(self)
+        del values["quantize"]
+        return values

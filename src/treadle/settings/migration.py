@@ -24,7 +24,7 @@ ADDED: dict[int, dict[str, dict[str, Any]]] = {
         "demo": {**_PRETRAINING, "model.qk_norm": False},
         "quick": {**_PRETRAINING, "model.qk_norm": False},
         "dense": _PRETRAINING,
-        "chat": {"adapter.tokens": [], "balance_weight": 0.0},
+        "chat": {"quantize": None, "adapter.tokens": [], "balance_weight": 0.0},
         "moe": {**_PRETRAINING, "lr_defaults": "large-model"},
         "moe-laptop": {"lr_defaults": "small-model"},
         "encoder": {"lr_defaults": "large-model", "default_tokenizer": "modernbert", "reference_steps": 50_000},

@@ -3,6 +3,7 @@
 import copy
 import functools
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from treadle.models.base import Model
 from treadle.models.folder import LoadOptions, read_tokenizer
 from treadle.models.parameters import Role, Spec, set_spec, specs
 from treadle.models.placing import swap_values
+from treadle.models.prequantized import is_bitsandbytes
 from treadle.models.weights import LazyStateDict, lazy_state_dict, model_tensors, read_weights, write_weights
 from treadle.settings.values import flag
 from treadle.storage.cache import cached, digest
@@ -115,10 +117,12 @@ def open_config(folder: Path, options: LoadOptions) -> Any:
     if options.changes:
         key = next(iter(options.changes))
         raise SettingsError(f"{flag(f'model.{key}')} cannot change a model that runs through transformers. Drop it.")
-    if config.get("quantization_config"):
+    if config.get("quantization_config") and not is_bitsandbytes(config):
         raise InputError(f"{folder} holds a quantised model, which treadle cannot use. Give the unquantised one.")
     with _explained(folder):
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+        opened = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+    vars(opened).pop("quantization_config", None)  # `read_weights` dequantizes
+    return opened
 
 
 def empty_module(auto_class: str, config: Any, trusted: bool) -> Any:
@@ -139,8 +143,8 @@ def read_hf_weights(inner: Any, folder: Path, others_allowed: bool = False) -> L
         return weights
 
     def convert(into: Path) -> None:
-        with _explained(folder):
-            model, report = type(inner).from_pretrained(folder, config=inner.config, output_loading_info=True)
+        with _unquantized(folder, weights, into) as source, _explained(folder):
+            model, report = type(inner).from_pretrained(source, config=inner.config, output_loading_info=True)
         missing = names & set(report["missing_keys"])
         unknown = set() if others_allowed else report["unexpected_keys"]
         for problem, keys in (("lacks", missing), ("has the unknown", unknown)):
@@ -154,6 +158,18 @@ def read_hf_weights(inner: Any, folder: Path, others_allowed: bool = False) -> L
     files = [str(file) for file in sorted(folder.glob("*.safetensors"))]
     key = digest(2, fingerprint(files), sorted(names), transformers.__version__, others_allowed)
     return read_weights(cached("weights", key, convert))
+
+
+@contextmanager
+def _unquantized(folder: Path, weights: LazyStateDict, scratch: Path) -> Iterator[Path]:
+    """A folder in which transformers finds `weights` as ordinary tensors."""
+    if not is_bitsandbytes(read_json(folder / "config.json")):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as copy_name:
+        write_weights(Path(copy_name), weights)
+        shutil.copyfile(folder / "config.json", Path(copy_name, "config.json"))
+        yield Path(copy_name)
 
 
 def _check_qwen2_tokenizer(folder: Path) -> None:

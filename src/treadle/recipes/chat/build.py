@@ -143,17 +143,7 @@ def _ready_to_tune(settings: ChatSettings, opened: ModelFiles, data: _ChatData) 
     tokens = settings.adapter.tokens
     if tokens is None and settings.adapter.rank and data.markers and not isinstance(opened.model, Adapted):
         tokens = markers_to_train(data.markers, opened)
-    return ready_to_tune(
-        str(settings.init),
-        opened,
-        wanted,
-        rank=settings.adapter.rank,
-        alpha=settings.adapter.alpha,
-        alpha_is_given="adapter.alpha" in settings.given,
-        targets=settings.adapter.targets,
-        tokens=tokens or (),
-        trust_remote_code=settings.trust_remote_code,
-    )
+    return ready_to_tune(settings, opened, wanted, tokens or ())
 
 
 def _resolved(settings: ChatSettings, model: Any, data: _ChatData) -> ChatSettings:

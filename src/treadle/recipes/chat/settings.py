@@ -9,7 +9,8 @@ from tyro.constructors import PrimitiveConstructorSpec
 from treadle.errors import SettingsError
 from treadle.settings.optim import ScheduleSettings
 from treadle.settings.run import Settings
-from treadle.settings.values import Amount, Count, Hidden, Proportion, Size, flag
+from treadle.settings.tuning import TuningSettings
+from treadle.settings.values import Amount, Count, Hidden, Proportion, Size
 
 
 def _variables(words: list[str]) -> dict[str, Any]:
@@ -42,27 +43,13 @@ Variables = Annotated[
 
 
 @dataclass(frozen=True, kw_only=True)
-class AdapterSettings:
-    """LoRA: the model stays frozen, and a low-rank change to its matrices is trained."""
-
-    rank: Size | None = None
-    """Turns LoRA on."""
-    alpha: Amount = 32.0
-    """The change is scaled by alpha / rank, so one rate suits every rank. An adapter in --init keeps its own."""
-    targets: tuple[str, ...] = ()
-    """How the matrices' names end: q_proj v_proj. Default: the blocks' matrices, but for routers and routed experts."""
-    tokens: tuple[Count, ...] | None = None
-    """Ids whose rows of the embedding and head are trained too. Default: markers that --init never learned."""
-
-
-@dataclass(frozen=True, kw_only=True)
 class ChatModelSettings:
     projection: Literal["auto", "ngpt", "off"] = "auto"
     """A looped model's matrices are kept at unit norm along the axes measured on loading, along nGPT's, or not."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatSettings(Settings):
+class ChatSettings(TuningSettings):
     recipe: Hidden[str] = "chat"
     template: str | None = None
     """A Jinja file in place of the model's chat template, or `default`: treadle's keeps tools and reasoning."""
@@ -70,7 +57,6 @@ class ChatSettings(Settings):
     """Variables for the template: enable_thinking=false."""
     max_example_len: Size | None = None
     """Longer examples are dropped and counted, never cut. Default: the model's context, or a given --seq-len."""
-    adapter: AdapterSettings = field(default_factory=AdapterSettings)
     model: ChatModelSettings = field(default_factory=ChatModelSettings)
     loops: tuple[Size, ...] = ()
     """For a looped model: each step draws one of these loop counts. Default: the model's own."""
@@ -109,14 +95,7 @@ class ChatSettings(Settings):
             )
         if None in self.template_kwargs.values():
             raise SettingsError("--template-kwargs holds a null, which config.toml could not keep. Leave it out.")
-        if self.adapter.rank is None:
-            for key in ("alpha", "targets"):
-                if getattr(self.adapter, key) != getattr(AdapterSettings(), key):
-                    raise SettingsError(f"{flag(f'adapter.{key}')} would have no effect. Add --adapter.rank N.")
-            if self.adapter.tokens:
-                raise SettingsError("--adapter.tokens would have no effect. Add --adapter.rank N.")
-        if not self.adapter.alpha:
-            raise SettingsError("--adapter.alpha is 0, so the adapter could never change the model. Raise it.")
+        self.check_adapter()
         if self.adapter.rank and self.model.projection == "ngpt":
             raise SettingsError("--model.projection would have no effect: LoRA leaves the matrices frozen. Drop one.")
 

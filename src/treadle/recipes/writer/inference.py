@@ -1,7 +1,7 @@
 """A reader with its writer: one read of a context serves the reader's outputs and any number of written fields."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -81,7 +81,7 @@ class LoadedWriter(LoadedModel):
         chosen["special_tokens"] = chosen.get("special_tokens") or "text"
         longest = max(defaults.get("max_item_tokens", chosen["seq_len"]), options.get("seq_len", 0))
         longest = min(longest, self.model.context_length or longest)
-        settings = changed(WriterSettings(), {**asdict(self.compute), "max_item_tokens": longest, **chosen})
+        settings = changed(WriterSettings(), {**self.compute.as_settings(), "max_item_tokens": longest, **chosen})
         read_options = ReadOptions.of(settings, "contexts")
         records = {}
         for source in sources_to_evaluate(settings):

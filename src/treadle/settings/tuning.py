@@ -1,0 +1,43 @@
+"""The settings of every recipe that fine-tunes a decoder, in full or with an adapter."""
+
+from dataclasses import dataclass, field
+
+from treadle.errors import SettingsError
+from treadle.settings.compute import Quantize
+from treadle.settings.run import Settings
+from treadle.settings.values import Amount, Count, Size, flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterSettings:
+    """LoRA: the model stays frozen, and a low-rank change to its matrices is trained."""
+
+    rank: Size | None = None
+    """Turns LoRA on."""
+    alpha: Amount = 32.0
+    """The change is scaled by alpha / rank, so one rate suits every rank. An adapter in --init keeps its own."""
+    targets: tuple[str, ...] = ()
+    """How the matrices' names end: q_proj v_proj. Default: the blocks' matrices, but for routers and routed experts."""
+    tokens: tuple[Count, ...] | None = None
+    """Ids whose rows of the embedding and head are trained too. Default: markers that --init never learned."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningSettings(Settings):
+    """`inference.opening.ready_to_tune` applies these to the model."""
+
+    adapter: AdapterSettings = field(default_factory=AdapterSettings)
+    quantize: Quantize | None = None
+    """With nf4, the frozen base of the adapter is held in 4 bits (QLoRA). Default: as --init is stored."""
+
+    def check_adapter(self) -> None:
+        if self.adapter.rank is None:
+            for key in ("alpha", "targets"):
+                if getattr(self.adapter, key) != getattr(AdapterSettings(), key):
+                    raise SettingsError(f"{flag(f'adapter.{key}')} would have no effect. Add --adapter.rank N.")
+            if self.adapter.tokens:
+                raise SettingsError("--adapter.tokens would have no effect. Add --adapter.rank N.")
+            if self.quantize == "nf4":
+                raise SettingsError("Weights in 4 bits cannot be trained. Add --adapter.rank 16 to --quantize nf4.")
+        if not self.adapter.alpha:
+            raise SettingsError("--adapter.alpha is 0, so the adapter could never change the model. Raise it.")
