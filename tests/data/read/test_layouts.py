@@ -8,7 +8,7 @@ from treadle.data.chat.targets import messages_of
 from treadle.data.read.records import ReadOptions, read_records, read_rows
 from treadle.errors import InputError
 
-from support import write_jsonl
+from support import TESTS, write_jsonl
 
 
 def user(text):
@@ -266,3 +266,10 @@ def test_every_row_keeps_its_place_and_its_own_columns(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"prompt": "Q", "n": 1}\n{"prompt\n{"n": 3}\n')
     rows = list(read_rows([str(tmp_path / "a.jsonl")], ReadOptions(("problems",))))
     assert [(row.raw.get("n"), row.reason is None) for row in rows] == [(1, True), (None, False), (3, False)]
+
+
+def test_the_shortcut_for_usual_messages_gives_what_the_parser_does():
+    names = ["chat_tool_calls.jsonl", "chat_sharegpt.json", "chat_sharegpt_tools.json", "chat_nested.parquet"]
+    files = [str(TESTS / "inputs" / name) for name in names]
+    fast, slow = (read_records(files, ReadOptions(CHAT, columns)) for columns in [(), ("ignore=nothing",)])
+    assert [json.dumps(record.fields) for record in fast] == [json.dumps(record.fields) for record in slow]

@@ -68,8 +68,9 @@ class Account:
 
     def within(self, name: str, values: Fields, columns: Columns | None = None) -> "Account":
         """Opens the account of an object that was taken from the column `name`."""
-        present = {key: value for key, value in values.items() if value is not None}
-        account = Account(present, self.naming, columns or self.naming.inner, f"{self.prefix}{name}.")
+        if None in values.values():
+            values = {key: value for key, value in values.items() if value is not None}
+        account = Account(values, self.naming, columns or self.naming.inner, f"{self.prefix}{name}.")
         self.inner.append(account)
         return account
 
@@ -79,4 +80,5 @@ class Account:
             if self.prefix + column not in known and holds_something(value):
                 yield self.prefix + column
         for account in self.inner:
-            yield from account.unused(known)
+            if account.rest or account.inner:
+                yield from account.unused(known)

@@ -46,13 +46,41 @@ def read_messages(owner: Account, name: str, value: Any) -> list[Fields]:
     """`value` is one message or a list, and was taken from the column `name`."""
     messages = []
     for raw in as_objects(value, name):
-        role = raw.get("role")
-        content = raw.get("content")
-        if len(raw) == 2 and type(content) is str and role in ("user", "assistant", "system"):
-            messages.append({"role": role, "content": content})  # the usual message needs no account
+        message = _usual_message(raw) if owner.naming.has_usual_messages else None
+        if message is not None:
+            messages.append(message)
         else:
             messages += _message(owner.within(name, raw, owner.naming.message))
     return messages
+
+
+def _usual_message(raw: Fields) -> Fields | None:
+    """A shortcut for the forms that most messages have, where every key is used. `_message` gives the same."""
+    is_sharegpt = "from" in raw
+    stored_role = raw.get("from" if is_sharegpt else "role")
+    content = raw.get("value" if is_sharegpt else "content")
+    if type(stored_role) is not str or type(content) is not str or stored_role not in ROLES:
+        return None
+    message: Fields = {"role": ROLES[stored_role], "content": content}
+    if len(raw) == 2:
+        return message
+    if len(raw) > 3:
+        return None
+    call_id = raw.get("tool_call_id")
+    if call_id and type(call_id) is str:
+        return message | {"tool_call_id": call_id}
+    calls = raw.get("tool_calls")
+    if calls and type(calls) is list and all(map(_is_usual_call, calls)):
+        message["tool_calls"] = [_call_record(call["id"], **call["function"]) for call in calls]
+        return message
+    return None
+
+
+def _is_usual_call(call: Any) -> bool:
+    if type(call) is not dict or len(call) != 3 or call.get("type") != "function" or type(call.get("id")) is not str:
+        return False
+    function = call.get("function")
+    return type(function) is dict and function.keys() == {"name", "arguments"} and type(function["name"]) is str
 
 
 def read_system_prompt(row: Account) -> str:
@@ -255,12 +283,13 @@ def _tool_call(call: Account) -> Fields:
         raise Malformed('a tool call has no name. Write it as {"function": {"name": ..., "arguments": ...}}')
     if call.peek("type") == "function":
         call.take("type")
-    normalised: Fields = {}
-    if "id" in call:
-        normalised["id"] = as_text(call.take("id"), "id")
-    normalised["type"] = "function"
-    normalised["function"] = {"name": name, "arguments": _arguments(function.take("arguments"))}
-    return normalised
+    call_id = as_text(call.take("id"), "id") if "id" in call else None
+    return _call_record(call_id, name, function.take("arguments"))
+
+
+def _call_record(call_id: str | None, name: str, arguments: Any) -> Fields:
+    call = {"type": "function", "function": {"name": name, "arguments": _arguments(arguments)}}
+    return call if call_id is None else {"id": call_id, **call}
 
 
 def _arguments(value: Any) -> Fields:

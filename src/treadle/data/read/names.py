@@ -165,6 +165,7 @@ class Naming:
                 raise SettingsError(f"--columns {mapping}: there is no field {field!r}. {advice}")
         self.record = Columns(NAMES, of_record, ignored)
         self.message = Columns(MESSAGE_NAMES, of_message, ignored)
+        self.has_usual_messages = not of_message and not ignored
         self.item = Columns(NAMES, {}, ignored)
         """For a record within a record."""
         self.inner = Columns(INNER_NAMES, {}, ignored)
