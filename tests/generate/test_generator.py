@@ -137,6 +137,15 @@ def test_a_shared_prefix_runs_once(family, tmp_path):
     assert sum(map(sum, counts[1:])) == len(system) + 3 * 3 + len(prompts)  # each sample runs the last token itself
 
 
+def test_a_long_prompt_runs_in_parts():
+    generator = Generator(native(context_length=2000, positions="rotary"), Sampling(temperature=0, max_tokens=2))
+    asked = [Request(random.Random(0).choices(range(50), k=1200))]
+    expected = ids(drawn(generator, asked, cache=False))
+    counts = tokens_run(generator.model)
+    assert ids(drawn(generator, asked)) == expected
+    assert counts[1:] == [[512], [512], [175], [1], [1]]
+
+
 def test_a_sequence_that_ends_gives_its_place_to_the_next_and_requests_are_read_as_needed():
     generator = Generator(native(), Sampling(batch_size=2))
     counts = tokens_run(generator.model)

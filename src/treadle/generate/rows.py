@@ -128,6 +128,8 @@ class CacheRows:
             if not waiting:
                 return
             stops = self._next_stops(waiting)
+            if not self.is_recurrent:  # a long prompt runs in parts, so that its activations and masks stay small
+                stops = {row: min(stop, self.lengths[row] + self.limits.pass_tokens) for row, stop in stops.items()}
             pieces = {row: waiting[row][self.lengths[row] : stop].tolist() for row, stop in stops.items()}
             for _ in self.extend(pieces):
                 pass

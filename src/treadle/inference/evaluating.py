@@ -9,6 +9,7 @@ from treadle.inference.progress import with_progress
 from treadle.inference.result_files import write_results
 from treadle.inference.rows import Scored
 from treadle.inference.tasks import Runtime, Task, summarize
+from treadle.redaction import values_without_secrets
 
 
 def evaluate_tasks(tasks: Sequence[Task], runtime: Runtime, out: str | Path | None) -> dict[str, Any]:
@@ -22,7 +23,8 @@ def evaluate_tasks(tasks: Sequence[Task], runtime: Runtime, out: str | Path | No
                 figures[task.name].append(outcome.figures)
                 if outcome.reward_failed:
                     reward_errors.append(str(outcome.error))
-                results = {"place": outcome.record.place, **outcome.details, **outcome.figures, "error": outcome.error}
+                notes = values_without_secrets({"place": outcome.record.place, "error": outcome.error})
+                results = {"place": notes["place"], **outcome.details, **outcome.figures, "error": notes["error"]}
                 yield outcome.record.raw or {}, results
 
     if out is None:

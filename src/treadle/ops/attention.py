@@ -97,8 +97,11 @@ class Mask:
             starts = torch.tensor(self.starts, device=device)[:, None]
             slots = starts + torch.arange(self.documents.shape[1], device=device)  # [B, T]
             slots = slots.where(self.documents != PADDING, starts)  # so that padding too sees some key
-            distance = slots[..., None] - torch.arange(keys, device=device)  # [B, T, keys]
-            self._of_cache = ((distance >= 0) & (distance < (self.window or keys)))[:, None]
+            key_slots = torch.arange(keys, device=device)
+            visible = key_slots <= slots[..., None]  # [B, T, keys]
+            if self.window is not None:
+                visible &= key_slots > slots[..., None] - self.window
+            self._of_cache = visible[:, None]
         return self._of_cache
 
     def block_mask(self) -> Any:

@@ -34,7 +34,7 @@ def gathered(
     empty: Model, parts: Mapping[str, Tensor], stages: collectives.Group, device: torch.device
 ) -> Iterator[Model]:
     """Fills `empty` from the ranks' `parts`. `stages` are the ranks that hold the other layers, in a pipeline."""
-    holders = {}
+    holders: dict[str, int] = {}
     if stages is not None:
         for rank, names in collectives.gather((collectives.rank(), list(parts)), stages):
             holders |= dict.fromkeys(names, rank)

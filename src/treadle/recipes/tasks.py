@@ -38,8 +38,8 @@ def with_tasks(job: Job) -> Job:
         if isinstance(task, Problems):
             rewards = task.rewards
             patterns = [name for name in settings.reward if name.startswith("regex:")]
-            scoring = [list(rewards.rewards), patterns, rewards.fingerprints(), rewards.weights, repr(task.sampling)]
-            scoring.append(task.samples)
+            drawing = [settings.max_tokens, settings.samples]
+            scoring = [list(rewards.rewards), patterns, rewards.fingerprints(), rewards.weights, drawing]
         tasks.append(task)
         fingerprints[f"task/{task.name}"] = digest(fingerprint(source.files), scoring)
     return replace(job, tasks=tasks, fingerprints={**job.fingerprints, **fingerprints})
