@@ -55,7 +55,7 @@ def train(recipe: str | Path | Settings | Job, **changes: Any) -> dict[str, Any]
         refuse_ignored_settings(job)
         settings: Settings = job.settings
     else:
-        settings = load_settings(recipe, changes)
+        settings = registry.with_parent(load_settings(recipe, changes))
         if settings.save:
             settings = with_run_settings(settings)
         _require_data(settings)
@@ -74,6 +74,7 @@ def build(recipe: str | Path | Settings, **changes: Any) -> Job:
     settings = load_settings(recipe, changes)
     if own_job.is_inside_build(settings):
         return own_job.stock_job(settings)
+    settings = registry.with_parent(settings)
     if settings.out is not None and settings.save:
         settings = with_run_settings(settings)
     _require_data(settings)
@@ -145,7 +146,7 @@ def check(recipe: str | Path | Settings | Callable[[], Job], **changes: Any) -> 
     from treadle import checks
 
     if not callable(recipe):
-        settings = load_settings(recipe, changes)
+        settings = registry.with_parent(load_settings(recipe, changes))
         _require_data(settings)
         if settings.minutes is not None:  # no twin depends on the length
             settings = override(settings, {"steps": 100})

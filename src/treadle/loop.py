@@ -1,5 +1,6 @@
 """The training loop: step, evaluate, save. There is one, and it knows a job only through its interfaces."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,11 @@ from treadle.errors import Interrupted, TreadleError, notice
 from treadle.job import Job
 from treadle.ops.profiling import profile_range
 from treadle.parallel.signals import SignalFlags
+from treadle.run import spikes
 from treadle.run.best import Results, early_evaluations, metric_of
 from treadle.run.checkpoints import Checkpoints
 from treadle.run.folder import RunFolder
+from treadle.run.forking import copy_parents_best, load_parent
 from treadle.run.monitor import Monitor
 from treadle.run.profiler import Profiler
 from treadle.run.progress import Progress
@@ -32,16 +35,19 @@ def train(job: Job, out: Path) -> dict[str, Any]:
     summary = collectives.on_first_rank(folder.finished)
     if summary is None:
         trainer = Trainer(job)  # before the folder is touched, as it can still refuse
-        first_results = evaluate_ahead(trainer, out)
+        at_fork = load_parent(folder.job, trainer.state(), Checkpoints(folder.checkpoints))
+        if at_fork is not None:
+            trainer.go_on_from(at_fork)
+        first_results = evaluate_ahead(trainer, out, at_fork or Progress())
         with folder.claimed(), SignalFlags() as signals:
-            summary = Run(job, trainer, folder, signals, first_results).train()
+            summary = Run(job, trainer, folder, signals, first_results, at_fork).train()
     else:
         notice(f"{out} has already finished.")
     push_model(job, out)  # also of a finished run, whose last push may have failed
     return summary
 
 
-def evaluate_ahead(trainer: Trainer, out: Path) -> Results | None:
+def evaluate_ahead(trainer: Trainer, out: Path, progress: Progress) -> Results | None:
     """A new run's first evaluation, if that can refuse it: for a misspelt --best, or a reward that fails."""
     job = trainer.job
     can_refuse = bool(job.tasks) or job.settings.best is not None
@@ -49,16 +55,24 @@ def evaluate_ahead(trainer: Trainer, out: Path) -> Results | None:
         return None
     if job.tasks:
         notice("Scoring the tasks with the starting weights.")
-    results = trainer.evaluate(0)
+    results = trainer.evaluate(progress.step)
     metric_of(job.settings).check(results)
     return results
 
 
 class Run:
     def __init__(
-        self, job: Job, trainer: Trainer, folder: RunFolder, signals: SignalFlags, first_results: Results | None
+        self,
+        job: Job,
+        trainer: Trainer,
+        folder: RunFolder,
+        signals: SignalFlags,
+        first_results: Results | None,
+        at_fork: Progress | None,
     ) -> None:
+        """`at_fork` is the progress of a branch that begins now. The trainer then holds its parent's state."""
         self.job = job
+        self.at_fork = at_fork
         self.first_results = first_results
         self.settings = job.settings
         self.trainer = trainer
@@ -66,8 +80,8 @@ class Run:
         self.out = folder.path
         self.signals = signals
         self.checkpoints = Checkpoints(folder.checkpoints, background=job.settings.async_save)
-        self.progress = Progress(train_seconds=job.setup_seconds)
-        self.resumed = self.restore()
+        self.progress = at_fork or Progress(train_seconds=job.setup_seconds)
+        self.resumed = at_fork is None and self.restore()
         self.saver = Saver(job, self.checkpoints, self.progress, trainer.state, folder.check_still_held)
         self.monitor = Monitor(job, trainer.layout.device, self.out, self.progress, self.resumed)
         self.early_evaluations = early_evaluations(job)
@@ -79,9 +93,7 @@ class Run:
         if progress is None:
             return False
         self.progress = Progress(**progress)
-        self.trainer.optimizer.updates = self.progress.updates
-        self.trainer.optimizer.publish()
-        self.trainer.loss_scale.restore(self.progress.loss_scale)
+        self.trainer.go_on_from(self.progress)
         notice(f"Resuming after step {self.progress.step}.")
         return True
 
@@ -105,8 +117,8 @@ class Run:
     def take_steps(self) -> None:
         last_step = self.settings.stop_after or self.job.steps
         with Profiler(self.settings.profile, self.out, self.job.steps) as profiler:
-            if not self.resumed and (self.job.evaluate_first or self.job.tasks or self.settings.ships_best):
-                self.evaluate(self.first_results)
+            if not self.resumed:
+                self.begin()
             while self.progress.step < last_step and not self.finished() and self.signals.stopped_by is None:
                 profiler.before(self.progress.step)
                 self.step()
@@ -120,6 +132,15 @@ class Run:
             self.saver.save()
             self.checkpoints.wait()
 
+    def begin(self) -> None:
+        wants_first_results = self.job.evaluate_first or self.job.tasks or self.settings.ships_best
+        if wants_first_results and self.progress.results is None:
+            self.evaluate(self.first_results)
+        if self.at_fork is not None:
+            if self.saver.keeps_best and self.settings.save:
+                copy_parents_best(self.job, self.progress, self.checkpoints)
+            self.saver.save()  # from here on the branch does not need its parent
+
     def finished(self) -> bool:
         patience = self.settings.patience
         out_of_patience = patience is not None and self.progress.since_best >= patience
@@ -127,10 +148,11 @@ class Run:
 
     def step(self) -> None:
         progress = self.progress
-        result = self.trainer.step(progress.step)
+        result = self.trainer.step(progress.step, partial(spikes.reason_to_skip, self.job, progress))
+        spikes.remember(self.job, progress, result)
         self.record_execution()
         progress.loss_scale = self.trainer.loss_scale.state()
-        if result.finite or result.overflowed:
+        if result.finite or result.overflowed or result.skipped_because:
             progress.bad_steps_in_a_row = 0
         elif progress.bad_steps_in_a_row < self.settings.skip_bad_steps:
             progress.bad_steps_in_a_row += 1
@@ -155,7 +177,8 @@ class Run:
         raise NotFinite(
             f"Step {self.progress.step + 1} is not finite (loss {result.loss}, gradient norm {result.grad_norm}), so "
             f"it changed nothing. {self.saver.what_is_kept()}. "
-            f"Lower --optim.lr, or let such steps pass with --skip-bad-steps N.{hint}"
+            f"Lower --optim.lr, or let such steps pass with --skip-bad-steps N.{hint} "
+            f"To see its batch: treadle data show {self.out} --step {self.progress.step + 1}"
         )
 
     def evaluation_due(self) -> bool:

@@ -4,6 +4,7 @@ Each `layout` call is where other ranks would take part. In a single process it 
 """
 
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ from treadle.optim.loss_scale import LossScale
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.layout import Layout
 from treadle.parallel.retrying import retried
+from treadle.run.progress import Progress
 from treadle.run.step_result import StepResult
 from treadle.run.watch import Watch
 from treadle.seeds import derive
@@ -40,15 +42,23 @@ class Trainer(TrainingState):
         # On a CPU, reading ahead would only take a core from the step.
         self._reader = Prefetcher(self.read, self.job.steps, ahead=devices.is_accelerator(self.layout.device))
 
-    def step(self, step: int) -> StepResult:
-        """A step that is not finite, or has no target, changes nothing."""
+    def go_on_from(self, progress: Progress) -> None:
+        """Once the tensors of `state` have been loaded."""
+        self.optimizer.updates = progress.updates
+        self.optimizer.publish()
+        self.loss_scale.restore(progress.loss_scale)
+
+    def step(self, step: int, reason_to_skip: Callable[[StepResult], str | None] | None = None) -> StepResult:
+        """A step that is not finite, has no target, or is given a reason to skip it, changes nothing."""
         started = time.perf_counter()
         if self._has_stepped:
             result = self.backward(step)
         else:
             result = retried(partial(self.backward, step), self.layout, self._start_reading)
         self._has_stepped = True
-        if result.finite and result.has_targets:
+        if reason_to_skip is not None:
+            result = replace(result, skipped_because=reason_to_skip(result))
+        if result.finite and result.has_targets and not result.skipped_because:
             result = self.update(step, result)
         self.loss_scale.update(result.overflowed)
         devices.synchronize(self.layout.device)

@@ -41,7 +41,7 @@ def plan(
     **changes: Any,
 ) -> dict[str, Any]:
     """What `train` would do with the same arguments, without doing it."""
-    settings = load_settings(recipe, changes)
+    settings = registry.with_parent(load_settings(recipe, changes))
     if devices and (time or settings.minutes is not None):
         raise SettingsError("--minutes and --time measure this machine, and --devices names others. Give one.")
     if time and settings.ranks > 1:

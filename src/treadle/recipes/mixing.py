@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from treadle.data.mixture import Mixture
 from treadle.data.read.sources import split_name
-from treadle.data.stream import BatchSizes, ByEpoch, ConcatRows, CyclingStream, Epochs, Rows
+from treadle.data.stream import CyclingStream, Rows
 from treadle.errors import notice
+from treadle.recipes.ordering import Ordering
 from treadle.settings.mixture import stage_start
 from treadle.settings.override import LENGTHS
 from treadle.settings.run import Settings, ShapedSettings, shaped
@@ -55,16 +55,14 @@ def make_stream(
     """
     settings = shaped(settings)
     settings.mixture.check([])
-    rows = ConcatRows(list(parts.values()))
-    sizes = BatchSizes(settings.batch_rows, settings.batch_schedule)
-    order = Epochs(len(rows), settings.order_seed, shuffle)
-    stream_type = ByEpoch if by_epoch and not settings.mixture.weights else CyclingStream
-    stream = stream_type(rows, sizes, order)
+    ordering = Ordering.of_run(settings, by_epoch, shuffle)
+    stream = ordering.plain(parts)
+    rows = stream.data
 
     if settings.steps is not None:
         steps = settings.steps
     elif settings.tokens is not None:
-        steps = max(1, sizes.steps_for(settings.tokens / settings.seq_len))
+        steps = ordering.steps_for(settings.tokens)
     else:
         steps = stream.steps_for(settings.epochs or 0)
     most_steps = stream.steps_for(MOST_DEFAULT_EPOCHS)
@@ -75,7 +73,7 @@ def make_stream(
         )
         steps = most_steps
     if settings.mixture.weights:
-        return _mixed(settings, parts, sizes, steps, shuffle)
+        return _mixed(settings, parts, ordering, steps)
 
     epochs = stream.first_row(steps) / len(rows)
     if epochs > MANY_EPOCHS and settings.has_data and settings.epochs is None:
@@ -83,7 +81,7 @@ def make_stream(
             f"Warning: this run repeats its data {epochs:,.0f} times, and may learn it by heart. "
             "Add data, or shorten the run with --epochs."
         )
-    return DataPlan(stream, steps, {"rows": len(rows), "epochs": epochs})
+    return DataPlan(stream, steps, {"rows": len(rows), "epochs": epochs, **ordering.facts(parts, steps)})
 
 
 def _length_ignores_data(settings: Settings) -> bool:
@@ -91,14 +89,12 @@ def _length_ignores_data(settings: Settings) -> bool:
     return settings.has_data and settings.epochs is None and not chosen_by_user
 
 
-def _mixed(
-    settings: ShapedSettings, parts: Mapping[str, Rows], sizes: BatchSizes, steps: int, shuffle: bool
-) -> DataPlan:
+def _mixed(settings: ShapedSettings, parts: Mapping[str, Rows], ordering: Ordering, steps: int) -> DataPlan:
     mixture = settings.mixture
     if not settings.has_data:  # a plan or a benchmark: the stand-in rows say nothing of the sources' sizes
         parts = dict.fromkeys(mixture.trained, next(iter(parts.values())))
         mixture = replace(mixture, target_tokens=None, exhausted="wrap")
-    stream = Mixture(parts, mixture, sizes, steps, settings.seq_len, settings.order_seed, shuffle)
+    stream = ordering.mixed(parts, mixture, steps)
 
     for start, first_step in zip(mixture.stages, stream.first_steps[1:], strict=True):
         share = stage_start(start)
@@ -120,4 +116,5 @@ def _mixed(
             )
     rows = len(stream.data)
     epochs = stream.first_row(stream.steps) / rows
-    return DataPlan(stream, stream.steps, {"rows": rows, "epochs": epochs, "mixture": facts})
+    all_facts = {"rows": rows, "epochs": epochs, "mixture": facts, **ordering.facts(parts, steps)}
+    return DataPlan(stream, stream.steps, all_facts)

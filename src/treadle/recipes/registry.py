@@ -44,11 +44,22 @@ def recipe_of(settings: Settings) -> Recipe:
 
 
 def build(settings: Settings) -> "Job":
-    if recipe_file_of(settings) is None:
-        return _build_stock(settings)
     from treadle.recipes.own_job import build_own
+    from treadle.run.forking import with_fork
 
-    return build_own(settings, _build_stock)
+    settings = with_parent(settings)
+    if recipe_file_of(settings) is None:
+        return with_fork(_build_stock(settings))
+    return with_fork(build_own(settings, _build_stock))
+
+
+def with_parent(settings: Settings) -> Settings:
+    """With --from, the settings of the branch. Any others stay as they are."""
+    if settings.from_ is None:
+        return settings
+    from treadle.recipes.branching import with_own_tokenizer, with_parent_settings
+
+    return with_own_tokenizer(with_parent_settings(settings, preset, build))
 
 
 def _build_stock(settings: Settings) -> "Job":

@@ -145,6 +145,16 @@ def read_shards(folder: Folder) -> LazyStateDict:
     return {name: partial(read, name) for name in pieces}
 
 
+def stored_shapes(folder: Folder) -> dict[str, list[int]]:
+    """In one process, from the files' headers alone."""
+    if isinstance(folder, Path):
+        pieces = _find_pieces(folder)
+    else:
+        mirror = Mirror(folder, fetch_headers(folder))
+        pieces = _find_pieces(mirror.folder)
+    return {name: _whole_shape(of_tensor) for name, of_tensor in pieces.items()}
+
+
 def _find_pieces(folder: Path) -> dict[str, list[Piece]]:
     pieces = defaultdict(list)
     for path in sorted(folder.glob("*.safetensors")):

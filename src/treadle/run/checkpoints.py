@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -111,6 +112,22 @@ class Checkpoints:
             self._write_in_background(step, state, keep)
         else:
             self._write(step, state, keep)
+
+    def copy_in(self, checkpoint: Folder) -> None:
+        """Make another run's checkpoint one of these. One rank calls it."""
+        manifest = get_json(checkpoint / MANIFEST)
+        step = manifest["step"]
+        if step in self.steps():
+            return
+        folder = self.path(step) if self._in_bucket else self._scratch(step)
+        with self._explaining_errors(step), store_errors(checkpoint), store_errors(folder):
+            for name in manifest["files"]:
+                target = folder / name
+                if isinstance(target, Path):
+                    target.parent.mkdir(parents=True, exist_ok=True)
+                with (checkpoint / name).open("rb") as source, target.open("wb") as copy:
+                    shutil.copyfileobj(source, copy, 2**25)
+            self._commit(step, manifest["files"])
 
     def wait(self) -> None:
         """Until a save in the background has ended. Its error, if any, is raised here."""

@@ -129,9 +129,15 @@ def _verified(checkpoints: Checkpoints, step: int) -> Folder:
 
 
 def _open_checkpoint(checkpoint: Folder, options: LoadOptions, ema: bool) -> ModelFiles:
+    described = described_model(checkpoint)
+    files = open_model(described, replace(options, weights_follow=True))
+    return replace(files, weights=files.weights | checkpoint_weights(checkpoint, ema), path=described.parent)
+
+
+def described_model(checkpoint: Folder) -> Path:
+    """A local folder with the checkpoint's configuration and tokenizer."""
     local = checkpoint if isinstance(checkpoint, Path) else _download_description(checkpoint)
-    files = open_model(local / "model", replace(options, weights_follow=True))
-    return replace(files, weights=files.weights | checkpoint_weights(checkpoint, ema), path=local)
+    return local / "model"
 
 
 def _download_description(checkpoint: "UPath") -> Path:

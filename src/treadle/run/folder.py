@@ -4,6 +4,7 @@ import json
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,15 @@ from treadle.redaction import values_without_secrets, without_secrets
 from treadle.run.config_file import CONFIG, code_keys, to_toml
 from treadle.run.own_code import with_code_fingerprint
 from treadle.run.provenance import make_record
-from treadle.run.record import BY_CONTENT, RECORD, by_content, definition, differences, read_record
+from treadle.run.record import BY_CONTENT, OWNER, RECORD, by_content, definition, differences, read_record
 from treadle.run.summary import SUMMARY
+from treadle.settings.fork import TOKENIZER, Fork
 from treadle.settings.migration import SETTINGS_VERSION
 from treadle.settings.recipe_file import recipe_file_of
-from treadle.storage.files import PARTIAL, read_json, write_json, write_text
+from treadle.settings.run import Settings
+from treadle.storage.files import PARTIAL, read_json, replacing, write_json, write_text
 from treadle.storage.remote import Folder, delete, get_json, locate_folder, names_in, put_json
 
-OWNER = "run.json"
-"""Says whose checkpoints a place outside the run folder holds."""
 _LOCK = ".lock"
 
 
@@ -107,7 +108,8 @@ class RunFolder:
         if changes:
             raise SettingsError(
                 f"{place} holds a run that is defined otherwise:\n" + "\n".join(changes) + "\nRestore these to "
-                f"resume it. For a new run give another {flag}, and add --init {place} to start from its weights."
+                f"resume it. For a new run give another {flag}, and add --from {place} to go on with its weights, "
+                "optimizer state and place in the data, or --init for its weights alone."
             )
 
     def finished(self) -> dict[str, Any] | None:
@@ -146,16 +148,29 @@ class RunFolder:
         if self._elsewhere():  # also shows, before any work is done, that the place can be written to
             with self._reaching_checkpoints():
                 owner = {"format_version": SETTINGS_VERSION, "definition": definition(self.job)}
-                put_json(self.checkpoints / OWNER, owner | {"holder": self._holder})
+                put_json(self.checkpoints / OWNER, owner | {"holder": self._holder, "run": str(self.path.resolve())})
                 delete(self.checkpoints / SUMMARY)
         record = make_record(self.job, self._given(), self._elsewhere())
         record |= code_keys(self.job.settings, self.job.program)
         write_text(self.path / RECORD, json.dumps(values_without_secrets(record), indent=2) + "\n")
-        write_text(self.path / CONFIG, without_secrets(to_toml(self.job.settings, self.job.program)))
+        write_text(self.path / CONFIG, without_secrets(to_toml(self._with_own_tokenizer(), self.job.program)))
         file = recipe_file_of(self.job.settings)
         if file is not None:
             write_text(self.path / file.path.name, file.text)
         (self.path / SUMMARY).unlink(missing_ok=True)
+
+    def _with_own_tokenizer(self) -> Settings:
+        """A branch keeps a copy of the tokenizer that its parent learned, as the parent may be deleted."""
+        settings = self.job.settings
+        fork = Fork.of(settings)
+        if fork is None or fork.tokenizer is None or self.job.tokenizer is None:
+            return settings
+        own = self.path / TOKENIZER
+        if not own.exists():
+            with replacing(own) as scratch:
+                scratch.mkdir()
+                self.job.tokenizer.save(scratch)
+        return replace(settings, tokenizer=str(own.resolve()))
 
     def record_execution(self, execution: dict[str, Any]) -> None:
         if execution != self._execution and collectives.rank() == 0:
@@ -184,7 +199,8 @@ class RunFolder:
         """What the user chose. On resume the settings count all that was taken from the run as given."""
         settings = self.job.settings
         if not (self.path / RECORD).exists():
-            return set(settings.given)
+            fork = Fork.of(settings)
+            return set(settings.given if fork is None else fork.given)
         from_run = {key for key in settings.given if settings.defines_run(key) or key in settings.KEPT_ON_RESUME}
         return set(read_record(self.path / RECORD).get("given", ())) | (settings.given - from_run)
 

@@ -2,30 +2,79 @@
 
 import json
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from treadle.storage.files import write_text
+from treadle.errors import notice
+from treadle.storage.files import replacing, write_text
 
 FILE = "metrics.jsonl"
+DAMAGED = "metrics-damaged.txt"
+TAIL_BYTES = 2**22
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
-    """A line that a kill cut short is left out."""
+    """A line that is damaged, or that a kill cut short, is left out."""
     if not (run / FILE).exists():
         return []
-    text = (run / FILE).read_text(encoding="utf-8", errors="replace")
-    return [json.loads(line) for line in text.split("\n")[:-1]]
+    with (run / FILE).open("rb") as file:
+        return [metrics for metrics in map(_parsed, _whole_lines(file)) if metrics is not None]
+
+
+def last_metrics(run: Path) -> list[dict[str, Any]]:
+    """Those at the end of the file, however long it is."""
+    if not (run / FILE).exists():
+        return []
+    with (run / FILE).open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
+        return [metrics for metrics in map(_parsed, _whole_lines(file)) if metrics is not None]
+
+
+def _whole_lines(file: BinaryIO) -> Iterator[bytes]:
+    return (line for line in file if line.endswith(b"\n"))
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    """None if it is not a line of metrics."""
+    try:
+        metrics = json.loads(line.decode())
+    except (ValueError, RecursionError):
+        return None
+    is_metrics = isinstance(metrics, dict) and isinstance(metrics.get("step"), int)
+    return metrics if is_metrics else None
+
+
+def _keep_up_to(path: Path, last_step: int) -> None:
+    """A line at a time. Damaged lines, such as a power cut leaves, are moved to a file of their own."""
+    damaged_path = path.with_name(DAMAGED)
+    damaged_numbers = []
+    with replacing(path) as scratch, path.open("rb") as old, scratch.open("wb") as new:
+        for number, line in enumerate(_whole_lines(old), 1):
+            metrics = _parsed(line)
+            if metrics is None:
+                damaged_numbers.append(number)
+                with damaged_path.open("ab") as damaged:
+                    damaged.write(line)
+            elif metrics["step"] <= last_step:
+                new.write(line)
+        new.flush()
+        os.fsync(new.fileno())
+    if damaged_numbers:
+        notice(
+            f"{path}, line {damaged_numbers[0]}: not a line of metrics. It has been moved to {damaged_path}, "
+            f"as has every such line ({len(damaged_numbers):,} in all). Training is not affected."
+        )
 
 
 class MetricsFile:
     def __init__(self, run: Path, resumed_after: int | None) -> None:
         """Lines past the checkpoint are dropped, as those steps will run again."""
-        kept = []
-        if resumed_after is not None:
-            kept = [line for line in read_metrics(run) if line["step"] <= resumed_after]
-        write_text(run / FILE, "".join(map(_line, kept)))
+        if resumed_after is not None and (run / FILE).exists():
+            _keep_up_to(run / FILE, resumed_after)
+        else:
+            write_text(run / FILE, "")
         self._file = (run / FILE).open("a", encoding="utf-8")
 
     def write(self, metrics: Mapping[str, Any]) -> None:

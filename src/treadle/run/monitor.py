@@ -19,6 +19,7 @@ from treadle.run.loggers import MetricLoggers
 from treadle.run.metrics import MetricsFile
 from treadle.run.progress import Progress
 from treadle.run.step_result import StepResult
+from treadle.settings.fork import Fork
 
 SMOOTHED_STEPS = 20
 """The speed on the screen is the median of this many steps."""
@@ -31,12 +32,14 @@ class Monitor:
         self.run = run
         self.progress = progress
         self.resumed = resumed
+        fork = Fork.of(job.settings)
+        self.first_step = 1 if fork is None else fork.step + 1
         self.writes = collectives.rank() == 0
         self.peak_flops = job.settings.peak_flops or devices.peak_flops(devices.describe(device))
 
     def __enter__(self) -> Self:
         job, step = self.job, self.progress.step
-        rows = job.stream.size(0)
+        rows = job.stream.size(min(step, job.steps - 1))
         notice(
             f"{job.model.parameter_count():,} parameters; {job.steps:,} steps of {rows:,} rows, "
             f"{rows * job.seq_len:,} tokens each; on {collectives.ranks()} x {devices.describe(self.device)}."
@@ -65,7 +68,9 @@ class Monitor:
         self._last_step_ended = now
 
         news = job.stream.announcement(step - 1)
-        if result.overflowed:
+        if result.skipped_because:
+            news = f"It was skipped, as {result.skipped_because}."
+        elif result.overflowed:
             news = "Its gradients overflowed fp16, so it was skipped and the loss scale is halved."
         elif not result.finite:
             news = "It is not finite, and was skipped."
@@ -83,7 +88,7 @@ class Monitor:
         every = self.job.settings.log_every
         if step == self.job.steps:
             return True
-        return every > 0 and (step == 1 or step % every == 0)
+        return every > 0 and (step == self.first_step or step % every == 0)
 
     def _metrics(self, result: StepResult, flops: Flops, since_last_step: float) -> dict[str, Any]:
         progress, step = self.progress, self.progress.step
@@ -115,7 +120,7 @@ class Monitor:
             metrics |= result.sums.terms
         if result.loss_scale != 1:
             metrics["loss_scale"] = result.loss_scale
-        if not result.finite:
+        if result.skipped_because or not result.finite:
             metrics["skipped"] = True
         return metrics
 

@@ -19,6 +19,9 @@ class Progress:
     train_seconds: float = 0.0
     recent_rates: list[float] = field(default_factory=list)
     """Tokens a second of the last steps."""
+    recent_losses: list[float] = field(default_factory=list)
+    recent_norms: list[float] = field(default_factory=list)
+    """Of the gradients. Against these two, --skip-spikes judges a step."""
     bad_steps_in_a_row: int = 0
     loss_scale: dict[str, Any] | None = None
     """In fp16, the state of its `LossScale`."""

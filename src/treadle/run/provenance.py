@@ -13,6 +13,7 @@ from typing import Any
 from treadle import collectives
 from treadle.job import Job
 from treadle.ops import device as devices
+from treadle.run.forking import parent_record
 from treadle.run.record import definition
 from treadle.settings.migration import SETTINGS_VERSION
 
@@ -31,6 +32,7 @@ def make_record(job: Job, given: Iterable[str], checkpoints: str | None) -> dict
         "fingerprints": dict(job.fingerprints),
         "data": dict(job.facts),
         "checkpoints": checkpoints,
+        "parent": parent_record(job),
         "given": sorted(given),
         "definition": definition(job),
     }

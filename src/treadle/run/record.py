@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from treadle.job import Job
 
 RECORD = "record.json"
+OWNER = "run.json"
+"""Says whose checkpoints a place outside the run folder holds."""
 BY_CONTENT = " (by content)"
 """Ends the key of a fingerprint in a definition."""
 REDACTED = BLANK

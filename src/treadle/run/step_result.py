@@ -19,6 +19,8 @@ class StepResult:
     """The norms that --watch.every asks for."""
     loss_scale: float = 1.0
     """What the loss was multiplied by for the backward pass, in fp16."""
+    skipped_because: str | None = None
+    """Why --skip-steps or --skip-spikes left out its update."""
 
     @property
     def loss(self) -> float:

@@ -37,6 +37,8 @@ def override(settings: S, values: Mapping[str, Any]) -> S:
         others = set(keys) - set(chosen)
         flat |= dict.fromkeys(others)
         given -= others
+    if flat.get("from_", settings.from_) != settings.from_:
+        flat.setdefault("fork", None)  # it was that of another parent
     from_run = settings.from_run - flat.keys()
     if flat.get("out") and Path(flat["out"]).resolve() != settings.run_folder.resolve():
         dropped = from_run & NOT_REPEATED.keys()

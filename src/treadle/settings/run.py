@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, cast
 
+import tyro
+
 from treadle.errors import SettingsError
 from treadle.redaction import URL_START
 from treadle.settings.layout import LayoutSettings
@@ -97,6 +99,11 @@ class Settings:
 
     init: str | None = None
     """Start from this run, checkpoint, model folder or Hub model."""
+    from_: Annotated[str | None, tyro.conf.arg(name="from")] = None
+    """Branch from this run or checkpoint: go on with its weights, optimizer state, step and place in the data.
+    Its settings are the defaults, and --steps is the new total."""
+    fork: Hidden[str | None] = None
+    """What a branch has to know of its parent, as JSON. See settings/fork.py."""
     trust_remote_code: bool = False
     """Let the model of --init run Python code of its own."""
     tokenizer: str | None = None
@@ -136,6 +143,10 @@ class Settings:
     """Stop after this many evaluations in a row without a new best. Implies --keep-best."""
     skip_bad_steps: Count = 0
     """Steps in a row that may be skipped for not being finite."""
+    skip_steps: tuple[Size, ...] = ()
+    """Pass over the batches of these steps: they make no update, and the other steps keep their batches."""
+    skip_spikes: bool = False
+    """Likewise pass over a step whose loss or gradient norm is far above its recent range."""
 
     out: str | None = None
     """The run folder. Default: runs/RECIPE."""
@@ -208,13 +219,14 @@ class Settings:
         | {"eval_every", "save_every", "save_minutes", "log_every", "stop_after", "minutes"}
         | {"tensorboard", "wandb", "watch", "profile", "peak_flops"}
         | {"device", "precision", "ranks", "max_restarts", "layout", "micro_rows", "recompute", "compile"}
+        | {"from_", "fork"}  # the parent too is compared by content
         | {"attention", "recompute_blocks", "cpu_precision"}
         | {"task", "optim.offload", "optim.ns_dtype", "mixture.sources", "mixture.tags"}
     )
     """Keys and sections that say where and how visibly a run happens. The others define the run."""
     KEPT_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         {"data", "eval_data", "task", "tokenizer", "mixture.tags", "eval_rows", "eval_weights"}
-        | {"keep_last", "keep_every", "keep_steps", "cpu_precision"}
+        | {"keep_last", "keep_every", "keep_steps", "cpu_precision", "from_", "fork"}
     )
     """Those of them that a resume takes from the run unless the command gives them."""
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import keyword
 import math
 import os
 import types
@@ -33,7 +34,7 @@ Hidden = Annotated[S, tyro.conf.Suppress]
 
 
 def flag(key: str) -> str:
-    return "--" + key.replace("_", "-")
+    return "--" + key.removesuffix("_").replace("_", "-")
 
 
 @functools.cache
@@ -59,6 +60,8 @@ def checked(settings: Any, values: Mapping[str, Any], prefix: str = "") -> dict[
     flat: dict[str, Any] = {}
     for spelling, value in values.items():
         name, _, rest = str(spelling).strip().lower().replace("-", "_").partition(".")
+        if keyword.iskeyword(name):  # a file may write from for from_
+            name += "_"
         hints = field_types(type(settings))  # type: ignore[arg-type]
         if name not in hints:
             key = f"{prefix}{name}.{rest}".rstrip(".")

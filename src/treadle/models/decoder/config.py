@@ -68,7 +68,15 @@ class DecoderSettings:
     initializer_range: Amount = 0.02
     """The deviation for normal, and of zero-out's embedding."""
 
-    ADJUSTABLE: ClassVar[tuple[str, ...]] = ("context_length", "embed_dropout", "attention_dropout", "residual_dropout")
+    ADJUSTABLE: ClassVar[tuple[str, ...]] = (
+        "embed_dropout",
+        "attention_dropout",
+        "residual_dropout",
+        # A phase of longer rows retunes these.
+        "context_length",
+        "rope_theta",
+        "rope_llama3",
+    )
     """What may differ from a model whose weights are loaded."""
 
     @property

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -38,9 +39,8 @@ _NAMES = {
 
 def open_pt(path: Path, options: LoadOptions) -> tuple[Decoder, LazyStateDict]:
     try:
-        with torch.serialization.safe_globals([torch.torch_version.TorchVersion]):
-            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-        config = changed(DecoderSettings(), {ours: checkpoint["cfg"][theirs] for theirs, ours in _SETTINGS.items()})
+        checkpoint = _load(path)
+        config = _config(checkpoint)
         unused = {
             _PREFIXES.sub("", name): read for name, read in lazy_state_dict(checkpoint["model_state_dict"]).items()
         }
@@ -61,10 +61,73 @@ def open_pt(path: Path, options: LoadOptions) -> tuple[Decoder, LazyStateDict]:
                 raise InputError(f"{path} lacks the weight {part}. {advice}")
         weights[name] = lazy_cat([unused.pop(part) for part in parts])
     for name in unused:
-        is_buffer = name == "pos_idxs" or name.endswith(".tril")
-        if not is_buffer:
+        if not _is_buffer(name):
             raise InputError(f"{path} has the unknown weight {name}. {advice}")
     return Decoder(options.adjust(config, has_weights=True)), weights
+
+
+class PtTraining(NamedTuple):
+    """What the file holds beside the weights."""
+
+    steps: int
+    """Those that are done."""
+    updates: int
+    optim: dict[str, float]
+    """AdamW's settings, under treadle's names."""
+    state: LazyStateDict
+    """AdamW's, by PARAMETER/SLOT."""
+
+
+def read_pt_training(path: Path) -> PtTraining:
+    open_pt(path, LoadOptions())  # which refuses a file whose weights are wrong
+    try:
+        return _training(_load(path))
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise InputError(
+            f"{path} has no step, or no AdamW state that fits its weights ({type(error).__name__}: {error}). "
+            "Take only its weights, with --init."
+        ) from error
+
+
+def _training(checkpoint: dict[str, Any]) -> PtTraining:
+    tensors = {_PREFIXES.sub("", name): tensor for name, tensor in checkpoint["model_state_dict"].items()}
+    parameters = [name for name in tensors if not _is_buffer(name)]
+    numbered = sorted(parameters, key=lambda name: tensors[name].ndim < 2)  # the group with weight decay comes first
+    optimizer = checkpoint["optimizer_state_dict"]
+    entries = {name: optimizer["state"][number] for number, name in enumerate(numbered)}
+
+    config = _config(checkpoint)
+    state = {}
+    for slot in ("exp_avg", "exp_avg_sq"):
+        for name, entry in entries.items():
+            if entry[slot].shape != tensors[name].shape or not entry[slot].isfinite().all():
+                raise ValueError(f"the {slot} of {name} has another shape, or is not finite")
+        values = lazy_state_dict({name: entry[slot] for name, entry in entries.items()})
+        for name, _ in Decoder(config).named_parameters():
+            parts = _names_in_checkpoint(name, config.num_attention_heads)
+            state[f"{name}/{slot}"] = lazy_cat([values[part] for part in parts])
+
+    updates = int(entries[numbered[0]]["step"])
+    steps = int(checkpoint["step"])
+    if updates > steps:  # in mid-run the file holds the index, from 0, of the step just finished
+        steps += 1
+    group = optimizer["param_groups"][0]
+    beta1, beta2 = group["betas"]
+    optim = {"beta1": beta1, "beta2": beta2, "eps": group["eps"], "weight_decay": group["weight_decay"]}
+    return PtTraining(steps, updates, optim, state)
+
+
+def _load(path: Path) -> dict[str, Any]:
+    with torch.serialization.safe_globals([torch.torch_version.TorchVersion]):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _config(checkpoint: dict[str, Any]) -> DecoderSettings:
+    return changed(DecoderSettings(), {ours: checkpoint["cfg"][theirs] for theirs, ours in _SETTINGS.items()})
+
+
+def _is_buffer(name: str) -> bool:
+    return name == "pos_idxs" or name.endswith(".tril")
 
 
 def _names_in_checkpoint(name: str, heads: int) -> list[str]:

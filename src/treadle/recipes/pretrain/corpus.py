@@ -24,6 +24,7 @@ from treadle.recipes.pretrain.holdout import TextHoldout
 from treadle.recipes.pretrain.settings import TextSettings
 from treadle.recipes.splitting import Split, find_data, hold_out, holdout_share, make_evaluations
 from treadle.recipes.tuning import balance_experts
+from treadle.settings.fork import Fork
 from treadle.settings.run import shaped
 
 VOCABULARY_MULTIPLE = 128
@@ -52,6 +53,9 @@ class Corpus:
         """The user's choice; else what the tokenizer needs; else the settings' default; else what the ids need."""
         if configured is not None and ("model.vocab_size" in settings.given or self.tokenizer is None):
             return configured
+        fork = Fork.of(settings)
+        if fork is not None and fork.vocab_size is not None:  # other data may hold other ids
+            return fork.vocab_size
         if self.tokenizer is not None:
             needed = self.tokenizer.size
         elif self.spans:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from treadle.data.tokens.choose import GPT2_TOKENIZER, learned_for_size
+from treadle.errors import notice
 from treadle.job import Job
 from treadle.models.decoder.model import Decoder
 from treadle.recipes.common import USUAL_RATES, Rates, open_init
@@ -16,6 +17,8 @@ GPT2_VOCABULARY = 50257
 
 def build(settings: DenseSettings) -> Job:
     init = open_init(settings, settings.keep_dropout)
+    if init is not None and init.path is not None and init.path.is_file() and settings.from_ is None:
+        notice(f"--init takes only the weights of {settings.init}. --from also takes its step and AdamW's state.")
     vocab_size = init.model.vocab_size if init else settings.model.vocab_size
 
     def tokenizer_for_size(size: int) -> str:

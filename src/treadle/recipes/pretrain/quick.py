@@ -38,6 +38,7 @@ def architecture(settings: QuickSettings, vocab_size: int) -> DecoderSettings:
         norm="rms",
         qk_norm=bool(settings.model.qk_norm),
         positions="rotary",
+        rope_theta=DecoderSettings.rope_theta if settings.model.rope_theta is None else settings.model.rope_theta,
         out_bias=False,
         mlp_bias=False,
         head_bias=False,
@@ -48,6 +49,8 @@ def architecture(settings: QuickSettings, vocab_size: int) -> DecoderSettings:
 
 
 def build(settings: QuickSettings) -> Job:
+    if settings.model.rope_theta is None:  # a stored run spells that out, and it must not reach the model of --init
+        settings = replace(settings, given=settings.given - {"model.rope_theta"})
     init = open_init(settings, settings.keep_dropout)
     depth = len(init.model.blocks()) if init else settings.model.depth
     # In a small model the head costs more than the blocks, so the vocabulary grows with depth as well as with data.

@@ -34,6 +34,8 @@ class QuickModelSettings:
     """Normalise each head's queries and keys, which makes the model a Qwen3 and not a Llama. Default: from depth 4."""
     dropout: Proportion = 0.0
     """On what each block adds. It helps a run of many epochs."""
+    rope_theta: Amount | None = None
+    """Base of the rotary frequencies. Default: 10,000, or that of --init."""
 
 
 @dataclass(frozen=True, kw_only=True)
