@@ -5,6 +5,7 @@ import json
 import pytest
 
 from treadle import collectives
+from treadle.errors import SettingsError
 from treadle.generate.generator import Generator, Request
 from treadle.settings.sampling import Sampling
 from treadle.step import Trainer
@@ -64,10 +65,14 @@ def compare_layouts(folder):
     for kind, layout in LAYOUTS:
         wanted_losses, wanted_logprobs = json.loads((folder / kind).read_text())
         # The ranks have unequal amounts of work.
-        losses, logprobs = figures(trainer_of(kind, folder, layout=layout), count=4 - collectives.rank())
+        trainer = trainer_of(kind, folder, layout=layout)
+        losses, logprobs = figures(trainer, count=4 - collectives.rank())
         assert losses == pytest.approx(wanted_losses, rel=1e-5)
         for got, wanted in zip(logprobs, wanted_logprobs, strict=True):
             assert got == pytest.approx(wanted[: len(got)], abs=1e-4)
+    trainer.layout._spare_bytes = 1000
+    with pytest.raises(SettingsError, match="each rank holds the whole model"), trainer.layout.inference():
+        pass
 
 
 @pytest.mark.slow
