@@ -150,6 +150,12 @@ class Template:
             ) from error
         return self._quoted_or_special.sub(self._for_encoding, text)
 
+    def spelled_out(self, rendered: str) -> str:
+        """What `render` gave, as another program would write it: with the special tokens' own text."""
+        return re.sub(
+            rf"{_CONTROL}(\d{{8}})", lambda match: self.tokenizer.backend.id_to_token(int(match[1])), rendered
+        )
+
     def _for_encoding(self, match: re.Match[str]) -> str:
         """A special token that a message quoted becomes plain text again. One that the template wrote is disguised."""
         if match["quoted"]:

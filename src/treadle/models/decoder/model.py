@@ -201,7 +201,7 @@ class Decoder(PipelineModel):
         masks = {window: Mask(batch.documents, window=window, starts=starts) for window in windows}
         rotation = None
         if config.positions == "rotary":
-            rotation = Rotation(batch.positions, self._frequencies(batch.tokens.device))
+            rotation = Rotation(batch.positions, self.frequencies(batch.tokens.device))
         return AttentionContext(masks, rotation, cache)
 
     def enter(self, batch: Batch) -> Tensor:
@@ -246,7 +246,8 @@ class Decoder(PipelineModel):
         write_json(folder / "config.json", config)
         write_weights(folder, weights)
 
-    def _frequencies(self, device: torch.device) -> Tensor:
+    def frequencies(self, device: torch.device) -> Tensor:
+        """Of the rotary positions, for each pair of a head's channels."""
         frequencies = rotary_frequencies(self.config.head_size // 2, self.config.rope_theta, device)
         if self.config.rope_llama3 is None:
             return frequencies
