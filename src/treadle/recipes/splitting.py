@@ -21,7 +21,7 @@ from treadle.data.read.datasets import (
 )
 from treadle.data.read.records import ReadOptions
 from treadle.data.read.sources import Source, cache_key
-from treadle.data.read.split_files import named_split
+from treadle.data.read.split_files import COMPANIONS, named_split
 from treadle.data.read.split_names import TEST, VALIDATION
 from treadle.data.stream import Rows, SubsampledRows
 from treadle.data.tokens.store import prepared_folders
@@ -37,8 +37,6 @@ S = TypeVar("S", bound=Settings)
 
 LIMIT_MARGIN = 10_000
 """Records that are read beyond --limit. A source that is no longer than this holds out the same part at any limit."""
-_COMPANIONS = ("tokenizer.json", "tokenizer_config.json", "labels.json")
-"""They describe the token files beside them, and are no data themselves."""
 
 
 @dataclass(frozen=True)
@@ -122,9 +120,9 @@ def _without_files(source: Source, evaluated: set[str]) -> Source:
     """Before they are read, so that not even a learned tokenizer sees them. `hold_out` finds single records."""
     if prepared_folders(source):
         return source
-    repeated = {file for file in source.files if cache_key([file]) in evaluated and Path(file).name not in _COMPANIONS}
+    repeated = {file for file in source.files if cache_key([file]) in evaluated and Path(file).name not in COMPANIONS}
     others = tuple(file for file in source.files if file not in repeated)
-    if not repeated or all(Path(file).name in _COMPANIONS for file in others):
+    if not repeated or all(Path(file).name in COMPANIONS for file in others):
         return source  # one file may hold both splits
     more = f" and {len(repeated) - 1:,} more" if len(repeated) > 1 else ""
     notice(f"Left {min(repeated)}{more} out of training, as evaluation data.")

@@ -178,7 +178,7 @@ def test_the_held_out_part_is_stratified(sizes, share):
 
 def test_fasta_has_a_token_a_residue(tmp_path):
     (tmp_path / "p.fasta").write_text(">a\nMKV\nlaw\n>b\nGGU*\n")
-    made = job("encoder", data=tmp_path / "p.fasta", model=SHAPE, holdout=0, seq_len=16, steps=1)
+    made = job("encoder", data=tmp_path / "p.fasta", model=SHAPE, holdout=0, seq_len=16, steps=1, shuffle=False)
     batch = made.stream.rows(0, 0, 1)
     tokens = [made.tokenizer.backend.id_to_token(token) for token in batch.targets[batch.real].tolist()]
     assert tokens == ["[CLS]", *"MKVLAW", "[SEP]", "[CLS]", *"GGU", "[SEP]"]
@@ -232,4 +232,5 @@ def test_shards_give_the_rows_that_their_table_gives(tmp_path):
     assert sharded.model.labels == direct.model.labels == ("billing", "delivery", "login")
     for read in (lambda j: j.stream.rows(0, 0, 1), lambda j: j.evaluations[0].sets["b"].take(np.arange(1))):
         assert all(torch.equal(getattr(read(direct), n), getattr(read(sharded), n)) for n in ("tokens", "targets"))
-    assert "train and val" in refused("train", "classifier", "--data", out)
+    whole = job("classifier", data=out, holdout=0.5)
+    assert (whole.facts["examples"], len(whole.evaluations[0].sets["shards"])) == (sharded.facts["examples"], 1)

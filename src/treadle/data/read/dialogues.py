@@ -223,4 +223,7 @@ def _chat(row: Account, messages: list[Fields]) -> Fields:
         add_reasoning(row, messages)
     if not any(map(is_trained_reply, messages)):
         raise NothingToLearn("no assistant reply")
+    for message in messages:
+        if not message["content"] and message["role"] == "user" and EMPTY_PROMPT not in row.remarks:
+            row.remarks.append(EMPTY_PROMPT)
     return {"messages": with_system_prompt(row, messages), **template_fields(row)}

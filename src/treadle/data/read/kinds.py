@@ -69,8 +69,9 @@ def unrecognised(row: Account, names: Sequence[str], kinds: Sequence[Kind]) -> M
     def closeness(fields: list[str]) -> tuple[int, bool]:
         return len(row.found.keys() & fields), len(fields) == len(names)
 
-    plain_first = sorted(kinds, key=lambda kind: kind in ("preference", "choices", "problems", "unpaired"))
-    nearest = max(map(_usual_fields, plain_first), key=closeness)
+    if len(kinds) == len(NEEDS):  # nothing was asked for, so name only the commonest
+        kinds = ("chat", "pairs", "labelled", "text")
+    nearest = max(map(_usual_fields, kinds), key=closeness)
     example = " ".join(f"{field}=NAME" for field in nearest if field not in row)
     return Malformed(
         f"the fields are {listed(names)}, and a record needs {expected(kinds)}. "

@@ -19,6 +19,9 @@ from treadle.errors import InputError, SettingsError
 NO_SPLIT = "no split"
 """Files whose names say nothing, beside those of a training split."""
 
+COMPANIONS = ("tokenizer.json", "tokenizer_config.json", "labels.json")
+"""They describe the token files beside them, and are no data themselves."""
+
 Splits = dict[str, list[str]]
 """Files by the name of their split."""
 
@@ -129,6 +132,8 @@ def _by_name(files: Mapping[str, str]) -> Splits:
         shard = _HUB_SHARD.fullmatch(PurePosixPath(name).name)
         if mark := marks[name]:
             splits[mark].append(file)
+        elif PurePosixPath(name).name in COMPANIONS:
+            continue
         elif not has_training_files:
             splits[TRAIN].append(file)
         else:
