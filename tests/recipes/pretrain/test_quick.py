@@ -16,7 +16,7 @@ def ids_file(folder, tokens):
 
 @pytest.mark.parametrize(
     ("data_tokens", "depth", "tokens"),
-    [(10_000, 2, 40_000), (250_000, 3, 500_000), (1_000_000, 4, 1_000_000), (6_000_000, 4, 2_200_000)],
+    [(10_000, 2, 40_000), (250_000, 3, 450_000), (1_000_000, 4, 900_000), (6_100_000, 4, 2_200_000)],
 )
 def test_depth_and_length_follow_the_data(data_tokens, depth, tokens, tmp_path):
     built = job("quick", data=ids_file(tmp_path, data_tokens), holdout=0)

@@ -92,8 +92,8 @@ def _default_tokens(depth: int, corpus_tokens: int) -> int:
     for_model = 10_000 * depth**3
     if not corpus_tokens:
         return for_model
-    # An epoch of a million tokens, several of less data, and a part of one of more.
-    for_data = min(round(1000 * math.sqrt(corpus_tokens)), MOST_DEFAULT_TOKENS)
+    # About an epoch of a million tokens, several of less data, and a part of one of more.
+    for_data = min(round(900 * math.sqrt(corpus_tokens)), MOST_DEFAULT_TOKENS)
     return min(max(for_model, for_data), MOST_EPOCHS * corpus_tokens)
 
 
