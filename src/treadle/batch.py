@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 PADDING = -1
@@ -35,6 +36,10 @@ class Batch:
     """[B, T] attention stays within a run of equal ids. PADDING comes at a row's end."""
     positions: Tensor
     """[B, T] position ids, as the model's position encoding reads them."""
+    groups: Tensor | None = None
+    """[B, T] no cut separates the documents in a run of equal ids, such as a pair's two replies."""
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
+    """Further [B, T] tensors for the objective, such as advantages. They follow their slots through every cut."""
     loops: int | None = None
     """Passes through a looped model's middle; None takes the model's own."""
     window: int | None = None
@@ -65,11 +70,18 @@ class Batch:
 
     @staticmethod
     def stack(batches: Sequence[Batch]) -> Batch:
-        """The rows of several batches of one width, without prefixes."""
-        joined: dict[str, Any] = {}
-        for name in _PER_SLOT:
-            joined[name] = torch.cat([getattr(batch, name) for batch in batches])
-        return replace(batches[0], **joined)
+        """The rows of several batches without prefixes, padded to the widest."""
+        width = max(batch.tokens.shape[1] for batch in batches)
+        return Batch.joined([batch.padded(len(batch), width) for batch in batches], dim=0)
+
+    @staticmethod
+    def joined(batches: Sequence[Batch], dim: int) -> Batch:
+        first = batches[0]
+        tensors: dict[str, Any] = {}
+        for name in first._per_slot():
+            tensors[name] = torch.cat([getattr(batch, name) for batch in batches], dim)
+        extras = {name: torch.cat([batch.extras[name] for batch in batches], dim) for name in first.extras}
+        return replace(first, extras=extras, **tensors)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -114,16 +126,32 @@ class Batch:
         weights = filled.weights.masked_fill(is_blank, 0)
         return replace(filled, weights=weights, documents=filled.documents.masked_fill(is_blank, PADDING))
 
+    def padded(self, rows: int, width: int) -> Batch:
+        """With padding after its rows and below them, so that it has this shape."""
+        margins = (0, width - self.tokens.shape[1], 0, rows - len(self))
+        assert min(margins) >= 0, "a row is longer than --seq-len"
+        if not any(margins):
+            return self
+        with_zeros = self._map(lambda values: F.pad(values, margins))
+        return replace(with_zeros, documents=F.pad(self.documents, margins, value=PADDING))
+
     def trimmed(self) -> Batch:
         """Without the last slots, where every row has only padding."""
         width = max(1, int(self.real.sum(1).max()))
         return self if width == self.tokens.shape[1] else self.slots(0, width)
 
+    def group_ends(self) -> Tensor:
+        """The slots before which a batch of one row may be cut: the ends of its groups, or else of its documents."""
+        ids = self.documents if self.groups is None else self.groups
+        _, lengths = ids[0, self.real[0]].unique_consecutive(return_counts=True)
+        return lengths.cumsum(0)
+
     def split_documents(self, max_tokens: int) -> list[Batch]:
         """A batch of one row, cut between documents into pieces of similar size: about `max_tokens` at most."""
-        length = max(1, int(self.real.sum()))
-        _, document_lengths = self.documents[0, :length].unique_consecutive(return_counts=True)
-        document_ends = document_lengths.cumsum(0)
+        document_ends = self.group_ends()
+        if len(document_ends) == 0:
+            return [self.trimmed()]
+        length = int(document_ends[-1])
         pieces = math.ceil(length / max_tokens)
         # Cut evenly, then move each cut to the nearest end of a document.
         even_cuts = torch.arange(1, pieces + 1) * length / pieces
@@ -135,10 +163,14 @@ class Batch:
         """Slots [start, stop) of each row."""
         return self._map(lambda values: values[:, start:stop])
 
+    def _per_slot(self) -> tuple[str, ...]:
+        return _PER_SLOT if self.groups is None else (*_PER_SLOT, "groups")
+
     def _map(self, change: Callable[[Tensor], Tensor]) -> Batch:
         """Change each [B, T] tensor."""
-        changed: dict[str, Any] = {name: change(getattr(self, name)) for name in _PER_SLOT}
-        return replace(self, **changed)
+        changed: dict[str, Any] = {name: change(getattr(self, name)) for name in self._per_slot()}
+        extras = {name: change(values) for name, values in self.extras.items()}
+        return replace(self, extras=extras, **changed)
 
     def _map_all(self, change: Callable[[Tensor], Tensor]) -> Batch:
         """Change every tensor, those of the prefix too."""

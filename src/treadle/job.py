@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from torch import Tensor
 
 from treadle.batch import Batch
 from treadle.data.stream import Rows, Stream
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.models.base import Model
+from treadle.models.folder import ModelFiles
 from treadle.models.weights import LazyStateDict
 from treadle.objectives.base import Objective
 from treadle.optim.optimizer import Optimizer
@@ -15,6 +18,7 @@ from treadle.settings.run import ResolvedSettings
 
 if TYPE_CHECKING:
     from treadle.inference.base import LoadedModel
+    from treadle.parallel.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,40 @@ class Task(Protocol):
         """All ranks call this inside `Layout.inference`, and get the same result. `memory` is the spare bytes."""
 
 
+class Prepared(NamedTuple):
+    batches: list[Batch]
+    """This rank's microbatches, on the host. `Layout.repack` cuts any rows into such."""
+    figures: Mapping[str, Any] = {}
+    """For the step's line of metrics. They are already those of all ranks."""
+
+
+class Twin(NamedTuple):
+    """Two ways to the same values, which `check` compares."""
+
+    name: str
+    fast: Tensor
+    slow: Tensor
+    description: str
+
+
+class Preparation:
+    """The work on a step's rows that needs a model, such as drawing completions. All ranks call it together."""
+
+    def start(self, job: "Job", layout: "Layout") -> None:
+        """Once in each process, before the job's models take their memory. So there is room for another one.
+
+        Unless `layout.training`, only the job's evaluations will follow.
+        """
+
+    def step(self, layout: "Layout", step: int, batches: list[Batch]) -> Prepared:
+        """Between reading and counting, with the current weights. A first step that fails may call it again."""
+        raise NotImplementedError
+
+    def twins(self, job: "Job", batch: Batch) -> Sequence[Twin]:
+        """For `check`. The job's models are whole and in fp32, and `batch` is what `step` made of the first step."""
+        return ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     settings: ResolvedSettings
@@ -47,6 +85,12 @@ class Job:
     objective: Objective
     stream: Stream
     optimizer: Optimizer
+    frozen: Mapping[str, ModelFiles] = field(default_factory=dict)
+    """Models that are only run, such as a teacher. The layout places and shards them, and no checkpoint holds them.
+
+    The objective calls them itself. A sharded one's head is whole after its forward pass.
+    """
+    prepare: Preparation | None = None
     evaluations: Sequence[Evaluation] = ()
     """The first is the run's result."""
     tasks: Sequence[Task] = ()
@@ -71,6 +115,10 @@ class Job:
     @property
     def steps(self) -> int:
         return self.optimizer.steps
+
+    @property
+    def frozen_models(self) -> list[Model]:
+        return [files.model for files in self.frozen.values()]
 
     @property
     def seq_len(self) -> int:

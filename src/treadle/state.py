@@ -1,5 +1,6 @@
 """A job brought to life on this rank: its weights, its optimizer state and its moving average."""
 
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -22,7 +23,15 @@ class TrainingState:
         self.job = job
         self.optimizer = job.optimizer
         roles = specs(job.model)  # sharding replaces the parameters that carry them
-        self.layout = make_layout(settings, job.model, job.objective)
+        self.layout = make_layout(job)
+        self.layout.connect()
+        self.setup_seconds = job.setup_seconds
+        if job.prepare is not None:
+            started = time.perf_counter()
+            job.prepare.start(job, self.layout)
+            self.setup_seconds += time.perf_counter() - started
+        for files in job.frozen.values():
+            self.layout.place_frozen(files.model, files.weights)
         self.layout.place(job.weights)
         trained = self.layout.trained()
         with self.layout.execution.explaining_memory():

@@ -44,7 +44,8 @@ def tracked_peak(job):
     batch = job.stream.rows(0, 0, 1)
     roles = specs(job.model)
     with mock.patch("treadle.ops.device.total_memory", return_value=MEMORY):
-        layout = make_layout(job.settings, job.model, job.objective)
+        layout = make_layout(job)
+    layout.connect()
     layout.place({})  # this rank's shards are real, and small
     with (
         # These two look at values, which fake tensors lack.

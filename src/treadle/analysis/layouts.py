@@ -15,8 +15,8 @@ from treadle.errors import SettingsError
 from treadle.job import Job
 from treadle.ops import device as devices
 from treadle.parallel.grid import AXES, Grid
-from treadle.parallel.microbatch import Microbatching, choose_microbatching, is_stateless, state_bytes
-from treadle.parallel.refusals import find_problem, make_grid
+from treadle.parallel.microbatch import Microbatching, choose_microbatching, frozen_bytes, is_stateless, state_bytes
+from treadle.parallel.refusals import find_problem, make_grid, refuse_pipeline
 from treadle.settings.layout import LayoutSettings
 from treadle.settings.run import ShapedSettings
 
@@ -54,7 +54,10 @@ class Placement:
         by_rank = []
         for rank in self._pipeline_ranks:
             by_rank.append(rank_memory(self.sizes, self.settings, self.grid, self.micro, self.microbatches, rank))
-        return max(by_rank, key=lambda uses: sum(uses.values()))
+        memory = max(by_rank, key=lambda uses: sum(uses.values()))
+        if self.job.frozen:
+            memory["frozen models"] = frozen_bytes(self.job.frozen_models, self.settings, self.hardware.device)
+        return memory
 
     @property
     def peak_bytes(self) -> int:
@@ -165,10 +168,12 @@ def place(job: Job, hardware: Hardware, settings: ShapedSettings, sizes: Sizes |
         settings = replace(settings, ranks=hardware.ranks, precision=settings.precision or "bf16")
     if sizes is None:
         sizes = Sizes(job, hardware.device, settings.precision)
+    refuse_pipeline(job, settings)
     grid = make_grid(settings, job.model)
     refusal = None
     try:
         state = state_bytes(job.model, settings, device=hardware.device)
+        state += frozen_bytes(job.frozen_models, settings, hardware.device)
         cores = hardware.cores if is_stateless(job.objective) else 1
         micro = choose_microbatching(job.model, settings, hardware.device, hardware.memory, state, cores)
     except SettingsError as error:

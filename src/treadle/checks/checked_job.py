@@ -23,6 +23,7 @@ from treadle.ops import device as devices
 from treadle.parallel.refusals import make_grid
 from treadle.seeds import torch_generator
 from treadle.settings.run import Settings
+from treadle.step import Trainer
 
 STEPS = 2
 CPU_FLOPS = 2e11
@@ -47,7 +48,7 @@ _TURNED_OFF = (
 
 
 class FewRows(WrappedStream):
-    """The first rows of each step, cut to a length."""
+    """The first rows of the first steps, over and over, cut to a length."""
 
     def __init__(self, stream: Stream, most_rows: int, seq_len: int) -> None:
         super().__init__(stream)
@@ -55,10 +56,10 @@ class FewRows(WrappedStream):
         self.seq_len = seq_len
 
     def size(self, step: int) -> int:
-        return min(self.most_rows, self.stream.size(step))
+        return min(self.most_rows, self.stream.size(step % STEPS))
 
     def rows(self, step: int, start: int, stop: int) -> Batch:
-        return self.stream.rows(step, start, stop).slots(0, self.seq_len)
+        return self.stream.rows(step % STEPS, start, stop).slots(0, self.seq_len)
 
 
 class CheckedJob:
@@ -114,15 +115,27 @@ class CheckedJob:
         return self.placed_model(self.job(dropout=True))
 
     def placed_model(self, job: Job) -> Model:
+        for files in job.frozen.values():
+            place(files.model, files.weights, self.device)
+            files.model.float().eval().requires_grad_(False)
         place(job.model, self.weights, self.device, self.settings.seed)
         return job.model.float().eval()
 
     def batches(self) -> list[Batch]:
         """The first step's rows, cut no more than they must be."""
+        if self.original.prepare is not None:
+            return self._prepared
         size = self.stream.size(0)
         if self.stream.indivisible:
             return [self.stream.rows(0, row, row + 1).to(self.device) for row in range(size)]
         return [self.stream.rows(0, 0, size).to(self.device)]
+
+    @functools.cached_property
+    def _prepared(self) -> list[Batch]:
+        with quiet():
+            trainer = Trainer(self.job(dropout=True))
+        batches = trainer.prepare(0, trainer.read(0)).batches
+        return [Batch.stack(batches).trimmed().to(self.device)]
 
     @functools.cached_property
     def _has_dropout(self) -> bool:
@@ -166,7 +179,8 @@ class CheckedJob:
         job = self.original
         flops_a_slot = 6 * self.rows * job.model.active_parameter_count()
         seq_len = max(128, int(CPU_FLOPS / flops_a_slot))
-        if seq_len >= job.seq_len or devices.is_accelerator(self.device):
+        is_whole = job.prepare is not None or job.stream.rows(0, 0, 1).groups is not None  # such rows cannot be cut
+        if is_whole or seq_len >= job.seq_len or devices.is_accelerator(self.device):
             return job.seq_len
         for step in range(self.steps):  # as far as the first targets, which a long prompt may delay
             trained_slots = job.stream.rows(step, 0, 1).weights.any(0).nonzero()

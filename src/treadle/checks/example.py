@@ -7,7 +7,6 @@ from treadle.checks.checked_job import CheckedJob
 from treadle.checks.documents import documents
 from treadle.checks.results import CheckResult, failed, measured
 from treadle.job import Job
-from treadle.objectives.tokens import TokenObjective
 
 SHOWN_TOKENS = 160
 
@@ -20,7 +19,7 @@ def check_example(checked: CheckedJob) -> CheckResult:
     if not trained.any():
         return failed("example", "no token of these rows is trained")
     wrong = (trained & ~batch.real).sum()
-    if job.model.causal and isinstance(job.objective, TokenObjective):
+    if job.model.causal and job.objective.targets_are_tokens:
         same_document = batch.documents[:, 1:] == batch.documents[:, :-1]
         not_the_next_token = batch.targets[:, :-1] != batch.tokens[:, 1:]
         wrong += (trained[:, :-1] & same_document & not_the_next_token).sum()
@@ -37,7 +36,7 @@ def _with_targets_marked(job: Job, document: Batch) -> str:
     targets = shown.targets[0].tolist()
     trained = (shown.weights[0] > 0).tolist()
 
-    if not isinstance(job.objective, TokenObjective):  # the targets are labels
+    if not job.objective.targets_are_tokens:  # the targets are labels
         labels = getattr(job.objective, "labels", None)
         text = _decoded(job, tokens)
         for target in itertools.compress(targets, trained):

@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from treadle.checks.checked_job import CheckedJob
+from treadle.checks.checked_job import CheckedJob, quiet
 from treadle.checks.results import UPDATES, CheckResult, compared, distance, measured, skipped
-from treadle.objectives.totals import add
+from treadle.objectives.totals import add, loss_terms
 from treadle.ops import device as devices
 from treadle.ops.cpu.workers import Workers
 from treadle.ops.twins import slow_twins
@@ -85,7 +85,7 @@ def _plain_backward(checked: CheckedJob, slow: bool = False) -> dict[str, Tensor
         for batch in batches:
             output = model(batch)
             terms = {}
-            for name, total in job.objective.terms(model, batch, output).items():
+            for name, total in loss_terms(job.objective.terms(model, batch, output)).items():
                 terms[name] = total / (counts[name] or torch.inf)  # a term without targets counts for nothing
             torch.stack(list(terms.values())).sum().backward()
             add(tensors, {f"loss/{name}": term.detach() for name, term in terms.items()})
@@ -107,6 +107,20 @@ def _trainer_backward(trainer: Trainer) -> dict[str, Tensor]:
 
 def _prefixed(kind: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {f"{kind}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def check_preparation(checked: CheckedJob) -> Iterator[CheckResult]:
+    """The twins that the job brings itself."""
+    if checked.original.prepare is None:
+        return
+    job = checked.job()
+    assert job.prepare is not None
+    batch = checked.batches()[0]
+    checked.placed_model(job)
+    with torch.no_grad(), quiet():
+        twins = job.prepare.twins(job, batch)
+    for twin in twins:
+        yield measured(twin.name, distance(twin.fast, twin.slow), twin.description)
 
 
 def check_optimizer(checked: CheckedJob) -> CheckResult:

@@ -12,7 +12,7 @@ from treadle.checks.example import check_example
 from treadle.checks.outputs import check_outputs
 from treadle.checks.results import CheckResult
 from treadle.checks.runs import check_layout, check_short_run
-from treadle.checks.steps import check_gradients, check_optimizer
+from treadle.checks.steps import check_gradients, check_optimizer, check_preparation
 from treadle.errors import notice
 from treadle.parallel import launch
 from treadle.storage.files import read_json, write_json
@@ -57,5 +57,6 @@ def _single_process_checks(checked: CheckedJob, scratch: Path) -> Iterator[Check
     yield check_example(checked)
     yield from check_outputs(checked)
     yield from check_gradients(checked)
+    yield from check_preparation(checked)
     yield check_optimizer(checked)
     yield from check_short_run(checked, scratch)

@@ -9,7 +9,7 @@ from typing import Any
 from treadle.cli.parsing import LoadArguments, parse, values_of
 from treadle.data.read.decoding import lines
 from treadle.errors import InputError, notice
-from treadle.recipes.chat.settings import Variables
+from treadle.settings.dialogue import Variables
 from treadle.settings.sampling import Sampling
 from treadle.settings.values import Count
 

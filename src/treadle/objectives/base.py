@@ -7,6 +7,7 @@ from torch import Tensor
 
 from treadle.batch import Batch
 from treadle.models.base import Model, Output
+from treadle.objectives.totals import loss_terms
 
 
 class Objective:
@@ -18,20 +19,27 @@ class Objective:
     stateless: bool = False
     """`terms` changes nothing on it, so a CPU may run it in several threads at once. A subclass must say so again."""
 
+    targets_are_tokens: bool = False
+    """They are not labels, so `check` shows them as text and sees that each is the token that it should be."""
+
     def counts(self, batch: Batch) -> dict[str, float]:
         """Each term's divisor, from the batch alone."""
         raise NotImplementedError
 
     def terms(self, model: Model, batch: Batch, output: Output) -> dict[str, Tensor]:
-        """Each term's sum, under the keys of `counts`."""
+        """Each term's sum, under the keys of `counts`. Sums that are no loss can be added with `totals.reported`."""
         raise NotImplementedError
+
+    def describe(self, reported: Mapping[str, float]) -> dict[str, Any]:
+        """Figures for a step's line of metrics, from what `terms` reported, added up over the whole step."""
+        return dict(reported)
 
     def measure(self, model: Model, batch: Batch, output: Output) -> dict[str, Tensor]:
         """Sums for evaluation: `loss`, its divisor `weight`, and whatever else `summarize` reads.
 
         By default the loss is the first term.
         """
-        loss = next(iter(self.terms(model, batch, output).values()))
+        loss = next(iter(loss_terms(self.terms(model, batch, output)).values()))
         count = next(iter(self.counts(batch).values()))
         return {"loss": loss, "weight": loss.new_tensor(count)}
 

@@ -1,6 +1,9 @@
 """The forward pass: the model, then the objective."""
 
-from torch import Tensor, nn
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
 
 from treadle.batch import Batch
 from treadle.models.base import Model
@@ -16,8 +19,13 @@ class ModelWithLoss(nn.Module):
         self.model = model
         self.objective = objective
 
-    def forward(self, batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """The objective's terms, or out of training its measures; and the model's statistics."""
+    def forward(self, batch: Batch, instead: Callable[[Batch], Any] | None = None) -> Any:
+        """The objective's terms, or out of training its measures; and the model's statistics.
+
+        A function given as `instead` runs in their place, and finds the head whole too.
+        """
+        if instead is not None:
+            return instead(batch)
         output = self.model(batch)
         with profile_range("loss"):
             if self.training:

@@ -16,6 +16,7 @@ from treadle.ops.loss import at_targets, cross_entropy, log_probabilities
 
 class TokenObjective(Objective):
     stateless = True
+    targets_are_tokens = True
 
     def __init__(
         self,

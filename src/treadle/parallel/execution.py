@@ -106,6 +106,9 @@ class Execution:
             return nullcontext()
         return self.kernels.autocast(self.device)
 
+    def dtype(self, evaluating: bool) -> torch.dtype:
+        return torch.float32 if evaluating and self._evaluates_in_fp32 else self.kernels.dtype
+
     def explaining_memory(self) -> AbstractContextManager[None]:
         return devices.explaining_memory(MEMORY_ADVICE)
 

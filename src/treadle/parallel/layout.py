@@ -1,11 +1,11 @@
 """The layout says where tensors live, and which rows a rank runs. This one keeps the whole model on each rank."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,22 +14,26 @@ from torch import Tensor, nn
 
 from treadle import collectives
 from treadle.batch import Batch
+from treadle.data.repacking import repacked
 from treadle.data.stream import Rows, Stream
 from treadle.models.base import Model
 from treadle.models.placing import place
+from treadle.models.precision import cast_down, matrices
 from treadle.models.weights import LazyStateDict, model_tensors
 from treadle.objectives.base import Objective
 from treadle.objectives.model_with_loss import ModelWithLoss
-from treadle.objectives.totals import add
+from treadle.objectives.totals import LARGEST, add
 from treadle.ops import device as devices
 from treadle.ops.cpu.workers import Forward, Workers
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.all_reduce import GradientAllReduce
 from treadle.parallel.execution import Execution
 from treadle.parallel.grid import Grid
-from treadle.parallel.microbatch import Read, choose_microbatching, is_stateless, state_bytes
+from treadle.parallel.microbatch import Read, choose_microbatching, frozen_bytes, is_stateless, state_bytes
 from treadle.parallel.refusals import make_grid
 from treadle.settings.run import ShapedSettings
+
+T = TypeVar("T")
 
 
 class Layout:
@@ -37,11 +41,20 @@ class Layout:
     peers: collectives.Group = None
     """The ranks that run the same layers on other rows: all of them, outside a pipeline."""
 
-    def __init__(self, settings: ShapedSettings, model: Model, objective: Objective, *, training: bool = True) -> None:
+    def __init__(
+        self,
+        settings: ShapedSettings,
+        model: Model,
+        objective: Objective,
+        *,
+        training: bool = True,
+        frozen: Sequence[Model] = (),
+    ) -> None:
         """Allocates nothing and talks to no other rank, so a launcher can build one just to be refused early."""
         self.settings = settings
         self.model = model
         self.objective = objective
+        self.training = training
         self.model_with_loss = ModelWithLoss(model, objective).train(training)
         self.device = devices.find(settings.device, settings.ranks)
         self.rank = collectives.rank()
@@ -50,7 +63,7 @@ class Layout:
 
         ranks_on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", settings.ranks))
         memory = devices.total_memory(self.device, ranks_on_this_machine)
-        state = state_bytes(model, settings, training, self.device)
+        state = state_bytes(model, settings, training, self.device) + frozen_bytes(frozen, settings, self.device)
         cores = torch.get_num_threads() if training and is_stateless(objective) else 1
         self.micro = choose_microbatching(model, settings, self.device, memory, state, cores)
         self._spare_bytes = memory - state
@@ -59,11 +72,19 @@ class Layout:
 
     # Giving the model its memory.
 
-    def place(self, weights: LazyStateDict) -> None:
-        """Give the model its memory and its starting values."""
+    def connect(self) -> None:
+        """Take the device, and find the other ranks. It comes before any model is placed."""
         assert self.ranks == collectives.ranks(), "--ranks is for the launcher, and these ranks have not been started"
         devices.choose(self.settings.device)
         self.execution.prove_kernels()
+        self.form_groups()
+
+    def form_groups(self) -> None:
+        everyone = dist.group.WORLD if self.ranks > 1 else None
+        collectives.set_groups(collectives.ProcessGroups(copies=everyone, expert_copies=everyone))
+
+    def place(self, weights: LazyStateDict) -> None:
+        """Give the model its memory and its starting values."""
         if self.ranks > 1:
             for name, tensor in model_tensors(self.model).items():
                 if not tensor.is_meta and name not in weights:  # born with values, which may differ from rank to rank
@@ -80,8 +101,17 @@ class Layout:
 
     def allocate(self, weights: LazyStateDict) -> None:
         place(self.model, weights, self.device, self.settings.seed)
-        everyone = dist.group.WORLD if self.ranks > 1 else None
-        collectives.set_groups(collectives.ProcessGroups(copies=everyone, expert_copies=everyone))
+
+    def place_frozen(self, model: Model, weights: LazyStateDict) -> None:
+        """Give memory to a model that is only run. The layout does not hold on to it, so its owner can free it."""
+        model.requires_grad_(False).eval()
+        if self.execution.on_accelerator:
+            cast_down(matrices(model), self.execution.kernels.dtype)
+        with self.execution.explaining_memory():
+            self.allocate_frozen(model, weights)
+
+    def allocate_frozen(self, model: Model, weights: LazyStateDict) -> None:
+        place(model, weights, self.device, self.settings.seed)
 
     def tensors(self) -> dict[str, Tensor]:
         """The parameters and stored buffers that this rank holds, under the model's names."""
@@ -94,7 +124,23 @@ class Layout:
 
     def microbatches(self, stream: Stream, step: int) -> list[Batch]:
         """This rank's part of a step. It uses no collective, so it may run ahead in a thread."""
-        batches = self.cut_step(partial(stream.rows, step), stream.size(step), stream.indivisible)
+        return self._pinned(self.cut_step(partial(stream.rows, step), stream.size(step), stream.indivisible))
+
+    def repack(self, batches: Sequence[Batch]) -> list[Batch]:
+        """For `Job.prepare`: this rank's documents, however many, packed into microbatches. All ranks call it.
+
+        No group may be longer than --seq-len. A rank that has nothing to train on gives a blank batch.
+        """
+        rows = repacked(batches, self.settings.seq_len)
+        micro = replace(self.micro, fill=False)  # its rows were chosen for the step's, which may be far more
+        own = list(micro.cut(lambda start, stop: rows[start:stop], 0, len(rows), indivisible=False))
+        return self._pinned(self.in_step_with_peers(own))
+
+    def in_step_with_peers(self, batches: list[Batch]) -> list[Batch]:
+        """With blank ones after them, if all ranks must run equally many."""
+        return batches
+
+    def _pinned(self, batches: Iterable[Batch]) -> list[Batch]:
         if devices.pins_memory(self.device):
             devices.enter(self.device)
             return [batch.pinned() for batch in batches]
@@ -131,7 +177,12 @@ class Layout:
             self.all_reduce.add_up(optimizer.gradients())
 
     def sum_over_ranks(self, sums: Mapping[str, Any]) -> dict[str, Tensor]:
-        return collectives.with_other_stages(collectives.add_up(sums, self.peers))
+        totals = collectives.add_up(sums, self.peers)
+        largest = {name: float(value) for name, value in sums.items() if name.startswith(LARGEST)}
+        if largest:
+            by_rank = collectives.gather(largest, self.peers)
+            totals |= {name: torch.tensor([own[name] for own in by_rank]).max() for name in largest}
+        return collectives.with_other_stages(totals)
 
     def run_pipeline(self, batches: list[Batch], scales: Mapping[str, float], optimizer: Optimizer) -> dict[str, Any]:
         """The forward and backward passes in the order of a pipeline's schedule."""
@@ -174,6 +225,21 @@ class Layout:
                     sums = self.measure_batch(batch.to(self.device))
                 add(totals, {name: value.cpu().double() for name, value in sums.items()})
         return self.sum_over_ranks(totals)
+
+    @torch.no_grad()
+    def apply(self, function: Callable[[Batch], T], batches: Iterable[Batch], evaluating: bool = False) -> list[T]:
+        """`function` of each microbatch, on the device and without gradients. It may run any model that is placed.
+
+        The precision is training's, or else evaluation's. The batches come from `cut` or `repack`, so that sharded
+        ranks run equally many.
+        """
+        results = []
+        self.set_training(False)
+        with self.execution.passes(evaluating=evaluating):
+            for batch in batches:
+                with self.execution.autocast():
+                    results.append(self.model_with_loss(batch.to(self.device), function))
+        return results
 
     @contextmanager
     def inference(self) -> Iterator[Model]:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -82,6 +82,20 @@ def state_bytes(
             per_trained += master_bytes
     frozen = share.held - share.trained
     return held_bytes * frozen + per_trained * share.trained + (compute_bytes + master_bytes) * share.gathered
+
+
+def frozen_bytes(models: Sequence[Model], settings: ShapedSettings, device: torch.device) -> int:
+    """What a rank holds of the models that are only run. Their blocks are sharded, and the rest stays gathered."""
+    value_bytes = 4
+    if devices.is_accelerator(device):
+        value_bytes = devices.compute_dtype(device, settings.precision).itemsize
+    total = 0
+    for model in models:
+        in_blocks = {parameter for block in model.blocks() for parameter in block.parameters()}
+        for parameter in model.parameters():
+            size = parameter.numel() * min(value_bytes, parameter.itemsize)  # a quantized one is bytes
+            total += size // settings.layout.shard if parameter in in_blocks else size
+    return total
 
 
 def choose_microbatching(

@@ -1,17 +1,15 @@
 """The layout in which a rank holds some of the layers. PyTorch's schedules order the work."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed import pipelining
 
-from treadle.batch import PADDING, Batch
+from treadle.batch import Batch
 from treadle.models.base import Output, PipelineModel, run_blocks
 from treadle.objectives.totals import add, microbatch_loss, statistic_sums
 from treadle.ops.profiling import profile_range
@@ -79,7 +77,7 @@ class Pipelined(Sharded):
         start, stop = self.grid.rows(size, self.rank)
         for first in range(start, start + count * rows, rows):
             batch = read(first, min(first + rows, stop)) if first < stop else self.blank(read, size)
-            yield _padded(batch, rows, self.settings.seq_len)
+            yield batch.padded(rows, self.settings.seq_len)
 
     def run_pipeline(self, batches: list[Batch], scales: Mapping[str, float], optimizer: Optimizer) -> dict[str, Any]:
         batches = [batch.to(self.device) for batch in batches]
@@ -168,13 +166,3 @@ def make_schedule(name: str, stages: list[Any], microbatches: int) -> Any:
 
 def _examples(tensors: Iterable[Tensor]) -> Carried:
     return tuple(tensor.new_empty(tensor.shape).requires_grad_() for tensor in tensors)
-
-
-def _padded(batch: Batch, rows: int, seq_len: int) -> Batch:
-    margins = (0, seq_len - batch.tokens.shape[1], 0, rows - len(batch))
-    assert min(margins) >= 0, "a row is longer than --seq-len"
-    if not any(margins):
-        return batch
-    fillers = {"tokens": 0, "targets": 0, "weights": 0, "positions": 0, "documents": PADDING}
-    changes: dict[str, Any] = {name: F.pad(getattr(batch, name), margins, value=v) for name, v in fillers.items()}
-    return replace(batch, **changes)

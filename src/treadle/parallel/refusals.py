@@ -5,6 +5,7 @@ import math
 from dataclasses import replace
 
 from treadle.errors import SettingsError
+from treadle.job import Job
 from treadle.models.base import Model, PipelineModel
 from treadle.parallel.grid import Grid, expert_stacks
 from treadle.settings.layout import LayoutSettings
@@ -25,6 +26,15 @@ def make_grid(settings: ShapedSettings, model: Model, ranks: int | None = None) 
     working = (other.flags() for other in _nearest_first(grid) if find_problem(other, settings) is None)
     lines = [f"{problem} The nearest layouts that work:", *itertools.islice(working, SUGGESTIONS)]
     raise SettingsError("\n  ".join(lines))
+
+
+def refuse_pipeline(job: Job, settings: ShapedSettings) -> None:
+    """A schedule has no place for passes outside the step's own, nor for a second model."""
+    if settings.layout.pipeline > 1 and (job.prepare is not None or job.frozen):
+        raise SettingsError(
+            f"{settings.recipe or 'This job'} cannot run in a pipeline. "
+            f"Give --layout.shard {settings.layout.pipeline} in place of --layout.pipeline."
+        )
 
 
 def _check_flags(settings: ShapedSettings) -> None:

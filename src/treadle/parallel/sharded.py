@@ -7,6 +7,8 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -31,25 +33,37 @@ from treadle.parallel.grid import AXES
 from treadle.parallel.layout import Layout
 from treadle.parallel.microbatch import Read
 
+T = TypeVar("T")
+Roots = Sequence[tuple[nn.Module, Sequence[nn.Module]]]
+
 
 class Sharded(Layout):
-    def roots(self) -> Sequence[tuple[nn.Module, Sequence[nn.Module]]]:
+    def roots(self) -> Roots:
         """The modules that this rank calls, each with its blocks."""
         return [(self.model_with_loss, self.model.blocks())]
 
-    def allocate(self, weights: LazyStateDict) -> None:
-        """A block at a time is filled and at once cut down to this rank's part, so the whole model never exists."""
+    def form_groups(self) -> None:
         self.mesh = init_device_mesh(self.device.type, self.grid.shape, mesh_dim_names=AXES)
         self.peers = self._along("replica", "shard", "expert") or self.mesh.get_group("replica")
-        self._unsharded = without_weights(self.model, self.execution.kernels.dtype)
         stages = self._along("pipeline")
         self._other_stages = stages
         copies = self._along("replica", "expert")
         expert_copies = self._along("replica")
         collectives.set_groups(collectives.ProcessGroups(stages, copies, expert_copies))
+
+    def allocate(self, weights: LazyStateDict) -> None:
+        """A block at a time is filled and at once cut down to this rank's part, so the whole model never exists."""
+        self._unsharded = without_weights(self.model, self.execution.kernels.dtype)
+        self._allocate(self.model, weights, self.roots(), spread_experts=self.settings.layout.expert > 1)
+
+    def allocate_frozen(self, model: Model, weights: LazyStateDict) -> None:
+        """It is a root of its own, whose embedding and head stay gathered after a forward pass."""
+        self._allocate(model, weights, [(model, model.blocks())], spread_experts=False)
+
+    def _allocate(self, model: Model, weights: LazyStateDict, roots: Roots, spread_experts: bool) -> None:
         layout = self.settings.layout
-        roles = specs(self.model)
-        whole = self.grid.never_sharded()
+        roles = specs(model)
+        whole = replace(self.grid, model=model).never_sharded()
         if layout.shard > 1:
             return_freed_memory()
             if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
@@ -57,7 +71,7 @@ class Sharded(Layout):
                     f"Under torch {torch.__version__}, sharding needs every rank to use the same parameters in each "
                     "microbatch. treadle's own models do. If yours does not, upgrade to torch 2.13."
                 )
-        unfilled = {tensor: name for name, tensor in model_tensors(self.model).items()}
+        unfilled = {tensor: name for name, tensor in model_tensors(model).items()}
 
         def take(tensor: Tensor, rows: slice = slice(None)) -> Tensor:
             name = unfilled.pop(tensor)
@@ -71,10 +85,10 @@ class Sharded(Layout):
                 if tensor in unfilled:
                     _become(tensor, take(tensor))
 
-        fill(self.model.buffers())  # of all layers: they are small, and `after_step` may then treat all ranks alike
-        for root, blocks in self.roots():
+        fill(model.buffers())  # of all layers: they are small, and `after_step` may then treat all ranks alike
+        for root, blocks in roots:
             for unit in (*blocks, root):
-                if layout.expert > 1 and unit is not root:
+                if spread_experts and unit is not root:
                     for module in unit.modules():
                         if isinstance(module, Experts):
                             self._spread(module, take)
@@ -83,7 +97,7 @@ class Sharded(Layout):
                     self._shard(unit, whole)
         for tensor in unfilled:  # other stages' layers
             _become(tensor, torch.empty_like(tensor, device="meta"))
-        for module in self.model.modules():
+        for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):  # those that are not stored
                 setattr(module, name, buffer.to(self.device))
 
@@ -132,6 +146,15 @@ class Sharded(Layout):
         own = self.micro.cut(read, *self.grid.rows(size, self.rank), indivisible)
         blanks = (self.blank(read, size, indivisible) for _ in range(count))
         return itertools.islice(itertools.chain(own, blanks), count)
+
+    def in_step_with_peers(self, batches: list[Batch]) -> list[Batch]:
+        most = max(collectives.gather(len(batches), self.peers))
+        return batches + [batches[-1].blank()] * (most - len(batches))
+
+    def apply(self, function: Callable[[Batch], T], batches: Iterable[Batch], evaluating: bool = False) -> list[T]:
+        results = super().apply(function, batches, evaluating)
+        self.reshard()
+        return results
 
     def measure(self, rows: Rows, adjust: Callable[[Batch], Batch] = lambda batch: batch) -> dict[str, Tensor]:
         sums = super().measure(rows, adjust)

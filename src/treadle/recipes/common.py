@@ -159,8 +159,8 @@ def make_job(
         schedule=optimizer.schedule,
         data=tuple(map(absolute, settings.data)),
         eval_data=tuple(map(absolute, settings.eval_data)),
-        init=_absolute_if_local(settings.init),
-        tokenizer=_absolute_if_local(settings.tokenizer),
+        init=absolute_if_local(settings.init),
+        tokenizer=absolute_if_local(settings.tokenizer),
     )
     return Job(
         settings=resolved(final_settings),
@@ -180,7 +180,7 @@ def make_job(
     )
 
 
-def _absolute_if_local(name: str | None) -> str | None:
+def absolute_if_local(name: str | None) -> str | None:
     if not name or name == "bytes" or not Path(name).exists():
         return name
     return str(Path(name).resolve())

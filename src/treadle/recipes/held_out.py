@@ -122,5 +122,9 @@ def _evaluate(job: Job, files: ModelFiles, loops: int | None, compute: Compute) 
     _, kernels = make_ready(files, compute)  # first, as the layout counts the bytes of the weights
     layout = Layout(job.settings, files.model, job.objective, training=False)
     layout.execution.kernels = kernels
+    if job.prepare is not None:
+        job.prepare.start(job, layout)
+    for frozen in job.frozen.values():
+        layout.place_frozen(frozen.model, frozen.weights)
     sums = {name: layout.measure(rows, adjust) for name, rows in evaluation.sets.items()}
     return summarize_sets(job.objective, sums, evaluation.tags)

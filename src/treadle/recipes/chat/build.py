@@ -1,10 +1,8 @@
 """`chat`: supervised fine-tuning on packed conversations."""
 
 import functools
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,40 +12,45 @@ from treadle.data.chat.conversations import KINDS, ChatExamples, count_dropped, 
 from treadle.data.chat.templates import Template
 from treadle.data.packing import Packed
 from treadle.data.read.records import ReadOptions
-from treadle.data.read.sources import Source, fingerprint
+from treadle.data.read.sources import Source
 from treadle.data.stream import Rows, Stream
-from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.data.windows import RandomRows
 from treadle.errors import InputError, SettingsError, notice
 from treadle.inference.decoder import LoadedDecoder
-from treadle.inference.opening import can_stretch, ready_to_tune
+from treadle.inference.opening import can_stretch
 from treadle.job import Job
 from treadle.models.base import Model
-from treadle.models.folder import LoadOptions, ModelFiles
-from treadle.models.lora import Adapted
+from treadle.models.folder import ModelFiles
 from treadle.objectives.tokens import TokenObjective
 from treadle.recipes.chat.holdout import ConversationHoldout
 from treadle.recipes.chat.loop_counts import LoopCounts
-from treadle.recipes.chat.markers import Markers, find_markers, markers_to_train
 from treadle.recipes.chat.settings import ChatSettings
-from treadle.recipes.common import Rates, make_fingerprints, make_job, model_tokenizer, round_up
+from treadle.recipes.common import make_job, round_up
+from treadle.recipes.dialogue import (
+    dialogue_defaults,
+    dialogue_fingerprints,
+    dialogue_rates,
+    grown_context,
+    grown_holdout,
+    longest_example,
+    make_tunable,
+    open_decoder,
+    open_template,
+    with_choices,
+)
 from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, check_few_too_long
+from treadle.recipes.markers import Markers, find_markers
 from treadle.recipes.mixing import make_stream
-from treadle.recipes.splitting import Split, find_data, hold_out, holdout_share, make_evaluations
-from treadle.recipes.tuning import balance_experts, rates_like, tuning_rate
-from treadle.run.finding import find_model
+from treadle.recipes.splitting import Split, find_data, hold_out, make_evaluations
+from treadle.recipes.tuning import balance_experts
 from treadle.settings.values import flag, flatten
 
 LOOPED_SEQ_LEN = 16384
 LOOPED_EXAMPLE_LEN = 12288
-LOOPED_RATE = 1e-5
 USUAL_SEQ_LEN = 2048
 MOST_BATCH_ROWS = 16
 ENOUGH_STEPS = 64
 """On small data, rows and batches shrink so that an epoch has at least this many steps."""
-ENOUGH_HELD_OUT = 20
-"""On small data, the held-out share grows towards this many records."""
-LARGEST_DEFAULT_HOLDOUT = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,8 +62,7 @@ class _ChatData:
     holdout: float
     rows: Split[Any]
     batch_rows: int = 1
-    longer_context: int | None = None
-    """What the model's context must grow to, if it must."""
+    longer_context: dict[str, int] = field(default_factory=dict)
     template: Template | None = None
     markers: Markers | None = None
     examples: Split[ChatExamples] = field(default_factory=Split)
@@ -68,8 +70,7 @@ class _ChatData:
 
 
 def build(settings: ChatSettings) -> Job:
-    settings.check()
-    opened = find_model(str(settings.init), LoadOptions(trust_remote_code=settings.trust_remote_code))
+    opened = open_decoder(settings)
     _refuse_misfits(settings, opened.model)
     sources = find_data(settings)
     data = _read(settings, opened, sources) if settings.has_data else _stand_in(settings, opened)
@@ -94,8 +95,11 @@ def build(settings: ChatSettings) -> Job:
     epilogue = None
     if data.template is not None:
         tokenizer = data.template.tokenizer
-        inference_defaults = _inference_defaults(settings, init, data, data.template)
-        fingerprints = _fingerprints(settings, model, sources, data.examples, tokenizer)
+        inference_defaults = dialogue_defaults(settings, init, data.template, data.seq_len)
+        if data.facts["dropped"]["too_long"]:  # then `eval` leaves out the same examples
+            inference_defaults["max_example_len"] = data.max_example_len
+        trained = [part.fingerprint for part in data.examples.train.values()]
+        fingerprints = dialogue_fingerprints(settings, model, sources, trained, tokenizer)
         shown = data.examples.held_out or data.examples.train
         prompts, max_tokens = _prompts(next(iter(shown.values())), settings.sample_replies)
         if prompts:
@@ -103,7 +107,7 @@ def build(settings: ChatSettings) -> Job:
     return make_job(
         settings,
         steps=plan.steps,
-        rates=_rates(model),
+        rates=dialogue_rates(model),
         model=model,
         weights=init.weights,
         objective=TokenObjective(
@@ -121,51 +125,33 @@ def build(settings: ChatSettings) -> Job:
 
 
 def _refuse_misfits(settings: ChatSettings, model: Model) -> None:
-    if not model.causal or model.task != "decoder":
-        raise SettingsError(f"--init {settings.init} is of the kind {model.task!r}. chat needs a causal decoder.")
     if model.looped:
         return
     values = flatten(settings)
     defaults = flatten(ChatSettings())
-    for key in ("loops", "loop_probs", "eval_loops", "model.projection"):
+    for key in ("loops", "loop_probs", "eval_loops"):
         if values[key] != defaults[key]:
             raise SettingsError(f"{flag(key)} is for looped models, and {settings.init} is not one. Leave it out.")
 
 
 def _ready_to_tune(settings: ChatSettings, opened: ModelFiles, data: _ChatData) -> ModelFiles:
-    wanted: dict[str, Any] = {}
-    if "model.projection" in settings.given:
-        wanted["projection"] = settings.model.projection
+    wanted = dict(data.longer_context)
     if len(set(settings.loops)) == 1:
         wanted["n_recurrent_loops"] = settings.loops[0]
-    if data.longer_context is not None:
-        wanted["context_length"] = data.longer_context
-    tokens = settings.adapter.tokens
-    if tokens is None and settings.adapter.rank and data.markers and not isinstance(opened.model, Adapted):
-        tokens = markers_to_train(data.markers, opened)
-    return ready_to_tune(settings, opened, wanted, tokens or ())
+    return make_tunable(settings, opened, data.markers, wanted)
 
 
 def _resolved(settings: ChatSettings, model: Any, data: _ChatData) -> ChatSettings:
     loops = settings.loops
     if model.looped and not loops:
         loops = (model.config.n_recurrent_loops,)
-    template = settings.template
-    if template is not None and template != "default":
-        template = str(Path(template).expanduser().resolve())
-    if isinstance(model, Adapted):
-        adapter = replace(settings.adapter, alpha=model.adapter.alpha, tokens=tuple(sorted(model.adapter.token_ids)))
-    else:
-        adapter = replace(settings.adapter, tokens=())
     return replace(
-        settings,
-        adapter=adapter,
+        with_choices(settings, model),
         seq_len=data.seq_len,
         max_example_len=data.max_example_len,
         holdout=data.holdout,
         batch_rows=settings.batch_rows or data.batch_rows,
         loops=loops,
-        template=template,
     )
 
 
@@ -177,8 +163,7 @@ def _stand_in(settings: ChatSettings, opened: ModelFiles) -> _ChatData:
 
 def _read(settings: ChatSettings, opened: ModelFiles, sources: Split[Source]) -> _ChatData:
     model = opened.model
-    template = Template(model_tokenizer(settings, opened), settings.template_kwargs, settings.template)
-    template.end_id  # noqa: B018 (a template that ends no reply is refused before the data is read)
+    template = open_template(settings, opened)
     options = ReadOptions.of(settings, *KINDS, "ids")
     everything = sources.map(lambda source: open_conversations(source, template, options))
 
@@ -187,12 +172,10 @@ def _read(settings: ChatSettings, opened: ModelFiles, sources: Split[Source]) ->
     if settings.seq_len is None and settings.max_example_len is None:
         _check_few_dropped(everything, limit, opened)
     markers = find_markers(everything.parts(), template.tokenizer, model.vocab_size)
-    longer_context = None
-    if model.context_length is not None and _longest_within(lengths, limit) > model.context_length:
-        notice(f"The model's context grows from {model.context_length:,} to {limit:,} tokens, to fit the data.")
-        longer_context = limit
+    longer_context = grown_context(model, _longest_within(lengths, limit), limit)
 
-    holdout = _holdout(settings, model, sum(part.records for part in everything.train.values()))
+    records = sum(part.records for part in everything.train.values())
+    holdout = settings.holdout if model.looped else grown_holdout(settings, records)
     examples = hold_out(everything, replace(settings, holdout=holdout), ConversationHoldout())
     examples, facts = _drop_and_report(examples, everything.parts(), limit)
 
@@ -221,12 +204,8 @@ def _read(settings: ChatSettings, opened: ModelFiles, sources: Split[Source]) ->
 def _lengths(settings: ChatSettings, opened: ModelFiles, lengths: np.ndarray | None) -> tuple[int, int]:
     """The length of a row, and the limit on an example's. A row may be longer than the context; no example may."""
     model = opened.model
-    context = sys.maxsize
-    if model.context_length is not None and not can_stretch(opened):
-        context = model.context_length
+    context = longest_example(settings, opened)
     limit = settings.max_example_len
-    if limit is not None and limit > context:
-        raise SettingsError(f"--max-example-len {limit} is more than the model's context. Give {context} or less.")
 
     if settings.seq_len is not None:
         seq_len = settings.seq_len
@@ -258,13 +237,6 @@ def _check_few_dropped(everything: Split[ChatExamples], limit: int, opened: Mode
 
 def _longest_within(lengths: np.ndarray, limit: int) -> int:
     return int(lengths[lengths <= limit].max(initial=0))
-
-
-def _holdout(settings: ChatSettings, model: Model, records: int) -> float:
-    if not holdout_share(settings) or "holdout" in settings.given or model.looped:
-        return settings.holdout
-    enough = round(ENOUGH_HELD_OUT / records + 5e-5, 4)  # rounded up
-    return max(settings.holdout, min(LARGEST_DEFAULT_HOLDOUT, enough))
 
 
 def _drop_and_report(
@@ -313,55 +285,8 @@ def _drop_and_report(
     return Split(usable.train, held_out), facts
 
 
-def _inference_defaults(
-    settings: ChatSettings, init: ModelFiles, data: _ChatData, template: Template
-) -> dict[str, Any]:
-    stop_ids = [template.end_id, template.tokenizer.eos_id, *init.inference_defaults.get("stop_ids", ())]
-    defaults = {
-        "stop_ids": [token for token in dict.fromkeys(stop_ids) if token is not None],
-        "isolate_documents": True,
-        "seq_len": min(data.seq_len, init.model.context_length or data.seq_len),
-        "template_kwargs": settings.template_kwargs,
-    }
-    if data.facts["dropped"]["too_long"]:  # then `eval` leaves out the same examples
-        defaults["max_example_len"] = data.max_example_len
-    return defaults
-
-
-def _fingerprints(
-    settings: ChatSettings, model: Model, sources: Split[Source], examples: Split[ChatExamples], tokenizer: Tokenizer
-) -> dict[str, str]:
-    """The held-out part is known by its files, so that runs from different models can be told to be comparable."""
-    evaluated = list(sources.held_out.values())
-    share: float | bool = False
-    if not settings.eval_data:
-        evaluated += sources.train.values()
-        share = settings.holdout
-    models = {}
-    if isinstance(model, Adapted):
-        models["base"] = model.adapter.base_fingerprint
-    return make_fingerprints(
-        data=([part.fingerprint for part in examples.train.values()],),
-        eval_data=([fingerprint(source.files) for source in evaluated], share, settings.columns),
-        tokenizer=tokenizer,
-        **models,
-    )
-
-
 def _at_loops(loops: int, batch: Batch, steps_done: int) -> Batch:
     return replace(batch, loops=loops)
-
-
-def _rates(model: Model) -> Rates:
-    rate = LOOPED_RATE if model.looped else tuning_rate(model)
-    if not isinstance(model, Adapted):
-        return rates_like(rate)
-    rates = rates_like(min(3e-3, 10 * rate))  # LoRA wants ten times as much
-    if not model.adapter.tokens:
-        return rates
-    # A step then moves an untrained token's logit by about a half, whatever the width.
-    row_rate = float(f"{0.6 / model.head().weight.shape[1]:.1e}")
-    return {name: {**own, "embed_lr": row_rate} for name, own in rates.items()}
 
 
 def _prompts(examples: ChatExamples, count: int) -> tuple[list[list[int]], int]:

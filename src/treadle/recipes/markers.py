@@ -1,11 +1,11 @@
 """The added tokens that conversations use, such as a template's markers, and whether the model can learn them."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from treadle.data.chat.conversations import ChatExamples
+from treadle.data.documents import Extents
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import notice
 from treadle.models.folder import ModelFiles
@@ -16,6 +16,14 @@ BLOCK_TOKENS = 2**22
 """A store may be larger than memory, so it is read in blocks."""
 
 
+class Examples(Protocol):
+    @property
+    def documents(self) -> Extents: ...
+
+    @property
+    def files(self) -> Sequence[str]: ...
+
+
 class Markers(NamedTuple):
     used: dict[int, str]
     """The text of each, by its id."""
@@ -23,7 +31,7 @@ class Markers(NamedTuple):
     """Those that the model is to write."""
 
 
-def find_markers(parts: Sequence[ChatExamples], tokenizer: Tokenizer, vocab_size: int) -> Markers:
+def find_markers(parts: Sequence[Examples], tokenizer: Tokenizer, vocab_size: int) -> Markers:
     """A token that the model has no row for is refused."""
     used: set[int] = set()
     targets: set[int] = set()
