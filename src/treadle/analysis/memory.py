@@ -83,8 +83,16 @@ class Sizes:
         """Bytes of the bf16 copies of its matrices that a CPU keeps for a step. Small experts stay in fp32."""
         if self.value_bytes >= FP32_BYTES or self.on_accelerator:
             return 0
-        values = sum(parameter.numel() for parameter in self.job.model.parameters() if parameter not in self.routed)
+        never_cast = self.routed | self.packed.keys()
+        values = sum(parameter.numel() for parameter in self.job.model.parameters() if parameter not in never_cast)
         return self.value_bytes * values
+
+    @cached_property
+    def packed(self) -> dict[nn.Parameter, int]:
+        """The parameters that are the bytes of a quantized matrix, and how many values each stands for."""
+        model = self.job.model
+        packings = {name: spec.packing for name, spec in specs(model).items()}
+        return {model.get_parameter(name): packing.shape.numel() for name, packing in packings.items() if packing}
 
     def ranks_visited(self, layout: LayoutSettings) -> float:
         """How many ranks of an expert group a token goes to, its own counted, if routing is even."""
@@ -114,7 +122,8 @@ def rank_memory(
     local_sizes = grid.held(rank)
     trained = {parameter: size for parameter, size in local_sizes.items() if parameter in sizes.rules}
     trained_values = sum(trained.values())
-    frozen_values = sum(local_sizes.values()) - trained_values
+    packed_bytes = sum(size for parameter, size in local_sizes.items() if parameter in sizes.packed)
+    frozen_values = sum(local_sizes.values()) - trained_values - packed_bytes
 
     if settings.optim.offload and sizes.on_accelerator:  # the host keeps the rest, and makes the update
         state = {
@@ -141,7 +150,11 @@ def rank_memory(
             state["optimizer"] += 2 * FP32_BYTES * trained_values
         update = _muon_bytes(sizes, trained)
 
+    state["weights"] += packed_bytes
+
     passes = _pass_memory(sizes, grid, micro, microbatches, rank, local_sizes)
+    if sizes.packed:  # one matrix at a time, for its product
+        passes["dequantized"] = sizes.value_bytes * max(sizes.packed.values()) * micro.workers
     # A GPU reuses the passes' memory for the update. A CPU's heap has it in pieces too small for that.
     if sizes.on_accelerator:
         update = max(0, update - sum(passes.values()))

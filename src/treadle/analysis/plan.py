@@ -2,19 +2,18 @@
 
 import copy
 import statistics
-from dataclasses import replace
 from typing import Any
 
 import psutil
 from torch import nn
 
-from treadle.analysis.hardware import Hardware
+from treadle.analysis.hardware import ASSUMED_PEAK_FLOPS, Hardware
 from treadle.analysis.layouts import Placement, fitting, place
 from treadle.analysis.memory import FP32_BYTES
 from treadle.data.stream import CyclingStream
 from treadle.errors import InputError
 from treadle.job import Job
-from treadle.models.parameters import initial_values, specs
+from treadle.models.parameters import dense_shapes, initial_values, specs
 from treadle.ops import device as devices
 from treadle.parallel.grid import AXES, expert_stacks
 from treadle.redaction import values_without_secrets
@@ -30,8 +29,6 @@ MB = 2**20
 LIBRARIES_MB = 60
 """Code and buffers of PyTorch that a process first touches when it trains."""
 SHOWN_LAYOUTS = 8
-ASSUMED_PEAK_FLOPS = 1e15
-"""For ranking layouts on a device whose rate is unknown."""
 
 
 def plan_job(job: Job, hardware: Hardware, mfu: float, defaults: Settings) -> dict[str, Any]:
@@ -67,7 +64,13 @@ def plan_job(job: Job, hardware: Hardware, mfu: float, defaults: Settings) -> di
         "rate_curve": _rate_curve(job),
         "data": data,
         "mixture": job.facts.get("mixture"),
-        "hardware": {"name": hardware.name, "ranks": hardware.ranks, "memory_mb": hardware.memory / MB},
+        "hardware": {
+            "name": hardware.name,
+            "device": hardware.device.type,
+            "here": hardware.here,
+            "ranks": hardware.ranks,
+            "memory_mb": hardware.memory / MB,
+        },
         "mfu": mfu if hardware.peak_flops else None,
         "hours": hours,
         **_placement_figures(placement),
@@ -151,15 +154,18 @@ def _real_tokens(job: Job) -> int:
 
 def _optimizer_groups(job: Job) -> dict[str, dict[str, Any]]:
     parameter_specs = specs(job.model)
+    shapes = dense_shapes(job.model)
     groups: dict[str, dict[str, Any]] = {}
     for name, parameter in job.model.named_parameters():
         if parameter.requires_grad:
             role = parameter_specs[name].role
             rule = type(job.optimizer.rule(role)).__name__
             group = groups.setdefault(role.value, {"parameters": 0, "rule": rule, "lr": job.optimizer.peak_rate(role)})
+        elif parameter_specs[name].packing is not None:
+            group = groups.setdefault("frozen in 4 bits", {"parameters": 0})
         else:
             group = groups.setdefault("frozen", {"parameters": 0})
-        group["parameters"] += parameter.numel()
+        group["parameters"] += shapes[name].numel()
     return groups
 
 
@@ -242,10 +248,6 @@ def _warnings(job: Job, placement: Placement) -> list[str]:
         warnings.append(heuristic["warning"])
     if placement.refusal:
         warnings.append(placement.refusal)
-    if not placement.fits and placement.micro.recomputed_share < 1:
-        recomputing = place(job, placement.hardware, replace(job.settings, recompute="all"))
-        if recomputing.fits:
-            warnings.append(f"With --recompute all it fits, in {recomputing.peak_bytes / 2**30:.1f} GiB.")
     try:
         RunFolder(job.settings.run_folder, job).check()
     except InputError as error:
@@ -284,6 +286,7 @@ def _tensors(placement: Placement) -> dict[str, dict[str, Any]]:
             used.update(module.parameters())
         parameters_by_stage.append(used)
 
+    shapes = dense_shapes(model)
     tensors = {}
     for name, parameter in model.named_parameters():
         split_over = []
@@ -292,5 +295,5 @@ def _tensors(placement: Placement) -> dict[str, dict[str, Any]]:
         if grid.layout.shard > 1 and parameter not in never_sharded:
             split_over.append("shard")
         stages = [stage for stage, used in enumerate(parameters_by_stage) if parameter in used]
-        tensors[name] = {"shape": list(parameter.shape), "stages": stages, "split_over": split_over}
+        tensors[name] = {"shape": list(shapes[name]), "stages": stages, "split_over": split_over}
     return tensors

@@ -19,16 +19,23 @@ Row = tuple[str, str]
 def plan_text(plan: Mapping[str, Any], verbose: bool) -> str:
     rows = [*_run_rows(plan), *_data_rows(plan, verbose), *_machine_rows(plan)]
     parts = [aligned(rows)]
-    if plan["layouts"]:
+    if plan["layouts"] and plan["hardware"]["ranks"] > 1:
         parts.append(_layouts_table(plan["layouts"]))
+    if plan["layouts"]:
         parts.append(plan["command"])
-    elif plan["layouts"] is not None:
-        parts.append("No layout fits. Add devices, or lower --seq-len.")
+    if not plan["fits"]:
+        parts.append(_remedy(plan["least_change"]))
     if verbose:
         settings = [[key, brief(setting["value"]), setting["from"]] for key, setting in plan["settings"].items()]
         tensors = [_tensor_cells(name, tensor) for name, tensor in plan["tensors"].items()]
         parts += [aligned(settings), aligned(tensors)]
     return "\n\n".join([*parts, *plan["warnings"]])
+
+
+def _remedy(change: Mapping[str, Any] | None) -> str:
+    if change is None:
+        return "No layout fits, even with short rows. Add devices, or choose a smaller model."
+    return f"With {' '.join(change['flags'])} it fits, in {in_bytes(change['peak_memory_mb'] * 2**20)}."
 
 
 def _run_rows(plan: Mapping[str, Any]) -> list[Row]:
@@ -124,6 +131,8 @@ def _machine_rows(plan: Mapping[str, Any]) -> list[Row]:
 def _duration(plan: Mapping[str, Any]) -> str:
     if "seconds" in plan:
         return f"{timedelta(seconds=round(plan['seconds']))}, from a few steps timed here"
+    if plan["hours"] is None and not plan["hardware"]["here"]:
+        return "give the device's peak rate with --peak-flops"
     if plan["hours"] is None:
         return "add --time to measure it here"
     decimals = 1 if plan["hours"] >= 1 else 3

@@ -2,12 +2,14 @@
 
 import shlex
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from huggingface_hub import constants as hub_constants
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from treadle.analysis.hardware import GPUS_A_MACHINE, elsewhere, this_machine
+from treadle.analysis.hardware import GPUS_A_MACHINE, Hardware, elsewhere, this_machine
+from treadle.analysis.least_change import least_change
 from treadle.analysis.minutes import Build, choose_length, measure_pace, without_data
 from treadle.analysis.plan import plan_job
 from treadle.errors import InputError
@@ -15,6 +17,8 @@ from treadle.job import Job
 from treadle.run.loggers import check_loggers
 from treadle.settings.override import override
 from treadle.settings.run import Settings
+from treadle.settings.tuning import TuningSettings
+from treadle.storage.hub import optional_weights
 
 TIMED_SECONDS = 3
 
@@ -38,6 +42,17 @@ def plan_run(
     if settings.minutes is not None:
         settings = choose_length(settings, settings.run_folder, build)
 
+    # Other recipes take their defaults from the starting weights, and this machine will need those in any case.
+    needs_only_config = (devices or isinstance(settings, TuningSettings)) and not timed
+    with optional_weights() if needs_only_config else nullcontext():
+        plan = _plan(settings, build, defaults, hardware, mfu)
+    if timed and plan["fits"]:
+        pace = measure_pace(override(settings, {"steps": plan["steps"]}), build, TIMED_SECONDS)
+        plan["seconds"] = pace.seconds(plan["steps"])
+    return plan
+
+
+def _plan(settings: Settings, build: Build, defaults: Settings, hardware: Hardware, mfu: float) -> dict[str, Any]:
     warnings = []
     job = _build_with_named_downloads(settings, build)
     if job is None:
@@ -48,10 +63,13 @@ def plan_run(
     plan = plan_job(job, hardware, mfu, defaults)
     if settings.epochs is not None and plan["data"] is None:
         warnings.append("This run's length is in epochs, so without data its steps, tokens and time mean nothing.")
+    if settings.init and not job.weights:
+        warnings.append(
+            f"This plan is from the configuration of {settings.init} alone. Weights change neither the sizes nor "
+            "the memory, but they can change the default learning rates."
+        )
     plan["warnings"] += warnings
-    if timed and plan["fits"]:
-        pace = measure_pace(override(settings, {"steps": job.steps}), build, TIMED_SECONDS)
-        plan["seconds"] = pace.seconds(job.steps)
+    plan["least_change"] = None if plan["fits"] else least_change(settings, job, build, hardware)
     return plan
 
 

@@ -14,7 +14,7 @@ _NOT_FOR_TRAIN = re.compile(r"--(no-)?(devices|device.memory|mfu|time|verbose|js
 @dataclass(frozen=True, kw_only=True)
 class Options:
     devices: str | None = None
-    """Plan for GPUs that are not here, such as 64xH100. Without --layout.*, the layouts that fit are ranked."""
+    """Plan for devices that are not here: 1xRTX3060, M3-Max-64GB, 64xH100. The layouts that fit are ranked."""
     device_memory: Amount | None = None
     """GiB on each of --devices, for one that treadle does not know."""
     mfu: Proportion = 0.3
@@ -38,7 +38,10 @@ def main(words: list[str]) -> None:
     )
     if plan["layouts"]:
         best = plan["layouts"][0]
-        plan["command"] = train_command(_words_for_train(words), best["flags"], plan["hardware"]["ranks"])
+        flags = list(best["flags"])
+        if plan["hardware"]["device"] == "mps" and settings.device is None:  # a Mac's GPU is used only on request
+            flags += ["--device", "mps"]
+        plan["command"] = train_command(_words_for_train(words), flags, plan["hardware"]["ranks"])
     print(json.dumps(plan) if options.json else plan_text(plan, options.verbose))
 
 

@@ -36,7 +36,7 @@ from treadle.models.weights import (
 )
 from treadle.ops.loss import Head
 from treadle.storage.files import check_format, read_json, write_json
-from treadle.storage.hub import locate
+from treadle.storage.hub import locate, weights_are_optional
 from treadle.storage.local_paths import where_it_is_now
 
 FORMAT_VERSION = 1
@@ -168,14 +168,15 @@ class Adapted(Model):
 def adapt(base: ModelFiles, adapter: Adapter, targets: Sequence[str] = ()) -> Adapted:
     """Freezes `base.model` and gives it the adapter, in place. `targets` are the ends of the layers' names."""
     model = base.model
-    if base.path is None or not (base.path / "config.json").exists() or not base.weights:
+    lacks_weights = not base.weights and not weights_are_optional()
+    if base.path is None or not (base.path / "config.json").exists() or lacks_weights:
         raise SettingsError(
             f"An adapter needs a model folder with weights to stay beside it, and {adapter.base_name} is not one. "
             "Write one with `treadle export RUN --out DIR`, and give that."
         )
     is_gpt2 = _is_gpt2(base)
     modules = _choose_modules(model, targets, is_gpt2)
-    fingerprint = _base_fingerprint(base.weights, modules)
+    fingerprint = _base_fingerprint(base.weights, modules) if base.weights else ""
     adapter = replace(adapter, base=copy.deepcopy(model), base_fingerprint=fingerprint, modules=modules)
     adapter = replace(adapter, base_digest=model_digest(base.path))
     adapter = replace(adapter, base_tokenizer=base.tokenizer, is_gpt2=is_gpt2)
@@ -225,7 +226,7 @@ def open_folder(
     tokens = _tokens_in(config, base.model, _is_gpt2(base), folder / CONFIG_FILE)
     model = adapt(base, Adapter(rank, alpha, base_name, changes, tokens, bool(config.get("use_rslora"))), targets)
     found = {"fingerprint": model.adapter.base_fingerprint, "content": model.adapter.base_digest}
-    if any(base_record.get(key, value) != value for key, value in found.items()):
+    if base.weights and any(base_record.get(key, value) != value for key, value in found.items()):
         raise InputError(
             f"{base_name} has other weights or settings than when the adapter in {folder} was trained on it. "
             f"Restore them, or name their new place in {CONFIG_FILE}."

@@ -100,9 +100,12 @@ def _open_architecture(folder: Path, options: LoadOptions) -> tuple[Model, LazyS
     config = _read_config(file)
     if not is_bitsandbytes(config):
         return _open_by_type(folder, config, options)
-    del config["quantization_config"]
+    quantization = config.pop("quantization_config")
     model, weights = _open_by_type(folder, config, options)
-    model.quantized_layers = _published_layers(model, folder, config["model_type"])
+    if weights:
+        model.quantized_layers = _published_layers(model, folder, config["model_type"])
+    elif quantization.get("load_in_4bit") and quantization.get("bnb_4bit_quant_type") == "nf4":
+        model.quantized_layers = quantizable_layers(model)
     if weights and not model.quantized_layers:
         notice(f"{folder} is quantized, but not to NF4, so it is dequantized. To save memory, add --quantize nf4.")
     return model, weights

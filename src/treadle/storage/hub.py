@@ -7,9 +7,11 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from treadle.errors import InputError, TreadleError
+from treadle.storage.cache import cached, digest
 from treadle.storage.files import read_json
 from treadle.storage.local_paths import remove_local_paths
 from treadle.storage.outputs import written_files
@@ -28,6 +30,8 @@ _REPLACED = [
 ]
 """An earlier push's files of these names go, or a loader could prefer them to the new model."""
 
+_weights_are_optional = ContextVar("weights_are_optional", default=False)
+
 
 def locate(name: str | Path, *, weights: bool) -> Path:
     """The local path if there is one; else the repository's files, downloaded once."""
@@ -37,7 +41,38 @@ def locate(name: str | Path, *, weights: bool) -> Path:
     meant_as_path = path.suffix == ".pt" or path.parent.name == "runs"
     if meant_as_path or not _REPOSITORY.fullmatch(str(name)):
         raise InputError(f"{name}: no such file or folder. Check the path.")
+    if weights and weights_are_optional():
+        return _as_far_as_downloaded(str(name))
     return _download(str(name), weights)
+
+
+@contextmanager
+def optional_weights() -> Iterator[None]:
+    """Inside, no weights are downloaded, and a model's configuration can stand in for it. It is for planning."""
+    before = _weights_are_optional.set(True)
+    try:
+        yield
+    finally:
+        _weights_are_optional.reset(before)
+
+
+def weights_are_optional() -> bool:
+    return _weights_are_optional.get()
+
+
+def _as_far_as_downloaded(name: str) -> Path:
+    """With its weights if they are all here already, and otherwise as a folder that has only a configuration."""
+    folder = _download(name, False)
+    if not (folder / "config.json").exists():  # an adapter, which is small, and is described by its tensors
+        return _download(name, True)
+    index = folder / "model.safetensors.index.json"
+    if not index.exists() or all((folder / file).exists() for file in read_json(index).get("weight_map", {}).values()):
+        return folder
+
+    def copy_description(into: Path) -> None:
+        shutil.copytree(folder, into, ignore=shutil.ignore_patterns("*.safetensors*"), dirs_exist_ok=True)
+
+    return cached("descriptions", digest(name, folder.name), copy_description)
 
 
 @functools.cache
