@@ -80,7 +80,7 @@ class Run:
         self.out = folder.path
         self.signals = signals
         self.checkpoints = Checkpoints(folder.checkpoints, background=job.settings.async_save)
-        self.progress = at_fork or Progress(train_seconds=job.setup_seconds)
+        self.progress = at_fork or Progress(train_seconds=trainer.setup_seconds)
         self.resumed = at_fork is None and self.restore()
         self.saver = Saver(job, self.checkpoints, self.progress, trainer.state, folder.check_still_held)
         self.monitor = Monitor(job, trainer.layout.device, self.out, self.progress, self.resumed)

@@ -1,4 +1,4 @@
-"""One training step: read, count, forward, backward, clip, update.
+"""One training step: read, prepare, count, forward, backward, clip, update.
 
 Each `layout` call is where other ranks would take part. In a single process it has nothing to wait for.
 """
@@ -14,8 +14,8 @@ from torch import Tensor
 
 from treadle.batch import Batch
 from treadle.data.prefetch import Prefetcher
-from treadle.job import Job
-from treadle.objectives.totals import LocalStep, StepTotals, add, microbatch_loss
+from treadle.job import Job, Prepared
+from treadle.objectives.totals import StepTotals, add, microbatch_loss, real_tokens
 from treadle.ops import device as devices
 from treadle.ops.profiling import profile_range
 from treadle.optim.loss_scale import LossScale
@@ -64,23 +64,29 @@ class Trainer(TrainingState):
         devices.synchronize(self.layout.device)
         return replace(result, seconds=time.perf_counter() - started)
 
-    def read(self, step: int) -> LocalStep:
-        """This rank's rows, cut into microbatches, and how many targets they hold."""
-        batches = self.layout.microbatches(self.job.stream, step)
-        counts: dict[str, float] = {}
-        for batch in batches:
-            add(counts, self.job.objective.counts(batch))
-        return LocalStep(batches, counts)
+    def read(self, step: int) -> list[Batch]:
+        """This rank's rows, cut into microbatches."""
+        return self.layout.microbatches(self.job.stream, step)
+
+    def prepare(self, step: int, batches: list[Batch]) -> Prepared:
+        """What the job makes of its rows with the current weights, such as completions for prompts."""
+        if self.job.prepare is None:
+            return Prepared(batches)
+        return self.job.prepare.step(self.layout, step, batches)
 
     def backward(self, step: int) -> StepResult:
         """Leaves the gradient of the whole step's loss with the optimizer, and changes nothing else."""
         started = time.perf_counter()
         with profile_range("data"):
-            local = self._reader.get(step)
+            batches = self._reader.get(step)
         data_seconds = time.perf_counter() - started
+        batches, figures = self.prepare(step, batches)
 
         # Each term is divided by its count over the whole step. So it does not matter how the step is cut.
-        counts = self.layout.sum_counts(local.counts)
+        counts: dict[str, float] = {}
+        for batch in batches:
+            add(counts, self.job.objective.counts(batch))
+        counts = self.layout.sum_counts(counts)
         loss_scale = self.loss_scale.value  # 1, except in fp16
         scales = {name: loss_scale / count if count else 0.0 for name, count in counts.items()}
 
@@ -89,13 +95,15 @@ class Trainer(TrainingState):
         self.optimizer.clear_gradients()
         self.layout.set_training(True)
         with devices.seeded(self.layout.device, seed), self.layout.execution.passes():
-            sums = accumulate_gradients(self.layout, self.optimizer, local.batches, scales)
+            sums = accumulate_gradients(self.layout, self.optimizer, batches, scales)
 
         self.layout.sum_gradients(self.optimizer)
         self.loss_scale.unscale_gradients(self.optimizer)
-        sums = self.layout.sum_over_ranks(sums | {"tokens": local.tokens})
+        sums = self.layout.sum_over_ranks(sums | {"tokens": real_tokens(batches)})
         totals = StepTotals.of(sums, counts, loss_scale)
-        return StepResult(totals, self.optimizer.gradient_norm(), data_seconds=data_seconds, loss_scale=loss_scale)
+        figures = {**figures, **self.job.objective.describe(totals.reported)}
+        grad_norm = self.optimizer.gradient_norm()
+        return StepResult(totals, grad_norm, data_seconds=data_seconds, figures=figures, loss_scale=loss_scale)
 
     def update(self, step: int, result: StepResult) -> StepResult:
         watch = Watch(self.job.settings.watch, step, self.optimizer)
@@ -105,7 +113,7 @@ class Trainer(TrainingState):
             figures = self.job.model.after_step(result.sums.statistics)
             if self.ema is not None:
                 self.ema.update()
-        return replace(result, figures=figures, watched=watch.finish())
+        return replace(result, figures=result.figures | figures, watched=watch.finish())
 
 
 def accumulate_gradients(

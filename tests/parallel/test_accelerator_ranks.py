@@ -58,7 +58,7 @@ def check_sharding(folder):
     layer.mlp.register_forward_hook(lambda *_: used.update(dict(layer.named_parameters())))
     saving = torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda same: same)
     with saving, trainer.layout.execution.passes(), trainer.layout.execution.autocast():
-        trainer.layout.model_with_loss(trainer.read(0).batches[0])
+        trainer.layout.model_with_loss(trainer.read(0)[0])
     assert used["mlp.router.weight"].dtype == used["input_layernorm.weight"].dtype == torch.float32
     stack = used["mlp.experts.up_proj.weight"]
     assert stack.dtype == torch.bfloat16

@@ -42,7 +42,7 @@ def _microbatches(checked: CheckedJob, reference: Mapping[str, Tensor]) -> Check
     if not row_group and checked.stream.size(0) == 1:  # a lone row can still be cut between its documents
         tokens = max(1, checked.seq_len // 3)
     layout.micro = replace(layout.micro, rows=row_group or 1, tokens=tokens)
-    count = len(layout.microbatches(checked.stream, 0))
+    count = len(trainer.prepare(0, trainer.read(0)).batches)
     if count == 1:
         return skipped("microbatches", "a step is too small to be cut")
     may_use_workers = can_work_side_by_side(layout.model, layout.settings, layout.device)

@@ -37,20 +37,6 @@ def real_tokens(batches: Iterable[Batch]) -> int:
 
 
 @dataclass(frozen=True)
-class LocalStep:
-    """This rank's part of one step, still on the host."""
-
-    batches: list[Batch]
-    counts: dict[str, float]
-    """Each term's divisor, over this rank's rows."""
-
-    @property
-    def tokens(self) -> int:
-        # A blank row may still carry a context, which does not count.
-        return sum(batch.real_tokens() for batch in self.batches if batch.real.any())
-
-
-@dataclass(frozen=True)
 class StepTotals:
     """One step, over all ranks."""
 

@@ -14,7 +14,7 @@ class StepResult:
     seconds: float = 0.0
     data_seconds: float = 0.0
     figures: dict[str, Any] = field(default_factory=dict)
-    """From the model's `after_step`."""
+    """From the job's `prepare`, the objective's `describe` and the model's `after_step`."""
     watched: dict[str, Any] = field(default_factory=dict)
     """The norms that --watch.every asks for."""
     loss_scale: float = 1.0
