@@ -165,7 +165,7 @@ def _all_reduce_bytes(values: int, ranks: int) -> float:
 def place(job: Job, hardware: Hardware, settings: ShapedSettings, sizes: Sizes | None = None) -> Placement:
     """With the microbatches that `train` would choose there. A layout that cannot work is refused, as it would be."""
     if not hardware.here:
-        settings = replace(settings, ranks=hardware.ranks, precision=settings.precision or "bf16")
+        settings = replace(settings, ranks=hardware.ranks, precision=settings.precision or hardware.precision)
     if sizes is None:
         sizes = Sizes(job, hardware.device, settings.precision)
     refuse_pipeline(job, settings)
@@ -185,7 +185,7 @@ def place(job: Job, hardware: Hardware, settings: ShapedSettings, sizes: Sizes |
 
 def fitting(job: Job, hardware: Hardware, flops_a_second: float) -> list[Placement]:
     """The layouts that fit in memory, the fastest first."""
-    sizes = Sizes(job, hardware.device, job.settings.precision or "bf16")
+    sizes = Sizes(job, hardware.device, job.settings.precision or hardware.precision)
     placements = []
     for layout in _candidate_layouts(job, hardware.ranks):
         settings = replace(job.settings, layout=layout)

@@ -80,8 +80,8 @@ def state_bytes(
         per_trained = 4 * master_bytes  # and two moments
         if settings.ema is not None:
             per_trained += master_bytes
-    frozen = share.held - share.trained
-    return held_bytes * frozen + per_trained * share.trained + (compute_bytes + master_bytes) * share.gathered
+    frozen = held_bytes * (share.held - share.trained - share.packed) + share.packed
+    return frozen + per_trained * share.trained + (compute_bytes + master_bytes) * share.gathered
 
 
 def frozen_bytes(models: Sequence[Model], settings: ShapedSettings, device: torch.device) -> int:
@@ -123,7 +123,8 @@ def choose_microbatching(
         raise SettingsError(
             f"This run needs at least {needed / 2**30:.1f} GB a rank, and there are "
             f"{memory / 2**30:.1f} GB. On a laptop take a small preset (quick, moe-laptop, encoder-laptop); "
-            "otherwise shard it with --layout.shard, or lower --seq-len."
+            "otherwise shard it with --layout.shard, or lower --seq-len. To fine-tune, add --adapter.rank 16 and "
+            "--quantize nf4. `treadle plan` with the same flags names the least change that fits."
         )
     room = _Room(model, settings.seq_len, free, per_token, accelerator)
     micro = Microbatching(settings.micro_rows or room.rows(workers=1), recompute=recompute, kept_share=kept_share)
