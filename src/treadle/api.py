@@ -24,12 +24,14 @@ from treadle.recipes import own_job, registry
 from treadle.recipes.changed_job import refuse_ignored_settings, remember_settings
 from treadle.recipes.held_out import evaluate_run
 from treadle.recipes.loading import load_settings
+from treadle.run import log
 from treadle.run.exporting import check_export, write_export
 from treadle.run.finding import Which, find_model, refuse_unfinished
 from treadle.run.folder import RunFolder
 from treadle.run.loggers import check_loggers
 from treadle.run.resuming import with_run_settings
 from treadle.run.shipping import unsaved_model
+from treadle.run.spikes import check_named_steps
 from treadle.run.summary import SUMMARY
 from treadle.settings.compute import Compute
 from treadle.settings.override import override
@@ -41,6 +43,7 @@ from treadle.storage.hub import push
 from treadle.storage.outputs import local_output
 
 
+@log.recording()
 def train(recipe: str | Path | Settings | Job, **changes: Any) -> dict[str, Any]:
     """Start or resume a run, and return its summary.
 
@@ -98,6 +101,7 @@ def _train(settings: Settings, job: Job | None) -> dict[str, Any]:
     # Ranks join after reading the data, so that none waits in a collective while another fills the cache.
     if job is None:
         job = registry.build(settings)
+    check_named_steps(job)
     if launch.needs_launcher(settings):
         return _train_on_ranks(settings, job)
 
@@ -137,6 +141,7 @@ def _train_on_ranks(settings: Settings, job: Job) -> dict[str, Any]:
     folder = RunFolder(settings.run_folder, job)
     folder.check()
     folder.check_free()
+    log.write_to(folder.path, with_earlier=False)
     launch.launch(settings, "train")
     return read_json(folder.path / SUMMARY)
 

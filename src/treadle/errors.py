@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import TextIO
 
@@ -15,6 +15,8 @@ SIGPIPE = 13
 """Windows has no such signal, and the exit status is the same there."""
 
 _stderr_closed = threading.Event()
+notice_listeners: list[Callable[[str, str], None]] = []
+"""Each is given the kind and the text of every notice."""
 
 
 class TreadleError(Exception):
@@ -56,8 +58,10 @@ def exit_status(error: BaseException | None) -> int:
     return getattr(error, "exit_status", 1)
 
 
-def notice(message: str) -> None:
-    """Tell the user something, once however many ranks there are."""
+def notice(message: str, kind: str = "notice") -> None:
+    """Tell the user something, once however many ranks there are. `treadle status` leaves out the kind "progress"."""
+    for listener in notice_listeners:
+        listener(kind, message)
     first_rank = os.environ.get("RANK", "0") == "0"
     said_by_launcher = "TREADLE_HEARD" in os.environ
     if not first_rank or said_by_launcher:

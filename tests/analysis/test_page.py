@@ -48,7 +48,7 @@ def test_a_run_in_progress_is_drawn_and_what_users_wrote_stays_text(tmp_path):
     page = Page(tmp_path / "runs", out=tmp_path / "page.html")
     assert "script" not in page.tags and "<script" not in page.source
     assert {f"{MARKUP} live", f"</pre>{MARKUP}", f"</td>{MARKUP}", "plain"} <= set(page.texts)
-    assert any(text.startswith("in progress: step 4 of 9") for text in page.texts)
+    assert any(text.startswith("dead: step 4 of 9") for text in page.texts)
     titles = {"loss", "loss against tokens", "Last loss by source", "lr", "grad_norm"}
     assert titles | {"norm/parameters", f"Loads at step 4 of {MARKUP} live", "optim.lr"} <= set(page.texts)
     assert page.links and all(link.startswith(("#", "data:")) for link in page.links)
@@ -120,5 +120,5 @@ def test_a_run_with_no_step_yet_and_a_wrong_file(tmp_path):
     folder = write_run(tmp_path / "run", 3.0)
     for name in ("summary.json", "metrics.jsonl"):
         (folder / name).unlink()
-    assert "in progress: no step yet" in Page(folder, out=tmp_path / "page.html").texts
+    assert "dead: no step yet" in Page(folder, out=tmp_path / "page.html").texts
     assert "not an HTML file" in refused("report", folder, "--out", folder / "config.toml")

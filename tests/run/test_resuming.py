@@ -369,12 +369,16 @@ def test_fault_31_saved_names_do_not_depend_on_compiling_or_recomputing(words, s
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "ranks"), [("moe", 2), ("lora", 1), ("encoder", 1)])
-def test_kills_at_random_moments_change_no_bit(name, ranks, tmp_path):
-    trial = runpy.run_path(str(TESTS.parent / "scripts" / "kill_and_resume.py"))["trial"]
-    landed, differing = trial(name, ranks, 2, tiny_runs.prepare(tmp_path), random.Random(0))
-    assert landed
-    assert differing == []
+@pytest.mark.parametrize(
+    ("name", "ranks", "phases"),
+    [("moe", 2, ["training", "saving"]), ("lora", 1, ["preparing", "training"]), ("encoder", 1, ["branching"])],
+)
+def test_kills_at_random_moments_change_no_bit(name, ranks, phases, tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))  # the trial changes it
+    script = runpy.run_path(str(TESTS.parent / "scripts" / "kill_and_resume.py"))
+    trial = script["Trial"](name, ranks, tiny_runs.prepare(tmp_path), random.Random(0))
+    assert trial.run(phases) == []
+    assert trial.kills.total()
 
 
 @pytest.mark.parametrize("name", tiny_runs.RUNS)

@@ -127,9 +127,11 @@ def _is_multiple(first: Curve, second: Curve, factor: float) -> bool:
 
 
 def marks(runs: Sequence[LoggedRun]) -> list[Mark]:
-    """The first step of each mixture stage and batch size, and the steps that were skipped."""
+    """The first step of each mixture stage and batch size, the steps that were skipped, and each branch's fork."""
     found = set()
     for run in runs:
+        if run.record.get("parent"):
+            found.add(Mark(run.record["parent"]["step"], "fork"))
         stages = run.curves["mixture/stage"]
         for index in np.flatnonzero(np.diff(stages.values)) + 1:
             found.add(Mark(int(stages.steps[index]), f"mixture stage {stages.values[index]:.0f}"))

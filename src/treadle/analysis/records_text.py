@@ -3,12 +3,11 @@
 import bisect
 import itertools
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from treadle.analysis.formatting import counted
+from treadle.analysis.formatting import counted, escaped
 from treadle.analysis.records import Survey
 from treadle.data.read.records import Record
 from treadle.data.read.tally import SHOWN_NAMES
@@ -31,7 +30,7 @@ def record_text(record: Record) -> str:
         if len(text) > SHOWN_CHARACTERS:
             text = text[:SHOWN_CHARACTERS] + " ..."
         lines.append(f"  {name}: " + text.replace("\n", "\n    "))
-    return _escaped("\n".join(lines)) + "\n"
+    return escaped("\n".join(lines)) + "\n"
 
 
 def tokens_text(item: "Tokenized", texts: Sequence[str], colour: bool) -> str:
@@ -42,12 +41,26 @@ def tokens_text(item: "Tokenized", texts: Sequence[str], colour: bool) -> str:
         shown = shown[:SHOWN_TOKENS]
     text = ""
     for trained, neighbours in itertools.groupby(shown, key=lambda token: token[1]):
-        span = _escaped("".join(piece for piece, _ in neighbours))
+        span = escaped("".join(piece for piece, _ in neighbours))
         text += f"{start}{span}{stop}" if trained else span
     length = sum(item.lengths)
     if len(shown) < length:
         text += " ..."
-    return f"{_escaped(item.record.place)}: {length:,} tokens, {item.targets:,} trained\n{text}\n"
+    return f"{escaped(item.record.place)}: {length:,} tokens, {item.targets:,} trained\n{text}\n"
+
+
+def row_text(row: Mapping[str, Any]) -> str:
+    """A row of a run's step, whole."""
+    place = ""
+    if "file" in row:
+        place = f", {row['file']}, tokens {row['start']:,} to {row['stop']:,}"
+    elif "row" in row:
+        place = f", row {row['row']:,}"
+    if "documents" in row:
+        place += f", documents {' '.join(map(str, row['documents']))}"
+    heading = f"Row {row['index']}: {row.get('source', 'a stream of your own')}{place}; {row['targets']:,} targets"
+    text = row["text"] if "text" in row else " ".join(map(str, row["input_ids"]))
+    return escaped(heading + "\n  " + text.replace("\n", "\n  ")) + "\n"
 
 
 def summary_text(survey: Survey, files_taken: str) -> str:
@@ -73,7 +86,7 @@ def summary_text(survey: Survey, files_taken: str) -> str:
     if tally.specials:
         rows["Special tokens"] = tally.described_specials()
     lines = [f"  {name:<15}{text}" for name, text in rows.items() if text]
-    return _escaped("\n".join([f"{survey.source.name} ({tally.source})", *lines]))
+    return escaped("\n".join([f"{survey.source.name} ({tally.source})", *lines]))
 
 
 def _lengths_text(lengths: Counter[int]) -> str:
@@ -97,8 +110,3 @@ def _labelled_values(fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield fields["role"], value
         elif key != "role":
             yield key, value
-
-
-def _escaped(text: str) -> str:
-    """Control characters are spelled out, so that data cannot steer the terminal."""
-    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)

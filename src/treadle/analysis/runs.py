@@ -11,6 +11,7 @@ import numpy as np
 
 from treadle.analysis.curves import Curves
 from treadle.errors import InputError
+from treadle.run.liveness import running_or_dead
 from treadle.run.record import read_record
 from treadle.storage.files import check_format, read_json, read_text
 
@@ -33,7 +34,7 @@ class LoggedRun:
         if (path / "summary.json").exists():
             self.summary = _read_summary(path / "summary.json")
         self.config = _read_config(path / "config.toml")
-        self.status: str = self.summary.get("status", "in progress")
+        self.status: str = self.summary.get("status") or running_or_dead(path)
         self.result: dict[str, Any] = self.summary.get("eval") or {}
         self.fingerprints: dict[str, str] = self.record.get("fingerprints", {})
 
@@ -53,6 +54,10 @@ class LoggedRun:
                 settings[key] = value
         if "recipe_file" in self.record:  # it stands where the recipe's name does on the command line
             settings["recipe"] = self.record["recipe_file"]
+        parent = self.record.get("parent")
+        if parent is not None:
+            del settings["fork (by content)"]
+            settings["from"] = f"{Path(parent['run'] or parent['checkpoint']).name} at step {parent['step']}"
         settings["hardware"] = self.record.get("hardware", {}).get("device")
         return settings
 

@@ -106,8 +106,15 @@ def _report(words: list[str]) -> None:
     main(words)
 
 
+def _status(words: list[str]) -> None:
+    from treadle.cli.status import main
+
+    main(words)
+
+
 COMMANDS = {
     "train": Command(_train, "Train a model. The same command again resumes."),
+    "status": Command(_status, "Whether runs are running, dead or done, and what they have said."),
     "sample": Command(_sample, "Continue a prompt, or complete a file of them."),
     "chat": Command(_chat, "Talk to a fine-tuned model."),
     "eval": Command(_eval, "Loss and bits per byte, accuracy, or a reward, over a data set."),

@@ -1,5 +1,6 @@
 """treadle data show FILE, and treadle data prepare PATH... --out DIR"""
 
+import itertools
 import json
 import shlex
 import sys
@@ -9,12 +10,12 @@ from typing import TYPE_CHECKING, Literal
 import tyro
 
 from treadle.analysis.records import Survey, as_chat, kinds_to_read
-from treadle.analysis.records_text import SHOWN_TOKENS, record_text, summary_text, tokens_text
+from treadle.analysis.records_text import SHOWN_TOKENS, record_text, row_text, summary_text, tokens_text
 from treadle.cli.parsing import ReadArguments, TokenizeArguments, parse
 from treadle.data.read.datasets import Dataset, check_config, find_datasets, parts_to_show, training_parts
 from treadle.data.read.records import Kind, ReadOptions, Record
 from treadle.errors import SettingsError, notice, suggestion
-from treadle.settings.values import Size
+from treadle.settings.values import Size, flag, flatten
 from treadle.storage.outputs import local_output
 
 if TYPE_CHECKING:
@@ -39,6 +40,10 @@ class Show(TokenizeArguments):
     """Show the tokens as this model would see them, the trained ones highlighted."""
     template: str | None = None
     """With --init: a template in place of the model's own."""
+    step: Size | None = None
+    """With a run folder in place of the data: the rows that this step read, each with its source and place."""
+    trust_remote_code: bool = False
+    """With --step: let the run's recipe file or model run its code."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +78,26 @@ def main(words: list[str]) -> None:
         raise SettingsError(f"unknown command 'data {action}'. {suggestion(action, ['show', 'prepare'])}")
 
 
+def show_step(arguments: Show, step: int) -> None:
+    defaults = flatten(Show(data=arguments.data))
+    for key, value in flatten(arguments).items():
+        if value != defaults[key] and key not in ("step", "json", "limit", "trust_remote_code"):
+            raise SettingsError(f"{flag(key)} would have no effect with --step, which reads as the run did.")
+    if len(arguments.data) != 1:
+        raise SettingsError("--step shows a step of one run. Give its folder.")
+    from treadle.recipes.step_rows import rows_of_step
+
+    rows = rows_of_step(arguments.data[0], step, arguments.trust_remote_code)
+    for row in itertools.islice(rows, arguments.limit):
+        print(json.dumps(row) if arguments.json else row_text(row))
+
+
 def show(arguments: Show) -> None:
+    if arguments.step is not None:
+        show_step(arguments, arguments.step)
+        return
+    if arguments.trust_remote_code:
+        raise SettingsError("--trust-remote-code would have no effect without --step. Leave it out.")
     if arguments.template and not arguments.init:
         raise SettingsError("--template would have no effect without a model. Give one with --init.")
     if arguments.special_tokens and not arguments.init:

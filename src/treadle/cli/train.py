@@ -1,12 +1,15 @@
 """treadle train RECIPE [flags]"""
 
+import io
 import json
 import os
 import signal
 import sys
+from contextlib import redirect_stdout
 from typing import Any
 
 from treadle.cli.parsing import parse_recipe
+from treadle.run import log
 from treadle.run.console import confusions, in_words
 from treadle.settings.run import Settings
 
@@ -24,7 +27,11 @@ def main(words: list[str]) -> None:
     # One process reports: the launcher of --ranks, or under torchrun the first rank.
     if is_worker() and (os.environ["RANK"] != "0" or has_launcher()):
         return
-    _print_summary(summary, settings)
+    with redirect_stdout(io.StringIO()) as printed:
+        _print_summary(summary, settings)
+    if settings.save:
+        log.add_result(settings.run_folder, printed.getvalue().rstrip())
+    print(printed.getvalue(), end="")
 
 
 def _what_ships(summary: dict[str, Any]) -> str | None:

@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from treadle.errors import mute, notice
+from treadle.run import log
 
 
 class Console:
@@ -25,8 +26,13 @@ class Console:
         text = f"loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s  {left} left"
         if self.bar is not None:
             self.bar.update(self.task, completed=step, description=text)
-        elif logged:
-            notice(f"step {step}/{self.steps}  {text}")
+        if not logged:
+            return
+        line = f"step {step}/{self.steps}  {text}"
+        if self.bar is None:
+            notice(line, "progress")
+        else:
+            log.add_progress(line)
 
     def close(self) -> None:
         if self.bar is not None:

@@ -14,7 +14,9 @@ from treadle import collectives
 from treadle.errors import InputError, RunFailed, SettingsError
 from treadle.job import Job
 from treadle.redaction import values_without_secrets, without_secrets
+from treadle.run import log
 from treadle.run.config_file import CONFIG, code_keys, to_toml
+from treadle.run.liveness import LOCK, LOCK_SECONDS
 from treadle.run.own_code import with_code_fingerprint
 from treadle.run.provenance import make_record
 from treadle.run.record import BY_CONTENT, OWNER, RECORD, by_content, definition, differences, read_record
@@ -26,15 +28,13 @@ from treadle.settings.run import Settings
 from treadle.storage.files import PARTIAL, read_json, replacing, write_json, write_text
 from treadle.storage.remote import Folder, delete, get_json, locate_folder, names_in, put_json
 
-_LOCK = ".lock"
-
 
 class RunFolder:
     def __init__(self, path: Path, job: Job) -> None:
         self.path = path
         self.job = with_code_fingerprint(job)
         self.checkpoints = locate_folder(job.settings.checkpoints or path / "checkpoints")
-        self._lock = FileLock(path / _LOCK, timeout=0)
+        self._lock = FileLock(path / LOCK, timeout=LOCK_SECONDS)
         self._holder = uuid.uuid4().hex
         self._execution: dict[str, Any] | None = None
 
@@ -67,7 +67,7 @@ class RunFolder:
 
     def _check_empty(self) -> None:
         for path in sorted(self.path.glob("*")):
-            if path.name != _LOCK and not path.name.endswith(PARTIAL):  # which a start that was killed leaves
+            if path.name != LOCK and not path.name.endswith(PARTIAL):  # which a start that was killed leaves
                 raise InputError(f"{self.path} holds {path.name} and is not a run folder. Give another --out.")
 
     def _check_owner(self, resuming: bool) -> None:
@@ -158,6 +158,7 @@ class RunFolder:
         if file is not None:
             write_text(self.path / file.path.name, file.text)
         (self.path / SUMMARY).unlink(missing_ok=True)
+        log.write_to(self.path)
 
     def _with_own_tokenizer(self) -> Settings:
         """A branch keeps a copy of the tokenizer that its parent learned, as the parent may be deleted."""

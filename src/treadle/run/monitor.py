@@ -42,7 +42,8 @@ class Monitor:
         rows = job.stream.size(min(step, job.steps - 1))
         notice(
             f"{job.model.parameter_count():,} parameters; {job.steps:,} steps of {rows:,} rows, "
-            f"{rows * job.seq_len:,} tokens each; on {collectives.ranks()} x {devices.describe(self.device)}."
+            f"{rows * job.seq_len:,} tokens each; on {collectives.ranks()} x {devices.describe(self.device)}.",
+            "progress",
         )
         if self.writes:
             self.file = MetricsFile(self.run, step if self.resumed else None)
@@ -127,7 +128,7 @@ class Monitor:
     def evaluation(self, results: dict[str, dict[str, Any]]) -> None:
         metrics = {"step": self.progress.step}
         for name, result in results.items():
-            notice(f"step {self.progress.step}  {name}: {in_words(result)}")
+            notice(f"step {self.progress.step}  {name}: {in_words(result)}", "progress")
             metrics |= as_metrics(name, result)
         if self.writes:
             self._write(metrics)

@@ -9,9 +9,11 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from treadle.errors import SettingsError
 from treadle.job import Job
 from treadle.run.progress import Progress
 from treadle.run.step_result import StepResult
+from treadle.settings.fork import Fork
 
 LEVEL_STEPS = 16
 """The usual value is the median of this many steps. Nothing is skipped until there are as many."""
@@ -22,6 +24,20 @@ LEAST_LOSS_RISE = 0.1
 LEAST_NORM_RATIO = 3.0
 _MEDIAN_CHANGE = 0.954
 """The median difference between two draws of a normal distribution, in its deviations."""
+
+
+def check_named_steps(job: Job) -> None:
+    """Refuse a step of --skip-steps that the run will not take, unless it is inherited."""
+    fork = Fork.of(job.settings)
+    inherited = () if fork is None else fork.definition.get("skip_steps", ())
+    for step in sorted(set(job.settings.skip_steps) - set(inherited)):
+        if step > job.steps:
+            raise SettingsError(f"--skip-steps names step {step:,}, and the run has {job.steps:,} steps. Leave it out.")
+        if fork is not None and step <= fork.step:
+            raise SettingsError(
+                f"--skip-steps names step {step:,}, and the branch begins after step {fork.step:,}. "
+                "Give --from an earlier checkpoint."
+            )
 
 
 def reason_to_skip(job: Job, progress: Progress, result: StepResult) -> str | None:

@@ -23,7 +23,7 @@ from treadle.models.placing import place
 from treadle.models.weights import lazy_state_dict
 from treadle.objectives.tokens import TokenObjective
 
-from support import job, refused, relative_error, run, story, write_jsonl
+from support import job, refused, relative_error, run, story, weights, write_ids, write_jsonl
 
 LENGTH = 48
 SHAPE = {"vocab_size": 320, "hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4}
@@ -345,3 +345,31 @@ def test_a_pickle_runs_no_code(tmp_path):
     file.rename(tmp_path / "model/pytorch_model.bin")
     assert "pytorch_model.bin" in refused("sample", tmp_path / "model", "--prompt", "1")
     assert not (tmp_path / "touched").exists()
+
+
+@pytest.mark.parametrize("stored_step", [2, 3])  # the index of the last step in mid-run, and the count at the end
+def test_a_branch_of_a_pt_file_takes_the_step_that_torchs_adamw_would(tmp_path, stored_step):
+    data = write_ids(tmp_path / "ids.jsonl", [2000])
+    shape = {"data": data, "steps": 4, "batch_rows": 2, "optim.clip": None, "schedule.floor": 1}
+    stream = job("dense-tiny", **shape).stream
+    tensors = per_head_checkpoint()
+    parameters = [tensor.requires_grad_() for name, tensor in tensors.items() if name.endswith(("weight", "bias"))]
+    groups = [
+        {"params": [tensor for tensor in parameters if tensor.ndim > 1], "weight_decay": 0.3},
+        {"params": [tensor for tensor in parameters if tensor.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=3e-4, betas=(0.8, 0.9))
+    for step in range(4):
+        if step == 3:
+            save_pt(tmp_path / "3.pt", tensors, step=stored_step, optimizer_state_dict=optimizer.state_dict())
+        batch = stream.rows(step, 0, 2)
+        optimizer.zero_grad()
+        F.cross_entropy(per_head_logits(tensors, batch.tokens).flatten(0, 1), batch.targets.flatten()).backward()
+        optimizer.step()
+    save_pt(tmp_path / "4.pt", tensors)
+
+    treadle.train("dense-tiny", from_=tmp_path / "3.pt", out=tmp_path / "run", **shape)
+    before, got, want = (weights(tmp_path / name) for name in ("3.pt", "run/checkpoints/step-4", "4.pt"))
+    moved, wanted = ({name: after[name] - before[name] for name in before} for after in (got, want))
+    assert relative_error(moved, wanted) < 1e-3
+    assert "Take only its weights" in refused("train", "dense-tiny", "--from", tmp_path / "4.pt", "--data", data)

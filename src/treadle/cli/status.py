@@ -1,0 +1,30 @@
+"""treadle status RUN... [--json]"""
+
+import json
+from dataclasses import dataclass
+
+import tyro
+
+from treadle.analysis.runs import find_runs
+from treadle.analysis.status import run_status, status_text
+from treadle.cli.parsing import parse
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arguments:
+    """Whether each run is running, dead or done, its step, best step and time left, and the notices that it gave."""
+
+    runs: tyro.conf.Positional[tuple[str, ...]]
+    """Run folders, or folders of them."""
+    json: bool = False
+    """Print a JSON line for each run."""
+
+
+def main(words: list[str]) -> None:
+    arguments = parse(Arguments, "status", words)
+    statuses = [run_status(run) for run in find_runs(arguments.runs)]
+    if arguments.json:
+        for status in statuses:
+            print(json.dumps(status))
+    else:
+        print(status_text(statuses))
