@@ -17,22 +17,22 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 LAYOUT, STEP, STORE = "parallel/layout.py", "step.py", "data/tokens/store.py"
 TARGETS, TEMPLATES, VALUES = "data/chat/targets.py", "data/chat/templates.py", "settings/values.py"
-WEIGH, UPDATE = "weigh(terms, scales, statistics)", "self.optimizer.update(step)"
-COUNTS = "self.objective.counts(batch)"
+WEIGH, UPDATE = "microbatch_loss(terms, scales, statistics)", "self.optimizer.update(step)"
+COUNTS = "layout.objective.counts(batch)"
 SINCE_START = 'next(vars(self).setdefault("steps", iter(range(10**9))))'
 ZERO_COUNTS = "choices.new_zeros(self.config.num_experts)"
 
 # For each fault: a file, its sound text, and the faulty text that replaces it.
 FAULTS = {
-    1: [(LAYOUT, WEIGH, f"weigh(terms, {{n: 1 / max(1, c) / len(batches) / self.ranks for n, c in {COUNTS}.items()}}, statistics)")],
-    2: [(LAYOUT, WEIGH, f"weigh({{n: terms[n] / c * c for n, c in {COUNTS}.items()}}, scales, statistics)")],
-    3: [(STEP, "if done.finite and ", "if ")],
+    1: [(STEP, WEIGH, f"microbatch_loss(terms, {{n: 1 / max(1, c) / layout.ranks for n, c in {COUNTS}.items()}}, statistics)")],
+    2: [(STEP, WEIGH, f"microbatch_loss({{n: terms[n] / c * c for n, c in {COUNTS}.items()}}, scales, statistics)")],
+    3: [(STEP, "if result.finite and ", "if ")],
     4: [(STEP, UPDATE, f'{UPDATE}; [w.copy_(w.bfloat16()) for w in self.optimizer.masters.values() if self.job.settings.precision == "bf16"]')],
     5: [("models/decoder/model.py", "Head(self.model.embed_tokens.weight)", "Head(self.model.embed_tokens.weight.detach() if torch.distributed.is_initialized() else self.model.embed_tokens.weight)")],
-    6: [("collectives.py", "cut[group].append(name)", "tensor.ndim > 2 or cut[group].append(name)")],
+    6: [("collectives.py", "names_by_group[group].append(name)", "tensor.ndim > 2 or names_by_group[group].append(name)")],
     7: [
         ("models/moe/router.py", ZERO_COUNTS, f'vars(self).setdefault("seen", {ZERO_COUNTS})'),
-        ("models/moe/router.py", "        tokens, shares = ", '        del self.seen\n        tokens, shares = '),
+        ("models/moe/router.py", "        tokens = counts", "        del self.seen\n        tokens = counts"),
     ],
     8: [("models/moe/router.py", "choices.where(real[..., None], NONE)", "choices")],
     9: [("models/decoder/model.py", "Mask(batch.documents,", "Mask(0 * batch.documents,")],
@@ -45,31 +45,31 @@ FAULTS = {
         (TEMPLATES, "add_special_tokens=False", "add_special_tokens=True"),
     ],
     15: [("data/chat/conversations.py", "if dropped.any():", 'if dropped.any() and key != "too_long":')],
-    16: [("data/chat/conversations.py", '(self.table["length"] <= limit) & ', "")],
+    16: [("data/chat/conversations.py", "(self.lengths <= limit) & ", "")],
     17: [(TEMPLATES, "self._quoted(given)", "given")],
     18: [
-        ("data/read/kinds.py", '"arguments": arguments}', '"arguments": function.get("arguments")}'),
+        ("data/read/messages.py", "_arguments(arguments)}", "arguments}"),
         (TARGETS, 'call["function"]["arguments"]["mark"] = ', "# "),
     ],
     19: [
         (STORE, 'else "<u4")', 'else "<u2")'),
-        (STORE, "if top > np.iinfo(dtype).max:", "if False:"),
-        (STORE, "np.array(ids, dtype)", "np.array(ids).astype(dtype)"),
+        (STORE, "np.iinfo(self.dtype).max", "2**32"),
+        (STORE, "np.array(ids, self.dtype)", "np.array(ids).astype(self.dtype)"),
     ],
-    20: [(STORE, "content, tokenizer and tokenizer.fingerprint, options", "content, options")],
-    21: [(STEP, "self._read(step)", f"self._read({SINCE_START})")],
+    20: [(STORE, "cache_key(files), vocabulary, options", "cache_key(files), options")],
+    21: [(STEP, "self._reader.get(step)", f"self._reader.get({SINCE_START})")],
     22: [(STEP, UPDATE, f"self.optimizer.update({SINCE_START})")],
     23: [(LAYOUT, "partial(stream.rows, step)", "partial(stream.rows, step * self.ranks)")],
     24: [("run/checkpoints.py", "collectives.on_first_rank(self._clear_leftovers)", "self._clear_leftovers(); self.prune(keep or ())")],
-    25: [(LAYOUT, "else [self.blank(read, size)]", "else [read(0, 1)]")],
+    25: [(LAYOUT, "return [self.blank(read, size, indivisible)]", "return [read(0, 1)]")],
     26: [("data/stream.py", "np.arange(start, stop)", "np.arange(stop - start)")],
-    27: [(LAYOUT, "collectives.add_up(totals, self.peers)", "totals")],
+    27: [(LAYOUT, "return self.sum_over_ranks(totals)", "return totals")],
     28: [("recipes/encoder/masking.py", '(0, "evaluation", index)', '(np.random.randint(2**31), "evaluation", index)')],
     29: [("models/decoder/formats.py", "@ shift.double() + biases", "@ shift.double()")],
-    30: [("models/lora.py", "return base, whole", "base.config = replace(base.config, tie_word_embeddings=False); return base, whole")],
-    31: [(LAYOUT, "block.compile()", "block.mlp = torch.compile(block.mlp)")],
+    30: [("models/lora.py", "return base, merged", "base.config = replace(base.config, tie_word_embeddings=False); return base, merged")],
+    31: [("parallel/blocks.py", "        if compile or recomputes:", "        if compile:\n            block.mlp = __import__('torch').compile(block.mlp)\n        elif recomputes:")],
     32: [("models/looped/model.py", '(self, context.loop, "k")', '(self, "k")')],
-    33: [("ops/device.py", '"NVL" not in name), None)', '"NVL" not in name), 312e12)')],
+    33: [("ops/device.py", "return peak\n    return None", "return peak\n    return 312e12")],
     34: [(VALUES, "    if kind is str and ", "    if isinstance(value, str):\n        return value\n    if kind is str and ")],
     35: [(VALUES, "        if name not in hints:", "        if name not in hints:\n            continue\n        if False:")],
 }  # fmt: skip

@@ -27,7 +27,8 @@ from treadle.storage.files import check_format, read_json, write_json
 from treadle.storage.outputs import changed_since_written
 from treadle.storage.remote import is_remote
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 had no columns. A reader of it would pass over a loss mask, and train on every token."""
 MANIFEST = "prepared.json"
 SCAN_TOKENS = 2**24
 _DOCUMENT_DTYPE = "<i8"
