@@ -116,7 +116,9 @@ class Family:
         """The loaded model, against the run's own figure and against the slow twins on the CPU."""
         loss = json.loads(run("eval", self.run_folder, "--json").out)["loss"]
         with slow_twins():
-            twin = json.loads(run("eval", self.run_folder, "--json", "--device", "cpu").out)["loss"]
+            twin = json.loads(run("eval", self.run_folder, "--json", "--device", "cpu", "--precision", "fp32").out)[
+                "loss"
+            ]
         reported = summary(self.run_folder)["eval"]["loss"]
         return within(LOSS_LIMIT, from_the_twins=abs(loss / twin - 1), from_the_run=abs(loss / reported - 1))
 
@@ -139,7 +141,7 @@ class Family:
         text = run(*words).out
         exact = run(*words, "--precision", "fp32").out
         with slow_twins():
-            want = run(*words, "--device", "cpu").out
+            want = run(*words, "--device", "cpu", "--precision", "fp32").out
         assert exact == want, f"{exact!r} on the device, and {want!r} on the CPU"
         return {"text": text, "as_in_fp32": text == exact}
 
@@ -150,7 +152,7 @@ class Family:
 
         got = probabilities()
         with slow_twins():
-            want = probabilities("--device", "cpu")
+            want = probabilities("--device", "cpu", "--precision", "fp32")
         return within(2 * LOSS_LIMIT, probabilities=relative_error(got, want))
 
     def check(self) -> dict:

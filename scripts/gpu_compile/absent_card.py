@@ -82,7 +82,6 @@ def pretend(card: Card) -> None:
 
     triton_helpers.set_driver_to_gpu = _always(None)
     autograd_config.force_non_lazy_backward_lowering = True  # no backward pass will run and ask for it
-    autograd_config.graphsafe_rng_functionalization = False  # it needs the device's random generator
     autograd_config.enable_autograd_cache = False
     config.fx_graph_cache = False
     config.compile_threads = 1

@@ -30,8 +30,7 @@ from treadle.models.precision import StepCasts, cast_down, matrices
 from treadle.models.shapes import kernel_shapes
 from treadle.ops import attention, kernels, loss
 from treadle.ops import device as devices
-from treadle.parallel.blocks import wrap_blocks
-from treadle.parallel.microbatch import Microbatching
+from treadle.parallel.blocks import compile_blocks
 
 HEAD_SIZES = (64, 96, 128, 256)
 ROWS = 2
@@ -81,7 +80,7 @@ def attend(head_size: int, length: int, precision: str | None = None, forced: ke
         kernels.compiled(attention.attend)(q, k, v, mask)
 
 
-def blocks(make: Callable[[], Model], length: int = LENGTH, whole_rows: bool = False, recompute: str = "none") -> None:
+def blocks(make: Callable[[], Model], length: int = LENGTH, whole_rows: bool = False) -> None:
     with unset_fake_temporarily():
         model = make().train()
     for module in model.modules():
@@ -91,8 +90,7 @@ def blocks(make: Callable[[], Model], length: int = LENGTH, whole_rows: bool = F
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, fake(*buffer.shape, dtype=buffer.dtype))
     choice = chosen(kernel_shapes(model, length))
-    forwards = [block.forward for block in model.blocks()]
-    wrap_blocks(model.blocks(), forwards, Microbatching(ROWS, recompute=recompute), compile=True, spread=False)
+    compile_blocks(model.blocks())
     with (
         mock.patch.object(attention.Mask, "whole_rows", whole_rows),
         choice.active(),
@@ -164,7 +162,7 @@ def all_cases() -> list[Case]:
         Case("loss", cross_entropy, EVERY_CARD),
         Case("loss, capped", partial(cross_entropy, 30.0)),
         Case("decoder, whole rows", partial(blocks, partial(llama, 64), whole_rows=True), ("T4",)),
-        Case("decoder, packed rows, recomputed", partial(blocks, partial(llama, 96), recompute="all")),
+        Case("decoder, packed rows", partial(blocks, partial(llama, 96))),
         Case("decoder, short rows", partial(blocks, partial(llama, 128), SHORT_LENGTH)),
         Case("decoder with LoRA", partial(blocks, llama_with_lora)),
         Case("mixture of experts", partial(blocks, moe), ("H100",)),

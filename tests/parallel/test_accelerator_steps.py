@@ -13,6 +13,7 @@ from torch._dynamo.utils import counters
 from treadle import loop
 from treadle.errors import SettingsError
 from treadle.models.decoder.model import Decoder
+from treadle.ops.kernels import CompileFailed, Kernels, compiled
 from treadle.ops.twins import slow_twins
 from treadle.optim import loss_scale
 from treadle.parallel.microbatch import choose_microbatching
@@ -215,6 +216,15 @@ def test_blocks_that_do_not_compile_run_eagerly(folder, tmp_path):
     assert result.status == 0
     assert "Compiling the blocks failed (RuntimeError: no valid choices)" in result.err
     assert execution(tmp_path)["compile"] is False
+
+
+def test_an_assertion_inside_the_compiler_counts_as_a_failure_to_compile(monkeypatch):
+    def fail(*_):
+        raise AssertionError
+
+    monkeypatch.setattr("torch._dynamo.side_effects.SideEffects.codegen_save_tempvars", fail)
+    with as_accelerator(backend="eager"), pytest.raises(CompileFailed), Kernels(compile=True).active():
+        compiled(lambda x: x + 1)(torch.ones(2))
 
 
 def test_a_run_in_bf16_on_a_cpu_evaluates_in_fp32(folder):

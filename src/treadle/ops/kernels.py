@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -199,5 +200,10 @@ def _compiler_settings() -> Iterator[None]:
     ):
         try:
             yield
-        except torch._dynamo.exc.TorchDynamoException as error:
-            raise CompileFailed(error) from error
+        except Exception as error:
+            # The compiler's own assertions come through as they are, and only their traceback gives them away.
+            frames = traceback.extract_tb(error.__traceback__)
+            while_compiling = any(frame.filename == torch._dynamo.convert_frame.__file__ for frame in frames)
+            if while_compiling or isinstance(error, torch._dynamo.exc.TorchDynamoException):
+                raise CompileFailed(error) from error
+            raise

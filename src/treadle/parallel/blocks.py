@@ -15,23 +15,16 @@ def wrap_blocks(
 ) -> None:
     """`forwards` are the blocks' own. With `spread`, their experts lie on several ranks."""
     count = round(micro.recomputed_share * len(blocks))
+    keep_dispatch = spread and micro.recompute == "keep-dispatch"
+    # A second run must meet the graph of the first, and not one for any shape that has been compiled since.
+    dynamic = False if count else None
     for index, (block, forward) in enumerate(zip(blocks, forwards, strict=True)):
+        if compile:
+            block.forward = forward = compiled(forward, dynamic=dynamic)
         # Evenly spaced, so that each stage of a pipeline saves as much memory.
-        recomputes = index * count % len(blocks) < count
-        if spread:
-            # Trading tokens breaks the graph, and the compiler gives up on a checkpoint with a break inside.
-            if compile:
-                forward = compiled(forward, dynamic=False)
-            if recomputes:
-                forward = partial(recomputed, forward, micro.recompute == "keep-dispatch")
-        else:
-            # Inside the graph, the second run leaves out what no gradient needs, such as the last product.
-            if recomputes:
-                forward = partial(recomputed, forward, False)
-            if compile:
-                forward = compiled(forward)
-        if compile or recomputes:
-            block.forward = forward
+        if index * count % len(blocks) < count:
+            # Outside the graph: the compiler gives up on a checkpoint that holds a graph break, as trading tokens is.
+            block.forward = partial(recomputed, forward, keep_dispatch)
 
 
 def compile_blocks(blocks: Sequence[nn.Module]) -> None:

@@ -192,7 +192,7 @@ class Block(nn.Module):
         if self.shared_expert is not None:
             with profile_range("shared expert"):
                 x = x + self.shared_expert(normed)
-        return routed._replace(hidden=x + routed.hidden)
+        return Output(x + routed.hidden, routed.statistics, routed.penalty)  # torch 2.11 cannot compile `_replace`
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Output:
         # The layer's number joins the keys out here, so that all layers share one compiled forward pass.
