@@ -11,6 +11,7 @@ import treadle
 from treadle.recipes import registry
 from treadle.recipes.loading import load_settings
 from treadle.run.checkpoint_tensors import read_shards
+from treadle.storage.remote import locate_folder
 
 from support import (
     TESTS,
@@ -131,8 +132,9 @@ def test_a_branch_ships_its_parents_best_step_only_if_nothing_changed(inputs, tm
     assert summary(tmp_path / "longer")["model"]["step"] >= 3
 
 
-def test_checkpoints_that_lie_elsewhere_are_found_and_not_inherited(fork, tmp_path):
-    first, second, place = tmp_path / "first", tmp_path / "second", tmp_path / "place"
+@pytest.mark.parametrize("scheme", ["file://", "memory://"])
+def test_checkpoints_that_lie_elsewhere_are_found_and_not_inherited(scheme, fork, tmp_path):
+    first, second, place = tmp_path / "first", tmp_path / "second", locate_folder(f"{scheme}{tmp_path}/place")
     run("train", "quick", "--from", fork, "--checkpoints", place, "--stop-after", 5, "--out", first)
     before = files(place)
     run("train", "quick", "--from", place / "step-5", "--out", second)

@@ -188,6 +188,7 @@ def _fork(
         given=sorted(chosen_before | flags),
         vocab_size=_model_config(parent).get("vocab_size"),
         tokenizer=tokenizer,
+        is_judged_alike=not flags & {"eval_rows", "eval_weights", "task"},
     )
 
 

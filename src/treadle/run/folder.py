@@ -121,7 +121,7 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """The lock is the operating system's, so it goes with a process that is killed."""
+        """The lock goes with a process that is killed, except on a file system without flock, where it is a file."""
         try:
             collectives.on_first_rank(self._claim)
             yield

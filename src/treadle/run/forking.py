@@ -156,9 +156,10 @@ def _inherited(progress: Progress, job: Job, fork: Fork) -> Progress:
     changes = _changes(job, fork)
     if not all(line.strip().startswith(_SAME_LOSSES) for line in changes):
         progress = replace(progress, recent_losses=[], recent_norms=[], first_results=None)
-    if changes:
+    is_judged_anew = bool(changes) or not fork.is_judged_alike
+    if is_judged_anew:
         progress = replace(progress, results=None, evaluated_step=None)
-    if changes or not collectives.on_first_rank(partial(_has_best, progress, fork)):
+    if is_judged_anew or not collectives.on_first_rank(partial(_has_best, progress, fork)):
         progress = replace(progress, best_results=None, best_step=None, since_best=0)
     return progress
 

@@ -29,6 +29,8 @@ class Fork:
     vocab_size: int | None = None
     tokenizer: str | None = None
     """The folder that holds the tokenizer which the parent learned."""
+    is_judged_alike: bool = True
+    """False if a flag changes the evaluations without changing the run."""
 
     @staticmethod
     def of(settings: Settings) -> "Fork | None":
