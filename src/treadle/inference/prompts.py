@@ -118,7 +118,7 @@ class Prompter:
                     f"{self.context_length:,}. Shorten it."
                 )
             max_tokens = min(max_tokens, self.context_length - len(ids) + 1)  # the last new token is never read
-        return Request(self.in_vocabulary(ids), max_tokens=max_tokens, stop_ids=(template.end_id,))
+        return Request(self.in_vocabulary(ids), max_tokens=max_tokens, stop_ids=template.stop_ids)
 
 
 def check_takes_tools(template: Template) -> None:

@@ -69,7 +69,7 @@ def model_tokenizer(settings: Settings, init: ModelFiles) -> Tokenizer:
     """For a recipe that cannot change which ids the model of --init knows."""
     vocab_size = init.model.vocab_size
     rules = TokenizerRules(vocab_size=vocab_size)
-    tokenizer = resolve_tokenizer(settings.tokenizer, init.tokenizer, (), ReadOptions(), rules).tokenizer
+    tokenizer = resolve_tokenizer(settings.tokenizer, init.tokenizer, (), ReadOptions.of(settings), rules).tokenizer
     if tokenizer is None:
         raise SettingsError("--tokenizer is empty. Give a name, or leave it out.")
     tokenizer.name = settings.tokenizer or str(settings.init)

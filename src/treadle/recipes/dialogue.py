@@ -154,7 +154,7 @@ def grown_holdout(settings: DialogueSettings, records: int) -> float:
 
 def dialogue_defaults(settings: DialogueSettings, init: ModelFiles, template: Template, seq_len: int) -> dict[str, Any]:
     """For `Job.inference_defaults`."""
-    stop_ids = [template.end_id, template.tokenizer.eos_id, *init.inference_defaults.get("stop_ids", ())]
+    stop_ids = [*template.stop_ids, template.tokenizer.eos_id, *init.inference_defaults.get("stop_ids", ())]
     return {
         "stop_ids": [token for token in dict.fromkeys(stop_ids) if token is not None],
         "isolate_documents": True,

@@ -175,10 +175,45 @@ def test_a_template_that_would_drop_part_of_a_conversation_is_refused(file, sour
     assert stored(INPUTS / file, Template(tokenizer(source), file="default")).columns["targets"].all()
 
 
-def test_reasoning_within_a_reply_may_not_be_dropped_either():
+def test_reasoning_that_the_template_strips_from_earlier_turns_is_trained_in_its_own():
     forgetful = Template(tokenizer(CHATML.replace("m.content", "m.content.split('</think>')[-1]")))
-    with pytest.raises(InputError, match="drop the reasoning"):
-        encoded(turns("Half of 18?", "<think>18 / 2</think>9"), forgetful)
+    talk = turns("Half of 18?", "<think>\n18 / 2\n</think>\n\n9", "And of 8?", "4")
+    assert trained_texts(talk, forgetful) == [f"{talk[n]['content']}<|im_end|>" for n in (1, 3)]
+    assert "18 / 2" not in examples_of(record(talk), forgetful)[1].text
+
+
+def test_a_system_prompt_that_only_a_last_question_carries_is_in_every_prompt():
+    source = MISTRAL.replace("in messages", "in messages if m.role != 'system'").replace(
+        "'[INST] ' +", "'[INST] ' + (messages[0].content if loop.last and messages[0].role == 'system' else '') +"
+    )
+    template = Template(tokenizer(source))
+    talk = [{"role": "system", "content": "Be kind. "}, *TALK[:4]]
+    for n, (ids, trained) in zip((2, 4), encoded(talk, template), strict=True):
+        assert ids[: trained.argmax()].tolist() == template.ids(talk[:n], prompt=True)
+        assert "Be kind. " + talk[n - 1]["content"] in template.tokenizer.decode(ids.tolist())
+
+
+def test_a_prompt_that_ends_in_a_space_keeps_it_as_a_token_of_its_own():
+    template = Template(tokenizer(CHATML.replace("}}\n", "}}: ").replace("assistant\n", "assistant: "), True))
+    talk = turns("Any tea?", "Yes.", "Any wool?", "Yes, wool.")
+    for n, (ids, trained) in zip((1, 3), encoded(talk, template), strict=True):
+        assert ids[: trained.argmax()].tolist() == template.ids(talk[:n], prompt=True)
+    assert trained_texts(talk, template) == ["Yes.<|im_end|>", "Yes, wool.<|im_end|>"]
+
+
+def test_a_stopped_run_of_the_first_release_keeps_its_targets(tmp_path):
+    template = Template(tokenizer(CHATML.replace("{% endif %}", "{% else %}</s>{% endif %}")))
+    [source] = find_sources([str(write_jsonl(tmp_path / "a.jsonl", [{"messages": TALK[:4]}]))])
+    now = conversations.open_conversations(source, template, OPTIONS)
+    then = conversations.open_conversations(source, template, ReadOptions(OPTIONS.kinds, reader_version=1))
+    assert (len(now), len(then)) == (1, 2)
+    assert then.columns["targets"].sum() == now.columns["targets"].sum() + 2 * len(["\n", "</s>"])
+
+
+def test_replies_that_close_the_prompts_reasoning_at_once_are_counted(tmp_path, capsys):
+    thinking = Template(tokenizer(CHATML.replace("assistant\n", "assistant\n<think>\n")))
+    stored(write_dialogues(tmp_path, 3), thinking)
+    assert "3 records with a reply without reasoning" in capsys.readouterr().err
 
 
 def test_every_readable_input_trains_exactly_its_replies():

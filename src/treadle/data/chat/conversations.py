@@ -23,6 +23,12 @@ from treadle.storage.cache import digest
 
 KINDS: tuple[Kind, ...] = ("chat", "pairs")
 BATCH_RECORDS = 512
+TARGETS_VERSION = 2
+"""Raise it when a conversation would give other ids or targets, so that the cache is filled again."""
+_THINKS_NOTHING = (
+    "a reply without reasoning where the template's prompt asks for it, which teaches the model to skip reasoning. "
+    "If the template has a switch, such as --template-kwargs enable_thinking=false, consider it"
+)
 _Tokenized = tuple[int, Record, np.ndarray, np.ndarray]
 _COLUMNS = (
     "targets",  # how many tokens are trained
@@ -86,12 +92,14 @@ def open_conversations(source: Source, template: Template, options: ReadOptions)
     options = options.for_source(source)
     if options.special_ids:
         template = template.reading_specials()
+    if options.reader_version == 1:
+        template = template.as_in_version_1()
     store = cached_store(
         source.files,
         template.tokenizer,
         options,
         lambda into: _write(into, source.files, template, options),
-        depends_on=(template.sources, template.variables, _COLUMNS),
+        depends_on=(template.sources, template.variables, _COLUMNS, TARGETS_VERSION),
     )
     store.check_vocabulary(template.tokenizer.size)  # records of ids may hold any
     columns = {name: store.columns[name] for name in _COLUMNS}
@@ -125,7 +133,7 @@ def _write(folder: Path, files: Sequence[str], template: Template, options: Read
     prefixes: list[int] = []
     with writing_store(folder, files, template.tokenizer) as writer:
         records = _with_distinct_ids(writer.records(options), options, writer.tally)
-        for number, record, ids, trained in _tokenized(records, template):
+        for number, record, ids, trained in _tokenized(records, template, writer.tally):
             example_hash = hashlib.sha256(ids.astype("<u4").tobytes() + trained.tobytes()).hexdigest()
             if number != last_number:  # a record may give several examples
                 last_number = number
@@ -146,7 +154,7 @@ def _write(folder: Path, files: Sequence[str], template: Template, options: Read
             raise InputError(f"{template.name} gives no text for {files[0]}. Give another with --template FILE.")
 
 
-def _tokenized(records: Iterable[Record], template: Template) -> Iterator[_Tokenized]:
+def _tokenized(records: Iterable[Record], template: Template, tally: Tally) -> Iterator[_Tokenized]:
     """For each example: its record's number, the record, its ids, and which of them are trained."""
     numbered = enumerate(records)
     while batch := list(itertools.islice(numbered, BATCH_RECORDS)):
@@ -159,9 +167,11 @@ def _tokenized(records: Iterable[Record], template: Template) -> Iterator[_Token
                 examples = []
                 yield number, record, *_as_tokenized(record)
                 continue
-            for example in examples_of(record, template):
-                origins.append((number, record))
-                examples.append(example)
+            own = examples_of(record, template)
+            if any(example.thinks_nothing for example in own):
+                tally.remark(_THINKS_NOTHING, tally.files.index(record.path), record.line)
+            origins += [(number, record)] * len(own)
+            examples += own
         yield from _encoded(origins, examples, template)
 
 

@@ -1,17 +1,20 @@
-"""Which tokens of a conversation are trained: each assistant turn with its end marker, found by rendering prefixes."""
+"""Which tokens of a conversation are trained: each assistant turn, through the token at which generation stops."""
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from treadle.data.chat.replies import Reply, ReplyWriter
 from treadle.data.chat.templates import Message, Template
 from treadle.data.read.dialogues import pair_as_messages
 from treadle.data.read.messages import MessageWithFurtherKeys
 from treadle.data.read.records import Record
 from treadle.errors import InputError
+
+_JOINING_REACH = 64
+"""This many characters on each side of a prompt's end show whether a token spans it."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,10 @@ class Example:
     text: str
     replies: list[tuple[int, int]]
     """The characters that are trained."""
+    joins_prompt: bool = False
+    """It has one reply, whose start would change the prompt's last tokens if the two were encoded as one text."""
+    thinks_nothing: bool = False
+    """A prompt asks for reasoning, and its reply has none."""
 
 
 def messages_of(record: Record) -> list[Message]:
@@ -40,36 +47,44 @@ def examples_of(record: Record, template: Template) -> list[Example]:
     tools = record.fields.get("tools")
     template = template.with_variables(record.fields.get("chat_template_kwargs"))
     place = record.place if record.id is None else f"{record.place} (id {record.id})"
-    turns = {}
+    writer = ReplyWriter(template, tools, place)
+    replies = {}
     for n, message in enumerate(messages):
-        if message["role"] != "assistant" or message.get("weight") == 0:
-            continue
-        try:
-            before = template.render(messages[:n], tools, prompt=True, place=place)
-        except InputError:
-            if n > 0:
-                raise
-            continue  # an opening greeting, and a template that has no prompt without a message: it stays as context
-        through = template.render(messages[: n + 1], tools, place=place)
-        if not through.rstrip().startswith(before):
-            raise InputError(
-                f"{place}: {template.name} opens a reply in one way when it prompts for it and in another in message "
-                f"{n + 1}, so the model would train on what it is never asked. Set the template's variables with "
-                "--template-kwargs (template_kwargs), or give another with --template FILE."
-            )
-        turns[n] = Example(through, [(len(before), len(through.rstrip()))])
+        if message["role"] == "assistant" and message.get("weight") != 0 and (n > 0 or _prompts_at_once(writer)):
+            replies[n] = writer.reply(messages[:n], message)
+    examples = {n: _example_of(reply, template) for n, reply in replies.items()}
 
     last = len(messages) - 1
-    if last in turns:
-        whole = turns[last].text
-    else:
-        whole = template.render(messages, tools, place=place)
-    if all(whole.startswith(turn.text.rstrip()) for turn in turns.values()):
-        _refuse_dropped_parts(messages, tools, list(turns), template, place)
-        return [Example(whole, [turn.replies[0] for turn in turns.values()])]
-    for n in turns:
-        _refuse_dropped_parts(messages[: n + 1], tools, [n], template, place)
-    return list(turns.values())
+    whole = examples[last].text if last in examples else writer.render(messages)
+    holds_all = all(whole.startswith(reply.prompt + reply.text) for reply in replies.values())
+    if holds_all and not any(example.joins_prompt for example in examples.values()):
+        _refuse_dropped_parts(messages, list(replies), writer)
+        spans = [example.replies[0] for example in examples.values()]
+        return [Example(whole, spans, thinks_nothing=any(reply.thinks_nothing for reply in replies.values()))]
+    for n in examples:
+        _refuse_dropped_parts(messages[: n + 1], [n], writer)
+    return list(examples.values())
+
+
+def _prompts_at_once(writer: ReplyWriter) -> bool:
+    """If the template has no prompt without a message, an opening greeting stays as context."""
+    try:
+        writer.render([], prompt=True)
+    except InputError:
+        return False
+    return True
+
+
+def _example_of(reply: Reply, template: Template) -> Example:
+    start = len(reply.prompt)
+    joins_prompt = False
+    if not template.targets_of_version_1:
+        prompt_end = template.from_last_special(reply.prompt)[-_JOINING_REACH:]
+        [(alone, _)] = template.encode([prompt_end])
+        [(joined, _)] = template.encode([prompt_end + reply.text[:_JOINING_REACH]])
+        joins_prompt = not np.array_equal(alone, joined[: len(alone)])
+    text = reply.prompt + reply.text + reply.after
+    return Example(text, [(start, start + len(reply.text))], joins_prompt, reply.thinks_nothing)
 
 
 def tokenize(examples: Sequence[Example], template: Template) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -80,18 +95,36 @@ def tokenize(examples: Sequence[Example], template: Template) -> Iterator[tuple[
         for start, stop in example.replies:
             if start < stop:
                 trained |= (spans[:, 0] < stop) & (spans[:, 1] > start)
+        if example.joins_prompt:
+            ids, trained = _with_prompt_as_in_use(example, ids, spans, trained, template)
         trained[:1] = False
         yield ids, trained
 
 
-def _refuse_dropped_parts(
-    messages: list[Message], tools: Any, trained: list[int], template: Template, place: str
-) -> None:
+def _with_prompt_as_in_use(
+    example: Example, ids: np.ndarray, spans: np.ndarray, trained: np.ndarray, template: Template
+) -> tuple[np.ndarray, np.ndarray]:
+    """Cuts the token that spans the prompt's end, such as two line breaks of which the prompt has the first."""
+    start = example.replies[0][0]
+    [(prompt, _)] = template.encode([example.text[:start]])
+    begun = int((spans[:, 0] < start).sum())  # the tokens that begin in the prompt
+    backend = template.tokenizer.backend
+    spelled_prompt = "".join(map(backend.id_to_token, prompt.tolist()))
+    spelled = "".join(map(backend.id_to_token, ids[:begun].tolist()))
+    if spelled.startswith(spelled_prompt):  # the vocabulary's own spelling, to which no leading space is added
+        rest = [token.id for token in backend.model.tokenize(spelled.removeprefix(spelled_prompt))]
+    else:
+        rest = template.tokenizer.encode(example.text[start : spans[begun - 1, 1]])
+    new_ids = np.concatenate([prompt, np.array(rest, ids.dtype), ids[begun:]])
+    return new_ids, np.concatenate([np.zeros(len(prompt), bool), np.ones(len(rest), bool), trained[begun:]])
+
+
+def _refuse_dropped_parts(messages: list[Message], trained: list[int], writer: ReplyWriter) -> None:
     """Many templates pass over what they do not know. So mark each part, render, and look for the marks."""
     has_reasoning = any("</think>" in messages[n]["content"] for n in trained)
-    if not tools and not has_reasoning and all(map(_is_plain, messages)):
+    if not writer.tools and not has_reasoning and all(map(_is_plain, messages)):
         return
-    messages, tools = copy.deepcopy((messages, tools))
+    messages, tools = copy.deepcopy((messages, writer.tools))
     parts: dict[str, str] = {}
 
     def mark(part: str) -> str:
@@ -112,13 +145,15 @@ def _refuse_dropped_parts(
     for tool in tools or ():
         described = tool["function"] if isinstance(tool.get("function"), dict) else tool
         described["description"] = str(described.get("description") or "") + mark("list of tools")
-    text = template.render(messages, tools, place=place)
+    writer = replace(writer, tools=tools)
+    if len(messages) - 1 in trained:
+        reply = writer.reply(messages[:-1], messages[-1])
+        text = reply.prompt + reply.text
+    else:
+        text = writer.render(messages)
     for word, part in parts.items():
         if word not in text:
-            raise InputError(
-                f"{place}: {template.name} would drop the {part} of this conversation. "
-                "Give one that keeps all of it: --template FILE, or --template default."
-            )
+            raise writer.dropping(part)
 
 
 def _is_plain(message: Message) -> bool:

@@ -16,6 +16,7 @@ import jinja2.sandbox
 import numpy as np
 import tokenizers
 
+from treadle.data.chat.endings import QUESTION, Ending, EndingFinder, Marker
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, notice
 from treadle.storage.files import read_text
@@ -46,7 +47,6 @@ DEFAULT_TEMPLATE = r"""
 # and normaliser unchanged, and these cannot be in the data. They never show in a result.
 _CONTROL = str(10**23 + secrets.randbelow(10**23))
 _QUOTED = str(10**23 + secrets.randbelow(10**23))
-_ROLES = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 
 
 def with_template(tokenizer: Tokenizer, file: str | None = None) -> Tokenizer:
@@ -97,11 +97,7 @@ class Template:
         for name in ("messages", "add_generation_prompt"):
             if name in variables:
                 raise InputError(f"--template-kwargs cannot set {name}, which comes from the data. Leave it out.")
-        roles = {}
-        for role in _ROLES:
-            token = tokenizer.special(role)
-            if token:
-                roles[f"{role}_token"] = token
+        roles = tokenizer.named_specials()
         self.variables = {"tools": None, "documents": None, **roles, **variables}
         environment = _environment()
         try:
@@ -118,12 +114,20 @@ class Template:
         spelled = "|".join(map(re.escape, longest_first)) or "(?!)"  # without any, a pattern that never matches
         self._special = re.compile(spelled)
         self._quotes_specials = True
+        self._endings: dict[str, Ending] = {}
+        self.targets_of_version_1 = False
         self._quoted_or_special = re.compile(rf"{_QUOTED}(?P<quoted>\d{{8}})|{spelled}")
 
     def reading_specials(self) -> "Template":
         """For --special-tokens ids: a message that spells a special token gets that token."""
         template = copy.copy(self)
         template._quotes_specials = False
+        return template
+
+    def as_in_version_1(self) -> "Template":
+        """For a stopped run of 0.1, which trained to the end of a rendering, and on tokens that span a prompt's end."""
+        template = copy.copy(self)
+        template.targets_of_version_1 = True
         return template
 
     def with_variables(self, variables: Mapping[str, Any] | None) -> "Template":
@@ -136,12 +140,14 @@ class Template:
 
     def render(self, messages: Sequence[Message], tools: Any = None, *, prompt: bool = False, place: str = "") -> str:
         """Text for `encode`, with stand-ins for its special tokens. `prompt` adds what opens the assistant's turn."""
-        given: dict[str, Any] = {"messages": [_with_reasoning(message) for message in messages]}
-        if tools:
-            given["tools"] = tools
-        name = "tool_use" if tools and "tool_use" in self._compiled else "default"
+        messages = [_with_reasoning(message) for message in messages]
+        if self._takes_only_parts:
+            messages = [_with_parts(message) for message in messages]
         try:
-            text = self._compiled[name].render(self.variables | self._quoted(given), add_generation_prompt=prompt)
+            try:
+                text = self._run(messages, tools, prompt)
+            except TypeError:  # DeepSeek's take a call's arguments only as JSON text
+                text = self._run([_with_arguments_as_text(message) for message in messages], tools, prompt)
         except Exception as error:  # a template is a program, and can fail in any way
             where = f"{place}: " if place else ""
             raise InputError(
@@ -155,6 +161,25 @@ class Template:
         return re.sub(
             rf"{_CONTROL}(\d{{8}})", lambda match: self.tokenizer.backend.id_to_token(int(match[1])), rendered
         )
+
+    def _run(self, messages: list[Message], tools: Any, prompt: bool) -> str:
+        given: dict[str, Any] = {"messages": messages}
+        if tools:
+            given["tools"] = tools
+        name = "tool_use" if tools and "tool_use" in self._compiled else "default"
+        return self._compiled[name].render(self.variables | self._quoted(given), add_generation_prompt=prompt)
+
+    @functools.cached_property
+    def _takes_only_parts(self) -> bool:
+        """Some vision models' templates read a message's content only as a list of parts."""
+
+        def shows(message: Message) -> bool:
+            try:
+                return QUESTION["content"] in self._run([message], None, prompt=True)
+            except Exception:  # `render` reports it
+                return False
+
+        return not shows(QUESTION) and shows(_with_parts(QUESTION))
 
     def _for_encoding(self, match: re.Match[str]) -> str:
         """A special token that a message quoted becomes plain text again. One that the template wrote is disguised."""
@@ -175,27 +200,49 @@ class Template:
         ids, _ = next(self.encode([text]))
         return ids.tolist()
 
-    @functools.cached_property
+    def from_last_special(self, text: str) -> str:
+        """The end of a rendered text, from its last special token on."""
+        return text[max(text.rfind(_CONTROL), 0) :]
+
+    @property
+    def ending(self) -> Ending:
+        """A template that ends no reply is refused."""
+        key = repr(self.variables)  # a record may have its own
+        if key not in self._endings:
+            ending = EndingFinder(self.render, self._markers, self.tokenizer.eos_id).find()
+            if ending is None:
+                raise InputError(
+                    f"{self.name} does not write a reply and then a special token of this vocabulary, so the model "
+                    "could not learn to stop. Give a template that ends each reply with {{ eos_token }}, or "
+                    "--template default."
+                )
+            self._endings[key] = ending
+        return self._endings[key]
+
+    @property
     def end_id(self) -> int:
         """The token that ends a reply."""
-        text = self.render([{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Goodbye"}])
-        ids, spans = next(self.encode([text.rstrip()]))
-        after_reply = []
-        if "Goodbye" in text:
-            reply_end = text.rfind("Goodbye") + len("Goodbye")
-            after_reply = ids[spans[:, 0] >= reply_end].tolist()
-        markers = [token for token in after_reply if token in self._specials.values()]
-        if after_reply and after_reply[-1] in self._added:  # some end markers are not flagged as special
-            markers.append(after_reply[-1])
+        return self.ending.stop_id
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """That token, and the one that ends a tool call if it is another."""
+        if self.ending.call_stop_id in (None, self.end_id):
+            return (self.end_id,)
+        assert self.ending.call_stop_id is not None
+        return (self.end_id, self.ending.call_stop_id)
+
+    def _markers(self, text: str) -> list[Marker]:
+        ids, spans = next(self.encode([text]))
         unknown_id = self.tokenizer.special_id("unk")
-        if unknown_id != self.tokenizer.eos_id:
-            markers = [token for token in markers if token != unknown_id]
-        if not markers:
-            raise InputError(
-                f"{self.name} does not write a reply and then a special token of this vocabulary, so the model could "
-                "not learn to stop. Give a template that ends each reply with {{ eos_token }}, or --template default."
-            )
-        return markers[0]
+        markers = []
+        for token, (start, stop) in zip(ids.tolist(), spans.tolist(), strict=True):
+            if token == unknown_id and token != self.tokenizer.eos_id:
+                continue
+            special = token in self._specials.values()
+            if special or (token in self._added and self._added[token].content.strip()):
+                markers.append(Marker(token, start, stop, special))
+        return markers
 
     def _quoted(self, value: Any) -> Any:
         if not self._quotes_specials:
@@ -250,6 +297,19 @@ def _with_reasoning(message: Message) -> Message:
     """Templates differ in what they call it."""
     reasoning = message.get("reasoning_content")
     return message if reasoning is None else {"thinking": reasoning, "reasoning": reasoning, **message}
+
+
+def _with_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    calls = copy.deepcopy(message.get("tool_calls"))
+    if not calls:
+        return message
+    for call in calls:
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+    return message | {"tool_calls": calls}
 
 
 class _Generation(jinja2.ext.Extension):

@@ -74,10 +74,14 @@ def resolve_tokenizer(
     if rules.learning_flag:
         raise SettingsError(f"{rules.learning_flag} would have no effect: no tokenizer is learned. Leave it out.")
     if not name:
-        return ChosenTokenizer(inherited)
-    if name in rules.further_names:
-        return ChosenTokenizer(rules.further_names[name]())
-    return ChosenTokenizer(Tokenizer.named(name, rules.vocab_size, rules.specials))
+        chosen = inherited
+    elif name in rules.further_names:
+        chosen = rules.further_names[name]()
+    else:
+        chosen = Tokenizer.named(name, rules.vocab_size, rules.specials)
+    if chosen is not None and options.reader_version == 1:
+        chosen = chosen.as_in_file
+    return ChosenTokenizer(chosen)
 
 
 def is_learned(name: str) -> bool:

@@ -14,12 +14,15 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from treadle.data.tokens.as_served import as_served
 from treadle.errors import InputError
 from treadle.storage.files import read_json, read_text, write_json
 from treadle.storage.hub import locate
 
 END_OF_TEXT = {"eos_token": "<|endoftext|>"}
 TEMPLATE_FILE = "chat_template.jinja"
+FURTHER_TEMPLATES = "additional_chat_templates"
+"""The folder in which transformers keeps a tokenizer's other templates, such as tool_use.jinja."""
 
 
 class Tokenizer:
@@ -28,6 +31,8 @@ class Tokenizer:
         self.backend = backend
         self.config = dict(config)
         self.name = name
+        self.as_in_file = self
+        """The same without what its configuration adds to tokenizer.json, which is how 0.1 read it."""
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True  # text that spells a special token stays text
@@ -61,7 +66,15 @@ class Tokenizer:
             config["chat_template"] = read_text(file.with_name(TEMPLATE_FILE))
         if "eos_token" not in config and backend.token_to_id(END_OF_TEXT["eos_token"]) is not None:
             config |= END_OF_TEXT  # GPT-2 leaves it to its Python class
-        return Tokenizer(backend, config, str(name))
+        as_in_file = Tokenizer(backend, config, str(name))
+        further = {other.stem: read_text(other) for other in sorted(file.parent.glob(f"{FURTHER_TEMPLATES}/*.jinja"))}
+        if further and isinstance(config.get("chat_template"), str):
+            config["chat_template"] = {"default": config["chat_template"], **further}
+        if not file.with_name("treadle.json").exists():  # a model from here has learned the ids of the file itself
+            backend = as_served(backend, config)
+        tokenizer = Tokenizer(backend, config, str(name))
+        tokenizer.as_in_file = as_in_file
+        return tokenizer
 
     @staticmethod
     def of_bytes(specials: Mapping[str, str] = END_OF_TEXT) -> Tokenizer:
@@ -99,9 +112,22 @@ class Tokenizer:
         config = {"tokenizer_class": "PreTrainedTokenizerFast", **self.config}
         if config["tokenizer_class"] in ("GPT2Tokenizer", "GPT2TokenizerFast"):
             config["tokenizer_class"] = "PreTrainedTokenizerFast"  # GPT-2's class ignores how the file splits text
+        if isinstance(config.get("chat_template"), dict):  # transformers stores several as a list
+            named = config["chat_template"].items()
+            config["chat_template"] = [{"name": name, "template": source} for name, source in named]
         if isinstance(config.get("chat_template"), str):
             (folder / TEMPLATE_FILE).write_text(config.pop("chat_template"), encoding="utf-8")
         write_json(folder / "tokenizer_config.json", config)
+
+    def with_tokens(self, texts: Sequence[str]) -> Tokenizer:
+        """A copy with further tokens. Like Qwen's <think>, they are ids wherever they are spelled, and are shown."""
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in texts])
+        config = dict(self.config)
+        if "added_tokens_decoder" in config:
+            added = json.loads(backend.to_str())["added_tokens"]
+            config["added_tokens_decoder"] = {str(token.pop("id")): token for token in added}
+        return Tokenizer(backend, config, self.name)
 
     def splits_as_qwen2(self) -> bool:
         """Beside a Qwen2 model, transformers' AutoTokenizer splits text by Qwen's rules, whatever the files say."""
@@ -125,6 +151,15 @@ class Tokenizer:
         """The text of the token with a role such as "eos" or "mask"."""
         token = self.config.get(f"{role}_token")
         return token.get("content") if isinstance(token, dict) else token
+
+    def named_specials(self) -> dict[str, str]:
+        """The tokens that a chat template knows by a name, such as eos_token or a model's own boi_token."""
+        named = {key: value for key, value in self.config.items() if key.endswith("_token")}
+        for key in ("extra_special_tokens", "model_specific_special_tokens"):
+            if isinstance(self.config.get(key), dict):
+                named |= self.config[key]
+        texts = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
+        return {name: text for name, text in texts.items() if text and isinstance(text, str)}
 
     def special_id(self, role: str) -> int | None:
         token = self.special(role)

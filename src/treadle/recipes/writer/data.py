@@ -138,7 +138,7 @@ class ChatFormat(PlainFormat):
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.template = Template(tokenizer)
         self.tokenizer = self.template.tokenizer
-        self.end_id = self.template.end_id
+        self.end_id = self.template.ending.first_id
 
     def context(self, text: str) -> Ids:
         return self._ids(self._rendered(text, "?").rpartition(self._CUT)[0])
