@@ -48,6 +48,8 @@ class Prepared(NamedTuple):
     """This rank's microbatches, on the host. `Layout.repack` cuts any rows into such."""
     figures: Mapping[str, Any] = {}
     """For the step's line of metrics. They are already those of all ranks."""
+    updates: int = 1
+    """How many times the step trains on them, with an update each time."""
 
 
 class Twin(NamedTuple):
@@ -71,6 +73,14 @@ class Preparation:
     def step(self, layout: "Layout", step: int, batches: list[Batch]) -> Prepared:
         """Between reading and counting, with the current weights. A first step that fails may call it again."""
         raise NotImplementedError
+
+    def measure(self, layout: "Layout", rows: Rows, adjust: Callable[[Batch], Batch]) -> dict[str, Tensor]:
+        """An evaluation set's sums over all ranks, for `Objective.summarize`. Override it if its rows need work too."""
+        return layout.measure(rows, adjust)
+
+    def for_check(self) -> "Preparation":
+        """What `check` runs in its place, many times over. It should be quick, and always leave something to train."""
+        return self
 
     def twins(self, job: "Job", batch: Batch) -> Sequence[Twin]:
         """For `check`. The job's models are whole and in fp32, and `batch` is what `step` made of the first step."""
@@ -119,6 +129,12 @@ class Job:
     @property
     def frozen_models(self) -> list[Model]:
         return [files.model for files in self.frozen.values()]
+
+    def measure(self, layout: "Layout", rows: Rows, adjust: Callable[[Batch], Batch]) -> dict[str, Tensor]:
+        """The sums of one evaluation set."""
+        if self.prepare is None:
+            return layout.measure(rows, adjust)
+        return self.prepare.measure(layout, rows, adjust)
 
     @property
     def seq_len(self) -> int:

@@ -77,5 +77,5 @@ class TrainingState:
         def adjust(batch: Batch) -> Batch:
             return batch if evaluation.adjust is None else evaluation.adjust(batch, steps_done)
 
-        sums = {name: self.layout.measure(rows, adjust) for name, rows in evaluation.sets.items()}
+        sums = {name: self.job.measure(self.layout, rows, adjust) for name, rows in evaluation.sets.items()}
         return summarize_sets(self.job.objective, sums, evaluation.tags)

@@ -43,6 +43,7 @@ def render(runs: Sequence[LoggedRun], method: Method) -> str:
             unfinished.append((colours[run], run.name, _progress(run)))
         for text in run.summary.get("epilogue", {}).get("samples", ()):
             samples.append((run.name, text))
+        samples += _last_completions(run)
         settings = run.config | run.settings
         settings.pop("out", None)
         all_settings.append(settings)
@@ -71,6 +72,22 @@ def render(runs: Sequence[LoggedRun], method: Method) -> str:
         differing_rows=differing_rows,
         shared=shared,
     )
+
+
+def _last_completions(run: LoggedRun) -> list[tuple[str, str]]:
+    """A caption and a text for each sample that the run logged last, if it trains on its own completions."""
+    step, logged = run.curves.last_lists.get("samples", (0, []))
+    samples = []
+    for sample in logged:
+        if not isinstance(sample, dict):  # a figure of that name from the user's own objective
+            continue
+        caption = f"{run.name}, step {step:,}"
+        if sample.get("reward") is not None:
+            caption += f", reward {brief(sample['reward'])}"
+        if sample.get("finished") is False:
+            caption += ", unfinished"
+        samples.append((caption, f"{sample.get('prompt')}\n\n{sample.get('completion')}"))
+    return samples
 
 
 def _colours(runs: Sequence[LoggedRun]) -> dict[LoggedRun, str]:

@@ -109,6 +109,8 @@ class CheckedJob:
         job.optimizer.schedule = replace(job.optimizer.schedule, warmup_steps=0)
         if turn_off_dropout:
             _hold_in_eval_mode(job.model)
+        if job.prepare is not None:
+            job = replace(job, prepare=job.prepare.for_check())
         return replace(job, settings=settings, stream=self.stream, weights=self.weights, evaluations=())
 
     def model(self) -> Model:

@@ -1,5 +1,7 @@
 """KL divergence between two models' predictions, a chunk of tokens at a time. B rows, T slots, D width."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -24,10 +26,15 @@ def divergence(teacher_hidden: Tensor, teacher_head: Head, hidden: Tensor, head:
         terms = terms + (logprobs.detach().exp() - teacher_probs)
         return (weights * terms.sum(-1)).sum()
 
-    weights, teacher_hidden, hidden = at_targets(weights, teacher_hidden, hidden)
-    if slow() or len(weights) <= CHUNK:
-        return weighted_sum(weights, teacher_hidden, hidden)
+    return sum_in_chunks(weighted_sum, weights, teacher_hidden, hidden)
+
+
+def sum_in_chunks(weighted_sum: Callable[..., Tensor], weights: Tensor, *per_slot: Tensor) -> Tensor:
+    """Adds up a function of weights [N] and other tensors [N, ...] over the targets among weights [B, T]."""
+    flat = at_targets(weights, *per_slot)
+    if slow() or len(flat[0]) <= CHUNK:
+        return weighted_sum(*flat)
     # Each chunk's logits are dropped, and computed again in the backward pass.
-    chunks = zip(weights.split(CHUNK), teacher_hidden.split(CHUNK), hidden.split(CHUNK), strict=True)
+    chunks = zip(*(values.split(CHUNK) for values in flat), strict=True)
     sums = [checkpoint(weighted_sum, *chunk, use_reentrant=False) for chunk in chunks]
-    return torch.stack(sums).sum()
+    return torch.stack(sums).sum(0)

@@ -126,5 +126,5 @@ def _evaluate(job: Job, files: ModelFiles, loops: int | None, compute: Compute) 
         job.prepare.start(job, layout)
     for frozen in job.frozen.values():
         layout.place_frozen(frozen.model, frozen.weights)
-    sums = {name: layout.measure(rows, adjust) for name, rows in evaluation.sets.items()}
+    sums = {name: job.measure(layout, rows, adjust) for name, rows in evaluation.sets.items()}
     return summarize_sets(job.objective, sums, evaluation.tags)

@@ -85,7 +85,9 @@ def _without_effect(job: Job, chosen: frozenset[str]) -> dict[str, str]:
     if not any(isinstance(task, Problems) for task in job.tasks):
         note("no --task holds problems", "samples")
         if not settings.TRAINS_ON_REWARDS:
-            note("no --task holds problems", "reward", "reward_weights", "max_tokens")
+            note("no --task holds problems", "reward", "reward_weights")
+        if not settings.draws_completions:
+            note("no --task holds problems", "max_tokens")
     return reasons
 
 

@@ -92,7 +92,7 @@ class Settings:
     reward_weights: tuple[float, ...] = ()
     """A weight for each reward. Default: 1."""
     max_tokens: Size = 512
-    """The most tokens in the answer to a problem."""
+    """The most tokens in the answer to a problem, or in a completion that is drawn to train on."""
     samples: Size = 1
     """Answers to each problem of a task. One is greedy, and more give pass@k."""
     mixture: MixtureSettings = field(default_factory=MixtureSettings)
@@ -211,7 +211,7 @@ class Settings:
     """Those of them that come from a file which treadle wrote, such as a run's config.toml."""
 
     TRAINS_ON_REWARDS: ClassVar[bool] = False
-    """The recipe itself uses --reward and --max-tokens, so they need no --task."""
+    """The recipe itself uses --reward, which so needs no --task."""
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         # Data and tokenizer are compared by content, so their paths may change.
         {"data", "eval_data", "tokenizer", "trust_remote_code", "eval_rows", "eval_weights", "skip_bad_steps"}
@@ -242,6 +242,11 @@ class Settings:
     @property
     def has_data(self) -> bool:
         return bool(self.data or self.mixture.sources)
+
+    @property
+    def draws_completions(self) -> bool:
+        """The recipe itself uses --max-tokens."""
+        return False
 
     @property
     def order_seed(self) -> int:
