@@ -10,14 +10,11 @@ from treadle.data.read.formats import format_of
 from treadle.data.read.sources import Source
 from treadle.data.tokens.store import record_files
 from treadle.job import Job
-from treadle.models.identity import model_digest
 from treadle.recipes.splitting import Split, find_data
-from treadle.run.checkpoints import MANIFEST
-from treadle.run.finding import stored_model
+from treadle.run.finding import stored_digest
 from treadle.settings.run import Settings
 from treadle.storage.files import read_text
 from treadle.storage.fingerprints import digest
-from treadle.storage.remote import exists, get_json
 
 MODEL_SETTINGS = ("init", "base", "reference", "teacher")
 FILE_SETTINGS = ("template",)
@@ -32,7 +29,7 @@ def with_input_fingerprints(job: Job) -> Job:
     for key in MODEL_SETTINGS:
         name = getattr(settings, key, None)
         if name is not None and key not in fingerprints:
-            fingerprints[key] = _model(name)
+            fingerprints[key] = stored_digest(name)
     for key in FILE_SETTINGS:
         name = getattr(settings, key, None)
         if name is not None and Path(name).is_file():
@@ -59,11 +56,3 @@ def _format(file: str, encoding: str | None) -> str | None:
         return format_of(file, encoding)
     except NotText:  # the reader has passed it over
         return None
-
-
-def _model(name: str) -> str:
-    path = stored_model(name)
-    if isinstance(path, Path) and not exists(path / MANIFEST):
-        return model_digest(path)
-    hashes = get_json(path / MANIFEST)["files"]  # a checkpoint, which has just been verified against these
-    return digest({file: sha256 for file, sha256 in hashes.items() if file.endswith((".safetensors", "/config.json"))})

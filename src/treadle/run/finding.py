@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from treadle.errors import InputError
 from treadle.models.finite import refusing_non_finite
 from treadle.models.folder import LoadOptions, ModelFiles
+from treadle.models.identity import model_digest
 from treadle.models.registry import open_model
 from treadle.models.weights import LazyStateDict
 from treadle.run.best import judged_ema
@@ -165,3 +166,12 @@ def checkpoint_weights(checkpoint: Folder, ema: bool = False) -> LazyStateDict:
 
 def _with_prefix(tensors: LazyStateDict, prefix: str) -> LazyStateDict:
     return {name.removeprefix(prefix): read for name, read in tensors.items() if name.startswith(prefix)}
+
+
+def stored_digest(name: str) -> str:
+    """A hash of the weights and the configuration that the name stands for."""
+    path = stored_model(name)
+    if isinstance(path, Path) and not exists(path / MANIFEST):
+        return model_digest(path)
+    hashes = get_json(path / MANIFEST)["files"]  # a checkpoint, which has just been verified against these
+    return digest({file: sha256 for file, sha256 in hashes.items() if file.endswith((".safetensors", "/config.json"))})
