@@ -28,6 +28,7 @@ from treadle.run import log
 from treadle.run.exporting import check_export, write_export
 from treadle.run.finding import Which, find_model, refuse_unfinished
 from treadle.run.folder import RunFolder
+from treadle.run.gguf_exporting import check_gguf_options, is_gguf, write_gguf
 from treadle.run.loggers import check_loggers
 from treadle.run.resuming import with_run_settings
 from treadle.run.shipping import unsaved_model
@@ -218,14 +219,20 @@ def export(
     push_to: str | None = None,
     trust_remote_code: bool = False,
 ) -> None:
-    """Write a model folder, a tensor at a time."""
+    """Write a model folder, or a GGUF file if `out` ends in .gguf, a tensor at a time."""
     out = local_output(out).resolve()
     if weights is None:
         refuse_unfinished(model)
-    check_export(model, out)
+    if is_gguf(out):
+        check_gguf_options(dtype, merge, bundle, push_to)
+    else:
+        check_export(model, out, dtype)
     files = _find(model, weights, tokenizer, trust_remote_code)
     if not files.weights and any(parameter.is_meta for parameter in files.model.parameters()):
         raise InputError(f"{model} has a configuration but no weights. Train it first, with --init.")
+    if is_gguf(out):
+        write_gguf(model, files, out, dtype)
+        return
     write_export(model, files, out, dtype, merge, bundle)
     if push_to:
         push(out, push_to)

@@ -21,6 +21,7 @@ from treadle.settings.tuning import TuningSettings
 from treadle.storage.hub import optional_weights
 
 TIMED_SECONDS = 3
+STAND_IN_STEPS = 1000
 
 
 def plan_run(
@@ -54,6 +55,9 @@ def plan_run(
 
 def _plan(settings: Settings, build: Build, defaults: Settings, hardware: Hardware, mfu: float) -> dict[str, Any]:
     warnings = []
+    in_epochs = settings.epochs is not None
+    if in_epochs and isinstance(settings, TuningSettings) and not settings.has_data:
+        settings = override(settings, {"steps": STAND_IN_STEPS})  # an epoch of the random rows is a million steps
     job = _build_with_named_downloads(settings, build)
     if job is None:
         job = build(without_data(settings))
@@ -61,7 +65,7 @@ def _plan(settings: Settings, build: Build, defaults: Settings, hardware: Hardwa
             "The data was not read: the recipe's tokenizer is not here. To fetch it, name it with --tokenizer."
         )
     plan = plan_job(job, hardware, mfu, defaults)
-    if settings.epochs is not None and plan["data"] is None:
+    if in_epochs and plan["data"] is None:
         warnings.append("This run's length is in epochs, so without data its steps, tokens and time mean nothing.")
     if settings.init and not job.weights:
         warnings.append(

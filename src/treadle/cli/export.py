@@ -1,4 +1,4 @@
-"""treadle export RUN --out DIR"""
+"""treadle export RUN --out DIR|FILE.gguf"""
 
 from dataclasses import asdict, dataclass
 from typing import Literal
@@ -8,12 +8,12 @@ from treadle.cli.parsing import ModelArguments, parse
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments(ModelArguments):
-    """Write a model folder. Where transformers has the architecture, from_pretrained opens it."""
+    """Write a model folder for transformers, or a GGUF file for llama.cpp and Ollama."""
 
     out: str
-    """The folder to write."""
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """Default: as stored."""
+    """The folder to write, or a file that ends in .gguf. That gets an Ollama Modelfile beside it."""
+    dtype: Literal["float32", "bfloat16", "float16", "q8_0"] | None = None
+    """Default: as stored, or float16 in a GGUF file. q8_0 is only for GGUF."""
     merge: bool = True
     """Fold adapters into the weights."""
     bundle: bool = False

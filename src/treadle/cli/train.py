@@ -9,8 +9,10 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from treadle.cli.parsing import parse_recipe
+from treadle.errors import notice
 from treadle.run import log
-from treadle.run.console import confusions, in_words
+from treadle.run.console import confusions, in_words, next_commands
+from treadle.settings.recipe_file import recipe_file_of
 from treadle.settings.run import Settings
 
 
@@ -31,7 +33,10 @@ def main(words: list[str]) -> None:
         _print_summary(summary, settings)
     if settings.save:
         log.add_result(settings.run_folder, printed.getvalue().rstrip())
-    print(printed.getvalue(), end="")
+    print(printed.getvalue(), end="", flush=True)
+    if settings.save:
+        trusted = settings.trust_remote_code or recipe_file_of(settings) is not None
+        notice(f"\n{next_commands(summary, settings.run_folder, trusted)}", "progress")
 
 
 def _what_ships(summary: dict[str, Any]) -> str | None:

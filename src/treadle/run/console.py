@@ -1,12 +1,24 @@
 """Progress on stderr: a bar on a terminal, plain lines elsewhere."""
 
+import shlex
 import sys
 from collections.abc import Mapping
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from treadle.errors import mute, notice
 from treadle.run import log
+
+NEXT_COMMANDS = {
+    "chat": "treadle chat {run}",
+    "sample": 'treadle sample {run} --prompt "Once"',
+    "score": "treadle score {run} --data FILE",
+    "classifier": "treadle train classifier --init {run} --data FILE",
+    "eval": "treadle eval {run} --data FILE",
+    "export": "treadle export {run} --out {export}",
+    "gguf": "treadle export {run} --out {export}.gguf",
+}
 
 
 class Console:
@@ -40,6 +52,20 @@ class Console:
                 self.bar.stop()
             except OSError:  # the terminal has hung up
                 mute(sys.__stderr__)
+
+
+def next_commands(summary: Mapping[str, Any], run: Path, trusted: bool) -> str:
+    """With `trusted`, the model needs --trust-remote-code. A summary of version 0.1 lists no uses."""
+    names = {"run": shlex.quote(str(run)), "export": shlex.quote(f"{run.resolve().name}-export")}
+    lines = ["Next:"]
+    if summary["status"] == "stopped":
+        lines = ["To go on, run the same command without --stop-after. To use the model as it is:"]
+    for use in summary.get("uses", ["eval", "export"]):
+        command = NEXT_COMMANDS[use].format(**names)
+        if trusted:
+            command += " --trust-remote-code"
+        lines.append(f"  {command}")
+    return "\n".join(lines)
 
 
 def in_words(result: Mapping[str, Any]) -> str:

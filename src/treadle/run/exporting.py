@@ -16,7 +16,12 @@ from treadle.storage.local_paths import remove_local_paths
 from treadle.storage.outputs import check_folder, writing_folder
 
 
-def check_export(source: str | Path, out: Path) -> None:
+def check_export(source: str | Path, out: Path, dtype: str | None) -> None:
+    if dtype not in (None, "float32", "bfloat16", "float16"):
+        raise SettingsError(
+            f"--dtype {dtype} is not for a model folder, which takes float32, bfloat16 or float16. "
+            "For q8_0, give an --out that ends in .gguf."
+        )
     check_folder(out, f"an earlier export of {source}", partial(_is_export_of, source))
 
 
@@ -32,7 +37,7 @@ def write_export(
         model, weights = model.merged(weights)
     if bundle:
         model = model.bundled()
-    defaults = {**files.inference_defaults, "export_of": _origin(source)}
+    defaults = {**files.inference_defaults, "export_of": origin_of(source)}
     files = replace(files, model=model, weights=weights, inference_defaults=defaults)
     rounding = Rounding(files, dtype) if dtype else None
     with writing_folder(out, written_by_release) as scratch:
@@ -45,11 +50,11 @@ def write_export(
         rounding.report()
 
 
-def _origin(source: str | Path) -> str:
+def origin_of(source: str | Path) -> str:
     return digest(Path(source).resolve())[:16]
 
 
 def _is_export_of(source: str | Path, folder: Path) -> bool:
     if not (folder / DEFAULTS_FILE).exists():
         return False
-    return read_json(folder / DEFAULTS_FILE).get("export_of") == _origin(source)
+    return read_json(folder / DEFAULTS_FILE).get("export_of") == origin_of(source)

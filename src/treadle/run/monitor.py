@@ -14,6 +14,7 @@ from treadle.job import Job
 from treadle.models.base import Flops
 from treadle.objectives.tags import as_metrics
 from treadle.ops import device as devices
+from treadle.run.announcing import first_lines
 from treadle.run.console import Console, in_words
 from treadle.run.loggers import MetricLoggers
 from treadle.run.metrics import MetricsFile
@@ -39,12 +40,7 @@ class Monitor:
 
     def __enter__(self) -> Self:
         job, step = self.job, self.progress.step
-        rows = job.stream.size(min(step, job.steps - 1))
-        notice(
-            f"{job.model.parameter_count():,} parameters; {job.steps:,} steps of {rows:,} rows, "
-            f"{rows * job.seq_len:,} tokens each; on {collectives.ranks()} x {devices.describe(self.device)}.",
-            "progress",
-        )
+        notice(first_lines(job, self.device, step), "progress")
         if self.writes:
             self.file = MetricsFile(self.run, step if self.resumed else None)
             self.loggers = MetricLoggers(job, self.run, step + 1 if self.resumed else step)

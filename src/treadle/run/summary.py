@@ -8,6 +8,7 @@ import torch
 from treadle import collectives
 from treadle.job import Job
 from treadle.ops import device as devices
+from treadle.run.announcing import uses_of
 from treadle.run.best import main_result
 from treadle.run.metrics import without_nan
 from treadle.run.progress import Progress
@@ -38,6 +39,7 @@ def make_summary(
         "tokens_per_s": statistics.median(progress.recent_rates or [0]),
         "peak_memory_mb": max(collectives.gather(devices.peak_memory_mb(device))),
         "model": model,
+        "uses": uses_of(job),
         "eval": main_result(results) or None,
         "evaluations": results,
         "first_eval": main_result(progress.first_results) or None,

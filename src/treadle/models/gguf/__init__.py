@@ -1,0 +1,1 @@
+"""A native decoder as one GGUF file, for llama.cpp and Ollama."""
