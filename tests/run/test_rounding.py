@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from treadle.run.rounding import PROBE, PROBE_TOKENS
+from treadle.run.probing import PROBE, PROBE_TOKENS
 
 from support import TESTS, chat, refused, run
 
