@@ -33,9 +33,9 @@ class Console:
             self.task = self.bar.add_task("", total=steps, completed=done)
             self.bar.start()
 
-    def step(self, step: int, loss: float, tokens_per_s: float, seconds_per_step: float, logged: bool) -> None:
+    def step(self, step: int, headline: str, tokens_per_s: float, seconds_per_step: float, logged: bool) -> None:
         left = timedelta(seconds=round((self.steps - step) * seconds_per_step))
-        text = f"loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s  {left} left"
+        text = f"{headline}  {tokens_per_s:,.0f} tokens/s  {left} left"
         if self.bar is not None:
             self.bar.update(self.task, completed=step, description=text)
         if not logged:

@@ -77,7 +77,7 @@ class Monitor:
             return
         logged = bool(news) or self._line_due(step)
         rate = statistics.median(self.progress.recent_rates[-SMOOTHED_STEPS:]) or 1.0
-        self.console.step(step, result.loss, rate, tokens / rate, logged)
+        self.console.step(step, _headline(result), rate, tokens / rate, logged)
         if logged or result.watched:
             self._write(self._metrics(result, flops, since_last_step) | described | result.figures | result.watched)
 
@@ -132,3 +132,9 @@ class Monitor:
     def _write(self, metrics: dict[str, Any]) -> None:
         self.file.write(metrics)
         self.loggers.write(metrics)
+
+
+def _headline(result: StepResult) -> str:
+    """Under reinforcement learning the loss shows no progress."""
+    reward = result.figures.get("reward")
+    return f"loss {result.loss:.4f}" if reward is None else f"reward {reward:.4f}"
