@@ -92,7 +92,7 @@ def test_microbatches_are_equal_and_blank_rows_change_nothing(folder):
     with as_accelerator(backend="eager") as compiler:
         trainer, loss, gradients = first_step("dense", folder, compile=True, **sizes)
         graphs = compiler.frame_count
-        assert [len(batch) for batch in trainer.read(0).batches] == [4, 4]
+        assert [len(batch) for batch in trainer.read(0)] == [4, 4]
         evaluated = trainer.evaluate(0)["eval"]
     assert compiler.frame_count - graphs <= 2  # for whole rows and for packed rows
     assert loss == pytest.approx(want_loss, rel=1e-5)
