@@ -6,12 +6,21 @@ python benchmarks/planned_memory.py [CASE...]
 import json
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from common import library_text, python, show, train, write_config
+import torch
+from common import library_text, python, show, train, write_config, write_ids
+
+from treadle.models.parameters import dense_shapes
+from treadle.models.registry import open_model
+from treadle.models.weights import write_weights
 
 LLAMA = {"model_type": "llama", "hidden_size": 512, "num_hidden_layers": 8, "num_attention_heads": 8}
 LLAMA |= {"num_key_value_heads": 2, "intermediate_size": 1536, "vocab_size": 32000, "max_position_embeddings": 2048}
+BILLION = LLAMA | {"hidden_size": 2048, "num_hidden_layers": 22, "num_attention_heads": 32}
+BILLION |= {"num_key_value_heads": 4, "intermediate_size": 5632}
 
 CASES = {
     "quick": "quick --data TEXT",
@@ -22,7 +31,21 @@ CASES = {
     "moe-laptop": "moe-laptop --data TEXT",
     "moe-64": "moe-laptop --data TEXT --model.num-experts 64 --model.hidden-size 256 --batch-rows 8",
     "encoder-laptop": "encoder-laptop --data TEXT",
+    "nf4-1b": "chat --init BILLION --data IDS --tokenizer bytes --holdout 0 --seq-len 256 --batch-rows 1 "
+    "--steps 2 --sample-replies 0 --adapter.rank 16 --quantize nf4",
 }
+
+
+def write_random_model(folder: Path, config: dict[str, Any]) -> Path:
+    """In bf16, a tensor at a time."""
+    shapes = dense_shapes(open_model(write_config(folder, config)).model)
+    weights = {name: partial(_random_tensor, shape) for name, shape in shapes.items()}
+    write_weights(folder, weights)
+    return folder
+
+
+def _random_tensor(shape: torch.Size) -> torch.Tensor:
+    return torch.empty(shape).uniform_(-0.03, 0.03).bfloat16()
 
 
 def main() -> None:
@@ -32,7 +55,12 @@ def main() -> None:
             folder = Path(scratch)
             (folder / "text.txt").write_text(library_text(300_000), encoding="utf-8")
             files = {"TEXT": folder / "text.txt", "LLAMA": write_config(folder / "llama", LLAMA)}
-            words = [files.get(word, word) for word in f"{CASES[name]} --steps 3 --eval-rows 2 --device cpu".split()]
+            flags = f"{CASES[name]} --steps 3 --eval-rows 2 --device cpu"
+            if "BILLION" in CASES[name]:
+                files["BILLION"] = write_random_model(folder / "billion", BILLION)
+                files["IDS"] = write_ids(folder / "ids.jsonl", documents=4, length=256, vocab_size=256)
+                flags = f"{CASES[name]} --device cpu"
+            words = [files.get(word, word) for word in flags.split()]
             measured = train(folder, *words)
             planned = json.loads(python("-m", "treadle", "plan", *words, "--json").output)
         ratios.append(planned["peak_memory_mb"] / measured["peak_memory_mb"])

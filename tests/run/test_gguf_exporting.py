@@ -17,8 +17,8 @@ IDS = list(range(15, 55))
 FAMILIES = {
     "llama": LLAMA,
     "qwen2": LLAMA | {"model_type": "qwen2"},
-    "qwen3": LLAMA | {"model_type": "qwen3", "head_dim": 16},
-    "gpt2": GPT2,
+    "qwen3": LLAMA | {"model_type": "qwen3", "head_dim": 128},  # transformers does not read this size from the file,
+    "gpt2": GPT2 | {"n_positions": 1024},  # nor this one
 }
 
 
@@ -32,6 +32,15 @@ def read_back(file):
     return AutoModelForCausalLM.from_pretrained(file.parent, gguf_file=file.name, dtype=torch.float32)
 
 
+def like_qwen():
+    from transformers import Qwen2Tokenizer
+
+    words, qwen = tokenizer(), Qwen2Tokenizer().backend_tokenizer
+    words.backend.normalizer = qwen.normalizer
+    words.backend.pre_tokenizer = qwen.pre_tokenizer
+    return words
+
+
 def ours(model):
     return torch.tensor(treadle.load(model).logprobs(IDS))
 
@@ -43,9 +52,10 @@ def llama(tmp_path_factory):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_gives_the_same_outputs(family, tmp_path):
-    model = write_decoder(tmp_path / "model", FAMILIES[family], tokenizer(spaces_as_marks=False))
+    model = write_decoder(tmp_path / "model", FAMILIES[family], like_qwen())
     run("export", model, "--out", tmp_path / "m.gguf", "--dtype", "float32")
     assert fields(tmp_path / "m.gguf")["general.architecture"] == family
+    assert fields(tmp_path / "m.gguf")["tokenizer.ggml.pre"] == "qwen2"
     torch.testing.assert_close(their_logprobs(read_back(tmp_path / "m.gguf"), IDS), ours(model), atol=1e-4, rtol=0)
 
 
@@ -82,15 +92,6 @@ def test_a_learned_tokenizer_gives_the_same_ids(tmp_path):
     rebuilt.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     text = story(5, seed=1)
     assert rebuilt.encode(text).ids == AutoTokenizer.from_pretrained(tmp_path / "run" / "model")(text).input_ids
-
-
-def test_qwens_splitting_is_recognised(tmp_path):
-    from transformers import Qwen2Tokenizer
-
-    words = tokenizer()
-    words.backend.pre_tokenizer = Qwen2Tokenizer().backend_tokenizer.pre_tokenizer
-    run("export", write_decoder(tmp_path / "model", words=words), "--out", tmp_path / "m.gguf")
-    assert fields(tmp_path / "m.gguf")["tokenizer.ggml.pre"] == "qwen2"
 
 
 def test_ollamas_template_is_made_of_what_the_chat_template_writes():
