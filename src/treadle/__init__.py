@@ -24,6 +24,9 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds it to the table
     from treadle.recipes.chat.settings import ChatSettings
     from treadle.recipes.encoder.classifier.settings import ClassifierSettings
     from treadle.recipes.encoder.settings import EncoderSettings
+    from treadle.recipes.preference.losses import Reply
+    from treadle.recipes.preference.objective import PairObjective
+    from treadle.recipes.preference.settings import PreferenceSettings
     from treadle.recipes.pretrain.moe_settings import MoeSettings
     from treadle.recipes.pretrain.settings import DenseSettings, QuickModelSettings, QuickSettings
     from treadle.recipes.writer.settings import WriterSettings
@@ -47,6 +50,9 @@ _PUBLIC = {
     "recipes.pretrain.settings": ("DenseSettings", "QuickSettings", "QuickModelSettings"),
     "recipes.pretrain.moe_settings": ("MoeSettings",),
     "recipes.chat.settings": ("ChatSettings",),
+    "recipes.preference.settings": ("PreferenceSettings",),
+    "recipes.preference.objective": ("PairObjective",),
+    "recipes.preference.losses": ("Reply",),
     "recipes.encoder.settings": ("EncoderSettings",),
     "recipes.encoder.classifier.settings": ("ClassifierSettings",),
     "recipes.writer.settings": ("WriterSettings",),

@@ -41,6 +41,7 @@ def write(folder):
     write_jsonl(folder / "sums.jsonl", ({"prompt": f"What is {n} plus 60?", "answer": n + 60} for n in range(8)))
     sums = ({"question": f"What is {n} plus 60?", "choices": [str(n + 60), str(n)], "answer": 0} for n in range(8))
     write_jsonl(folder / "choices.jsonl", sums)
+    write_jsonl(folder / "pairs.jsonl", (_pair(draw) for _ in range(120)))
     return folder
 
 
@@ -53,6 +54,12 @@ def _chat(draw):
             {"role": "assistant", "content": f"It is {a + b}."},
         ]
     return {"messages": messages}
+
+
+def _pair(draw):
+    a, b = draw.randrange(50), draw.randrange(50)
+    refusal = draw.choice(("No.", "Ask me later.", "Why would I know that?"))
+    return {"prompt": f"What is {a} plus {b}?", "chosen": f"It is {a + b}.", "rejected": refusal}
 
 
 def _paragraph(draw, day):

@@ -1,11 +1,13 @@
 """Records as a model would see them: their ids, and which of those are trained."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from tokenizers.decoders import DecodeStream
 
+from treadle.data.chat import judged
 from treadle.data.chat.targets import examples_of, tokenize
 from treadle.data.chat.templates import Template
 from treadle.data.read.kinds import DIALOGUES
@@ -28,6 +30,8 @@ class Tokenized:
     lengths: list[int] = field(default_factory=list)
     """Of each example, whole."""
     targets: int = 0
+    side: str = ""
+    """Of a pair, which reply this is: chosen or rejected."""
 
 
 class RecordTokenizer:
@@ -38,12 +42,13 @@ class RecordTokenizer:
         self.template_file = template_file
         self.special_ids = special_ids
         self.kept_ids = kept_ids
-        self._template: Template | None = None
 
     def tokenize(self, records: Iterable[Record]) -> Iterator[Tokenized]:
         for kind, neighbours in itertools.groupby(records, key=lambda record: record.kind):
             if kind in DIALOGUES:
                 yield from map(self._dialogue, neighbours)
+            elif kind in judged.KINDS:
+                yield from itertools.chain.from_iterable(map(self._judged, neighbours))
             elif self.template_file or kind not in ("text", "ids", "labelled"):
                 raise SettingsError(
                     "--init shows dialogues, or documents without a template. For other data, use treadle check RECIPE."
@@ -65,11 +70,18 @@ class RecordTokenizer:
             raise InputError(f"{self.model} has no tokenizer. Give a model that has one.")
         return self.tokenizer
 
+    @functools.cached_property
+    def _template(self) -> Template:
+        template = Template(self._text_tokenizer(), file=self.template_file)
+        return template.reading_specials() if self.special_ids else template
+
+    def _judged(self, record: Record) -> Iterator[Tokenized]:
+        replies = judged.tokenize_replies(judged.reply_examples(record, self._template), self._template)
+        sides = ("chosen", "rejected") if record.kind == "preference" else ("",)
+        for side, (ids, trained) in zip(sides, replies, strict=True):
+            yield Tokenized(record, ids.tolist(), trained.tolist(), [len(ids)], int(trained.sum()), side)
+
     def _dialogue(self, record: Record) -> Tokenized:
-        if self._template is None:
-            self._template = Template(self._text_tokenizer(), file=self.template_file)
-            if self.special_ids:
-                self._template = self._template.reading_specials()
         dialogue = Tokenized(record)
         for ids, trained in tokenize(examples_of(record, self._template), self._template):
             dialogue.ids += ids.tolist()

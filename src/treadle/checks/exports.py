@@ -29,6 +29,7 @@ AUTO_CLASSES = {
     "decoder": "AutoModelForCausalLM",
     "encoder": "AutoModelForMaskedLM",
     "classifier": "AutoModelForSequenceClassification",
+    "reward": "AutoModelForSequenceClassification",
 }
 AWKWARD_TEXT = " Zoë's  1234\n\n日本語 e\u0301"
 
@@ -92,6 +93,8 @@ def _logits(model: Model, document: Batch) -> Tensor:
     hidden = model.eval()(document).hidden[0]
     if model.task == "classifier":  # it reads the first token alone
         hidden = hidden[:1]
+    if model.task == "reward":
+        hidden = hidden[-1:]
     return model.head().logits(hidden)
 
 

@@ -10,6 +10,7 @@ from treadle.errors import SettingsError, notice
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.lora import Adapted, Adapter, adapt
 from treadle.models.quantizing import quantize
+from treadle.models.reward import with_score_head
 from treadle.models.token_rows import vocabulary_layers
 from treadle.run.finding import find_model
 from treadle.settings.tuning import TuningSettings
@@ -26,6 +27,8 @@ def ready_to_tune(
     of `tokens`.
     """
     opened, changes = _reconfigured(settings, opened, wanted)
+    if settings.trains_reward_model:
+        opened = _as_reward_model(settings, opened)
     opened = _with_adapter(settings, opened, changes, tokens)
     if settings.adapter.rank is not None:
         quantize(opened.model, settings.quantize)
@@ -47,6 +50,18 @@ def _reconfigured(
     if changes:
         opened = find_model(str(settings.init), LoadOptions(changes, settings.trust_remote_code))
     return opened, changes
+
+
+def _as_reward_model(settings: TuningSettings, opened: ModelFiles) -> ModelFiles:
+    if isinstance(opened.model, Adapted) and opened.model.task != "reward":
+        if settings.adapter.rank is not None:
+            raise SettingsError(
+                f"{settings.init} has an adapter for writing replies, and a reward model needs a new one. "
+                "Merge it first with `treadle export`, and give that folder as --init."
+            )
+        model, weights = opened.model.merged(opened.weights)
+        opened = replace(opened, model=model, weights=weights)
+    return with_score_head(opened, settings.trust_remote_code)
 
 
 def _with_adapter(

@@ -154,6 +154,11 @@ def _write_special_ids(folder: Path, files: ModelFiles, stop_ids: list[int]) -> 
         if token is not None and token >= files.model.vocab_size:  # a spare token, for which the model has no row
             token = None
         ids[f"{role}_token_id"] = token
+    if files.model.task == "reward":
+        # transformers reads the score at the last token that is not padding, which must be the reply's end marker.
+        pad_id = None if ids["pad_token_id"] in stop_ids else ids["pad_token_id"]
+        write_json(folder / "config.json", ids | read_json(folder / "config.json") | {"pad_token_id": pad_id})
+        return
     write_json(folder / "config.json", ids | read_json(folder / "config.json"))
 
     if not (folder / GENERATION_FILE).exists():

@@ -24,6 +24,7 @@ from treadle.models.low_rank import attach_lora, is_transposed
 from treadle.models.parameters import Linear, Role, specs
 from treadle.models.peft_config import check_plain_lora
 from treadle.models.quantizing import layers_to_quantize
+from treadle.models.reward import SCORE, with_score_head
 from treadle.models.token_rows import add_to_rows, attach_rows, vocabulary_layers
 from treadle.models.weights import (
     LazyStateDict,
@@ -45,6 +46,7 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 BASE_FILE = "adapter_base.json"
 LORA_CHILD = "low_rank"
 """The name of a layer's LoRA, and so a part of the tensors' names in checkpoints."""
+_PEFT_SCORE = f"base_model.model.{SCORE}"
 _GPT2_NAMES = {
     "model.embed_tokens": "transformer.wte",
     "model.layers": "transformer.h",
@@ -96,7 +98,8 @@ class Adapted(Model):
     adapter: Adapter
 
     def borrowed(self) -> set[str]:
-        return {name for name in model_tensors(self) if {LORA_CHILD, token_rows.CHILD}.isdisjoint(name.split("."))}
+        own_parts = {LORA_CHILD, token_rows.CHILD}
+        return {name for name in model_tensors(self) if own_parts.isdisjoint(name.split(".")) and name != SCORE}
 
     def head(self) -> Head:
         head = super().head()
@@ -140,6 +143,8 @@ class Adapted(Model):
             "fan_in_fan_out": transposed,
             "inference_mode": True,
         }
+        if self.task == "reward":
+            config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
         if adapter.tokens:
             by_module = {name_in_peft(layer, adapter.is_gpt2): list(ids) for layer, ids in adapter.tokens.items()}
             config["trainable_token_indices"] = by_module
@@ -162,6 +167,8 @@ class Adapted(Model):
         for layer, ids in self.adapter.tokens.items():  # PEFT stores the new rows, not their change
             rows = weights[f"{layer}.weight"]()[list(ids)].float() + weights[_own_rows(layer)]()
             tensors[_peft_rows(layer, self.adapter.is_gpt2)] = rows
+        if self.task == "reward":
+            tensors[_PEFT_SCORE] = weights[SCORE]().contiguous()
         write_file(folder / WEIGHTS_FILE, tensors)
 
 
@@ -184,6 +191,8 @@ def adapt(base: ModelFiles, adapter: Adapter, targets: Sequence[str] = ()) -> Ad
         adapter = replace(adapter, head_layer=vocabulary_layers(model)[-1])
 
     model.requires_grad_(False)
+    if model.task == "reward":
+        model.get_parameter(SCORE).requires_grad_()
     for layer, ids in adapter.tokens.items():
         attach_rows(model.get_submodule(layer), ids)
     for layers in modules.values():
@@ -221,6 +230,8 @@ def open_folder(
     except InputError as error:
         raise InputError(f"{folder / CONFIG_FILE} names a base model that cannot be opened: {error}") from error
 
+    if config.get("task_type") == "SEQ_CLS" and base.model.causal:
+        base = with_score_head(base, options.trust_remote_code)
     peft_weights = {} if options.weights_follow else read_file(folder / WEIGHTS_FILE)
     targets = _modules_in(peft_weights) or config["target_modules"]
     tokens = _tokens_in(config, base.model, _is_gpt2(base), folder / CONFIG_FILE)
@@ -278,10 +289,13 @@ def _from_peft(adapter: Adapter, peft_weights: LazyStateDict, base_weights: Lazy
     """The adapter's tensors under the model's own names."""
     expected = {_peft_name(module, factor) for module in adapter.modules for factor in "AB"}
     expected |= {_peft_rows(layer, adapter.is_gpt2) for layer in adapter.tokens}
+    is_reward_model = adapter.base is not None and adapter.base.task == "reward"
+    if is_reward_model:
+        expected.add(_PEFT_SCORE)
     mismatched = peft_weights.keys() ^ expected
     if mismatched:
         raise InputError(f"{file}: {min(mismatched)} is missing or unknown. Merge it with PEFT instead.")
-    weights = {}
+    weights = {SCORE: peft_weights[_PEFT_SCORE]} if is_reward_model else {}
     for module, layers in adapter.modules.items():
         weights[_own_name(layers[0], "A")] = peft_weights[_peft_name(module, "A")]
         chunks = lazy_chunks(peft_weights[_peft_name(module, "B")], len(layers))

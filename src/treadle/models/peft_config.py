@@ -29,6 +29,8 @@ def check_plain_lora(config: Mapping[str, Any], file: Path) -> None:
     for key, value in config.items():
         if not value or key in _HONOURED or _INERT.fullmatch(key) or value in _PLAIN_VALUES.get(key, ()):
             continue
+        if key == "modules_to_save" and config.get("task_type") == "SEQ_CLS" and set(value) <= {"score", "classifier"}:
+            continue  # a reward model's head. PEFT lists both of the names that one may have
         if key != "revision":
             raise _not_plain(file, f" (it has {key} = {value!r})")
         if not Path(config["base_model_name_or_path"]).exists():

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError, notice
-from treadle.models import changed, lora
+from treadle.models import changed, lora, reward
 from treadle.models.base import Model
 from treadle.models.decoder import model as decoder
 from treadle.models.decoder.formats import Unsupported
@@ -132,7 +132,10 @@ def _open_by_type(folder: Path, config: Mapping[str, Any], options: LoadOptions)
         raise InputError(f'{file} has no model_type. Add one, such as "llama".')
     if model_type in BY_MODEL_TYPE:
         try:
-            return BY_MODEL_TYPE[model_type](folder, config, options)
+            model, weights = BY_MODEL_TYPE[model_type](folder, config, options)
+            if model.causal and reward.is_classifier(config):
+                reward.open_as_reward_model(model, config, folder)
+            return model, weights
         except Unsupported as error:
             notice(f"{file} asks for {error}, which treadle's own decoder lacks, so it runs through transformers.")
     return hf.open_folder(folder, options)

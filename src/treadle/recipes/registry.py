@@ -7,6 +7,7 @@ from treadle.errors import SettingsError, suggestion
 from treadle.recipes.base import Recipe
 from treadle.recipes.chat.recipe import CHAT
 from treadle.recipes.encoder.recipe import CLASSIFIER, ENCODER
+from treadle.recipes.preference.recipe import PREFERENCE, REWARD
 from treadle.recipes.pretrain.recipe import DEMO, DENSE, MOE, QUICK
 from treadle.recipes.writer.recipe import WRITER
 from treadle.settings.recipe_file import recipe_file_of
@@ -15,7 +16,9 @@ from treadle.settings.run import Settings
 if TYPE_CHECKING:
     from treadle.job import Job
 
-RECIPES = {recipe.name: recipe for recipe in (DEMO, QUICK, DENSE, MOE, CHAT, ENCODER, CLASSIFIER, WRITER)}
+RECIPES = {
+    recipe.name: recipe for recipe in (DEMO, QUICK, DENSE, MOE, CHAT, PREFERENCE, REWARD, ENCODER, CLASSIFIER, WRITER)
+}
 
 
 def presets() -> dict[str, Settings]:

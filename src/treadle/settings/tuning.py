@@ -30,6 +30,11 @@ class TuningSettings(Settings):
     quantize: Quantize | None = None
     """With nf4, the frozen base of the adapter is held in 4 bits (QLoRA). Default: as --init is stored."""
 
+    @property
+    def trains_reward_model(self) -> bool:
+        """The decoder then gets a score head."""
+        return False
+
     def check_adapter(self) -> None:
         if self.adapter.rank is None:
             for key in ("alpha", "targets"):

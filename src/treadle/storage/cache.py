@@ -14,7 +14,7 @@ from treadle.errors import InputError, notice
 from treadle.storage.files import cache_folder, read_json, replacing, write_json
 from treadle.storage.fingerprints import digest, file_digest
 
-__all__ = ["cached", "cached_array", "digest"]
+__all__ = ["cached", "cached_array", "digest", "find_cached"]
 
 CONTENTS = ".contents.json"
 QUICK_TOKENS = 2**18
@@ -42,6 +42,12 @@ def cached(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
             f"Cannot fill the cache at {folder}: {error}. Free some space, or set TREADLE_CACHE to another folder."
         ) from error
     return folder
+
+
+def find_cached(kind: str, key: str) -> Path | None:
+    """The folder for `key`, if it has been filled. For a result that several ranks compute together."""
+    folder = cache_folder() / kind / key[:32]
+    return folder if _is_sound(folder) else None
 
 
 def cached_array(kind: str, key: str, tokens: int, compute: Callable[[], np.ndarray]) -> np.ndarray:

@@ -308,7 +308,7 @@ def _to_gpt2(config: DecoderSettings, weights: LazyStateDict) -> LazyStateDict:
             name = name.replace(ours, theirs)
         if name.startswith("h."):
             read = lazy_apply(Tensor.t, read)
-        if not name.startswith("lm_head"):
+        if not name.startswith(("lm_head", "score")):
             name = f"transformer.{name}"
         hf_weights[name] = read
     return hf_weights

@@ -8,7 +8,8 @@ from treadle.models.base import Model
 from treadle.models.folder import LoadOptions
 from treadle.models.hf.base import open_config
 from treadle.models.hf.causal import open_causal
-from treadle.models.hf.encoder import open_encoder
+from treadle.models.hf.encoder import CLASSIFYING, open_encoder
+from treadle.models.hf.reward import open_reward_model
 from treadle.models.weights import LazyStateDict
 
 
@@ -18,6 +19,8 @@ def open_folder(folder: Path, options: LoadOptions) -> tuple[Model, LazyStateDic
         raise InputError(f"{folder} is an encoder-decoder ({config.model_type}). Give a decoder or an encoder.")
     if _is_encoder(config):
         return open_encoder(folder, config, options)
+    if any(name.endswith(CLASSIFYING) for name in config.architectures or ()):
+        return open_reward_model(folder, config, options)
     return open_causal(folder, config, options)
 
 

@@ -217,7 +217,7 @@ class Looped(Model):
         write_json(folder / "config.json", looped_formats.write_config(self.config, self.other_keys) | training)
 
     def write(self, folder: Path, weights: LazyStateDict) -> None:
-        dtype = str(weights["lm_head.logit_scale"]().dtype).removeprefix("torch.")
+        dtype = str(weights["model.layers.0.lambda_1"]().dtype).removeprefix("torch.")
         write_json(folder / "config.json", looped_formats.write_config(self.config, self.other_keys) | {"dtype": dtype})
         write_weights(folder, {looped_formats.released_name(name): read for name, read in weights.items()})
 

@@ -1,0 +1,1 @@
+"""`preference`: DPO and its kin, KTO, and reward models."""

@@ -1,0 +1,117 @@
+"""First steps against TRL's, however the step is cut."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+import treadle
+from treadle.parallel import launch
+from treadle.step import Trainer
+
+from support import TESTS, job, logged, relative_error, run
+from support.forking import Processes
+
+SETS = sorted(file.parent for file in (TESTS / "golden" / "post").glob("*/expected.json"))
+NAMES = ["dpo", "dpo_own_reference", "dpo_nll", "dpo_norm", "ipo", "simpo", "orpo", "kto", "kto_clamped"]
+NAMES += ["reward", "reward_margin"]
+each_set = pytest.mark.parametrize("folder", SETS, ids=lambda folder: folder.name)
+
+
+def expected(folder):
+    return json.loads((folder / "expected.json").read_text())
+
+
+def settings_of(folder, name):
+    case = expected(folder)["cases"][name]
+    records = len((folder / case["data"]).read_text().splitlines())
+    settings = {"init": str(folder / case["init"]), "data": [str(folder / case["data"])], **case["settings"]}
+    if case["frozen"]:
+        settings["reference"] = str(folder / case["frozen"])
+    return settings | {"holdout": 0, "steps": 1, "batch_rows": records}
+
+
+def narrowest(folder, name):
+    """Settings that leave room for little more than one pair in a microbatch."""
+    tokens = json.loads((folder / "tokens.json").read_text())
+    if name.startswith("kto"):
+        longest = sum(max(len(record[part]) for record in tokens["unpaired"]) for part in ("prompt", "completion"))
+    else:
+        longest = max(len(2 * pair["prompt"] + pair["chosen"] + pair["rejected"]) for pair in tokens["pairs"])
+    return {"seq_len": longest, "micro_rows": 1}
+
+
+def assert_golden(folder, name, **changes):
+    case = expected(folder)["cases"][name]
+    trainer = Trainer(job("preference", **settings_of(folder, name), **changes))
+    result = trainer.backward(0)
+    assert result.loss == pytest.approx(case["loss"], rel=2e-5, abs=2e-5), name
+    assert result.grad_norm == pytest.approx(case["grad_norm"], rel=2e-4), name
+    for figure, want in case["figures"].items():
+        if figure.startswith("scores_"):
+            figure, want = figure.replace("scores_", "reward_"), sum(want) / len(want)
+        assert result.figures[figure] == pytest.approx(want, abs=1e-4), (name, figure)
+    gradients = trainer.optimizer.gradients()
+    wanted = {
+        key: value for key, value in load_file(folder / "grads.safetensors").items() if key.startswith(f"{name}/")
+    }
+    assert wanted
+    for key, want in wanted.items():
+        got = gradients[key.removeprefix(f"{name}/")]
+        assert relative_error(got.full_tensor() if hasattr(got, "full_tensor") else got, want) < 2e-4, key
+    return trainer
+
+
+@each_set
+@pytest.mark.parametrize("name", NAMES)
+def test_fault_36_golden_first_step_in_one_microbatch_and_in_many(folder, name):
+    whole = assert_golden(folder, name, seq_len=2048)
+    cut = assert_golden(folder, name, **narrowest(folder, name))
+    assert len(whole.prepare(0, whole.read(0)).batches) == 1
+    assert len(cut.prepare(0, cut.read(0)).batches) > 2
+
+
+def golden_on_ranks(folder):
+    folder = Path(folder)
+    launch.join(job("preference", **settings_of(folder, "simpo")).settings)
+    assert dist.get_world_size() == 2
+    for name in NAMES:
+        assert_golden(folder, name, **narrowest(folder, name))
+        assert_golden(folder, name, **narrowest(folder, name), **{"layout.shard": 2})
+    launch.leave()
+
+
+@each_set
+def test_golden_first_steps_on_two_ranks_replicated_and_sharded(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path))  # so that the ranks run the reference themselves
+    ranks = Processes(golden_on_ranks, folder, ranks=2)
+    assert ranks.wait() == [0, 0], ranks.output
+
+
+@each_set
+def test_golden_dpo_from_the_command_line(folder, tmp_path):
+    flags = ["--init", folder / "policy", "--reference", folder / "reference", "--data", folder / "pairs.jsonl"]
+    run("train", "dpo", *flags, "--holdout", 0, "--steps", 1, "--batch-rows", 64, "--out", tmp_path)
+    assert logged(tmp_path)[1] == pytest.approx(expected(folder)["cases"]["dpo"]["loss"], abs=2e-5)
+
+
+@each_set
+def test_golden_ids_and_targets(folder):
+    tokens = json.loads((folder / "tokens.json").read_text())
+    for name, kind, sides in (("dpo", "pairs", ("chosen", "rejected")), ("kto", "unpaired", ("completion",))):
+        rows = job("preference", **settings_of(folder, name)).stream.data
+        for number, record in enumerate(tokens[kind]):
+            row = rows.take(np.array([number]))
+            assert row.tokens[0].tolist() == [token for side in sides for token in record["prompt"] + record[side]]
+            assert row.targets[row.weights > 0].tolist() == [token for side in sides for token in record[side]]
+
+
+@each_set
+def test_golden_scores_of_a_reward_model(folder):
+    figures = expected(folder)["cases"]["reward"]["figures"]
+    scores = list(treadle.load(folder / "reward").score(folder / "pairs.jsonl"))
+    for side in ("chosen", "rejected"):
+        assert [pair[f"{side}_score"] for pair in scores] == pytest.approx(figures[f"scores_{side}"], abs=1e-4)
