@@ -46,7 +46,8 @@ def tokens_text(item: "Tokenized", texts: Sequence[str], colour: bool) -> str:
     length = sum(item.lengths)
     if len(shown) < length:
         text += " ..."
-    return f"{escaped(item.record.place)}: {length:,} tokens, {item.targets:,} trained\n{text}\n"
+    place = f"{item.record.place}, {item.side}" if item.side else item.record.place
+    return f"{escaped(place)}: {length:,} tokens, {item.targets:,} trained\n{text}\n"
 
 
 def row_text(row: Mapping[str, Any]) -> str:

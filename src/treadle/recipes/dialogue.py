@@ -93,7 +93,7 @@ def open_frozen(settings: DialogueSettings, key: str, policy: Model, tokenizer: 
     name = getattr(settings, key)
     frozen = find_model(name or str(settings.init), LoadOptions(trust_remote_code=settings.trust_remote_code))
     if name is None:
-        quantize(frozen.model, "nf4" if policy.quantized_layers else "none")
+        quantize(frozen.model, "nf4" if policy.quantized_layers else "off")
         return frozen
     if not frozen.model.causal or frozen.model.task != "decoder":
         raise SettingsError(f"--{key} {name} is of the kind {frozen.model.task!r}. Give a causal decoder.")

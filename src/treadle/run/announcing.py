@@ -15,10 +15,10 @@ def first_lines(job: Job, device: torch.device, step: int) -> str:
     rows = job.stream.size(min(step, job.steps - 1))
     precision = devices.precision_of(devices.compute_dtype(device, job.settings.precision))
     place = f"{collectives.ranks()} x {devices.describe(device)}"
-    return (
-        f"{_what_is_trained(job)}, in {precision} on {place}.\n"
-        f"{job.steps:,} steps of {rows:,} x {job.seq_len:,} = {rows * job.seq_len:,} tokens each. {_rates(job)}."
-    )
+    size = f"{rows:,} x {job.seq_len:,} = {rows * job.seq_len:,} tokens each"
+    if job.prepare is not None:  # its rows are pairs or prompts, of no fixed length
+        size = f"{rows:,} records each"
+    return f"{_what_is_trained(job)}, in {precision} on {place}.\n{job.steps:,} steps of {size}. {_rates(job)}."
 
 
 def _what_is_trained(job: Job) -> str:
