@@ -65,8 +65,10 @@ def make_stream(
         steps = ordering.steps_for(settings.tokens)
     else:
         steps = stream.steps_for(settings.epochs or 0)
-    most_steps = stream.steps_for(MOST_DEFAULT_EPOCHS)
-    if limit_length and _length_ignores_data(settings) and steps > most_steps:
+    most_steps = steps
+    if limit_length and _length_ignores_data(settings):
+        most_steps = stream.steps_for(MOST_DEFAULT_EPOCHS)
+    if steps > most_steps:
         notice(
             f"The run stops after {MOST_DEFAULT_EPOCHS} epochs, at step {most_steps:,} instead of {steps:,}. "
             "For another length, give --steps, --epochs or --tokens."
