@@ -72,6 +72,16 @@ FAULTS = {
     33: [("ops/device.py", "return peak\n    return None", "return peak\n    return 312e12")],
     34: [(VALUES, "    if kind is str and ", "    if isinstance(value, str):\n        return value\n    if kind is str and ")],
     35: [(VALUES, "        if name not in hints:", "        if name not in hints:\n            continue\n        if False:")],
+    36: [
+        ("recipes/preference/objective.py", "int(last_slots(batch).sum()) / 2}", "1.0}"),
+        ("recipes/preference/objective.py", "rejected, self.settings).sum()", "rejected, self.settings).mean()"),
+    ],
+    37: [("recipes/dialogue.py", "    if name is None:\n", "    if name is None:\n        frozen = find_model(frozen.model.adapter.base_name) if isinstance(frozen.model, Adapted) else frozen\n")],
+    38: [("recipes/dialogue.py", "name or str(settings.init)", 'name or str(settings.run_folder if (settings.run_folder / "model").exists() else settings.init)')],
+    39: [("recipes/preference/data.py", "part.lengths.max(1) > limit", "part.lengths.min(1) > limit")],
+    40: [("data/chat/judged_rows.py", "    file = writer.", "    for _, trained in replies:\n        trained[: len(__import__('os').path.commonprefix([ids.tolist() for ids, _ in replies]))] = False\n    file = writer.")],
+    41: [("recipes/preference/preparation.py", "rows[index - 1]", "rows[max(0, index - 1)]")],
+    42: [("inference/reward_model.py", "hidden[last_slots(batch)]", "hidden[last_slots(batch).roll(-1, 1)]")],
 }  # fmt: skip
 
 

@@ -67,6 +67,15 @@ def test_fault_38_a_resume_keeps_the_reference_even_without_the_cache(folder, tm
     assert_identical(weights(tmp_path / "resumed"), weights(tmp_path / "unbroken"))
 
 
+@pytest.mark.parametrize("flags", [["--limit", 4], ["--limit", 4, "--max-example-len", 500]])
+def test_a_run_resumes_with_the_lengths_that_it_chose(folder, tmp_path, flags):
+    records = [PAIR | {"prompt": f"Order {n}.", "rejected": "No. " * (1 + 30 * (n > 9))} for n in range(30)]
+    data = write_jsonl(tmp_path / "pairs.jsonl", records)
+    words = [*command(folder, "simpo", data=data), *flags, "--batch-rows", 2, "--out", tmp_path / "run"]
+    run(*words, "--stop-after", 1)
+    assert "Dropped" not in run(*words).err
+
+
 def test_the_cache_serves_other_seeds_but_no_other_weights_and_a_changed_reference_is_refused(folder, tmp_path):
     reference = shutil.copytree(folder / "other", tmp_path / "reference")
     words = [*command(folder), "--reference", reference, "--stop-after", 1, "--out"]

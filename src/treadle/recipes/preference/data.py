@@ -77,7 +77,7 @@ def read_data(
         replies = replies.map(Replies.unpaired)
         _check_labels(list(replies.train.values()))
     facts = _report(replies, too_long)
-    settings = _with_shapes(replace(settings, holdout=holdout), replies, limit)
+    settings = _with_shapes(replace(settings, holdout=holdout), replies, usable.parts(), limit)
     return PreferenceData(settings, replies, facts)
 
 
@@ -93,7 +93,7 @@ def stand_in(settings: PreferenceSettings, opened: ModelFiles) -> PreferenceData
     columns |= {"good": 1 - np.arange(count) % 2, "targets": np.full(count, length - length // 2)}
     replies = Split({"random": Replies(documents, columns, ["random"], paired=settings.loss != "kto")})
     settings = replace(settings, batch_rows=settings.batch_rows or MOST_BATCH_ROWS)
-    return PreferenceData(_with_shapes(settings, replies, limit), replies)
+    return PreferenceData(_with_shapes(settings, replies, replies.parts(), limit), replies)
 
 
 def _check_kinds(settings: PreferenceSettings, parts: Sequence[Replies]) -> None:
@@ -172,14 +172,18 @@ def mean_row_length(replies: Split[Replies]) -> int:
     return round(np.concatenate([part.lengths.sum(1) for part in replies.train.values()]).mean())
 
 
-def _with_shapes(settings: PreferenceSettings, replies: Split[Replies], limit: int) -> PreferenceSettings:
+def _with_shapes(
+    settings: PreferenceSettings, replies: Split[Replies], usable: Sequence[Replies], limit: int
+) -> PreferenceSettings:
+    """A row has room for all that is `usable`, trained on or not. So a resume, which is given it, drops the same."""
     rows = sum(map(len, replies.train.values()))
     batch_rows = settings.batch_rows or min(max(rows // ENOUGH_STEPS, FEWEST_BATCH_ROWS), MOST_BATCH_ROWS, rows)
     seq_len = settings.seq_len
     if seq_len is None:
-        longest = max(int(part.lengths.sum(1).max()) for part in replies.parts())
         if settings.loss == "kto":  # a prompt is also joined to another record's reply
-            longest = min(2 * longest, limit)
+            longest = min(limit, 2 * max(int(part.lengths.max()) for part in usable))
+        else:
+            longest = max(int(part.lengths.sum(1).max()) for part in usable)
         usual = min(USUAL_SEQ_LEN, batch_rows * mean_row_length(replies))
-        seq_len = round_up(max(longest, usual), 128)
+        seq_len = round_up(max(longest, usual, settings.max_example_len or 0), 128)
     return replace(settings, batch_rows=batch_rows, seq_len=seq_len, max_example_len=min(limit, seq_len))
