@@ -16,6 +16,7 @@ from treadle.ops import device as devices
 from treadle.run.forking import parent_record
 from treadle.run.record import definition
 from treadle.settings.migration import SETTINGS_VERSION
+from treadle.storage.hub import hub_model
 
 _PACKAGES = ("treadle", "torch", "numpy", "tokenizers", "safetensors")
 
@@ -31,6 +32,7 @@ def make_record(job: Job, given: Iterable[str], checkpoints: str | None) -> dict
         "hardware": {"device": devices.describe(device), "ranks": collectives.ranks(), "cores": os.cpu_count()},
         "fingerprints": dict(job.fingerprints),
         "data": dict(job.facts),
+        "hub_model": hub_model(job.settings.init),
         "checkpoints": checkpoints,
         "parent": parent_record(job),
         "given": sorted(given),

@@ -6,7 +6,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -16,9 +16,12 @@ from treadle.storage.files import read_json
 from treadle.storage.local_paths import remove_local_paths
 from treadle.storage.outputs import written_files
 
-_REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+CARD_FILE = "README.md"
+_REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
+_HUB_URL = re.compile(r"hf://(models/)?(?!datasets/|spaces/|buckets/)(?P<name>[^/]+/[^/]+)/?")
 _DESCRIPTION = ["*.json", "*.jinja", "vocab.txt", "merges.txt", "*.py"]  # code runs only with --trust-remote-code
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*", "adapter_model.safetensors"]
+_INDEX = "model.safetensors.index.json"
 _REPLACED = [
     *_WEIGHTS,
     "model.safetensors.index.json",
@@ -30,11 +33,14 @@ _REPLACED = [
 ]
 """An earlier push's files of these names go, or a loader could prefer them to the new model."""
 
+_downloaded: dict[str, Path] = {}
+"""By name, the snapshot that this process uses."""
 _weights_are_optional = ContextVar("weights_are_optional", default=False)
 
 
 def locate(name: str | Path, *, weights: bool) -> Path:
     """The local path if there is one; else the repository's files, downloaded once."""
+    name = without_scheme(name)
     path = Path(name).expanduser()
     if path.exists():
         return path
@@ -44,6 +50,34 @@ def locate(name: str | Path, *, weights: bool) -> Path:
     if weights and weights_are_optional():
         return _as_far_as_downloaded(str(name))
     return _download(str(name), weights)
+
+
+def without_scheme(name: str | Path) -> str:
+    """hf://org/model is the Hub's org/model."""
+    url = _HUB_URL.fullmatch(str(name))
+    return url["name"] if url else str(name)
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """org/model@revision as its two parts. A path has no revision."""
+    if "@" not in name or not _REPOSITORY.fullmatch(name):
+        return name, None
+    repository, _, revision = name.partition("@")
+    return repository, revision
+
+
+def hub_model(name: str | None) -> dict[str, str] | None:
+    """The name, commit and licence of a model that has been opened, if it came from the Hub."""
+    from huggingface_hub import metadata_load
+
+    name = without_scheme(name or "")
+    if not _REPOSITORY.fullmatch(name) or Path(name).exists() or name not in _downloaded:
+        return None
+    folder = _downloaded[name]
+    model = {"name": split_revision(name)[0], "commit": folder.name}
+    with suppress(Exception):  # there may be no card, or one that is not YAML
+        model["license"] = str(metadata_load(folder / CARD_FILE)["license"])  # type: ignore[index]
+    return model
 
 
 @contextmanager
@@ -65,7 +99,7 @@ def _as_far_as_downloaded(name: str) -> Path:
     folder = _download(name, False)
     if not (folder / "config.json").exists():  # an adapter, which is small, and is described by its tensors
         return _download(name, True)
-    index = folder / "model.safetensors.index.json"
+    index = folder / _INDEX
     if not index.exists() or all((folder / file).exists() for file in read_json(index).get("weight_map", {}).values()):
         return folder
 
@@ -77,18 +111,20 @@ def _as_far_as_downloaded(name: str) -> Path:
 
 @functools.cache
 def _download(name: str, weights: bool) -> Path:
-    from huggingface_hub import errors, snapshot_download, utils
+    from huggingface_hub import errors, utils
 
     if not sys.stderr.isatty():
         utils.disable_progress_bars()
-    patterns = list(_DESCRIPTION)
-    if weights:
-        patterns += _WEIGHTS
     try:
-        folder = Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        folder = _snapshot(*split_revision(name), weights)
+    except errors.RevisionNotFoundError as error:
+        raise InputError(
+            f"{name}: the repository has no such branch, tag or commit. Check what follows the @."
+        ) from error
     except errors.GatedRepoError as error:
         raise InputError(
-            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, then run: hf auth login"
+            f"{name} is gated. Accept its terms at https://huggingface.co/{split_revision(name)[0]}, "
+            "then run: hf auth login"
         ) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise InputError(
@@ -97,7 +133,7 @@ def _download(name: str, weights: bool) -> Path:
         ) from error
     except Exception as error:  # what the client raises for a failed connection differs between its versions
         raise InputError(
-            f"{name} is not a local path, and it could not be fetched from the Hub ({_first_line(error)}). "
+            f"{name} is not a local path, and it could not be fetched from the Hub ({first_line(error)}). "
             "Check the name and the network, or download it elsewhere and give its folder."
         ) from error
     if weights and not any(folder.glob("*.safetensors*")):
@@ -105,6 +141,29 @@ def _download(name: str, weights: bool) -> Path:
             f"{name} has no safetensors weights on the Hub or in the local cache. "
             "Load it with transformers, call save_pretrained, and give that folder."
         )
+    _downloaded[name] = folder
+    return folder
+
+
+def _snapshot(repository: str, revision: str | None, weights: bool) -> Path:
+    """The model at the top of a repository. Other formats and other models, in folders or beside it, are left."""
+    from huggingface_hub import snapshot_download
+
+    patterns = [*_DESCRIPTION, CARD_FILE]
+    if weights:
+        patterns += _WEIGHTS
+    folder = Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+    further = []
+    if (folder / "chat_template.jinja").exists():
+        further.append("additional_chat_templates/*.jinja")
+    if weights and (folder / "writer.json").exists():
+        further += ["writer.safetensors", "reader/*"]
+    if weights and (folder / _INDEX).exists():
+        shards = set(read_json(folder / _INDEX).get("weight_map", {}).values())
+        further += [shard for shard in shards if shard.endswith(".safetensors") and not (folder / shard).exists()]
+    if further:  # at the same commit, though the branch may have moved
+        snapshot_download(repository, revision=folder.name, allow_patterns=further)
     return folder
 
 
@@ -125,7 +184,7 @@ def push(folder: Path, repository: str) -> None:
         raise
     except Exception as error:
         raise TreadleError(
-            f"Could not push to {repository} ({_first_line(error)}). Check the name and run: hf auth login"
+            f"Could not push to {repository} ({first_line(error)}). Check the name and run: hf auth login"
         ) from error
 
 
@@ -153,5 +212,5 @@ def _built_on(folder: Path) -> str:
     return ""
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +35,7 @@ class HFModel(Model):
         # Past nn.Module's __setattr__, which would make `inner` a child and put its name before every tensor's.
         vars(self).update(inner=inner, _modules=inner._modules, _parameters=inner._parameters, _buffers=inner._buffers)
         self._non_persistent_buffers_set = inner._non_persistent_buffers_set
+        self.folder = folder
         self.companion_files = sorted(folder.glob("*.py")) if trusted else []
         if inner.config.get_text_config() is not inner.config:  # it also reads images or sound, through a processor
             self.companion_files += sorted(folder.glob("*processor_config.json"))
@@ -47,6 +48,12 @@ class HFModel(Model):
         for name, spec in specs(self).items():
             init = functools.partial(_initialise, empty_model, name)
             set_spec(self, name, Spec(self._role(name, spec.role), init))
+
+    def with_config(self, config: Any) -> Self:
+        """An empty model of the same class, from the same folder, with another configuration."""
+        model = type(self)(_build_empty(type(self.inner), config), self.folder)
+        model.companion_files = self.companion_files
+        return model
 
     def _role(self, name: str, by_shape: Role) -> Role:
         if self.get_parameter(name).ndim == 3 and "expert" in name:

@@ -1,0 +1,69 @@
+"""Which files of a repository are fetched, with a stand-in for the Hub that filters as the real client does."""
+
+import json
+import shutil
+
+import huggingface_hub
+import pytest
+from huggingface_hub.utils import filter_repo_objects
+from safetensors.torch import load_file
+
+from treadle.storage import hub
+
+from support import assert_identical, run, tiny_runs, weights
+from support.chat import write_decoder, write_dialogues
+
+COMMITS = {None: "a" * 40, "v1": "b" * 40}
+
+
+@pytest.fixture
+def remote(tmp_path, monkeypatch):
+    """By revision, the folder that the repository someone/model holds."""
+    folders = {revision: tmp_path / "remote" / commit for revision, commit in COMMITS.items()}
+
+    def download(name, revision=None, allow_patterns=None, ignore_patterns=None):
+        assert name == "someone/model"
+        commit = COMMITS.get(revision, revision)
+        source, snapshot = tmp_path / "remote" / commit, tmp_path / "snapshots" / commit
+        names = [file.relative_to(source).as_posix() for file in source.rglob("*") if file.is_file()]
+        for file in filter_repo_objects(names, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns):
+            (snapshot / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source / file, snapshot / file)
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    yield folders
+    hub._download.cache_clear()
+
+
+def test_the_shards_that_an_index_names_are_fetched_and_no_other_weights(remote):
+    folder = write_decoder(remote[None])
+    wanted = weights(folder)
+    shard = (folder / "model.safetensors").rename(folder / "pytorch_model-00001-of-00001.safetensors")
+    weight_map = dict.fromkeys(load_file(shard), shard.name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    shutil.copy(shard, folder / "consolidated.safetensors")
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("")
+    assert_identical(weights("someone/model"), wanted)
+    fetched = hub.locate("someone/model", weights=True)
+    assert (fetched / "additional_chat_templates" / "tool_use.jinja").exists()
+    assert not (fetched / "consolidated.safetensors").exists()
+
+
+def test_a_bundled_writer_opens_by_name(remote, tmp_path):
+    project = tiny_runs.prepare(tmp_path / "project")
+    run("train", *tiny_runs.words("writer", project, 1), "--out", project / "run")
+    run("export", project / "run", "--out", remote[None], "--bundle")
+    assert_identical(weights("someone/model"), weights(remote[None]))
+
+
+def test_a_revision_is_used_and_recorded(remote, tmp_path):
+    write_decoder(remote[None])
+    write_decoder(remote["v1"], seed=1)
+    (remote["v1"] / "README.md").write_text("---\nlicense: mit\n---\n")
+    assert_identical(weights("someone/model@v1"), weights(remote["v1"]))
+    how = ("--data", write_dialogues(tmp_path, 9), "--steps", 1, "--sample-replies", 0, "--adapter.rank", 2)
+    run("train", "chat", "--init", "someone/model@v1", *how, "--out", tmp_path / "run")
+    recorded = json.loads((tmp_path / "run" / "record.json").read_text())["hub_model"]
+    assert recorded == {"name": "someone/model", "commit": COMMITS["v1"], "license": "mit"}
