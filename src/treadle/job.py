@@ -48,8 +48,6 @@ class Prepared(NamedTuple):
     """This rank's microbatches, on the host. `Layout.repack` cuts any rows into such."""
     figures: Mapping[str, Any] = {}
     """For the step's line of metrics. They are already those of all ranks."""
-    updates: int = 1
-    """How many times the step trains on them, with an update each time."""
 
 
 class Twin(NamedTuple):
@@ -63,6 +61,11 @@ class Twin(NamedTuple):
 
 class Preparation:
     """The work on a step's rows that needs a model, such as drawing completions. All ranks call it together."""
+
+    @property
+    def updates(self) -> int:
+        """How many times a step trains on what `step` gave, with an update each time."""
+        return 1
 
     def start(self, job: "Job", layout: "Layout") -> None:
         """Once in each process, before the job's models take their memory. So there is room for another one.
