@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import treadle
+from treadle.analysis.figures import Mark, marks
+from treadle.analysis.runs import find_runs
 from treadle.recipes import registry
 from treadle.recipes.loading import load_settings
 from treadle.run.checkpoint_tensors import read_shards
@@ -179,6 +181,22 @@ def test_a_wrong_parent_is_refused(parent, fork, tmp_path):
     assert f"--from {parent}" in refused("train", "quick", "--steps", 9, "--out", parent)
     run("train", "quick", "--from", fork, "--stop-after", 5, *out)
     assert "fork (by content)" in refused("train", "quick", "--from", parent / "checkpoints/step-8", *out)
+
+
+def test_a_classifier_cannot_go_on_with_other_labels(inputs, tmp_path):
+    for name, labels in (("old", "ab"), ("new", "bc")):
+        write_jsonl(tmp_path / f"{name}.jsonl", ({"text": story(1, n), "label": labels[n % 2]} for n in range(40)))
+    run("train", *tiny_runs.words("classifier", inputs, 1), "--data", tmp_path / "old.jsonl", "--out", tmp_path / "a")
+    flags = ["--data", tmp_path / "new.jsonl", "--steps", 2, "--out", tmp_path / "b"]
+    assert "is trained on ['a', 'b']" in refused("train", "classifier", "--from", tmp_path / "a", *flags)
+
+
+def test_a_sweep_branches_at_each_point_and_is_drawn_from_the_fork(parent, fork, tmp_path):
+    run("sweep", "quick", "--from", fork, "--vary", "optim.lr=0.025,0.01", "--out", tmp_path / "sweep")
+    losses = [logged(folder) for folder in (tmp_path / "sweep").iterdir() if folder.is_dir()]
+    assert [of_run[5] for of_run in losses] == [logged(parent)[5]] * 2
+    assert "parent at step 4" in run("compare", parent, tmp_path / "sweep").out
+    assert Mark(4, "fork") in marks(find_runs([tmp_path / "sweep"]))
 
 
 class Counting:

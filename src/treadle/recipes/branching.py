@@ -187,6 +187,7 @@ def _fork(
         legs=record.get("data", {}).get(LEGS) or _legs_of_older_run(settings, parent, stored, build),
         given=sorted(chosen_before | flags),
         vocab_size=_model_config(parent).get("vocab_size"),
+        labels=_stored_labels(parent),
         tokenizer=tokenizer,
         is_judged_alike=not flags & {"eval_rows", "eval_weights", "task"},
     )
@@ -260,6 +261,12 @@ def _model_config(parent: Parent) -> dict[str, Any]:
     """An adapter has none."""
     file = described_model(parent.checkpoint) / "config.json"
     return get_json(file) if file.exists() else {}
+
+
+def _stored_labels(parent: Parent) -> list[str]:
+    config = _model_config(parent)
+    by_number = config.get("id2label") or {}  # as transformers writes them
+    return config.get("labels") or [by_number[number] for number in sorted(by_number, key=int)]
 
 
 def _stored_context(parent: Parent) -> int | None:

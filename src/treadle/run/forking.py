@@ -49,6 +49,12 @@ def with_fork(job: Job) -> Job:
                 f"The {key} is not that of {fork.run}, whose weights depend on it. "
                 f"Give the same, or start a new run from the weights alone with --init {fork.run}."
             )
+    labels = list(getattr(job.model, "labels", ()))
+    if labels and fork.labels and labels != fork.labels and job.settings.has_data:
+        raise SettingsError(
+            f"The data has the labels {labels}, and the head of {fork.run} is trained on {fork.labels}. "
+            f"Give data with those, or train a new head with --init {fork.run}."
+        )
     return replace(job, fingerprints={**job.fingerprints, FORK: digest(fork.content, fork.step)})
 
 

@@ -27,6 +27,8 @@ class Fork:
     given: list[str] = field(default_factory=list)
     """The settings that the user chose, for the parent or for the branch."""
     vocab_size: int | None = None
+    labels: list[str] = field(default_factory=list)
+    """A classifier's, in the order of its head."""
     tokenizer: str | None = None
     """The folder that holds the tokenizer which the parent learned."""
     is_judged_alike: bool = True

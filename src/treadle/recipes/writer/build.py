@@ -17,7 +17,7 @@ from treadle.job import Job
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.writer.model import Writer
 from treadle.models.writer.origin import Frozen, Origin
-from treadle.recipes.common import Rates, check_ids_fit, make_fingerprints, make_job, model_tokenizer, resolve_rates
+from treadle.recipes.common import Rates, check_ids_fit, make_fingerprints, make_job, model_tokenizer
 from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, check_few_too_long
 from treadle.recipes.mixing import make_stream
 from treadle.recipes.splitting import Split, find_data, holdout_share, make_evaluations
@@ -37,7 +37,7 @@ from treadle.recipes.writer.objective import WriterObjective
 from treadle.recipes.writer.settings import WriterSettings
 from treadle.run.checkpoints import MANIFEST
 from treadle.run.finding import find_model
-from treadle.settings.run import shaped
+from treadle.settings.run import Settings, shaped
 from treadle.settings.values import changed, flag, flatten
 
 RATES: Rates = {"adamw": {"lr": 1e-5, "adapter_lr": 2e-4}, "muon": {"lr": 2e-4, "adapter_lr": 2e-4, "adam_lr": 1e-5}}
@@ -73,7 +73,6 @@ def build(settings: WriterSettings) -> Job:
     stop_ids = []
     facts: dict[str, Any] = {}
     fingerprints = {}
-    notes = {}
     epilogue = None
     if settings.has_data:
         prompt_format = make_prompt_format(settings.item_layout, model_tokenizer(settings, init))
@@ -87,7 +86,6 @@ def build(settings: WriterSettings) -> Job:
             reader=reader.sha256,
             base=(base or reader).sha256,
         )
-        notes = _notes(settings, base or reader)
         shown = next(iter((data.held_out or data.train).values()))
         epilogue = functools.partial(_example, shown.groups[0][0])
     else:
@@ -100,12 +98,11 @@ def build(settings: WriterSettings) -> Job:
         rank=settings.writer_rank,
         alpha=settings.writer_alpha,
         prompt_format=settings.item_layout,
-        notes=notes,
     )
     model = Writer(origin, hold_base=settings.kl_base > 0)
     model.written_share = _written_share(data.train)
     plan = make_stream(settings, data.train, by_epoch=True)
-    return make_job(
+    job = make_job(
         settings,
         steps=plan.steps,
         rates=RATES,
@@ -124,6 +121,9 @@ def build(settings: WriterSettings) -> Job:
         facts={"model": model.parameter_counts() | {"holds_base": model.base is not None}, **facts, **plan.facts},
         epilogue=epilogue,
     )
+    if settings.has_data:  # from the resolved settings, which are the same after a resume
+        model.origin = replace(origin, notes=_notes(job.settings, base or reader))
+    return job
 
 
 def _refuse_unsuitable(settings: WriterSettings) -> None:
@@ -200,9 +200,9 @@ def _resolved(settings: WriterSettings, reader: Frozen) -> WriterSettings:
     )
 
 
-def _notes(settings: WriterSettings, base: Frozen) -> dict[str, Any]:
+def _notes(settings: Settings, base: Frozen) -> dict[str, Any]:
     """For writer.json: what the writer was trained from, and how."""
-    values = flatten(replace(settings, optim=resolve_rates(settings.optim, RATES)))
+    values = flatten(settings)
     defining = {key: value for key, value in values.items() if settings.defines_run(key)}
     return {"base": {"name": base.name, "sha256": base.sha256}, "settings": defining}
 
