@@ -42,7 +42,8 @@ _MACHINE = ("device", "ranks", "max_restarts", "layout", "micro_rows", "recomput
 
 def with_parent_settings(settings: S, preset: Callable[[str], Settings], build: Callable[[Settings], Job]) -> S:
     """Works out the fork, once. `preset` and `build` are the registry's."""
-    if settings.from_ is None or settings.fork is not None:
+    name = settings.from_
+    if name is None or settings.fork is not None:
         return settings
     if settings.minutes is not None:
         raise SettingsError("--minutes cannot time a branch. Give its total length with --steps, --epochs or --tokens.")
@@ -50,10 +51,10 @@ def with_parent_settings(settings: S, preset: Callable[[str], Settings], build: 
         settings = _of_the_recipe_of(settings, settings.run_folder)
         stored = _stored_values(settings, settings.run_folder)
         return _inheriting(settings, stored, _flags(settings, stored))
-    if Path(settings.from_).is_file():
-        return _from_pt_file(settings, Path(settings.from_).resolve())
+    if Path(name).is_file():
+        return _from_pt_file(settings, Path(name).resolve())
 
-    parent = find_parent(settings.from_)
+    parent = find_parent(name)
     if same_place(settings.run_folder, parent.run):
         raise SettingsError(
             f"--from {settings.from_} starts a new run, and leaves that one as it is. Give a new --out."
@@ -282,7 +283,7 @@ def _from_pt_file(settings: S, file: Path) -> S:
     training = read_pt_training(file)
     flags = _flags(settings, {})
     fork = Fork(checkpoint=str(file), content=model_digest(file), step=training.steps, given=sorted(flags))
-    values = {f"optim.{key}": value for key, value in training.optim.items()}
+    values: Values = {f"optim.{key}": value for key, value in training.optim.items()}
     values["optim.lr"] = USUAL_RATES["adamw"]["lr"]  # not the lower one of fine-tuning, which --init would choose
     values |= {"init": str(file), "from_": str(file), "fork": fork.as_setting()}
     values["steps"] = settings.steps  # so that the default is not shortened to suit the data

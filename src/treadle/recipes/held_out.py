@@ -40,7 +40,7 @@ def evaluate_run(
     if run is None:
         raise SettingsError(f"{name} is not part of a run folder, so it has no held-out data. Give some with --data.")
     files = find_model(name, LoadOptions(trust_remote_code=trust_remote_code), weights)
-    job = _build_again(run, compute, trust_remote_code)
+    job = build_again(run, compute, trust_remote_code, "held-out data", " To evaluate on other data, give --data.")
     if not job.evaluations:
         raise SettingsError(f"{run} held no data out. Give some with --data.")
     if loops is not None and not job.model.looped:
@@ -82,7 +82,7 @@ def run_of(name: str | Path) -> Path | None:
     return None
 
 
-def _build_again(run: Path, compute: Compute, trust_remote_code: bool) -> Job:
+def build_again(run: Path, compute: Compute, trust_remote_code: bool, wanted: str, advice: str = "") -> Job:
     """The run's job, for one process. It is refused unless it is still the job that was trained."""
     record = read_record(run / RECORD)
     try:
@@ -96,16 +96,16 @@ def _build_again(run: Path, compute: Compute, trust_remote_code: bool) -> Job:
         job = registry.build(settings)
     except InputError as error:
         raise InputError(
-            f"The held-out data of {run} cannot be rebuilt: {error}\n"
-            f"If a file has moved, correct its path in {run / CONFIG}. To evaluate on other data, give --data."
+            f"The {wanted} of {run} cannot be rebuilt: {error}\n"
+            f"If a file has moved, correct its path in {run / CONFIG}.{advice}"
         ) from error
     trained = {key: value for key, value in record["definition"].items() if not key.startswith("task/")}
     changes = differences(trained, definition(with_code_fingerprint(job)))
     if changes:
         listed = "\n".join(changes)
         raise InputError(
-            f"The held-out data of {run} cannot be rebuilt, because the run was trained with other inputs:\n{listed}\n"
-            "Restore them, or give the data to evaluate on with --data."
+            f"The {wanted} of {run} cannot be rebuilt, because the run was trained with other inputs:\n{listed}\n"
+            f"Restore them.{advice}"
         )
     return job
 

@@ -7,7 +7,7 @@ from typing import Any
 from treadle.batch import Batch
 from treadle.errors import SettingsError
 from treadle.job import Job
-from treadle.recipes.held_out import _build_again, run_of
+from treadle.recipes.held_out import build_again, run_of
 from treadle.settings.compute import Compute
 from treadle.settings.fork import Fork
 
@@ -17,7 +17,7 @@ def rows_of_step(name: str | Path, step: int, trust_remote_code: bool = False) -
     run = run_of(name)
     if run is None:
         raise SettingsError(f"--step shows a step of a run, and {name} is not a run folder. Give the --out of one.")
-    job = _build_again(run, Compute(device="cpu"), trust_remote_code)
+    job = build_again(run, Compute(device="cpu"), trust_remote_code, "batches")
     fork = Fork.of(job.settings)
     if fork is not None and step <= fork.step:
         raise SettingsError(

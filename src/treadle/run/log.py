@@ -62,7 +62,7 @@ def recording() -> Iterator[None]:
 
     _recorders.append(recorder)
     notice_listeners.append(recorder.add)
-    warnings.showwarning = show_and_record  # type: ignore[assignment]
+    warnings.showwarning = show_and_record
     try:
         yield
     except TreadleError as error:
