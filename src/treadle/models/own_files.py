@@ -14,6 +14,8 @@ _PATTERNS = (
     "adapter_base.json",
     "adapter_model.safetensors",
     "recipe.py",
+    "modeling_grug_moe.py",
+    "modeling_kbert.py",
     "writer.json",
     "writer.safetensors",
     "tokenizer.json",

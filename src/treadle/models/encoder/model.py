@@ -16,6 +16,7 @@ from treadle.models.cache import Cache
 from treadle.models.encoder.config import MODERNBERT_ROWS, EncoderModelSettings
 from treadle.models.folder import FORMAT_VERSION, LoadOptions
 from treadle.models.parameters import Embedding, Init, Linear, Role, Spec, constant, declare, uniform
+from treadle.models.portable import add_modelling_file
 from treadle.models.weights import LazyStateDict, read_weights
 from treadle.ops.attention import Mask, attend
 from treadle.ops.layers import Rotation, rms_norm, rotate
@@ -152,6 +153,11 @@ class Encoder(Model):
             "format_version": FORMAT_VERSION,
         }
         write_json(folder / "config.json", config)
+
+    def write(self, folder: Path, weights: LazyStateDict) -> None:
+        super().write(folder, weights)
+        task = "ForSequenceClassification" if self.labels else "ForMaskedLM"
+        add_modelling_file(folder, "KBert", task, self.labels)
 
     def _frequencies(self, device: torch.device) -> Tensor:
         """Half of the pairs stand still. The others turn against the direction of `rotate`."""

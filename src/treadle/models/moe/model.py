@@ -20,6 +20,7 @@ from treadle.models.folder import FORMAT_VERSION, LoadOptions
 from treadle.models.moe.config import MoeModelSettings
 from treadle.models.moe.router import Router, squared_logsumexp
 from treadle.models.parameters import Embedding, Init, Linear, RMSNorm, Role, Spec, constant, declare, project
+from treadle.models.portable import add_modelling_file
 from treadle.models.weights import LazyStateDict, read_weights
 from treadle.ops.attention import Mask, attend
 from treadle.ops.experts import run_experts
@@ -34,6 +35,7 @@ MODEL_TYPE = "grug_moe"
 HEAD_EPS = 1e-6
 _INERT = re.compile(
     r"model_type|architectures|\w+_version|(torch_)?dtype|use_cache|\w+_token_id|_\w+|max_position_embeddings"
+    r"|auto_map|id2label|label2id|problem_type"
 )
 """Keys of a config.json that do not change what this model computes."""
 
@@ -291,6 +293,10 @@ class Moe(PipelineModel):
     def write_config(self, folder: Path) -> None:
         config = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION, **asdict(self.config)}
         write_json(folder / "config.json", config)
+
+    def write(self, folder: Path, weights: LazyStateDict) -> None:
+        super().write(folder, weights)
+        add_modelling_file(folder, "GrugMoe", "ForCausalLM" if self.task == "decoder" else "ForSequenceClassification")
 
 
 def body_flops(config: MoeModelSettings, seq_len: int) -> Flops:
