@@ -20,11 +20,12 @@ from treadle.ops import device as devices
 from treadle.ops.profiling import profile_range
 from treadle.optim.loss_scale import LossScale
 from treadle.optim.optimizer import Optimizer
+from treadle.parallel.activations import activation_figures
 from treadle.parallel.layout import Layout
 from treadle.parallel.retrying import retried
 from treadle.run.progress import Progress
 from treadle.run.step_result import StepResult
-from treadle.run.watch import Watch
+from treadle.run.watch import Watch, watched_targets
 from treadle.seeds import derive
 from treadle.state import TrainingState
 
@@ -81,6 +82,9 @@ class Trainer(TrainingState):
             batches = self._reader.get(step)
         data_seconds = time.perf_counter() - started
         batches, figures = self.prepare(step, batches)
+        watched = {}
+        if "activations" in watched_targets(self.job.settings.watch, step):
+            watched = activation_figures(self.layout, batches)
 
         # Each term is divided by its count over the whole step. So it does not matter how the step is cut.
         counts: dict[str, float] = {}
@@ -103,7 +107,9 @@ class Trainer(TrainingState):
         totals = StepTotals.of(sums, counts, loss_scale)
         figures = {**figures, **self.job.objective.describe(totals.reported)}
         grad_norm = self.optimizer.gradient_norm()
-        return StepResult(totals, grad_norm, data_seconds=data_seconds, figures=figures, loss_scale=loss_scale)
+        return StepResult(
+            totals, grad_norm, data_seconds=data_seconds, figures=figures, watched=watched, loss_scale=loss_scale
+        )
 
     def update(self, step: int, result: StepResult) -> StepResult:
         watch = Watch(self.job.settings.watch, step, self.optimizer)
@@ -113,7 +119,7 @@ class Trainer(TrainingState):
             figures = self.job.model.after_step(result.sums.statistics)
             if self.ema is not None:
                 self.ema.update()
-        return replace(result, figures=result.figures | figures, watched=watch.finish())
+        return replace(result, figures=result.figures | figures, watched=result.watched | watch.finish())
 
 
 def accumulate_gradients(

@@ -1,18 +1,41 @@
 """Copies of the metrics in TensorBoard and Weights & Biases. Once started, their failure never stops training."""
 
+import math
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from treadle.errors import import_extra, notice
 from treadle.job import Job
+from treadle.run.watch import DECADES
 from treadle.settings.run import Settings
 from treadle.storage.files import read_json, read_text, write_text
 
 UPLOAD_SECONDS = 120
 """How long the end of a run waits for Weights & Biases."""
+WANDB_BINS = 512
+"""The most that a histogram may have there."""
+
+
+class Histogram(NamedTuple):
+    counts: Sequence[int]
+    edges: Sequence[float]
+    """One more than the counts."""
+
+
+def histograms(metrics: Mapping[str, Any]) -> dict[str, Histogram]:
+    """Magnitudes over their base-10 logarithm, and routed tokens over the experts' numbers."""
+    found = {}
+    for name, counts in metrics.items():
+        if name.startswith("histogram/"):
+            found[name] = Histogram(counts, [*DECADES, DECADES.stop])
+        elif name.startswith("router/") and name.endswith("/counts"):
+            found[name] = Histogram(counts, [expert - 0.5 for expert in range(len(counts) + 1)])
+    return found
 
 
 def check_loggers(settings: Settings) -> None:
@@ -28,9 +51,22 @@ class TensorBoard:
 
         self.writer = SummaryWriter(str(run / "tensorboard"), purge_step=first_step)
 
-    def write(self, step: int, numbers: Mapping[str, float]) -> None:
+    def write(self, step: int, numbers: Mapping[str, float], histograms: Mapping[str, Histogram]) -> None:
         for name, value in numbers.items():
             self.writer.add_scalar(name, value, step)
+        for name, (counts, edges) in histograms.items():
+            middles = np.add(edges[:-1], edges[1:]) / 2
+            self.writer.add_histogram_raw(
+                name,
+                min=edges[0],
+                max=edges[-1],
+                num=sum(counts),
+                sum=float(middles @ counts),
+                sum_squares=float(middles**2 @ counts),
+                bucket_limits=edges[1:],
+                bucket_counts=counts,
+                global_step=step,
+            )
 
     def close(self, exit_status: int) -> None:
         self.writer.close()
@@ -59,8 +95,15 @@ class WeightsAndBiases:
         )
         self.run.define_metric("*", step_metric="step")  # its own counter refuses the steps that a resume repeats
 
-    def write(self, step: int, numbers: Mapping[str, float]) -> None:
-        self.run.log({"step": step, **numbers})
+    def write(self, step: int, numbers: Mapping[str, float], histograms: Mapping[str, Histogram]) -> None:
+        import wandb
+
+        charts = {}
+        for name, (counts, edges) in histograms.items():
+            width = math.ceil(len(counts) / WANDB_BINS)  # with more experts than bins, neighbours share one
+            joined = np.add.reduceat(counts, range(0, len(counts), width))
+            charts[name] = wandb.Histogram(np_histogram=(joined.tolist(), [*edges[:-1:width], edges[-1]]))
+        self.run.log({"step": step, **numbers, **charts})
 
     def close(self, exit_status: int) -> None:
         self.run.finish(exit_code=exit_status)
@@ -82,7 +125,7 @@ class MetricLoggers:
         numbers = {key: value for key, value in metrics.items() if key != "step" and isinstance(value, int | float)}
         for kind, logger in list(self.loggers.items()):
             with self._dropped_on_failure(kind):
-                logger.write(metrics["step"], numbers)
+                logger.write(metrics["step"], numbers, histograms(metrics))
 
     def close(self, exit_status: int) -> None:
         for kind, logger in list(self.loggers.items()):

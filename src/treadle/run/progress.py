@@ -1,11 +1,14 @@
 """How far a run has come. With the tensors, this is all that a checkpoint holds."""
 
+import statistics
 from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.run.best import Metric, Results
 
 RECENT_STEPS = 500
+WARMUP_STEPS = 10
+"""Compiling falls into so many steps after each start or resume."""
 
 
 @dataclass
@@ -17,6 +20,9 @@ class Progress:
     tokens: int = 0
     flops: float = 0.0
     train_seconds: float = 0.0
+    warmup_tokens: int = 0
+    warmup_seconds: float = 0.0
+    """These two are sums over the first steps after each start."""
     recent_rates: list[float] = field(default_factory=list)
     """Tokens a second of the last steps."""
     recent_losses: list[float] = field(default_factory=list)
@@ -38,6 +44,15 @@ class Progress:
     kept_steps: list[int] = field(default_factory=list)
     """The checkpoints that are kept for good."""
 
+    def __post_init__(self) -> None:
+        self._first_step = self.step
+
+    @property
+    def compile_seconds(self) -> float:
+        """How much longer the first steps took than they would at the median speed. It is part of `train_seconds`."""
+        rate = statistics.median(self.recent_rates or [0])
+        return max(0.0, self.warmup_seconds - self.warmup_tokens / rate) if rate else 0.0
+
     @property
     def current_results(self) -> Results | None:
         """Of the weights as they are now, if they have been evaluated."""
@@ -47,6 +62,9 @@ class Progress:
         self.tokens += tokens
         self.flops += flops
         self.train_seconds += seconds
+        if self.step - self._first_step <= WARMUP_STEPS:
+            self.warmup_tokens += tokens
+            self.warmup_seconds += seconds
         self.recent_rates.append(round(tokens / seconds, 2))
         del self.recent_rates[:-RECENT_STEPS]
 

@@ -1,6 +1,6 @@
 """Norms of whole tensors around one update. Steps that are not watched pay nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,12 @@ DECADES = range(-12, 4)
 """A histogram counts the magnitudes in [10^n, 10^(n+1)) for these n. Its ends take all that lies beyond."""
 
 
+def watched_targets(settings: WatchSettings, step: int) -> Sequence[str]:
+    """None but on the steps that --watch.every names."""
+    is_due = settings.every > 0 and (step + 1) % settings.every == 0
+    return settings.targets if is_due else ()
+
+
 class Watch:
     """Made before the update, when the gradients are not yet clipped, and finished after it."""
 
@@ -22,13 +28,14 @@ class Watch:
         self.optimizer = optimizer
         self.figures: dict[str, Any] = {}
         self.before: dict[str, Tensor] | None = None
-        if not settings.every or (step + 1) % settings.every:
+        targets = watched_targets(settings, step)
+        if not targets:
             return
         now = {"gradients": optimizer.gradients(), "parameters": optimizer.masters, "optimizer": optimizer.state()}
-        for target in settings.targets:
+        for target in targets:
             if target == "updates":
                 self.before = {name: weight.clone() for name, weight in optimizer.masters.items()}
-            else:
+            elif target in now:
                 self._measure(target, now[target])
 
     def finish(self) -> dict[str, Any]:

@@ -20,8 +20,11 @@ class WatchSettings:
 
     every: Count = 0
     """Steps between readings; 0 is off."""
-    targets: tuple[Literal["gradients", "parameters", "updates", "optimizer"], ...] = ("gradients", "parameters")
-    """What to measure."""
+    targets: tuple[Literal["gradients", "parameters", "updates", "optimizer", "activations"], ...] = (
+        "gradients",
+        "parameters",
+    )
+    """What to measure. Activations give each block's largest output and its RMS, and cost a forward pass."""
     histograms: bool = False
     """Also log how the magnitudes in each tensor are spread."""
 
