@@ -13,8 +13,8 @@ from treadle.data.stream import BatchSizes, CyclingStream, Epochs
 from treadle.data.windows import RandomRows
 from treadle.ops import device as devices
 from treadle.parallel.refusals import make_grid
-from treadle.recipes.chat.loop_counts import LoopCounts
 from treadle.recipes.encoder.masking import Limited
+from treadle.recipes.loop_counts import LoopCounts
 from treadle.settings.values import changed
 from treadle.step import Trainer
 

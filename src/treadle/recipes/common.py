@@ -40,8 +40,13 @@ ENLARGE = "first enlarge the model with transformers' resize_token_embeddings"
 DROPOUTS = ("embed_dropout", "attention_dropout", "residual_dropout")
 
 
-def open_init(settings: Settings, keep_dropout: bool = False) -> ModelFiles | None:
-    """The model of --init, with the user's --model.* settings. It has no dropout but what those ask for."""
+def open_init(
+    settings: Settings, keep_dropout: bool = False, wanted: Mapping[str, Any] | None = None
+) -> ModelFiles | None:
+    """The model of --init, with the user's --model.* settings, and those of `wanted` that its architecture has.
+
+    Dropout and a frozen router bias were an earlier run's choices, so they are off unless the user asks for them.
+    """
     if settings.init is None:
         return None
     changes = {}
@@ -57,11 +62,15 @@ def open_init(settings: Settings, keep_dropout: bool = False) -> ModelFiles | No
             f"--init {settings.init} is an encoder that a recipe file changed. Train it from a recipe file that "
             f"makes the same change, with RECIPE = {settings.recipe!r}."
         )
+    resets = dict(wanted or {})
     if isinstance(init.model, Decoder) and not keep_dropout:
-        inherited = [key for key in DROPOUTS if key not in changes and getattr(init.model.config, key)]
-        if inherited:
-            changes |= dict.fromkeys(inherited, 0.0)
-            init = find_model(settings.init, LoadOptions(changes, settings.trust_remote_code))
+        resets |= dict.fromkeys(DROPOUTS, 0.0)
+    if not init.model.borrowed() and not keep_dropout:
+        resets["freeze_bias"] = False
+    config = getattr(init.model, "config", None)
+    resets = {key: value for key, value in resets.items() if getattr(config, key, value) != value}
+    if resets.keys() - changes.keys():
+        init = find_model(settings.init, LoadOptions(resets | changes, settings.trust_remote_code))
     return init
 
 

@@ -25,7 +25,7 @@ ADDED: dict[int, dict[str, dict[str, Any]]] = {
         },
         "demo": {**_PRETRAINING, "model.rope_theta": None, "model.qk_norm": False},
         "quick": {**_PRETRAINING, "model.rope_theta": None, "model.qk_norm": False},
-        "dense": _PRETRAINING,
+        "dense": {**_PRETRAINING, "loops": [], "loop_probs": []},
         "chat": {"quantize": None, "adapter.tokens": [], "balance_weight": 0.0},
         "moe": {**_PRETRAINING, "lr_defaults": "large-model"},
         "moe-laptop": {"lr_defaults": "small-model"},

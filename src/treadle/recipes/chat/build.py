@@ -7,23 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from treadle.batch import Batch
 from treadle.data.chat.conversations import KINDS, ChatExamples, count_dropped, open_conversations
 from treadle.data.chat.templates import Template
 from treadle.data.packing import Packed
 from treadle.data.read.records import ReadOptions
 from treadle.data.read.sources import Source
-from treadle.data.stream import Rows, Stream
+from treadle.data.stream import Rows
 from treadle.data.windows import RandomRows
-from treadle.errors import InputError, SettingsError, notice
+from treadle.errors import InputError, notice
 from treadle.inference.decoder import LoadedDecoder
 from treadle.inference.opening import can_stretch
 from treadle.job import Job
-from treadle.models.base import Model
 from treadle.models.folder import ModelFiles
 from treadle.objectives.tokens import TokenObjective
 from treadle.recipes.chat.holdout import ConversationHoldout
-from treadle.recipes.chat.loop_counts import LoopCounts
 from treadle.recipes.chat.settings import ChatSettings
 from treadle.recipes.common import make_job, round_up
 from treadle.recipes.dialogue import (
@@ -39,11 +36,11 @@ from treadle.recipes.dialogue import (
     with_choices,
 )
 from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, check_few_too_long
+from treadle.recipes.loop_counts import with_loop_counts
 from treadle.recipes.markers import Markers, find_markers
 from treadle.recipes.mixing import make_stream
 from treadle.recipes.splitting import Split, find_data, hold_out, make_evaluations
 from treadle.recipes.tuning import balance_experts
-from treadle.settings.values import flag, flatten
 
 LOOPED_SEQ_LEN = 16384
 LOOPED_EXAMPLE_LEN = 12288
@@ -71,7 +68,8 @@ class _ChatData:
 
 def build(settings: ChatSettings) -> Job:
     opened = open_decoder(settings)
-    _refuse_misfits(settings, opened.model)
+    if not opened.model.looped:
+        settings.refuse_loops()
     sources = find_data(settings)
     data = _read(settings, opened, sources) if settings.has_data else _stand_in(settings, opened)
     init = _ready_to_tune(settings, opened, data)
@@ -80,14 +78,7 @@ def build(settings: ChatSettings) -> Job:
     settings = _resolved(replace(settings, balance_weight=balance_weight), model, data)
 
     plan = make_stream(settings, data.rows.train, by_epoch=True)
-    stream: Stream = plan.stream
     evaluations = make_evaluations(settings, data.rows.held_out)
-    if model.looped:
-        stream = LoopCounts(stream, settings.loops, settings.loop_probs, settings.seed)
-    if model.looped and evaluations:
-        for loops in dict.fromkeys(settings.eval_loops):
-            adjust = functools.partial(_at_loops, loops)
-            evaluations.append(replace(evaluations[0], name=f"eval/loops_{loops}", adjust=adjust))
 
     tokenizer = None
     inference_defaults = {}
@@ -104,7 +95,7 @@ def build(settings: ChatSettings) -> Job:
         prompts, max_tokens = _prompts(next(iter(shown.values())), settings.sample_replies)
         if prompts:
             epilogue = functools.partial(_sample, prompts, max_tokens, settings.seed)
-    return make_job(
+    job = make_job(
         settings,
         steps=plan.steps,
         rates=dialogue_rates(model),
@@ -113,7 +104,7 @@ def build(settings: ChatSettings) -> Job:
         objective=TokenObjective(
             tokenizer.byte_lengths if tokenizer else None, penalty_weight=balance_weight, penalty_name="balance_loss"
         ),
-        stream=stream,
+        stream=plan.stream,
         evaluations=evaluations,
         evaluate_first=True,
         tokenizer=tokenizer,
@@ -122,16 +113,7 @@ def build(settings: ChatSettings) -> Job:
         facts={**data.facts, "tokenizer": tokenizer.name if tokenizer else None, **plan.facts},
         epilogue=epilogue,
     )
-
-
-def _refuse_misfits(settings: ChatSettings, model: Model) -> None:
-    if model.looped:
-        return
-    values = flatten(settings)
-    defaults = flatten(ChatSettings())
-    for key in ("loops", "loop_probs", "eval_loops"):
-        if values[key] != defaults[key]:
-            raise SettingsError(f"{flag(key)} is for looped models, and {settings.init} is not one. Leave it out.")
+    return with_loop_counts(job, settings) if model.looped else job
 
 
 def _ready_to_tune(settings: ChatSettings, opened: ModelFiles, data: _ChatData) -> ModelFiles:
@@ -283,10 +265,6 @@ def _drop_and_report(
         "held_out_in_training": on_both_sides,
     }
     return Split(usable.train, held_out), facts
-
-
-def _at_loops(loops: int, batch: Batch, steps_done: int) -> Batch:
-    return replace(batch, loops=loops)
 
 
 def _prompts(examples: ChatExamples, count: int) -> tuple[list[list[int]], int]:

@@ -2,18 +2,14 @@
 
 from dataclasses import dataclass
 
-from treadle.errors import SettingsError
 from treadle.settings.dialogue import DialogueSettings
+from treadle.settings.loops import LoopSettings
 from treadle.settings.values import Amount, Count, Hidden, Size
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChatSettings(DialogueSettings):
+class ChatSettings(DialogueSettings, LoopSettings):
     recipe: Hidden[str] = "chat"
-    loops: tuple[Size, ...] = ()
-    """For a looped model: each step draws one of these loop counts. Default: the model's own."""
-    loop_probs: tuple[Amount, ...] = ()
-    """Their weights. Default: equal."""
     eval_loops: tuple[Size, ...] = (1, 2, 4)
     """Loop counts at which a looped model is also evaluated."""
     balance_weight: Amount | None = None
@@ -27,11 +23,7 @@ class ChatSettings(DialogueSettings):
 
     def check(self) -> None:
         super().check()
-        if self.loop_probs and (len(self.loop_probs) != len(self.loops) or not any(self.loop_probs)):
-            raise SettingsError(
-                f"--loop-probs is {list(self.loop_probs)} and --loops is {list(self.loops)}. "
-                "Give a weight for each loop count, and at least one above 0."
-            )
+        self.check_loops()
 
 
 PRESETS = {"chat": ChatSettings()}

@@ -39,6 +39,8 @@ class Corpus:
     tokenizer: Tokenizer | None = None
     data: Split[list[Span]] = field(default_factory=Split)
     learning_seconds: float = 0.0
+    tokenizer_is_assumed: bool = False
+    """It only goes with the model. The run does not depend on it, and resumes with it or without."""
 
     @property
     def spans(self) -> list[Span]:
@@ -215,7 +217,8 @@ def _fingerprints(corpus: Corpus) -> dict[str, str]:
     held_out = []
     for spans in corpus.data.held_out.values():
         held_out.append([span.tokens.content for span in spans])
-    return make_fingerprints(data=(train,), eval_data=(held_out,), tokenizer=corpus.tokenizer)
+    tokenizer = None if corpus.tokenizer_is_assumed else corpus.tokenizer
+    return make_fingerprints(data=(train,), eval_data=(held_out,), tokenizer=tokenizer)
 
 
 def _sample(settings: TextSettings, loaded: LoadedModel) -> dict[str, Any]:

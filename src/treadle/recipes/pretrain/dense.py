@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 from treadle.data.tokens.choose import GPT2_TOKENIZER, learned_for_size
-from treadle.errors import notice
+from treadle.data.tokens.tokenizer import Tokenizer
+from treadle.errors import InputError, notice
 from treadle.job import Job
 from treadle.models.decoder.model import Decoder
-from treadle.recipes.common import USUAL_RATES, Rates, open_init
-from treadle.recipes.pretrain.corpus import LARGEST_BYTE_VOCABULARY, load_corpus, text_job
+from treadle.recipes.common import USUAL_RATES, Rates, open_init, round_up
+from treadle.recipes.loop_counts import with_loop_counts
+from treadle.recipes.pretrain.corpus import LARGEST_BYTE_VOCABULARY, VOCABULARY_MULTIPLE, Corpus, load_corpus, text_job
 from treadle.recipes.pretrain.settings import DenseSettings
 from treadle.recipes.tuning import rates_like, tuning_rate
 from treadle.settings.run import shaped
@@ -16,7 +18,10 @@ GPT2_VOCABULARY = 50257
 
 
 def build(settings: DenseSettings) -> Job:
-    init = open_init(settings, settings.keep_dropout)
+    own_loops = {"n_recurrent_loops": settings.loops[0]} if len(set(settings.loops)) == 1 else {}
+    init = open_init(settings, settings.keep_dropout, own_loops)
+    if init is None or not init.model.looped:
+        settings.refuse_loops()
     if init is not None and init.path is not None and init.path.is_file() and settings.from_ is None:
         notice(f"--init takes only the weights of {settings.init}. --from also takes its step and AdamW's state.")
     vocab_size = init.model.vocab_size if init else settings.model.vocab_size
@@ -32,6 +37,7 @@ def build(settings: DenseSettings) -> Job:
 
     corpus = load_corpus(settings, init, tokenizer_for_size, vocab_size)
     if init is None:
+        corpus = _with_standard_tokenizer(corpus, vocab_size)
         config = replace(
             settings.model,
             vocab_size=corpus.vocab_size(settings, vocab_size),
@@ -43,4 +49,25 @@ def build(settings: DenseSettings) -> Job:
     rates: Rates = {}
     if init.weights and init.model.causal:
         rates = rates_like(min(USUAL_RATES["adamw"]["lr"], tuning_rate(init.model)))
-    return text_job(settings, corpus, init.model, init, rates)
+    if not init.weights:
+        corpus = _with_standard_tokenizer(corpus, vocab_size)
+    job = text_job(settings, corpus, init.model, init, rates)
+    return with_loop_counts(job, settings) if init.model.looped else job
+
+
+def _with_standard_tokenizer(corpus: Corpus, vocab_size: int | None) -> Corpus:
+    """Flat token files that name no tokenizer get GPT-2's, if their highest id is its end-of-text token."""
+    if corpus.tokenizer is not None or not corpus.spans:
+        return corpus
+    are_flat = all(span.tokens.ends is None for span in corpus.spans)
+    if not are_flat or vocab_size not in (None, GPT2_VOCABULARY, round_up(GPT2_VOCABULARY, VOCABULARY_MULTIPLE)):
+        return corpus
+    if max(span.tokens.largest[0] for span in corpus.spans) != GPT2_VOCABULARY - 1:
+        return corpus
+    try:
+        tokenizer = Tokenizer.load(GPT2_TOKENIZER)
+    except InputError as error:  # training needs none, so a machine without a network goes on
+        notice(f"{error} The model gets no tokenizer. To use it later, add --tokenizer {GPT2_TOKENIZER}.")
+        return corpus
+    notice("The data names no tokenizer, and its ids are GPT-2's, so the model gets that one.")
+    return replace(corpus, tokenizer=tokenizer, tokenizer_is_assumed=True)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from treadle.models.decoder.config import DecoderSettings
+from treadle.settings.loops import LoopSettings
 from treadle.settings.optim import OptimSettings, ScheduleSettings
 from treadle.settings.run import Settings
 from treadle.settings.values import Amount, Count, Hidden, Proportion, Size, changed
@@ -56,7 +57,7 @@ DEMO_PRESETS = {"demo": QuickSettings(recipe="demo", model=QuickModelSettings(de
 
 
 @dataclass(frozen=True, kw_only=True)
-class DenseSettings(TextSettings):
+class DenseSettings(TextSettings, LoopSettings):
     recipe: Hidden[str] = "dense"
     model: DecoderSettings = field(default_factory=lambda: DecoderSettings(vocab_size=50304))
     seed: Count = 1337
@@ -69,6 +70,12 @@ class DenseSettings(TextSettings):
     schedule: ScheduleSettings = field(
         default_factory=lambda: ScheduleSettings(warmup_steps=2000, warmup_fraction=0.04)
     )
+
+    FREE_ON_RESUME = TextSettings.FREE_ON_RESUME | {"eval_loops"}
+
+    def check(self) -> None:
+        super().check()
+        self.check_loops()
 
 
 def _size(vocab: int, length: int, width: int, heads: int, layers: int) -> DenseSettings:
