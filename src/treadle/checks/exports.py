@@ -65,7 +65,7 @@ def check_exports(checked: CheckedJob, job: Job, folder: Path) -> Iterator[Check
         live_logits = _logits(files.model.float(), document)
     del files, merged  # makes room for transformers' copy
 
-    reason = _why_transformers_cannot_open(folder, trusted)
+    reason = _why_transformers_cannot_open(folder, checked.settings.trust_remote_code)
     if reason:
         yield skipped("export", reason)
         yield skipped("tokenizer", reason)
@@ -85,6 +85,8 @@ def _why_transformers_cannot_open(folder: Path, trusted: bool) -> str | None:
 
         if config["model_type"] in CONFIG_MAPPING or (trusted and "auto_map" in config):
             return None
+        if "auto_map" in config:
+            return "transformers would run the folder's modelling file: add --trust-remote-code"
     return "transformers does not have this architecture"
 
 

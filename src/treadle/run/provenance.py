@@ -10,6 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from treadle import collectives
 from treadle.job import Job
 from treadle.ops import device as devices
@@ -19,11 +21,27 @@ from treadle.settings.migration import SETTINGS_VERSION
 from treadle.storage.hub import hub_model
 
 _PACKAGES = ("treadle", "torch", "numpy", "tokenizers", "safetensors")
+_OPTIONAL_LIBRARIES = (
+    "transformers",
+    "jinja2",
+    "bitsandbytes",
+    "triton",
+    "flash_attn",
+    "fla",
+    "causal_conv1d",
+    "mamba_ssm",
+)
+"""They run some models or render their templates, and are recorded if the job has imported them."""
 
 
 def make_record(job: Job, given: Iterable[str], checkpoints: str | None) -> dict[str, Any]:
     device = devices.choose(job.settings.device)
     versions = {package: importlib.metadata.version(package) for package in _PACKAGES}
+    for name in _OPTIONAL_LIBRARIES:
+        if sys.modules.get(name) is not None:
+            versions[name] = str(getattr(sys.modules[name], "__version__", "unknown"))
+    if torch.version.cuda:
+        versions["cuda"] = torch.version.cuda
     return {
         "format_version": SETTINGS_VERSION,
         "command": json.loads(os.environ.get("TREADLE_COMMAND", "null")) or sys.argv,

@@ -36,6 +36,7 @@ def make_summary(
         "parameters": job.model.parameter_count(),
         "active_parameters": job.model.active_parameter_count(),
         "train_seconds": progress.train_seconds,
+        "compile_seconds": progress.compile_seconds,
         "tokens_per_s": statistics.median(progress.recent_rates or [0]),
         "peak_memory_mb": max(collectives.gather(devices.peak_memory_mb(device))),
         "model": model,
