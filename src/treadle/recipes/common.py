@@ -56,6 +56,8 @@ def open_init(
     init = find_model(settings.init, LoadOptions(changes, settings.trust_remote_code))
     if init.model.task == "writer":
         raise SettingsError(f"--init {settings.init} is a writer, which only that recipe can train. Give its reader.")
+    if init.model.task == "reward":
+        raise SettingsError(f"--init {settings.init} is a reward model. Train it further with `treadle train reward`.")
     if isinstance(init.model, Changed) and not init.model.causal and recipe_file_of(settings) is None:
         # The encoder recipes build their model anew from its config, which would drop the change.
         raise SettingsError(

@@ -110,3 +110,7 @@ def test_score_and_eval_account_for_every_record(pairs, tmp_path):
     assert "accuracy" in run("eval", out, "--data", pairs).out
     assert "causal decoder" in refused("train", "dpo", "--init", out, "--data", pairs, "--out", tmp_path / "dpo")
     assert "reward" in refused("sample", out, "--prompt", "Hello")
+    assert "not a plain decoder" in refused("export", out, "--out", tmp_path / "reward.gguf")
+    for recipe in ("quick", "dense", "chat"):
+        data = pairs.with_name("story.txt")
+        assert "reward" in refused("train", recipe, "--init", out, "--data", data, "--out", tmp_path / "other")

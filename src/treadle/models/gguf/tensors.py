@@ -24,7 +24,7 @@ _VOCABULARY_TENSORS = ("token_embd.weight", "output.weight")
 
 
 def is_native(model: Model) -> TypeGuard[Decoder]:
-    return isinstance(model, Decoder) and not isinstance(model, Changed)
+    return isinstance(model, Decoder) and not isinstance(model, Changed) and model.task == "decoder"
 
 
 def obstacles(config: DecoderSettings) -> Iterator[str]:
