@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -50,8 +51,11 @@ def serving(start: Callable[[int], subprocess.Popen], ready_path: str) -> Iterat
     client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def post(path: str, **body: Any) -> dict[str, Any]:
-        with client.open(f"http://127.0.0.1:{port}{path}", json.dumps(body).encode()) as response:
-            return json.load(response)
+        try:
+            with client.open(f"http://127.0.0.1:{port}{path}", json.dumps(body).encode()) as response:
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            sys.exit(f"{path} failed: {error.read().decode(errors='replace')}")
 
     server = start(port)
     try:

@@ -24,6 +24,7 @@ from treadle.objectives.base import Objective
 from treadle.objectives.model_with_loss import ModelWithLoss
 from treadle.objectives.totals import LARGEST, add
 from treadle.ops import device as devices
+from treadle.ops.cpu.allocator import return_freed_memory
 from treadle.ops.cpu.workers import Forward, Workers
 from treadle.optim.optimizer import Optimizer
 from treadle.parallel.all_reduce import GradientAllReduce
@@ -76,6 +77,8 @@ class Layout:
         """Take the device, and find the other ranks. It comes before any model is placed."""
         assert self.ranks == collectives.ranks(), "--ranks is for the launcher, and these ranks have not been started"
         devices.choose(self.settings.device)
+        if self.model.quantized_layers:
+            return_freed_memory()
         self.execution.prove_kernels()
         self.form_groups()
 

@@ -43,7 +43,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """For sharding: layers that are gathered and dropped leave holes in the heap that outweigh what it saves."""
+    """Layers that are gathered or dequantized, and then dropped, leave holes in the heap that outweigh the saving."""
     _set({_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 2**20})
 
 
