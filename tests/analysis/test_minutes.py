@@ -40,9 +40,9 @@ def data(tmp_path):
 def charge(monkeypatch, clock, a_row, compiling=0.0):
     step, evaluate = Trainer.step, Trainer.evaluate
 
-    def timed_step(self, number):
+    def timed_step(self, number, *more):
         clock.now += a_row * self.job.stream.size(number) + compiling * (self.optimizer.updates == 0)
-        return step(self, number)
+        return step(self, number, *more)
 
     def timed_evaluation(self, done):
         clock.now += a_row / 3 * sum(len(rows) for one in self.job.evaluations for rows in one.sets.values())

@@ -32,7 +32,7 @@ def test_eval_gives_the_summary(name, data, tmp_path):
 def test_eval_gives_the_summary_with_an_ema_early_stopping_and_a_damaged_best(name, data, tmp_path, monkeypatch):
     damaged = []
 
-    def step(trainer, done, real=Trainer.step):
+    def step(trainer, done, *more, real=Trainer.step):
         """In step 3, the weights are ruined and the best checkpoint so far is cut short."""
         if done == 2:
             generator = torch.Generator().manual_seed(0)
@@ -40,7 +40,7 @@ def test_eval_gives_the_summary_with_an_ema_early_stopping_and_a_damaged_best(na
                 master.add_(3 * torch.randn(master.shape, generator=generator))
             damaged.append(json.loads((tmp_path / "checkpoints/step-2/progress.json").read_text())["best_step"])
             next(tmp_path.glob(f"checkpoints/step-{damaged[0]}/*.safetensors")).write_bytes(b"")
-        return real(trainer, done)
+        return real(trainer, done, *more)
 
     monkeypatch.setattr(Trainer, "step", step)
     flags = "--ema 0.5 --eval-weights ema --patience 3 --eval-every 1 --save-every 1 --keep-last 9"

@@ -22,10 +22,10 @@ def words(tmp_path):
 
 
 def in_third_step(action, patch=setattr):
-    def step(trainer, done, real=Trainer.step):
+    def step(trainer, done, *more, real=Trainer.step):
         if done == 2:
             action()
-        return real(trainer, done)
+        return real(trainer, done, *more)
 
     patch(Trainer, "step", step)
 

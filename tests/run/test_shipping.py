@@ -146,12 +146,12 @@ def test_checkpoints_that_lie_elsewhere_give_the_model_that_was_judged(words, te
 def test_of_two_processes_with_one_place_for_checkpoints_the_earlier_gives_way(words, tmp_path, monkeypatch):
     flags = ["--checkpoints", "memory://contested/run", "--save-every", 2, "--no-keep-best"]
 
-    def step(trainer, done, real=Trainer.step):
+    def step(trainer, done, *more, real=Trainer.step):
         if done == 2:
             monkeypatch.undo()
             assert "--weights last" in refused("export", flags[1], "--out", tmp_path / "exported")
             assert "after step 2" in run(*words, *flags, "--out", tmp_path / "second").err
-        return real(trainer, done)
+        return real(trainer, done, *more)
 
     monkeypatch.setattr(Trainer, "step", step)
     result = attempt(*words, *flags)

@@ -47,11 +47,10 @@ def test_a_run_is_running_then_dead_then_stopped(words, tmp_path):
 
 
 def test_the_log_holds_all_that_each_start_printed(words, tmp_path):
-    printed = ""
-    for flags in (["--stop-after", 2], []):
-        result = run(*words, "--steps", 4, *flags)
-        printed += result.err + result.out
-    assert "".join(entry.text + "\n" for entry in read_log(tmp_path / "run")) == printed
+    first, second = run(*words, "--steps", 4, "--stop-after", 2), run(*words, "--steps", 4)
+    entries = list(read_log(tmp_path / "run"))
+    assert "".join(entry.text + "\n" for entry in entries if entry.kind == "result") == first.out + second.out
+    assert "".join(entry.text + "\n" for entry in entries if entry.kind != "result") == first.err + second.err
     done = status(tmp_path / "run")
     assert (done["status"], done["step"], done["seconds_left"]) == ("done", 4, 0)
 

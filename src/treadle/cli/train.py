@@ -16,6 +16,7 @@ from treadle.settings.recipe_file import recipe_file_of
 from treadle.settings.run import Settings
 
 
+@log.recording()
 def main(words: list[str]) -> None:
     if hasattr(signal, "SIGUSR1"):  # it asks for a save, and must not end a run that has nothing to save yet
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
@@ -31,8 +32,7 @@ def main(words: list[str]) -> None:
         return
     with redirect_stdout(io.StringIO()) as printed:
         _print_summary(summary, settings)
-    if settings.save:
-        log.add_result(settings.run_folder, printed.getvalue().rstrip())
+    log.add("result", printed.getvalue().rstrip())
     print(printed.getvalue(), end="", flush=True)
     if settings.save:
         trusted = settings.trust_remote_code or recipe_file_of(settings) is not None

@@ -44,7 +44,7 @@ class Console:
         if self.bar is None:
             notice(line, "progress")
         else:
-            log.add_progress(line)
+            log.add("progress", line)
 
     def close(self) -> None:
         if self.bar is not None:

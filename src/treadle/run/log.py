@@ -53,6 +53,9 @@ _recorders: list[_Recorder] = []
 @contextmanager
 def recording() -> Iterator[None]:
     """Around all of one start of a run. Nothing is written until `write_to`."""
+    if _recorders:  # the command's, which goes on after `treadle.train` has returned
+        yield
+        return
     recorder = _Recorder()
     show_warning = warnings.showwarning
 
@@ -87,15 +90,10 @@ def write_to(folder: Path, with_earlier: bool = True) -> None:
         recorder.folder = folder
 
 
-def add_progress(line: str) -> None:
-    """A line that a terminal shows as a bar."""
+def add(kind: str, text: str) -> None:
+    """What is printed otherwise than as a notice: the result, or a line that a terminal shows as a bar."""
     if _recorders:
-        _recorders[-1].add("progress", line)
-
-
-def add_result(folder: Path, text: str) -> None:
-    """What the command prints once the run has ended."""
-    _append(folder, [_entry("result", text)])
+        _recorders[-1].add(kind, text)
 
 
 def _entry(kind: str, text: str) -> Entry:
