@@ -22,6 +22,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds it to the table
     from treadle.optim.rules import Rule
     from treadle.optim.torch_rule import TorchRule
     from treadle.recipes.chat.settings import ChatSettings
+    from treadle.recipes.distill.settings import DistillSettings
     from treadle.recipes.encoder.classifier.settings import ClassifierSettings
     from treadle.recipes.encoder.settings import EncoderSettings
     from treadle.recipes.preference.losses import Reply
@@ -29,6 +30,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds it to the table
     from treadle.recipes.preference.settings import PreferenceSettings
     from treadle.recipes.pretrain.moe_settings import MoeSettings
     from treadle.recipes.pretrain.settings import DenseSettings, QuickModelSettings, QuickSettings
+    from treadle.recipes.rl.settings import RLSettings
     from treadle.recipes.writer.settings import WriterSettings
     from treadle.settings.layout import LayoutSettings
     from treadle.settings.optim import OptimSettings, ScheduleSettings
@@ -53,6 +55,8 @@ _PUBLIC = {
     "recipes.preference.settings": ("PreferenceSettings",),
     "recipes.preference.objective": ("PairObjective",),
     "recipes.preference.losses": ("Reply",),
+    "recipes.distill.settings": ("DistillSettings",),
+    "recipes.rl.settings": ("RLSettings",),
     "recipes.encoder.settings": ("EncoderSettings",),
     "recipes.encoder.classifier.settings": ("ClassifierSettings",),
     "recipes.writer.settings": ("WriterSettings",),

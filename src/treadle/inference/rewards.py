@@ -1,6 +1,7 @@
 """Rewards: what a completion of a problem is worth. Tasks and reinforcement learning both use them."""
 
 import contextlib
+import functools
 import hashlib
 import inspect
 import math
@@ -12,10 +13,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from treadle.data.chat.templates import Message
 from treadle.data.read.records import Record
 from treadle.errors import InputError, SettingsError, suggestion
 from treadle.inference.numbers import read_number
+from treadle.inference.reward_model import RewardModel
+from treadle.models.folder import LoadOptions
+from treadle.run.finding import find_model, stored_digest
+from treadle.settings.compute import Compute
+from treadle.settings.values import changed
 
 
 @dataclass(frozen=True)
@@ -69,19 +77,20 @@ class Rewards:
     """Several rewards, which add up with weights."""
 
     def __init__(self, names: Sequence[str], weights: Sequence[float] = ()) -> None:
-        """A name is `exact`, `number`, `regex:PATTERN` or `FILE.py:NAME`. A file is run now."""
+        """A name is `exact`, `number`, `regex:PATTERN`, `FILE.py:NAME` or a reward model's. A file is run now."""
         if weights and len(weights) != len(names):
             raise SettingsError(f"--reward-weights has {len(weights)} values for {len(names)} rewards. Give one each.")
         self.weights = list(weights) or [1.0] * len(names)
-        self.rewards: dict[str, _BuiltIn | _Function] = {}
+        self.rewards: dict[str, _BuiltIn | _Function | _Model] = {}
         """By a short name that suits a metric."""
         for number, name in enumerate(names, 1):
             reward = _open(name)
             self.rewards[f"{reward.name}-{number}" if reward.name in self.rewards else reward.name] = reward
 
     def fingerprints(self) -> dict[str, str]:
-        """Of the users' files, so that a run can refuse to resume with another."""
-        return {f"reward {name}": one.fingerprint for name, one in self.rewards.items() if isinstance(one, _Function)}
+        """Of the users' files and models, so that a run can refuse to resume with another."""
+        stored = {name: one for name, one in self.rewards.items() if not isinstance(one, _BuiltIn)}
+        return {f"reward {name}": one.fingerprint for name, one in stored.items()}
 
     def lacks(self, problem: Problem) -> str | None:
         """What the problem lacks to be scored, if anything, such as "no answer, which the reward exact needs"."""
@@ -90,6 +99,12 @@ class Rewards:
             if missing:
                 return f"{missing}, which the reward {name} needs"
         return None
+
+    def use_device(self, device: torch.device) -> None:
+        """Reward models are loaded there, when they first score. By default they choose a device themselves."""
+        for reward in self.rewards.values():
+            if isinstance(reward, _Model):
+                reward.compute = changed(Compute(), {"device": device.type})
 
     def score(self, attempts: Sequence[Attempt]) -> list[Score]:
         """Raises `RewardError`, naming the function and the record."""
@@ -210,11 +225,35 @@ def _load_function(path: Path, name: str) -> Callable[..., Any]:
     return defined[name]
 
 
+class _Model:
+    """A reward model. It reads the prompt and the completion through its own template, whatever its tokens."""
+
+    name = "model"
+
+    def __init__(self, source: str) -> None:
+        self.files = find_model(source, LoadOptions())
+        if self.files.model.task != "reward" or not self.files.weights:
+            raise SettingsError(f"--reward {source} is not a reward model. Train one with `treadle train reward`.")
+        self.fingerprint = stored_digest(source)
+        self.compute = Compute()
+
+    @functools.cached_property
+    def loaded(self) -> RewardModel:
+        return RewardModel(self.files, self.compute)
+
+    def lacks(self, problem: Problem) -> str | None:
+        return None
+
+    def __call__(self, attempts: Sequence[Attempt]) -> list[float | None]:
+        conversations = [[*one.problem.prompt, {"role": "assistant", "content": one.text}] for one in attempts]
+        return self.loaded.rewards(conversations)
+
+
 def _in_words(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"
 
 
-def _open(name: str) -> _BuiltIn | _Function:
+def _open(name: str) -> _BuiltIn | _Function | _Model:
     if name in ("exact", "number"):
         return _BuiltIn(name)
     if name.startswith("regex:"):
@@ -223,6 +262,11 @@ def _open(name: str) -> _BuiltIn | _Function:
         except re.error as error:
             raise SettingsError(f"--reward {name} is not a regular expression: {error}. Mend it.") from error
     file, _, function = name.rpartition(":")
-    if not file.endswith(".py"):
-        raise SettingsError(f"--reward {name} is unknown. Choose exact, number, regex:PATTERN or FILE.py:FUNCTION.")
-    return _Function(file, function)
+    if file.endswith(".py"):
+        return _Function(file, function)
+    may_be_a_model = "/" in name or Path(name).expanduser().is_dir()
+    if may_be_a_model and not name.endswith(".py"):
+        return _Model(name)
+    raise SettingsError(
+        f"--reward {name} is unknown. Choose exact, number, regex:PATTERN, FILE.py:FUNCTION or a reward model."
+    )

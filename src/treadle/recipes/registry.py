@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 from treadle.errors import SettingsError, suggestion
 from treadle.recipes.base import Recipe
 from treadle.recipes.chat.recipe import CHAT
+from treadle.recipes.distill.recipe import DISTILL
 from treadle.recipes.encoder.recipe import CLASSIFIER, ENCODER
 from treadle.recipes.preference.recipe import PREFERENCE, REWARD
 from treadle.recipes.pretrain.recipe import DEMO, DENSE, MOE, QUICK
+from treadle.recipes.rl.recipe import RL
 from treadle.recipes.writer.recipe import WRITER
 from treadle.settings.recipe_file import recipe_file_of
 from treadle.settings.run import Settings
@@ -17,7 +19,8 @@ if TYPE_CHECKING:
     from treadle.job import Job
 
 RECIPES = {
-    recipe.name: recipe for recipe in (DEMO, QUICK, DENSE, MOE, CHAT, PREFERENCE, REWARD, ENCODER, CLASSIFIER, WRITER)
+    recipe.name: recipe
+    for recipe in (DEMO, QUICK, DENSE, MOE, CHAT, PREFERENCE, REWARD, DISTILL, RL, ENCODER, CLASSIFIER, WRITER)
 }
 
 

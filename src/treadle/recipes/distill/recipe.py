@@ -1,0 +1,18 @@
+"""The recipe for distillation."""
+
+from typing import TYPE_CHECKING
+
+from treadle.recipes.base import Recipe
+from treadle.recipes.distill.settings import PRESETS, DistillSettings
+
+if TYPE_CHECKING:
+    from treadle.job import Job
+
+
+def _build(settings: DistillSettings) -> "Job":
+    from treadle.recipes.distill.build import build
+
+    return build(settings)
+
+
+DISTILL = Recipe(name="distill", presets=PRESETS, build=_build)

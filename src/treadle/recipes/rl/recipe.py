@@ -1,0 +1,18 @@
+"""The recipe for reinforcement learning."""
+
+from typing import TYPE_CHECKING
+
+from treadle.recipes.base import Recipe
+from treadle.recipes.rl.settings import PRESETS, RLSettings
+
+if TYPE_CHECKING:
+    from treadle.job import Job
+
+
+def _build(settings: RLSettings) -> "Job":
+    from treadle.recipes.rl.build import build
+
+    return build(settings)
+
+
+RL = Recipe(name="rl", presets=PRESETS, build=_build)
