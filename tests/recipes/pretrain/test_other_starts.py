@@ -16,7 +16,7 @@ from support import assert_identical, job, logged, refused, run, summary, tiny_r
 def looped(tmp_path):
     (tmp_path / "fresh").mkdir()
     shutil.copy(tiny_runs.LOOPED / "model" / "config.json", tmp_path / "fresh")
-    data = write_ids(tmp_path / "ids.jsonl", [40] * 30, vocab_size=64)
+    data = write_ids(tmp_path / "ids.jsonl", [40] * 30, vocab_size=50)
     return ["train", "dense", "--init", tmp_path / "fresh", "--data", data, "--seq-len", 16, "--batch-rows", 2]
 
 

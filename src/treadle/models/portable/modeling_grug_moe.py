@@ -15,6 +15,8 @@ from transformers import Cache, DynamicCache, GenerationMixin, PretrainedConfig,
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast, SequenceClassifierOutput
 
 HEAD_EPS = 1e-6
+CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+"""Its name among the inputs and outputs, which depends on the version of transformers."""
 
 
 class GrugMoeConfig(PretrainedConfig):
@@ -214,11 +216,13 @@ class GrugMoeModel(GrugMoePreTrainedModel):
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
+        cache: Cache | None = None,
         past_key_values: Cache | None = None,
         use_cache: bool | None = None,
         **unused: Any,
     ) -> BaseModelOutputWithPast:
-        cache = past_key_values
+        if cache is None:
+            cache = past_key_values
         if use_cache and cache is None:
             cache = DynamicCache()
         if attention_mask is None:
@@ -227,7 +231,7 @@ class GrugMoeModel(GrugMoePreTrainedModel):
         x = self.embed_gated_norm(self.embed_norm(self.embed_tokens(input_ids)))
         for block in self.layers:
             x = block(x, attention_mask.bool(), cache)
-        return BaseModelOutputWithPast(last_hidden_state=self.final_gated_norm(self.norm(x)), past_key_values=cache)
+        return BaseModelOutputWithPast(last_hidden_state=self.final_gated_norm(self.norm(x)), **{CACHE: cache})
 
 
 class GrugMoeForCausalLM(GrugMoePreTrainedModel, GenerationMixin):
@@ -241,18 +245,19 @@ class GrugMoeForCausalLM(GrugMoePreTrainedModel, GenerationMixin):
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
+        cache: Cache | None = None,
         past_key_values: Cache | None = None,
         use_cache: bool | None = None,
         labels: Tensor | None = None,
         logits_to_keep: int = 0,
         **loss_options: Any,
     ) -> CausalLMOutputWithPast:
-        output = self.model(input_ids, attention_mask, past_key_values, use_cache)
+        output = self.model(input_ids, attention_mask, cache, past_key_values, use_cache)
         logits = self.lm_head(output.last_hidden_state[:, -logits_to_keep:])
         loss = None
         if labels is not None:
             loss = self.loss_function(logits, labels, self.config.vocab_size, **loss_options)
-        return CausalLMOutputWithPast(loss=loss, logits=logits, past_key_values=output.past_key_values)
+        return CausalLMOutputWithPast(loss=loss, logits=logits, **{CACHE: output.get(CACHE)})
 
 
 class GrugMoeForSequenceClassification(GrugMoePreTrainedModel):
