@@ -71,7 +71,10 @@ def test_fault_36_golden_first_step_in_one_microbatch_and_in_many(folder, name):
     whole = assert_golden(folder, name, seq_len=2048)
     cut = assert_golden(folder, name, **narrowest(folder, name))
     assert len(whole.prepare(0, whole.read(0)).batches) == 1
-    assert len(cut.prepare(0, cut.read(0)).batches) > 2
+    rows = len(cut.prepare(0, cut.read(0)).batches)
+    assert rows > 2
+    # A mean of the microbatches' means is right while all are equally full, so the last is also made a short one.
+    assert_golden(folder, name, **narrowest(folder, name) | {"micro_rows": rows - 1})
 
 
 def golden_on_ranks(folder):

@@ -48,10 +48,11 @@ def build(settings: PreferenceSettings) -> Job:
     else:
         data = stand_in(settings, opened)
     settings = data.settings
-    assert settings.max_example_len is not None and settings.seq_len is not None
+    seq_len, limit = settings.seq_len, settings.max_example_len
+    assert seq_len is not None and limit is not None
 
     longest = max(int(part.lengths.max()) for part in data.replies.parts())
-    wanted = grown_context(opened.model, longest, settings.max_example_len)
+    wanted = grown_context(opened.model, longest, limit)
     init = make_tunable(settings, opened, None if is_reward_model else markers, wanted)
     settings = replace(with_choices(settings, init.model), reference=absolute_if_local(settings.reference))
 
@@ -66,7 +67,7 @@ def build(settings: PreferenceSettings) -> Job:
     inference_defaults = {}
     fingerprints = {}
     if template is not None:
-        inference_defaults = dialogue_defaults(settings, init, template, settings.seq_len)
+        inference_defaults = dialogue_defaults(settings, init, template, seq_len)
         trained = [part.fingerprint for part in data.replies.train.values()]
         fingerprints = dialogue_fingerprints(settings, init.model, sources, trained, template.tokenizer)
     is_kto = settings.loss == "kto"
@@ -89,7 +90,7 @@ def build(settings: PreferenceSettings) -> Job:
         return replace(job, prepare=PackReplies(reference))
     # KTO's mismatches differ from step to step, so its reference model stays in memory.
     assert reference is not None
-    first_pass = KtoFirstPass(reference, min(settings.max_example_len, init.model.context_length or settings.seq_len))
+    first_pass = KtoFirstPass(reference, min(limit, init.model.context_length or limit))
     return replace(job, prepare=first_pass, frozen={"reference": reference.open_model()})
 
 

@@ -99,7 +99,7 @@ class ReplyObjective(Objective):
         totals = {name: float(value) for name, value in sums.items()}
         count = round(totals[self.unit])
         names = [key.removeprefix("term ") for key in totals if key.startswith("term ")]
-        figures = {"loss": sum(totals[f"term {name}"] / totals[f"count {name}"] for name in names)}
+        figures: dict[str, Any] = {"loss": sum(totals[f"term {name}"] / totals[f"count {name}"] for name in names)}
         figures |= self.describe(totals)
         figures["accuracy_stderr"] = math.sqrt(figures["accuracy"] * (1 - figures["accuracy"]) / count)
         if "shorter" in totals:
