@@ -22,7 +22,7 @@ from treadle.models.decoder import model as decoder
 from treadle.objectives.tokens import TokenObjective
 from treadle.ops import loss
 from treadle.optim import rules
-from treadle.parallel import layout
+from treadle.parallel import blocks, layout
 
 from support import attempt, job, run, spawn, tiny_runs
 from support.forking import Processes
@@ -114,7 +114,7 @@ def loss_is_a_mean(monkeypatch):
 
 
 def recomputing_cuts_the_gradient(monkeypatch):
-    monkeypatch.setattr(layout, "recomputed", lambda forward, _, x, *more: forward(x.detach(), *more))
+    monkeypatch.setattr(blocks, "recomputed", lambda forward, _, x, *more: forward(x.detach(), *more))
 
 
 def bf16_overflows(monkeypatch):

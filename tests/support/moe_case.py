@@ -45,6 +45,8 @@ def make_job(case, variant=None, **changes):
     optim, data, chosen = stored["optimizer"], stored["data"], stored["variants"].get(variant, {})
     names = {"name": "recipe", "clip": "max_grad_norm"}
     same = ("lr", "adam_lr", "momentum", "nesterov", "ns_steps", "ns_eps", "ns_dtype", "beta1", "beta2", "eps")
+    if changes.get("optim", {}).get("name") == "adamh":  # which refuses Muon's settings
+        same = ("lr", "adam_lr", "beta1", "beta2", "eps")
     settings = load_settings(
         "moe",
         {

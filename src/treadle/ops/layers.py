@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from treadle.ops import device as devices
-from treadle.ops.cpu import compiled, fused, product, unfused
+from treadle.ops.cpu import compiled, fused, product
 from treadle.ops.cpu.heap import is_plain
 from treadle.ops.cpu.linear import Projections
 from treadle.ops.twins import slow
@@ -104,9 +104,6 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     """weight * x / sqrt(mean(x^2) + eps) over the last axis. It is computed in fp32, and has the dtype of x."""
     if by_kernel(x):
         return fused.RmsNorm.apply(x, weight, eps)
-    same_dtype = weight is None or weight.dtype == x.dtype
-    if by_hand(x) and x.dtype != torch.bfloat16 and torch.is_grad_enabled() and same_dtype:
-        return unfused.RmsNorm.apply(x.contiguous(), weight, eps)
     x_fp32 = at_least_fp32(x)
     normed = x_fp32 * torch.rsqrt(x_fp32.square().mean(-1, keepdim=True) + eps)
     if weight is not None:
@@ -118,12 +115,6 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     if by_kernel(gate) and gate.dtype == up.dtype and gate.shape == up.shape:
         return fused.Swiglu.apply(gate, up)
     return F.silu(gate) * up
-
-
-def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
-    if by_kernel(gate) and x.dtype == torch.float32 and x.shape == gate.shape:
-        return fused.SigmoidGate.apply(x, gate)
-    return x * gate.sigmoid()
 
 
 class Rotation:
@@ -145,8 +136,6 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     cos, sin = rotation.cos, rotation.sin
     if by_kernel(x):
         return fused.Rotate.apply(x, cos, sin)
-    if by_hand(x) and x.dtype != torch.bfloat16:
-        return unfused.Rotate.apply(x, cos, sin)
     pairs = cos.shape[-1]
     a, b, rest = x.split_with_sizes([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)

@@ -237,7 +237,7 @@ def test_a_rank_without_rows_adds_nothing(build):
 @both
 def test_bf16_stays_near_the_definition_in_bf16(build, family):
     shared, whole = (build(family, moved=False, kl_base=0.5, precision="bf16")[0] for _ in range(2))
-    assert {p.dtype for p in shared.job.model.parameters()} == {torch.bfloat16}
+    assert shared.layout.execution.kernels.dtype == torch.bfloat16
     with slow_twins():
         loss = whole.backward(0).loss
     assert shared.backward(0).loss == pytest.approx(loss, rel=5e-3)

@@ -12,7 +12,6 @@ from treadle.ops.attention import Mask, attend
 from treadle.ops.cpu import casts, experts, product
 from treadle.ops.experts import run_experts
 from treadle.ops.loss import Head, cross_entropy, log_probabilities
-from treadle.ops.rejection import gated_rejection
 from treadle.ops.twins import slow_twins
 
 from support.ops import draw, packed
@@ -89,12 +88,8 @@ def test_rotating_a_part_of_a_joined_projection(dtype, pairs):
     assert_like_twin(lambda x: layers.rotate(x[:, :, 1:], rotation), dtype, [(2, 3, 3, 20)])
 
 
-def test_gates(dtype):
+def test_swiglu(dtype):
     assert_like_twin(lambda x: layers.swiglu(*(32 * x).chunk(2, -1)), dtype, [(2, 5, 38)])
-    assert_like_twin(lambda gate, x: layers.sigmoid_gate(x, gate), dtype, [(5, 19)], [(5, 19)])
-    for sharing in (1, 3):
-        shapes = [(5, sharing, 19), (5, 1, 19), (5, sharing, 1)]
-        assert_like_twin(lambda *inputs: gated_rejection(*inputs, 0.1), dtype, shapes)
 
 
 def test_loss(dtype):

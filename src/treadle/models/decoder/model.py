@@ -238,6 +238,14 @@ class Decoder(PipelineModel):
         nominal, attended = attention_flops(seq_len, config.num_attention_heads, config.head_size, windows)
         return Flops(2 * matrices + nominal, 2 * matrices + attended)
 
+    def activation_size(self) -> int:
+        config = self.config
+        size = super().activation_size()
+        if config.activation == "relu" and not config.gated_mlp:
+            # Of the MLP's two outputs, ReLU does not keep the first, and nothing keeps the second.
+            size -= config.num_hidden_layers * (config.inner_size + config.hidden_size)
+        return size
+
     def write_config(self, folder: Path) -> None:
         write_json(folder / "config.json", {"model_type": OWN_TYPE, **asdict(self.config)})
 

@@ -24,7 +24,7 @@ from treadle.models.portable import add_modelling_file
 from treadle.models.weights import LazyStateDict, read_weights
 from treadle.ops.attention import Mask, attend
 from treadle.ops.experts import run_experts
-from treadle.ops.layers import Rotation, rms_norm, rotary_frequencies, rotate, sigmoid_gate, swiglu
+from treadle.ops.layers import Rotation, rms_norm, rotary_frequencies, rotate, swiglu
 from treadle.ops.loss import Head
 from treadle.ops.profiling import profile_range
 from treadle.ops.rejection import gated_rejection
@@ -60,7 +60,7 @@ class NormGate(nn.Module):
         self.up_proj = Linear(config.gated_norm_rank, config.hidden_size, _init(config))
 
     def forward(self, x: Tensor) -> Tensor:
-        return sigmoid_gate(x, self.up_proj(F.silu(self.down_proj(x))))
+        return x * self.up_proj(F.silu(self.down_proj(x))).sigmoid_()
 
 
 class Attention(nn.Module):

@@ -52,13 +52,14 @@ class Rotate(Function):
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """x [B, T, H, E]; cos, sin [B or 1, T, 1, P]"""
         shape = (*x.shape[:2], 1, cos.shape[-1])
-        ctx.angles = (cos.float().expand(shape).contiguous(), sin.float().expand(shape).contiguous())
-        return _rotated(x, *ctx.angles, sign=1.0)
+        ctx.cos = cos.float().expand(shape).contiguous()
+        ctx.sin = sin.float().expand(shape).contiguous()
+        return _rotated(x, ctx.cos, ctx.sin, sign=1.0)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _rotated(grad, *ctx.angles, sign=-1.0), None, None
+        return _rotated(grad, ctx.cos, ctx.sin, sign=-1.0), None, None
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
@@ -109,51 +110,6 @@ def _strided_alike(gate: Tensor, up: Tensor) -> tuple[int, Tensor, Tensor]:
     if gate.stride() != up.stride() or gate.stride(1) != 1:
         return gate.shape[1], gate.contiguous(), up.contiguous()
     return gate.stride(0), gate, up
-
-
-class SigmoidGate(Function):
-    """x * sigmoid(gate), for x in fp32."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gate: Tensor) -> Tensor:
-        x, gate = x.contiguous(), gate.contiguous()
-        y = _like(x)
-        call("sigmoid_gate", gate.dtype, x.numel(), x, gate, y)
-        ctx.save_for_backward(x, gate)
-        return y
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, gate = ctx.saved_tensors
-        grads = (_like(x), _like(gate))
-        call("sigmoid_gate_backward", gate.dtype, x.numel(), x, gate, grad.contiguous(), *grads)
-        return grads
-
-
-class GatedRejection(Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, direction: Tensor, gates: Tensor, eps: float) -> Tensor:
-        """x [..., R, E]; direction [..., 1, E]; gates [..., R, 1]"""
-        *outer, sharing, size = x.shape
-        x = x.contiguous()
-        direction = direction.to(x.dtype).expand(*outer, 1, size).contiguous()
-        gates = gates.float().expand(*outer, sharing, 1).contiguous()
-        ctx.sizes = (math.prod(outer), sharing, size)
-        ctx.eps = float(eps)
-        y = _like(x)
-        call("gated_rejection", x.dtype, *ctx.sizes, x, direction, gates, ctx.eps, y)
-        ctx.save_for_backward(x, direction, gates)
-        return y
-
-    @staticmethod
-    @first_order
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        x, direction, gates = ctx.saved_tensors
-        grad_x, grad_direction, grad_gates = _like(x), _like(x), _like(gates)
-        inputs = (x, direction, gates, ctx.eps, grad.contiguous())
-        call("gated_rejection_backward", x.dtype, *ctx.sizes, *inputs, grad_x, grad_direction, grad_gates)
-        return grad_x, grad_direction.sum_to_size(direction.shape), grad_gates, None
 
 
 def softmax_loss(logits: Tensor, targets: Tensor, weights: Tensor | None, z_weight: float) -> tuple[Tensor, Tensor]:
