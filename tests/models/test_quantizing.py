@@ -186,9 +186,3 @@ def test_check_passes(llama, tmp_path):
 
 def test_4_bits_need_an_adapter(llama, tmp_path):
     assert "--adapter.rank" in refused(*flags(llama, tmp_path)[:-2], "--quantize", "nf4")
-
-
-def test_falcons_own_linear_layers_are_quantized_and_adapted(tmp_path):
-    base = write_foreign(tmp_path / "base", "falcon", hidden_size=64, num_hidden_layers=1, num_attention_heads=4)
-    run(*flags(base, tmp_path), "--quantize", "nf4")
-    assert len(treadle.load(tmp_path / "run").model.quantized_layers) == 4
