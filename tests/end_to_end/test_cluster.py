@@ -27,12 +27,12 @@ import os, signal
 if os.environ.get("RANK") == "1":
     from treadle.step import Trainer
 
-    def step(self, number, real=Trainer.step):
+    def step(self, number, *more, real=Trainer.step):
         if os.path.exists(plan := os.path.join(os.path.dirname(__file__), f"at-{number}")):
             accident = open(plan).read()
             os.remove(plan)
             exec(accident)
-        return real(self, number)
+        return real(self, number, *more)
 
     Trainer.step = step
 """

@@ -292,10 +292,10 @@ def signalled(numbers, words):
     """The last rank gets each signal in the step that is its key."""
     step = Trainer.step
 
-    def stepping(trainer, done):
+    def stepping(trainer, done, *more):
         if done + 1 in numbers and collectives.rank() == collectives.ranks() - 1:
             os.kill(os.getpid(), numbers[done + 1])
-        return step(trainer, done)
+        return step(trainer, done, *more)
 
     Trainer.step = stepping
     command(*words)
