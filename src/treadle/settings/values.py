@@ -108,8 +108,9 @@ def convert(value: Any, hint: Any, key: str) -> Any:
                 raise SettingsError(f"{key} is {value}. It must be {limit}.")
         return value
     if origin in (typing.Union, types.UnionType):
-        # TOML has no null, so a file spells it "none".
-        is_none = value is None or (isinstance(value, str) and value.lower() == "none")
+        # TOML has no null, so a file spells it "none", unless that is one of the setting's choices.
+        spells_none = isinstance(value, str) and value.lower() == "none"
+        is_none = value is None or (spells_none and "none" not in typing.get_args(arguments[0]))
         if is_none and type(None) in arguments:
             return None
         return convert(value, arguments[0], key)
