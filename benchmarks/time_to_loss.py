@@ -1,9 +1,10 @@
 """`treadle train quick` against the recipe that nanoGPT publishes for CPUs, on any text.
 
-python benchmarks/time_to_loss.py [FILE]
+python benchmarks/time_to_loss.py [FILE [FLAGS OF QUICK]]
 
 Both train on the first nine tenths and are scored on the last. The recipe is 2,000 AdamW steps of 12 x 64 bytes on a
 GPT of 4 layers and width 128, here from PyTorch's own layers. Without a file, the text is Python's standard library.
+Without flags, `quick` has depth 2 and 80,000 tokens, which is enough to match the recipe on a megabyte.
 """
 
 import math
@@ -76,7 +77,8 @@ def main() -> None:
         folder = Path(name)
         (folder / "first.txt").write_bytes(first)
         (folder / "last.txt").write_bytes(last)
-        ours = train(folder, "quick", "--data", folder / "first.txt", "--eval-data", folder / "last.txt")
+        flags = sys.argv[2:] or ["--model.depth", "2", "--tokens", "80000"]
+        ours = train(folder, "quick", *flags, "--data", folder / "first.txt", "--eval-data", folder / "last.txt")
     bpb, seconds = recipe(first + last, len(first))
     show(bpb=ours["eval"]["bpb"], recipe_bpb=bpb, seconds=ours["train_seconds"], speed=seconds / ours["train_seconds"])
 
