@@ -88,7 +88,7 @@ def test_the_first_loss_and_the_gradients_agree_with_peft(trained):
         for document in first.documents[first.real].unique():
             slots = first.documents == document
             logits = model(input_ids=first.tokens[slots][None]).logits[0]
-            losses = torch.nn.functional.cross_entropy(logits, first.targets[slots].clamp(min=0), reduction="off")
+            losses = torch.nn.functional.cross_entropy(logits, first.targets[slots].clamp(min=0), reduction="none")
             total = total + (losses * first.weights[slots]).sum()
         return total / first.weights.sum()
 
