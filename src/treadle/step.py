@@ -37,6 +37,7 @@ class Trainer(TrainingState):
         super().__init__(job)
         self.loss_scale = LossScale(self.layout.execution.kernels.dtype)
         self._has_stepped = False
+        self._prepared = Prepared([])
         self._start_reading()
 
     def _start_reading(self) -> None:
@@ -61,6 +62,7 @@ class Trainer(TrainingState):
             result = replace(result, skipped_because=reason_to_skip(result))
         if result.finite and result.has_targets and not result.skipped_because:
             result = self.update(step, result)
+            result = self.update_again(step, result)
         self.loss_scale.update(result.overflowed)
         devices.synchronize(self.layout.device)
         return replace(result, seconds=time.perf_counter() - started)
@@ -81,10 +83,14 @@ class Trainer(TrainingState):
         with profile_range("data"):
             batches = self._reader.get(step)
         data_seconds = time.perf_counter() - started
-        batches, figures = self.prepare(step, batches)
+        self._prepared = self.prepare(step, batches)
         watched = {}
         if "activations" in watched_targets(self.job.settings.watch, step):
-            watched = activation_figures(self.layout, batches)
+            watched = activation_figures(self.layout, self._prepared.batches)
+        return replace(self.gradients(step, self._prepared), data_seconds=data_seconds, watched=watched)
+
+    def gradients(self, step: int, prepared: Prepared) -> StepResult:
+        batches, figures = prepared
 
         # Each term is divided by its count over the whole step. So it does not matter how the step is cut.
         counts: dict[str, float] = {}
@@ -106,10 +112,7 @@ class Trainer(TrainingState):
         sums = self.layout.sum_over_ranks(sums | {"tokens": real_tokens(batches)})
         totals = StepTotals.of(sums, counts, loss_scale)
         figures = {**figures, **self.job.objective.describe(totals.reported)}
-        grad_norm = self.optimizer.gradient_norm()
-        return StepResult(
-            totals, grad_norm, data_seconds=data_seconds, figures=figures, watched=watched, loss_scale=loss_scale
-        )
+        return StepResult(totals, self.optimizer.gradient_norm(), figures=figures, loss_scale=loss_scale)
 
     def update(self, step: int, result: StepResult) -> StepResult:
         watch = Watch(self.job.settings.watch, step, self.optimizer)
@@ -120,6 +123,17 @@ class Trainer(TrainingState):
             if self.ema is not None:
                 self.ema.update()
         return replace(result, figures=result.figures | figures, watched=result.watched | watch.finish())
+
+    def update_again(self, step: int, result: StepResult) -> StepResult:
+        """Further updates from the same batches, if the job asks for them. No checkpoint can fall between these."""
+        updates = 1 if self.job.prepare is None else self.job.prepare.updates
+        for _ in range(updates - 1):
+            again = self.gradients(step, self._prepared)
+            result = replace(again, data_seconds=result.data_seconds, watched=result.watched)
+            if not result.finite:
+                break
+            result = self.update(step, result)
+        return result
 
 
 def accumulate_gradients(

@@ -41,6 +41,8 @@ def _microbatches(checked: CheckedJob, reference: Mapping[str, Tensor]) -> Check
     tokens = None
     if not row_group and checked.stream.size(0) == 1:  # a lone row can still be cut between its documents
         tokens = max(1, checked.seq_len // 3)
+    if not row_group and checked.settings.draws_completions:  # they may all be packed into one row
+        tokens = 1
     layout.micro = replace(layout.micro, rows=row_group or 1, tokens=tokens)
     count = len(trainer.prepare(0, trainer.read(0)).batches)
     if count == 1:
@@ -64,6 +66,8 @@ def _precision(checked: CheckedJob, reference: Mapping[str, Tensor]) -> CheckRes
     dtype = devices.compute_dtype(checked.device, checked.settings.precision)
     if dtype == torch.float32:
         return skipped("precision", "the run is in float32")
+    if checked.settings.draws_completions:
+        return skipped("precision", "another precision may draw other completions")
     precision = devices.precision_of(dtype)
     rounded = _trainer_backward(Trainer(checked.job(precision=precision)))
     terms = [key for key in reference if key.startswith("loss/")]

@@ -11,7 +11,7 @@ from treadle.recipes.prompts import read_prompts
 from treadle.recipes.rl.experience import Experience
 from treadle.recipes.rl.objective import PolicyObjective
 from treadle.recipes.rl.reward_files import open_rewards, rewards_fingerprint, with_absolute_path
-from treadle.recipes.rl.settings import RLSettings
+from treadle.recipes.rl.settings import PRESETS, RLSettings
 from treadle.recipes.rollouts import Sampler
 from treadle.recipes.splitting import make_evaluations
 from treadle.settings.sampling import Sampling
@@ -58,14 +58,14 @@ def build(settings: RLSettings) -> Job:
         facts={**data.facts, **plan.facts},
         **parts,
     )
-    experience = Experience(settings, sampler, rewards, sources, reference, noisy=not settings.has_data)
+    experience = Experience(settings, sampler, rewards, sources, reference, is_trial=not settings.has_data)
     return replace(job, frozen=frozen, prepare=experience)
 
 
 def _tell_of_idle_clipping(settings: RLSettings) -> None:
-    chosen = settings.given - settings.from_run
-    cares = settings.surrogate != "clip" or chosen & {"clip_low", "clip_high"}
-    if cares and settings.updates == 1:
+    preset = PRESETS.get(settings.recipe, RLSettings())
+    has_own_limits = (settings.clip_low, settings.clip_high) != (preset.clip_low, preset.clip_high)
+    if (settings.surrogate != "clip" or has_own_limits) and settings.updates == 1:
         notice(
             "With one update from each step's completions nothing is clipped, and all surrogates give the same "
             "gradient. They differ with --updates 2 or more."

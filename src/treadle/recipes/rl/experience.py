@@ -55,8 +55,8 @@ class Experience(Preparation):
     sources: Mapping[str, range]
     """The numbers of each source's training prompts."""
     reference: Model | None = None
-    noisy: bool = False
-    """Add noise to the rewards, so that a check or a benchmark has advantages whatever the model writes."""
+    is_trial: bool = False
+    """For a check or a benchmark: every advantage is raised at random, so that neither gradient nor loss is 0."""
     _seconds: dict[str, float] = field(default_factory=dict, init=False)
     _steps_without_advantages: int = field(default=0, init=False)
 
@@ -99,9 +99,6 @@ class Experience(Preparation):
         self._seconds["drawing_seconds"] += drawn - started
         self._seconds["scoring_seconds"] += time.perf_counter() - drawn
 
-        if self.noisy:
-            noise = numpy_generator(0, "rewards", step).normal(size=len(scores)).tolist()
-            scores = [Score((one.total or 0) + more, one.parts) for one, more in zip(scores, noise, strict=True)]
         groups = {}
         for place, start in zip(prompts, range(0, len(rollouts), size), strict=True):
             groups[place] = Group(rollouts[start : start + size], scores[start : start + size])
@@ -130,6 +127,9 @@ class Experience(Preparation):
         """This rank's share of the completions that have a gradient."""
         settings = self.settings
         by_group = advantages([group.rewards for group in groups], settings.scale)
+        if self.is_trial:
+            noise = numpy_generator(0, "trial").uniform(0.5, 1.5, np.shape(by_group))
+            by_group = (by_group + noise).tolist()
         examples = []
         for place, group in enumerate(groups):
             examples += [Example(place, *pair) for pair in zip(group.rollouts, by_group[place], strict=True)]
@@ -184,7 +184,7 @@ class Experience(Preparation):
         ]
 
     def _warn_if_stuck(self, groups: Sequence[Group], steps: int | None) -> None:
-        teaches = False
+        teaches = self.is_trial
         for group in groups:
             is_trained = any(rollout.finished for rollout in group.rollouts) or not self.settings.mask_truncated
             teaches |= is_trained and not are_equal(group.rewards)
@@ -212,7 +212,7 @@ class Experience(Preparation):
     def for_check(self) -> "Experience":
         """One update, so that the step's gradient is that of the starting weights."""
         settings = replace(self.settings, mask_truncated=False, updates=1)
-        return replace(self, settings=settings, sampler=self.sampler.for_check(), noisy=True)
+        return replace(self, settings=settings, sampler=self.sampler.for_check(), is_trial=True)
 
     def twins(self, job: Job, batch: Batch) -> Sequence[Twin]:
         return [self.sampler.twin(job.model, batch)]

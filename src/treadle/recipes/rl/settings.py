@@ -67,8 +67,6 @@ class RLSettings(DialogueSettings):
             raise SettingsError("At --temperature 0, all completions of a prompt would be the same. Raise it.")
         if self.reference is not None and not self.kl_weight:
             raise SettingsError("--reference would have no effect without a KL penalty. Add --kl-weight 0.04.")
-        if self.updates > 1:
-            raise SettingsError("--updates above 1 is not available. Leave it out.")
         if self.cap == 0:
             raise SettingsError("--cap is 0, so no token would be trained. Raise it.")
         if self.skip_spikes:
