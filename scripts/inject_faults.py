@@ -82,6 +82,14 @@ FAULTS = {
     40: [("data/chat/judged_rows.py", "    file = writer.", "    for _, trained in replies:\n        trained[: len(__import__('os').path.commonprefix([ids.tolist() for ids, _ in replies]))] = False\n    file = writer.")],
     41: [("recipes/preference/preparation.py", "rows[index - 1]", "rows[max(0, index - 1)]")],
     42: [("inference/reward_model.py", "hidden[last_slots(batch)]", "hidden[last_slots(batch).roll(-1, 1)]")],
+    43: [("recipes/dialogue.py", "if ours != theirs:", "if False:")],
+    44: [("recipes/distill/settings.py", "if self.mix in (0, 1):", "if self.mix == 0:")],
+    45: [("recipes/rollouts.py", "batch.weights, self.sampling.temperature)", "batch.weights)")],
+    46: [("recipes/rl/build.py", "seed=settings.seed)", "seed=settings.seed, top_k=__import__('json').loads((opened.path / 'generation_config.json').read_text()).get('top_k'))")],
+    47: [("recipes/rollouts.py", "tolist(), key) for key, number in own]", "tolist(), (key[0], n)) for n, (key, number) in enumerate(own)]")],
+    48: [("recipes/rl/build.py", '.get("stop_ids", ())', '.get("stop_ids", ())[:1]')],
+    49: [("recipes/rollouts.py", "        prompt = self.prompts[rollout.prompt].ids\n", "        prompt = self.prompts[rollout.prompt].ids\n        again = np.array(self.tokenizer.encode(rollout.text) or [0])\n        rollout = rollout._replace(ids=again, logprobs=np.zeros(len(again), np.float32))\n")],
+    50: [("recipes/rl/advantages.py", "[reward for reward in rewards if reward is not None]", "[reward or 0 for reward in rewards]")],
 }  # fmt: skip
 
 

@@ -108,7 +108,7 @@ def names_in(file):
 def test_every_guarantee_names_tests_that_exist():
     page = (ROOT / "docs" / "guarantees.md").read_text()
     rows = re.findall(r"^\| (\d+) \|.*\| (`[\w/]*test_.*) \|$", page, re.MULTILINE)
-    assert [int(number) for number, _ in rows] == list(range(1, 36))
+    assert [int(number) for number, _ in rows] == list(range(1, 51))
     for number, files in rows:
         for file in re.findall(r"`([\w/]*test_\w+\.py)`", files):
             assert any(f"fault_{int(number):02}" in name for name in names_in(file)), (number, file)
