@@ -40,8 +40,8 @@ from treadle.settings.recipe_file import recipe_file_of
 from treadle.settings.run import Settings
 from treadle.settings.values import changed
 from treadle.storage.files import read_json, write_json
-from treadle.storage.hub import push
 from treadle.storage.outputs import local_output
+from treadle.storage.pushing import push
 
 
 @log.recording()
@@ -233,7 +233,7 @@ def export(
     if is_gguf(out):
         write_gguf(model, files, out, dtype)
         return
-    write_export(model, files, out, dtype, merge, bundle)
+    write_export(model, files, out, dtype, merge, bundle, weights)
     if push_to:
         push(out, push_to)
 

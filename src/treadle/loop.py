@@ -10,10 +10,11 @@ from treadle.job import Job
 from treadle.ops.profiling import profile_range
 from treadle.parallel.signals import SignalFlags
 from treadle.run import spikes
-from treadle.run.best import Results, early_evaluations, metric_of
+from treadle.run.best import Results, early_evaluations, main_result, metric_of
 from treadle.run.checkpoints import Checkpoints
 from treadle.run.folder import RunFolder
 from treadle.run.forking import copy_parents_best, load_parent
+from treadle.run.model_card import model_card
 from treadle.run.monitor import Monitor
 from treadle.run.profiler import Profiler
 from treadle.run.progress import Progress
@@ -24,7 +25,7 @@ from treadle.run.shipping import MODEL, Candidate, ship
 from treadle.run.step_result import StepResult
 from treadle.run.summary import make_summary
 from treadle.step import Trainer
-from treadle.storage.hub import push
+from treadle.storage.pushing import push
 
 
 def train(job: Job, out: Path) -> dict[str, Any]:
@@ -43,7 +44,9 @@ def train(job: Job, out: Path) -> dict[str, Any]:
             summary = Run(job, trainer, folder, signals, first_results, at_fork).train()
     else:
         notice(f"{out} has already finished.")
-    push_model(job, out)  # also of a finished run, whose last push may have failed
+    # Also of a finished run, whose last push may have failed.
+    step = (summary.get("model") or {}).get("step", summary["steps"])
+    push_model(job, out, step, summary.get("eval") or {})
     return summary
 
 
@@ -126,8 +129,10 @@ class Run:
                     if self.evaluation_due():
                         self.evaluate()
                     asked_to_save = self.signals.agree(save=self.saver.overdue())
-                    if asked_to_save or self.saver.due():
+                    push_due = is_multiple(self.progress.step, self.settings.push_every)
+                    if asked_to_save or push_due or self.saver.due():
                         self.saver.save()
+                    if push_due:
                         self.push_so_far()
             self.saver.save()
             self.checkpoints.wait()
@@ -221,8 +226,9 @@ class Run:
         if not self.settings.push_to or ending:
             return
         self.ship(self.progress.current_results)
+        assert self.shipped is not None
         try:
-            push_model(self.job, self.out)
+            push_model(self.job, self.out, self.shipped.step, main_result(self.shipped.results))
         except TreadleError as error:
             notice(f"{error} Training goes on.")
 
@@ -232,7 +238,10 @@ class Run:
         return summary
 
 
-def push_model(job: Job, out: Path) -> None:
+def push_model(job: Job, out: Path, step: int, figures: dict[str, Any]) -> None:
+    """`step` and `figures` are those of the weights in model/."""
     repository = job.settings.push_to
     if repository:
-        collectives.on_first_rank(lambda: push(out / MODEL, repository))
+        tag = f"step-{step}" if job.settings.push_every else None
+        folder = out / MODEL
+        collectives.on_first_rank(lambda: push(folder, repository, model_card(folder, out, step, figures), tag))

@@ -61,12 +61,6 @@ def test_what_is_more_than_plain_lora_is_refused_by_name(key, value, tmp_path):
     assert f"it has {key} = {value!r}" in refused("export", file.parent, "--out", tmp_path / "merged")
 
 
-def test_a_revision_of_a_base_on_the_hub_is_refused(tmp_path):
-    config = {"peft_type": "LORA", "r": 4, "base_model_name_or_path": "someone/base", "revision": "step-10"}
-    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
-    assert "revision 'step-10'" in refused("sample", tmp_path)
-
-
 def test_merging_takes_the_bases_tokenizer_and_stop_ids(tmp_path):
     adapter = write_adapter(tmp_path, trainable_token_indices=[3, 4])
     (tmp_path / "base" / "generation_config.json").write_text('{"eos_token_id": [2, 4]}')

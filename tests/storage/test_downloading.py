@@ -7,6 +7,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file
+from upath import UPath
 
 from treadle.storage import hub
 
@@ -67,3 +68,17 @@ def test_a_revision_is_used_and_recorded(remote, tmp_path):
     run("train", "chat", "--init", "someone/model@v1", *how, "--out", tmp_path / "run")
     recorded = json.loads((tmp_path / "run" / "record.json").read_text())["hub_model"]
     assert recorded == {"name": "someone/model", "commit": COMMITS["v1"], "license": "mit"}
+    adapter = json.loads((tmp_path / "run" / "model" / "adapter_config.json").read_text())
+    assert (adapter["base_model_name_or_path"], adapter["revision"]) == ("someone/model", "v1")
+    run("export", tmp_path / "run", "--out", tmp_path / "merged")
+    metadata = huggingface_hub.metadata_load(tmp_path / "merged" / "README.md")
+    assert (metadata["base_model"], metadata["license"]) == ("someone/model", "mit")
+
+
+def test_a_model_folder_opens_from_a_hub_url_and_from_a_bucket(remote):
+    assert_identical(weights(write_decoder(remote[None])), weights("hf://someone/model"))
+    for seed in (1, 2):  # the second replaces the first, which is in the cache by then
+        folder = write_decoder(remote["v1"], seed=seed)
+        for file in folder.iterdir():
+            UPath("memory://models/tiny", file.name).write_bytes(file.read_bytes())
+        assert_identical(weights("memory://models/tiny"), weights(folder))

@@ -52,4 +52,8 @@ def test_what_is_exported_or_pushed_holds_nothing_else_of_this_machine(project, 
     run(*words, "--push-to", "me/loom")
     assert with_path(project / "downloaded", tmp_path) == []
     assert_identical(weights(project / "downloaded"), weights(project / "run"))
-    assert len(with_path(project / "unmerged", tmp_path)) == 2  # the notes, and the path by which it finds its base
+    assert with_path(project / "unmerged", tmp_path) == ["notes.json"]
+    assert_identical(weights(project / "unmerged"), weights(project / "run"))
+    run("export", project / "run", "--out", tmp_path / "far" / "away", "--no-merge")
+    assert with_path(tmp_path / "far", tmp_path) == []
+    assert_identical(weights(tmp_path / "far" / "away"), weights(project / "run"))

@@ -7,8 +7,8 @@ import huggingface_hub
 import pytest
 from huggingface_hub.utils import filter_repo_objects
 
-from treadle.errors import InputError
-from treadle.storage.hub import push
+from treadle.errors import InputError, TreadleError
+from treadle.storage.pushing import CARD_MARK, push
 
 ONE_FILE = {"config.json", "model.safetensors"}
 SHARDS = {"config.json", "model.safetensors.index.json", "model-00001-of-00002.safetensors"}
@@ -51,3 +51,25 @@ def test_an_adapter_is_not_pushed_over_its_base(repository, tmp_path):
     with pytest.raises(InputError, match="built on"):
         push(model_folder(tmp_path / "adapter", ADAPTER), "someone/base")
     assert repository == ONE_FILE | USERS_OWN
+
+
+@pytest.mark.parametrize(("there", "replaced"), [(None, True), (f"{CARD_MARK}\nOld.", True), ("My own words.", False)])
+def test_only_a_card_that_treadle_wrote_is_replaced(repository, there, replaced, tmp_path, monkeypatch):
+    (tmp_path / "there.md").write_text(there or "")
+    monkeypatch.setattr(huggingface_hub.HfApi, "file_exists", lambda *_: there is not None, raising=False)
+    monkeypatch.setattr(huggingface_hub.HfApi, "hf_hub_download", lambda *_: tmp_path / "there.md", raising=False)
+    push(model_folder(tmp_path / "model", ONE_FILE), "someone/model", card=f"{CARD_MARK}\nNew.")
+    assert ("README.md" in repository) == replaced
+
+
+def test_a_refusal_passes_on_the_hubs_own_reason(repository, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        error = OSError("403 Forbidden")
+        error.server_message = "Private repository storage limit reached"
+        error.response = SimpleNamespace(status_code=403)
+        raise error
+
+    monkeypatch.setattr(huggingface_hub.HfApi, "upload_folder", refuse)
+    with pytest.raises(TreadleError, match="storage limit reached") as raised:
+        push(model_folder(tmp_path / "model", ONE_FILE), "someone/model")
+    assert "login" not in str(raised.value)

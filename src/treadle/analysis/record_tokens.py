@@ -2,8 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
@@ -35,11 +36,19 @@ class Tokenized:
 
 
 class RecordTokenizer:
-    def __init__(self, model: str, template_file: str | None, special_ids: bool, kept_ids: int | None) -> None:
+    def __init__(
+        self,
+        model: str,
+        template_file: str | None,
+        special_ids: bool,
+        kept_ids: int | None,
+        variables: Mapping[str, Any],
+    ) -> None:
         """Of a document, only about the first `kept_ids` are kept, or with None all."""
         self.model = model
         self.tokenizer = _tokenizer_of(model)
         self.template_file = template_file
+        self.variables = variables
         self.special_ids = special_ids
         self.kept_ids = kept_ids
 
@@ -49,7 +58,7 @@ class RecordTokenizer:
                 yield from map(self._dialogue, neighbours)
             elif kind in judged.KINDS:
                 yield from itertools.chain.from_iterable(map(self._judged, neighbours))
-            elif self.template_file or kind not in ("text", "ids", "labelled"):
+            elif self.template_file or self.variables or kind not in ("text", "ids", "labelled"):
                 raise SettingsError(
                     "--init shows dialogues, or documents without a template. For other data, use treadle check RECIPE."
                 )
@@ -72,7 +81,7 @@ class RecordTokenizer:
 
     @functools.cached_property
     def _template(self) -> Template:
-        template = Template(self._text_tokenizer(), file=self.template_file)
+        template = Template(self._text_tokenizer(), self.variables, self.template_file)
         return template.reading_specials() if self.special_ids else template
 
     def _judged(self, record: Record) -> Iterator[Tokenized]:

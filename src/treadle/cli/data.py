@@ -4,7 +4,7 @@ import itertools
 import json
 import shlex
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 import tyro
@@ -15,6 +15,7 @@ from treadle.cli.parsing import ReadArguments, TokenizeArguments, parse
 from treadle.data.read.datasets import Dataset, check_config, find_datasets, parts_to_show, training_parts
 from treadle.data.read.records import Kind, ReadOptions, Record
 from treadle.errors import SettingsError, notice, suggestion
+from treadle.settings.dialogue import Variables
 from treadle.settings.values import Size, flag, flatten
 from treadle.storage.outputs import local_output
 
@@ -40,6 +41,8 @@ class Show(TokenizeArguments):
     """Show the tokens as this model would see them, the trained ones highlighted."""
     template: str | None = None
     """With --init: a template in place of the model's own."""
+    template_kwargs: Variables = field(default_factory=dict)
+    """With --init: variables for the template, such as enable_thinking=false."""
     step: Size | None = None
     """With a run folder in place of the data: the rows that this step read, each with its source and place."""
     trust_remote_code: bool = False
@@ -98,6 +101,8 @@ def show(arguments: Show) -> None:
         return
     if arguments.trust_remote_code:
         raise SettingsError("--trust-remote-code would have no effect without --step. Leave it out.")
+    if arguments.template_kwargs and not arguments.init:
+        raise SettingsError("--template-kwargs would have no effect without a model. Give one with --init.")
     if arguments.template and not arguments.init:
         raise SettingsError("--template would have no effect without a model. Give one with --init.")
     if arguments.special_tokens and not arguments.init:
@@ -112,7 +117,9 @@ def show(arguments: Show) -> None:
         from treadle.analysis.record_tokens import RecordTokenizer
 
         kept_ids = None if arguments.json else SHOWN_TOKENS
-        tokenizer = RecordTokenizer(arguments.init, arguments.template, options.special_ids, kept_ids)
+        tokenizer = RecordTokenizer(
+            arguments.init, arguments.template, options.special_ids, kept_ids, arguments.template_kwargs
+        )
 
     shown = 0
     summaries = []

@@ -8,12 +8,14 @@ from typing import Any
 
 from treadle.errors import SettingsError, notice
 from treadle.models.folder import LoadOptions, ModelFiles
-from treadle.models.lora import Adapted, Adapter, adapt
+from treadle.models.lora import Adapted, Adapter, adapt, targets_that_peft_takes
+from treadle.models.new_tokens import with_new_rows
 from treadle.models.quantizing import quantize
 from treadle.models.reward import with_score_head
 from treadle.models.token_rows import vocabulary_layers
 from treadle.run.finding import find_model
 from treadle.settings.tuning import TuningSettings
+from treadle.storage.hub import without_scheme
 
 _FOR_TUNING = {"embed_dropout": 0, "attention_dropout": 0, "residual_dropout": 0, "freeze_bias": True}
 
@@ -48,7 +50,8 @@ def _reconfigured(
         if hasattr(config, key) and getattr(config, key) != value:
             changes[key] = value
     if changes:
-        opened = find_model(str(settings.init), LoadOptions(changes, settings.trust_remote_code))
+        again = find_model(str(settings.init), LoadOptions(changes, settings.trust_remote_code))
+        opened = with_new_rows(replace(again, tokenizer=opened.tokenizer), opened.new_rows)
     return opened, changes
 
 
@@ -72,7 +75,9 @@ def _with_adapter(
     rank, alpha, targets = settings.adapter.rank, settings.adapter.alpha, settings.adapter.targets
     if not isinstance(opened.model, Adapted):
         if rank is not None:
-            rows = _rows_to_train(opened, tokens)
+            rows = _rows_to_train(opened, [*tokens, *opened.new_rows])
+            if not targets and not settings.adapter.targets_out_proj:
+                targets = tuple(targets_that_peft_takes(opened))
             adapt(opened, Adapter(rank, alpha, lasting_name(name, opened), changes, rows), targets)
         return opened
     if rank is None:
@@ -109,7 +114,7 @@ def lasting_name(name: str, opened: ModelFiles) -> str:
     """How an adapter or a writer refers to the frozen model that it is built on: an absolute path, or a Hub name."""
     if opened.path and Path(name).expanduser().exists():
         return str(opened.path.resolve())
-    return name
+    return without_scheme(name)
 
 
 def can_stretch(opened: ModelFiles) -> bool:

@@ -3,7 +3,7 @@
 This is what all architectures share. `registry.open_model` opens a folder.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -64,6 +64,8 @@ class ModelFiles:
     tokenizer: Tokenizer | None = None
     inference_defaults: Mapping[str, Any] = field(default_factory=dict)
     path: Path | None = None
+    new_rows: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """The tokens that `new_tokens.with_new_rows` has added since the folder was read."""
 
 
 OpenModel = Callable[[Path, LoadOptions], ModelFiles]

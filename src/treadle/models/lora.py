@@ -21,6 +21,7 @@ from treadle.models.base import Model
 from treadle.models.folder import LoadOptions, ModelFiles, OpenModel
 from treadle.models.identity import model_digest
 from treadle.models.low_rank import attach_lora, is_transposed
+from treadle.models.new_tokens import NewRows, with_new_rows
 from treadle.models.parameters import Linear, Role, specs
 from treadle.models.peft_config import check_plain_lora
 from treadle.models.quantizing import layers_to_quantize
@@ -37,7 +38,7 @@ from treadle.models.weights import (
 )
 from treadle.ops.loss import Head
 from treadle.storage.files import check_format, read_json, write_json
-from treadle.storage.hub import locate, weights_are_optional
+from treadle.storage.hub import locate, split_revision, weights_are_optional
 from treadle.storage.local_paths import where_it_is_now
 
 FORMAT_VERSION = 1
@@ -47,6 +48,7 @@ BASE_FILE = "adapter_base.json"
 LORA_CHILD = "low_rank"
 """The name of a layer's LoRA, and so a part of the tensors' names in checkpoints."""
 _PEFT_SCORE = f"base_model.model.{SCORE}"
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 _GPT2_NAMES = {
     "model.embed_tokens": "transformer.wte",
     "model.layers": "transformer.h",
@@ -74,6 +76,8 @@ class Adapter:
     base: Model | None = None
     """The architecture without the adapter."""
     base_tokenizer: Tokenizer | None = None
+    new_rows: NewRows = field(default_factory=dict)
+    """The tokens that were added to the base."""
     is_gpt2: bool = False
     head_layer: str = ""
     """The layer whose matrix is the head, if any tokens' rows are trained."""
@@ -133,10 +137,11 @@ class Adapted(Model):
         first_layer = next(iter(adapter.modules.values()))[0]
         # Only a native GPT-2's layers have other names in PEFT, and there its matrices are transposed.
         transposed = first_layer not in adapter.modules or is_transposed(adapter.base.get_submodule(first_layer))
+        base_name, revision = split_revision(adapter.base_name)
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": adapter.base_name,
+            "base_model_name_or_path": base_name,
             "r": adapter.rank,
             "lora_alpha": adapter.alpha,
             "target_modules": list(adapter.modules),
@@ -145,6 +150,8 @@ class Adapted(Model):
         }
         if self.task == "reward":
             config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
+        if revision:
+            config["revision"] = revision
         if adapter.tokens:
             by_module = {name_in_peft(layer, adapter.is_gpt2): list(ids) for layer, ids in adapter.tokens.items()}
             config["trainable_token_indices"] = by_module
@@ -156,6 +163,8 @@ class Adapted(Model):
             "changes": adapter.base_changes,
             "quantize": "nf4" if self.quantized_layers else "off",
         }
+        if adapter.new_rows:
+            base_record["new_rows"] = adapter.new_rows
         write_json(folder / BASE_FILE, base_record)
 
     def write(self, folder: Path, weights: LazyStateDict) -> None:
@@ -186,7 +195,7 @@ def adapt(base: ModelFiles, adapter: Adapter, targets: Sequence[str] = ()) -> Ad
     fingerprint = _base_fingerprint(base.weights, modules) if base.weights else ""
     adapter = replace(adapter, base=copy.deepcopy(model), base_fingerprint=fingerprint, modules=modules)
     adapter = replace(adapter, base_digest=model_digest(base.path))
-    adapter = replace(adapter, base_tokenizer=base.tokenizer, is_gpt2=is_gpt2)
+    adapter = replace(adapter, base_tokenizer=base.tokenizer, is_gpt2=is_gpt2, new_rows=base.new_rows)
     if adapter.tokens:
         adapter = replace(adapter, head_layer=vocabulary_layers(model)[-1])
 
@@ -217,6 +226,8 @@ def open_folder(
     base_name = config["base_model_name_or_path"]
     if "fingerprint" in base_record:
         base_name = where_it_is_now(base_name, folder)
+    if config.get("revision") and not Path(base_name).exists():
+        base_name += f"@{config['revision']}"
     rank = config["r"]
     alpha = config.get("lora_alpha", 8)
     if config.get("use_rslora"):
@@ -230,6 +241,7 @@ def open_folder(
     except InputError as error:
         raise InputError(f"{folder / CONFIG_FILE} names a base model that cannot be opened: {error}") from error
 
+    base = with_new_rows(base, {int(token): pieces for token, pieces in base_record.get("new_rows", {}).items()})
     if config.get("task_type") == "SEQ_CLS" and base.model.causal:
         base = with_score_head(base, options.trust_remote_code)
     peft_weights = {} if options.weights_follow else read_file(folder / WEIGHTS_FILE)
@@ -305,6 +317,14 @@ def _from_peft(adapter: Adapter, peft_weights: LazyStateDict, base_weights: Lazy
         rows = peft_weights[_peft_rows(layer, adapter.is_gpt2)]
         weights[_own_rows(layer)] = lazy_apply(partial(_change_of_rows, ids), rows, base_weights[f"{layer}.weight"])
     return weights
+
+
+def targets_that_peft_takes(base: ModelFiles) -> list[str]:
+    """The default targets of a model with Mamba layers, whose out_proj PEFT refuses. Empty for any other model."""
+    config = base.model.attention_config()
+    if getattr(config, "model_type", None) not in _MAMBA_TYPES:
+        return []
+    return [module for module in _choose_modules(base.model, (), False) if not _is_named(module, "out_proj")]
 
 
 def _choose_modules(model: Model, targets: Sequence[str], is_gpt2: bool) -> dict[str, list[str]]:

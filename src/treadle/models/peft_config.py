@@ -7,7 +7,15 @@ from typing import Any
 
 from treadle.errors import InputError
 
-_HONOURED = ("peft_type", "base_model_name_or_path", "r", "lora_alpha", "use_rslora", "trainable_token_indices")
+_HONOURED = (
+    "peft_type",
+    "base_model_name_or_path",
+    "revision",
+    "r",
+    "lora_alpha",
+    "use_rslora",
+    "trainable_token_indices",
+)
 # These say which layers were chosen, which the tensors' names tell too, or they matter only with a key that is refused.
 _INERT = re.compile(
     r"(target|exclude)_modules|layers_(to_transform|pattern)|fan_in_fan_out|lora_dropout|inference_mode|task_type"
@@ -18,7 +26,6 @@ _PLAIN_VALUES = {
     # PiSSA, OLoRA, CorDA, LoftQ and their like also change the base's weights, each time that PEFT loads them.
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
     "bias": ("none",),
-    "revision": ("main",),
 }
 
 
@@ -31,13 +38,7 @@ def check_plain_lora(config: Mapping[str, Any], file: Path) -> None:
             continue
         if key == "modules_to_save" and config.get("task_type") == "SEQ_CLS" and set(value) <= {"score", "classifier"}:
             continue  # a reward model's head. PEFT lists both of the names that one may have
-        if key != "revision":
-            raise _not_plain(file, f" (it has {key} = {value!r})")
-        if not Path(config["base_model_name_or_path"]).exists():
-            raise InputError(
-                f"{file} asks for the revision {value!r} of its base. Download that revision, and name its folder "
-                "as base_model_name_or_path."
-            )
+        raise _not_plain(file, f" (it has {key} = {value!r})")
 
 
 def _not_plain(file: Path, reason: str) -> InputError:

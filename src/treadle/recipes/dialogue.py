@@ -14,6 +14,7 @@ from treadle.inference.opening import can_stretch, ready_to_tune
 from treadle.models.base import Model
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.lora import Adapted
+from treadle.models.new_tokens import add_tokens
 from treadle.models.quantizing import quantize
 from treadle.recipes.common import Rates, make_fingerprints, model_tokenizer
 from treadle.recipes.markers import Markers, markers_to_train
@@ -31,7 +32,7 @@ LARGEST_DEFAULT_HOLDOUT = 0.1
 
 
 def open_decoder(settings: DialogueSettings, tasks: Sequence[str] = ("decoder",)) -> ModelFiles:
-    """The model of --init, as it is stored. The settings are checked first."""
+    """The model of --init, as it is stored but for --add-tokens. The settings are checked first."""
     settings.check()
     opened = find_model(str(settings.init), LoadOptions(trust_remote_code=settings.trust_remote_code))
     model = opened.model
@@ -41,11 +42,18 @@ def open_decoder(settings: DialogueSettings, tasks: Sequence[str] = ("decoder",)
         )
     if settings.model.projection != "auto" and not model.looped:
         raise SettingsError(f"--model.projection is for looped models, and {settings.init} is not one. Leave it out.")
-    return opened
+    return _with_added_tokens(settings, opened)
+
+
+def _with_added_tokens(settings: DialogueSettings, files: ModelFiles) -> ModelFiles:
+    if not settings.add_tokens:
+        return files
+    return add_tokens(replace(files, tokenizer=model_tokenizer(settings, files)), settings.add_tokens)
 
 
 def open_template(settings: DialogueSettings, opened: ModelFiles) -> Template:
-    template = Template(model_tokenizer(settings, opened), settings.template_kwargs, settings.template)
+    tokenizer = opened.tokenizer if opened.new_rows else None  # that of --tokenizer lacks the new tokens
+    template = Template(tokenizer or model_tokenizer(settings, opened), settings.template_kwargs, settings.template)
     template.end_id  # noqa: B018 (a template that ends no reply is refused before the data is read)
     return template
 
@@ -93,6 +101,7 @@ def open_frozen(settings: DialogueSettings, key: str, policy: Model, tokenizer: 
     name = getattr(settings, key)
     frozen = find_model(name or str(settings.init), LoadOptions(trust_remote_code=settings.trust_remote_code))
     if name is None:
+        frozen = _with_added_tokens(settings, frozen)
         quantize(frozen.model, "nf4" if policy.quantized_layers else "off")
         return frozen
     if not frozen.model.causal or frozen.model.task != "decoder":

@@ -18,7 +18,7 @@ from treadle.settings.values import flag, flatten
 _MUON_KEYS = ("momentum", "momentum_start", "momentum_warmup", "nesterov", "ns_steps", "ns_coefficients", "ns_eps")
 _SAVING_KEYS = ("checkpoints", "push_to", "save_every", "save_minutes", "async_save", "tensorboard", "profile.ranks")
 _KEEPING_KEYS = ("keep_last", "keep_every", "keep_steps")
-_STORED_IN_ANY_CASE = {"optim.name", *(f"optim.{key}" for key in RATES), *_SAVING_KEYS, *_KEEPING_KEYS}
+_STORED_IN_ANY_CASE = {"optim.name", "push_every", *(f"optim.{key}" for key in RATES), *_SAVING_KEYS, *_KEEPING_KEYS}
 """A run's config.toml has these whether or not its repeat has a use for them."""
 
 
@@ -66,6 +66,8 @@ def _without_effect(job: Job, chosen: frozenset[str]) -> dict[str, str]:
 
     if settings.ema is None:
         note("there is no --ema", "eval_weights")
+    if not settings.push_to:
+        note("there is no --push-to", "push_every")
     if not settings.wandb.project:
         note("there is no --wandb.project", "wandb.entity", "wandb.group", "wandb.tags")
     if not settings.watch.every:

@@ -4,16 +4,19 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from treadle.errors import SettingsError
+from treadle.errors import SettingsError, notice
 from treadle.models.changed import Changed
 from treadle.models.folder import DEFAULTS_FILE, ModelFiles, fill_model_folder
 from treadle.models.own_files import written_by_release
+from treadle.run.finding import Which
+from treadle.run.model_card import card_of_export
 from treadle.run.probing import report_merge
 from treadle.run.rounding import Rounding
 from treadle.storage.cache import digest
-from treadle.storage.files import read_json
+from treadle.storage.files import read_json, write_text
+from treadle.storage.hub import CARD_FILE
 from treadle.storage.local_paths import remove_local_paths
-from treadle.storage.outputs import check_folder, writing_folder
+from treadle.storage.outputs import changed_since_written, check_folder, writing_folder, written_files
 
 
 def check_export(source: str | Path, out: Path, dtype: str | None) -> None:
@@ -26,7 +29,7 @@ def check_export(source: str | Path, out: Path, dtype: str | None) -> None:
 
 
 def write_export(
-    source: str | Path, files: ModelFiles, out: Path, dtype: str | None, merge: bool, bundle: bool
+    source: str | Path, files: ModelFiles, out: Path, dtype: str | None, merge: bool, bundle: bool, which: Which | None
 ) -> None:
     """A tensor at a time. `files` are those of `source`."""
     source_files = files
@@ -42,9 +45,12 @@ def write_export(
     rounding = Rounding(files, dtype) if dtype else None
     with writing_folder(out, written_by_release) as scratch:
         fill_model_folder(scratch, rounding.rounded if rounding else files)
-        needs_its_base = not bundle and bool(model.borrowed())  # and finds it by its path
-        if not needs_its_base:
-            remove_local_paths(scratch)
+        needs_its_base = not bundle and bool(model.borrowed())
+        remove_local_paths(scratch, staying_at=out if needs_its_base else None)
+        if _has_users_card(out):
+            notice(f"{out / CARD_FILE} is your own, so no model card is written.")
+        else:
+            write_text(scratch / CARD_FILE, card_of_export(scratch, source_files.path, which))
     report_merge(source_files, files)
     if rounding:
         rounding.report()
@@ -52,6 +58,13 @@ def write_export(
 
 def origin_of(source: str | Path) -> str:
     return digest(Path(source).resolve())[:16]
+
+
+def _has_users_card(folder: Path) -> bool:
+    if not (folder / CARD_FILE).exists():
+        return False
+    is_listed = CARD_FILE in written_files(folder, written_by_release)
+    return not is_listed or bool(changed_since_written(folder, [CARD_FILE]))
 
 
 def _is_export_of(source: str | Path, folder: Path) -> bool:

@@ -1,5 +1,6 @@
 """From what a user calls MODEL (a run, a checkpoint, a model folder, a .pt file or a Hub name) to its files."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,18 +15,20 @@ from treadle.run.best import judged_ema
 from treadle.run.checkpoint_tensors import read_shards
 from treadle.run.checkpoints import MANIFEST, PROGRESS, Checkpoints, damage
 from treadle.storage.cache import cached, digest
-from treadle.storage.hub import locate
-from treadle.storage.remote import Folder, download, exists, get_json, is_bucket, locate_folder
+from treadle.storage.hub import locate, without_scheme
+from treadle.storage.remote import Folder, download, exists, get_json, is_bucket, locate_folder, store_errors
 
 if TYPE_CHECKING:
     from upath import UPath
 
 Which = Literal["last", "best", "ema"]
+_IN_A_MODEL = re.compile(r"(reader/|additional_chat_templates/)?[^/]+\.(json|jinja|safetensors|txt|py)")
+_MODEL_FILES = ("config.json", "adapter_config.json", "writer.json")
 
 
 def find_model(name: str | Path, options: LoadOptions | None = None, which: Which | None = None) -> ModelFiles:
     """For a run, the default is its model/ if it has finished or was stopped as asked, else its newest checkpoint."""
-    named = locate_folder(name) if is_bucket(name) else locate(name, weights=True)
+    named = _locate(name)
     try:
         path = _choose(name, named, which)
         if isinstance(path, Path) and not (path / MANIFEST).exists():
@@ -39,12 +42,17 @@ def find_model(name: str | Path, options: LoadOptions | None = None, which: Whic
 
 def stored_model(name: str | Path) -> Folder:
     """The model folder, checkpoint or file that `find_model` opens by default."""
-    path = locate_folder(name) if is_bucket(name) else locate(name, weights=True)
-    return _choose(name, path, None)
+    return _choose(name, _locate(name), None)
+
+
+def _locate(name: str | Path) -> Folder:
+    name = without_scheme(name)
+    return locate_folder(name) if is_bucket(name) else locate(name, weights=True)
 
 
 def refuse_unfinished(name: str | Path) -> None:
     """Half-trained weights must not pass for a run's result. One that --stop-after ended was meant to end there."""
+    name = without_scheme(name)
     run = locate_folder(name) if is_bucket(name) else Path(name).expanduser()
     # Version 0.1 named no holder, and wrote no summary beside checkpoints that lay elsewhere.
     is_checkpoint_place = exists(run / "run.json") and "holder" in get_json(run / "run.json")
@@ -89,6 +97,8 @@ def _choose(name: str | Path, path: Folder, which: Which | None) -> Folder:
         if which == "best":
             raise InputError(f"{name} is one checkpoint. For the best weights give its run, or leave out --weights.")
         return path
+    if not isinstance(path, Path) and any(exists(path / file) for file in _MODEL_FILES):
+        path = cached_folder(path)
     if not isinstance(path, Path) or exists(path / "run.json"):  # what --checkpoints named
         return _choose_checkpoint(Checkpoints(path), path, which)
     if which is not None:
@@ -102,7 +112,7 @@ def _choose_in_run(run: Folder, which: Which | None) -> Folder:
         if isinstance(run, Path):
             return run / "model"
         if not _shipped(run):
-            raise InputError(f"{run / 'model'} is a model folder in a bucket. Copy it to a disk, and give that folder.")
+            return cached_folder(run / "model")
     elsewhere = get_json(run / "record.json").get("checkpoints")
     folder = locate_folder(elsewhere) if elsewhere else run / "checkpoints"
     return _choose_checkpoint(Checkpoints(folder), run, which)
@@ -139,6 +149,23 @@ def described_model(checkpoint: Folder) -> Path:
     """A local folder with the checkpoint's configuration and tokenizer."""
     local = checkpoint if isinstance(checkpoint, Path) else _download_description(checkpoint)
     return local / "model"
+
+
+def cached_folder(folder: "UPath") -> Path:
+    """A local copy of a model folder in a bucket, made again whenever one of its files changes."""
+    with store_errors(folder):
+        files = folder.fs.find(folder.path, maxdepth=2)
+        versions = {}
+        for file in files:
+            name = file.removeprefix(folder.path).lstrip("/")
+            if _IN_A_MODEL.fullmatch(name):
+                versions[name] = folder.fs.ukey(file)
+
+    def fill(into: Path) -> None:
+        for name in versions:
+            download(folder / name, into / name)
+
+    return cached("models", digest(str(folder), versions), fill)
 
 
 def _download_description(checkpoint: "UPath") -> Path:

@@ -53,6 +53,8 @@ class DialogueSettings(TuningSettings):
     """A Jinja file in place of the model's chat template, or `default`: treadle's keeps tools and reasoning."""
     template_kwargs: Variables = field(default_factory=dict, hash=False)
     """Variables for the template: enable_thinking=false."""
+    add_tokens: tuple[str, ...] = ()
+    """New tokens, such as '<|act|>'. Each is one id wherever the data spells it, and is trained under LoRA too."""
     max_example_len: Size | None = None
     """Longer examples are dropped and counted, never cut. Default: the model's context, or a given --seq-len."""
     model: ChatModelSettings = field(default_factory=ChatModelSettings)
@@ -79,6 +81,8 @@ class DialogueSettings(TuningSettings):
             )
         if None in self.template_kwargs.values():
             raise SettingsError("--template-kwargs holds a null, which config.toml could not keep. Leave it out.")
+        if not all(map(str.strip, self.add_tokens)):
+            raise SettingsError("--add-tokens has a blank token. Give each in quotes, such as '<|act|>'.")
         self.check_adapter()
         if self.adapter.rank and self.model.projection == "ngpt":
             raise SettingsError("--model.projection would have no effect: LoRA leaves the matrices frozen. Drop one.")

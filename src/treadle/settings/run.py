@@ -176,7 +176,9 @@ class Settings:
     stop_after: Size | None = None
     """Save and exit after this step, leaving the schedule as it is."""
     push_to: str | None = None
-    """Upload the model to this Hub repository after each save."""
+    """Upload the model to this Hub repository when the run ends or stops."""
+    push_every: Count = 0
+    """Also upload it every this many steps, each time under a tag such as step-1000. The Hub stores every upload."""
     tensorboard: bool = False
     """Mirror the metrics into tensorboard/ in the run folder."""
     wandb: WandbSettings = field(default_factory=WandbSettings)
@@ -219,7 +221,7 @@ class Settings:
         # Data and tokenizer are compared by content, so their paths may change.
         {"data", "eval_data", "tokenizer", "trust_remote_code", "eval_rows", "eval_weights", "skip_bad_steps"}
         | {"out", "save", "checkpoints", "async_save", "keep_last", "keep_every", "keep_steps", "push_to"}
-        | {"eval_every", "save_every", "save_minutes", "log_every", "stop_after", "minutes"}
+        | {"eval_every", "push_every", "save_every", "save_minutes", "log_every", "stop_after", "minutes"}
         | {"tensorboard", "wandb", "watch", "profile", "peak_flops"}
         | {"device", "precision", "ranks", "max_restarts", "layout", "micro_rows", "recompute", "compile"}
         | {"from_", "fork"}  # the parent too is compared by content

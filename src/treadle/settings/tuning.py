@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from treadle.errors import SettingsError
 from treadle.settings.compute import Quantize
 from treadle.settings.run import Settings
-from treadle.settings.values import Amount, Count, Size, flag
+from treadle.settings.values import Amount, Count, Hidden, Size, flag
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,8 @@ class AdapterSettings:
     """How the matrices' names end: q_proj v_proj. Default: the blocks' matrices, but for routers and routed experts."""
     tokens: tuple[Count, ...] | None = None
     """Ids whose rows of the embedding and head are trained too. Default: markers that --init never learned."""
+    targets_out_proj: Hidden[bool] = False
+    """Whether the default targets include a Mamba layer's out_proj, which PEFT refuses."""
 
 
 @dataclass(frozen=True, kw_only=True)

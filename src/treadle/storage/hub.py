@@ -4,17 +4,14 @@ import functools
 import re
 import shutil
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
-from treadle.errors import InputError, TreadleError
+from treadle.errors import InputError
 from treadle.storage.cache import cached, digest
 from treadle.storage.files import read_json
-from treadle.storage.local_paths import remove_local_paths
-from treadle.storage.outputs import written_files
 
 CARD_FILE = "README.md"
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
@@ -22,16 +19,6 @@ _HUB_URL = re.compile(r"hf://(models/)?(?!datasets/|spaces/|buckets/)(?P<name>[^
 _DESCRIPTION = ["*.json", "*.jinja", "vocab.txt", "merges.txt", "*.py"]  # code runs only with --trust-remote-code
 _WEIGHTS = ["model.safetensors", "model-*.safetensors", "model.safetensors-*", "adapter_model.safetensors"]
 _INDEX = "model.safetensors.index.json"
-_REPLACED = [
-    *_WEIGHTS,
-    "model.safetensors.index.json",
-    "adapter_config.json",
-    "adapter_base.json",
-    "writer.json",
-    "writer.safetensors",
-    "config.json",
-]
-"""An earlier push's files of these names go, or a loader could prefer them to the new model."""
 
 _downloaded: dict[str, Path] = {}
 """By name, the snapshot that this process uses."""
@@ -165,51 +152,6 @@ def _snapshot(repository: str, revision: str | None, weights: bool) -> Path:
     if further:  # at the same commit, though the branch may have moved
         snapshot_download(repository, revision=folder.name, allow_patterns=further)
     return folder
-
-
-def push(folder: Path, repository: str) -> None:
-    """Upload a model folder. A new repository is private."""
-    from huggingface_hub import HfApi
-
-    try:
-        hub = HfApi()
-        name = hub.create_repo(repository, private=True, exist_ok=True).repo_id
-        if name.casefold() == _built_on(folder).casefold():
-            raise InputError(f"{name} is the model that this one is built on, and would be lost. Push to another name.")
-        with _copy_to_push(folder) as copy:
-            hub.upload_folder(
-                repo_id=name, folder_path=copy, commit_message="Upload with treadle", delete_patterns=_REPLACED
-            )
-    except InputError:
-        raise
-    except Exception as error:
-        raise TreadleError(
-            f"Could not push to {repository} ({first_line(error)}). Check the name and run: hf auth login"
-        ) from error
-
-
-@contextmanager
-def _copy_to_push(folder: Path) -> Iterator[Path]:
-    """The model and nothing else: no file that the user has added, and no path of this machine."""
-    with tempfile.TemporaryDirectory(prefix=".push-", dir=folder.parent) as scratch:
-        for name in written_files(folder, lambda unlisted: unlisted.glob("[!.]*")):
-            target = Path(scratch, name)
-            target.parent.mkdir(exist_ok=True)
-            try:
-                target.hardlink_to(folder / name)
-            except OSError:  # some file systems have no links
-                shutil.copyfile(folder / name, target)
-        remove_local_paths(Path(scratch))  # it replaces a file, so the original behind a link stays as it is
-        yield Path(scratch)
-
-
-def _built_on(folder: Path) -> str:
-    """The name of an adapter's base or a writer's reader, if the folder holds such a model."""
-    if (folder / "adapter_config.json").exists():
-        return str(read_json(folder / "adapter_config.json").get("base_model_name_or_path"))
-    if (folder / "writer.json").exists():
-        return str(read_json(folder / "writer.json")["reader"]["name"])
-    return ""
 
 
 def first_line(error: Exception) -> str:

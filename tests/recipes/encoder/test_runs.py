@@ -131,10 +131,13 @@ def test_pretraining_goes_on_from_a_model(text, short, tmp_path):
     assert summary(tmp_path)["first_eval"] == summary(short)["eval"]
 
 
-def test_each_save_is_pushed_and_a_failed_push_stops_nothing(text, short, tmp_path, monkeypatch):
-    pushed = []
+def test_pushes_have_their_own_cadence_and_tags_and_a_failed_push_stops_nothing(text, short, tmp_path, monkeypatch):
+    pushed, tags = [], []
 
     class Hub:
+        def create_tag(self, name, tag, revision, **_):
+            tags.append((tag, revision))
+
         def create_repo(self, name, **_):
             return type("Repository", (), {"repo_id": name})
 
@@ -142,10 +145,12 @@ def test_each_save_is_pushed_and_a_failed_push_stops_nothing(text, short, tmp_pa
             pushed.append((repo_id, json.loads((folder_path / "treadle.json").read_text())["step"]))
             if len(pushed) == 1:
                 raise ConnectionError("the line is down")
+            return type("Commit", (), {"oid": len(pushed)})
 
     monkeypatch.setattr("huggingface_hub.HfApi", Hub)
-    assert "the line is down" in train(text, tmp_path, "--save-every", 2, "--push-to", "me/loom").err
+    assert "the line is down" in train(text, tmp_path, "--save-every", 1, "--push-every", 2, "--push-to", "me/loom").err
     assert pushed == [("me/loom", 2), ("me/loom", 4), ("me/loom", 6)]
+    assert tags == [("step-4", 2), ("step-6", 3)]
     assert_identical(weights(tmp_path), weights(short))
 
 
