@@ -20,6 +20,7 @@ from treadle.models.folder import LoadOptions, write_model
 from treadle.models.placing import place
 from treadle.models.quantizing import quantize
 from treadle.models.registry import BY_FILE, open_model
+from treadle.models.reward import has_score_head
 from treadle.run.shipping import MODEL
 from treadle.settings.recipe_file import recipe_file_of
 from treadle.storage.files import read_json
@@ -93,9 +94,9 @@ def _why_transformers_cannot_open(folder: Path, trusted: bool) -> str | None:
 @torch.no_grad()
 def _logits(model: Model, document: Batch) -> Tensor:
     hidden = model.eval()(document).hidden[0]
-    if model.task == "classifier":  # it reads the first token alone
+    if model.task == "classifier" and not model.causal:  # it reads the first token alone
         hidden = hidden[:1]
-    if model.task == "reward":
+    if has_score_head(model):
         hidden = hidden[-1:]
     return model.head().logits(hidden)
 

@@ -103,9 +103,10 @@ class Packed(Rows):
 
 
 class DocumentRows(Packed):
-    """An encoder's rows. Documents keep their order, and a label is the target of its document's first slot."""
+    """Documents keep their order. A label is the target of its document's first slot, or for a decoder its last."""
 
-    def __init__(self, documents: Extents, seq_len: int, most_documents: int = 0) -> None:
+    def __init__(self, documents: Extents, seq_len: int, most_documents: int = 0, causal: bool = False) -> None:
+        self.causal = causal
         documents = documents.cut(seq_len)
         room_needed = np.where(documents.pieces(), seq_len, documents.lengths)  # a piece has a row to itself
         super().__init__(documents, seq_len, rows=next_fit(room_needed, seq_len, most_documents))
@@ -114,7 +115,12 @@ class DocumentRows(Packed):
     def take(self, indices: np.ndarray) -> Batch:
         batch = super().take(indices)
         documents = [document for index in indices for document in self.rows[index]]
-        first_slots = batch.real & (batch.positions == 0)
         targets = torch.full_like(batch.tokens, NO_LABEL)
-        targets[first_slots] = torch.from_numpy(self.labels[documents])
+        targets[label_slots(batch, self.causal)] = torch.from_numpy(self.labels[documents])
         return replace(batch, targets=targets.clamp(min=0), weights=(targets != NO_LABEL).float())
+
+
+def label_slots(batch: Batch, causal: bool) -> torch.Tensor:
+    """[B, T] True at each document's first slot. A causal model has seen the whole text only at the last."""
+    is_first = batch.positions == 0  # padding too
+    return batch.real & (is_first.roll(-1, 1) if causal else is_first)

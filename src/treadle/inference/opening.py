@@ -11,7 +11,7 @@ from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.lora import Adapted, Adapter, adapt, targets_that_peft_takes
 from treadle.models.new_tokens import with_new_rows
 from treadle.models.quantizing import quantize
-from treadle.models.reward import with_score_head
+from treadle.models.reward import has_score_head, with_score_head
 from treadle.models.token_rows import vocabulary_layers
 from treadle.run.finding import find_model
 from treadle.settings.tuning import TuningSettings
@@ -21,16 +21,20 @@ _FOR_TUNING = {"embed_dropout": 0, "attention_dropout": 0, "residual_dropout": 0
 
 
 def ready_to_tune(
-    settings: TuningSettings, opened: ModelFiles, wanted: Mapping[str, Any], tokens: Sequence[int] = ()
+    settings: TuningSettings,
+    opened: ModelFiles,
+    wanted: Mapping[str, Any],
+    tokens: Sequence[int] = (),
+    labels: Sequence[str] = (),
 ) -> ModelFiles:
     """The passes that convert a model between building and placing it. `opened` is what --init gave.
 
     `wanted` are settings of the architecture; those that it lacks are passed over. An adapter also trains the rows
-    of `tokens`.
+    of `tokens`. With `labels`, the model becomes a classifier.
     """
     opened, changes = _reconfigured(settings, opened, wanted)
-    if settings.trains_reward_model:
-        opened = _as_reward_model(settings, opened)
+    if settings.trains_reward_model or labels:
+        opened = _with_score_head(settings, opened, labels)
     opened = _with_adapter(settings, opened, changes, tokens)
     if settings.adapter.rank is not None:
         quantize(opened.model, settings.quantize)
@@ -55,16 +59,16 @@ def _reconfigured(
     return opened, changes
 
 
-def _as_reward_model(settings: TuningSettings, opened: ModelFiles) -> ModelFiles:
-    if isinstance(opened.model, Adapted) and opened.model.task != "reward":
+def _with_score_head(settings: TuningSettings, opened: ModelFiles, labels: Sequence[str]) -> ModelFiles:
+    if isinstance(opened.model, Adapted) and not has_score_head(opened.model, labels):
         if settings.adapter.rank is not None:
             raise SettingsError(
-                f"{settings.init} has an adapter for writing replies, and a reward model needs a new one. "
+                f"{settings.init} has an adapter for another task, and a new head needs a new one. "
                 "Merge it first with `treadle export`, and give that folder as --init."
             )
         model, weights = opened.model.merged(opened.weights)
         opened = replace(opened, model=model, weights=weights)
-    return with_score_head(opened, settings.trust_remote_code)
+    return with_score_head(opened, settings.trust_remote_code, labels)
 
 
 def _with_adapter(

@@ -161,7 +161,12 @@ def _write_special_ids(folder: Path, files: ModelFiles, stop_ids: list[int]) -> 
         pad_id = None if ids["pad_token_id"] in stop_ids else ids["pad_token_id"]
         write_json(folder / "config.json", ids | read_json(folder / "config.json") | {"pad_token_id": pad_id})
         return
-    write_json(folder / "config.json", ids | read_json(folder / "config.json"))
+    config = ids | read_json(folder / "config.json")
+    if files.model.task == "classifier" and files.tokenizer is not None:
+        # The label too is read at the last token that is not padding, which must be the text's last.
+        ends_in_padding = files.tokenizer.backend.encode("a").ids[-1] == ids["pad_token_id"]
+        config["pad_token_id"] = None if ends_in_padding else ids["pad_token_id"]
+    write_json(folder / "config.json", config)
 
     if not (folder / GENERATION_FILE).exists():
         generation = ids | dict(files.model.generation_config)

@@ -25,7 +25,7 @@ from treadle.models.new_tokens import NewRows, with_new_rows
 from treadle.models.parameters import Linear, Role, specs
 from treadle.models.peft_config import check_plain_lora
 from treadle.models.quantizing import layers_to_quantize
-from treadle.models.reward import SCORE, with_score_head
+from treadle.models.reward import SCORE, has_score_head, with_score_head
 from treadle.models.token_rows import add_to_rows, attach_rows, vocabulary_layers
 from treadle.models.weights import (
     LazyStateDict,
@@ -47,8 +47,8 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 BASE_FILE = "adapter_base.json"
 LORA_CHILD = "low_rank"
 """The name of a layer's LoRA, and so a part of the tensors' names in checkpoints."""
-_PEFT_SCORE = f"base_model.model.{SCORE}"
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+PEFT_SCORE = f"base_model.model.{SCORE}"
 _GPT2_NAMES = {
     "model.embed_tokens": "transformer.wte",
     "model.layers": "transformer.h",
@@ -148,7 +148,7 @@ class Adapted(Model):
             "fan_in_fan_out": transposed,
             "inference_mode": True,
         }
-        if self.task == "reward":
+        if has_score_head(self):
             config |= {"task_type": "SEQ_CLS", "modules_to_save": ["score"]}
         if revision:
             config["revision"] = revision
@@ -165,6 +165,8 @@ class Adapted(Model):
         }
         if adapter.new_rows:
             base_record["new_rows"] = adapter.new_rows
+        if self.task == "classifier":
+            base_record["labels"] = self.labels
         write_json(folder / BASE_FILE, base_record)
 
     def write(self, folder: Path, weights: LazyStateDict) -> None:
@@ -176,8 +178,8 @@ class Adapted(Model):
         for layer, ids in self.adapter.tokens.items():  # PEFT stores the new rows, not their change
             rows = weights[f"{layer}.weight"]()[list(ids)].float() + weights[_own_rows(layer)]()
             tensors[_peft_rows(layer, self.adapter.is_gpt2)] = rows
-        if self.task == "reward":
-            tensors[_PEFT_SCORE] = weights[SCORE]().contiguous()
+        if has_score_head(self):
+            tensors[PEFT_SCORE] = weights[SCORE]().contiguous()
         write_file(folder / WEIGHTS_FILE, tensors)
 
 
@@ -200,7 +202,7 @@ def adapt(base: ModelFiles, adapter: Adapter, targets: Sequence[str] = ()) -> Ad
         adapter = replace(adapter, head_layer=vocabulary_layers(model)[-1])
 
     model.requires_grad_(False)
-    if model.task == "reward":
+    if has_score_head(model):
         model.get_parameter(SCORE).requires_grad_()
     for layer, ids in adapter.tokens.items():
         attach_rows(model.get_submodule(layer), ids)
@@ -234,17 +236,20 @@ def open_folder(
         alpha *= rank**0.5  # its scale is alpha / sqrt(rank)
 
     changes = {**base_record.get("changes", {}), **options.changes}
+    base_options = LoadOptions(changes, options.trust_remote_code, options.task_heads)
     try:
-        base = open_base(locate(base_name, weights=True), LoadOptions(changes, options.trust_remote_code))
+        base = open_base(locate(base_name, weights=True), base_options)
     except SettingsError:
         raise
     except InputError as error:
         raise InputError(f"{folder / CONFIG_FILE} names a base model that cannot be opened: {error}") from error
 
     base = with_new_rows(base, {int(token): pieces for token, pieces in base_record.get("new_rows", {}).items()})
-    if config.get("task_type") == "SEQ_CLS" and base.model.causal:
-        base = with_score_head(base, options.trust_remote_code)
     peft_weights = {} if options.weights_follow else read_file(folder / WEIGHTS_FILE)
+    if options.task_heads:
+        peft_weights.pop(PEFT_SCORE, None)
+    elif config.get("task_type") == "SEQ_CLS" and base.model.causal:
+        base = with_score_head(base, options.trust_remote_code, base_record.get("labels", ()))
     targets = _modules_in(peft_weights) or config["target_modules"]
     tokens = _tokens_in(config, base.model, _is_gpt2(base), folder / CONFIG_FILE)
     model = adapt(base, Adapter(rank, alpha, base_name, changes, tokens, bool(config.get("use_rslora"))), targets)
@@ -301,13 +306,13 @@ def _from_peft(adapter: Adapter, peft_weights: LazyStateDict, base_weights: Lazy
     """The adapter's tensors under the model's own names."""
     expected = {_peft_name(module, factor) for module in adapter.modules for factor in "AB"}
     expected |= {_peft_rows(layer, adapter.is_gpt2) for layer in adapter.tokens}
-    is_reward_model = adapter.base is not None and adapter.base.task == "reward"
-    if is_reward_model:
-        expected.add(_PEFT_SCORE)
+    has_scores = adapter.base is not None and has_score_head(adapter.base)
+    if has_scores:
+        expected.add(PEFT_SCORE)
     mismatched = peft_weights.keys() ^ expected
     if mismatched:
         raise InputError(f"{file}: {min(mismatched)} is missing or unknown. Merge it with PEFT instead.")
-    weights = {SCORE: peft_weights[_PEFT_SCORE]} if is_reward_model else {}
+    weights = {SCORE: peft_weights[PEFT_SCORE]} if has_scores else {}
     for module, layers in adapter.modules.items():
         weights[_own_name(layers[0], "A")] = peft_weights[_peft_name(module, "A")]
         chunks = lazy_chunks(peft_weights[_peft_name(module, "B")], len(layers))

@@ -63,7 +63,7 @@ def quantize(model: Model, choice: Quantize | None) -> None:
 
 
 def layers_to_quantize(model: Model, choice: Quantize | None) -> tuple[str, ...]:
-    if choice == "off" or model.task not in ("decoder", "reward"):
+    if choice == "off" or not model.causal or model.task == "writer":
         return ()
     if choice == "nf4" and not model.quantized_layers:
         return quantizable_layers(model)

@@ -133,8 +133,8 @@ def _open_by_type(folder: Path, config: Mapping[str, Any], options: LoadOptions)
     if model_type in BY_MODEL_TYPE:
         try:
             model, weights = BY_MODEL_TYPE[model_type](folder, config, options)
-            if model.causal and reward.is_classifier(config):
-                reward.open_as_reward_model(model, config, folder)
+            if model.causal and reward.is_classifier(config) and not options.task_heads:
+                reward.open_with_score_head(model, config, weights)
             return model, weights
         except Unsupported as error:
             notice(f"{file} asks for {error}, which treadle's own decoder lacks, so it runs through transformers.")

@@ -1,6 +1,6 @@
-"""Reward models: any decoder, with a head that gives one score in place of the next token's logits."""
+"""Any decoder with a score head: one score for a reward model, or one for each label of a classifier."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from treadle.errors import InputError
 from treadle.models.base import Flops, Model
 from treadle.models.folder import ModelFiles
 from treadle.models.hf.causal import HFCausalLM
-from treadle.models.hf.reward import HFRewardModel, check_one_label
+from treadle.models.hf.reward import HFRewardModel
 from treadle.models.parameters import Linear, Role, constant
 from treadle.models.weights import LazyStateDict, model_tensors
 from treadle.ops.loss import Head
@@ -18,13 +18,16 @@ from treadle.storage.files import read_json, write_json
 SCORE = "score.weight"
 """The head's name, here and in transformers."""
 _CLASSIFIER = "ForSequenceClassification"
+_KEEPS_LM_HEAD = "_keeps_lm_head"
+"""In a checkpoint's config.json, which has no weights beside it to show that."""
 
 
 class Scoring(Model):
     """Mixed into the class of one of treadle's own decoders, which so keeps its names and its layouts."""
 
-    task = "reward"
     score: Linear
+    labels: tuple[str, ...]
+    """Empty for a reward model."""
 
     def head(self) -> Head:
         return Head(self.score.weight)
@@ -36,55 +39,85 @@ class Scoring(Model):
 
     def write_config(self, folder: Path) -> None:
         super().write_config(folder)
-        _mark_as_classifier(folder)
+        self._mark_as_classifier(folder, {_KEEPS_LM_HEAD: True} if hasattr(self, "lm_head") else {})
 
     def write(self, folder: Path, weights: LazyStateDict) -> None:
         super().write(folder, weights)
-        _mark_as_classifier(folder)
+        self._mark_as_classifier(folder, {})
 
-
-def _mark_as_classifier(folder: Path) -> None:
-    config = read_json(folder / "config.json")
-    if is_classifier(config):  # `write` may have called `write_config`
-        return
-    if "architectures" in config:
-        config |= {"id2label": {"0": "reward"}, "label2id": {"reward": 0}}
-    family = config.get("architectures", ["Treadle"])[0].removesuffix("ForCausalLM").removesuffix("LMHeadModel")
-    write_json(folder / "config.json", config | {"architectures": [family + _CLASSIFIER]})
+    def _mark_as_classifier(self, folder: Path, notes: Mapping[str, Any]) -> None:
+        config = read_json(folder / "config.json")
+        names = self.labels or ("reward",)
+        config["id2label"] = dict(enumerate(names))
+        config["label2id"] = {name: number for number, name in enumerate(names)}
+        if not is_classifier(config):  # `write` may have called `write_config`
+            family = config.get("architectures", ["Treadle"])[0].removesuffix("ForCausalLM").removesuffix("LMHeadModel")
+            config["architectures"] = [family + _CLASSIFIER]
+        write_json(folder / "config.json", config | notes)
 
 
 def is_classifier(config: Mapping[str, Any]) -> bool:
     return any(name.endswith(_CLASSIFIER) for name in config.get("architectures") or ())
 
 
-def open_as_reward_model(model: Model, config: Mapping[str, Any], folder: Path) -> None:
+def has_score_head(model: Model, labels: Sequence[str] | None = None) -> bool:
+    """With `labels`, one for exactly these. A reward model has none."""
+    if not isinstance(model, Scoring | HFRewardModel):
+        return False
+    return labels is None or model.labels == tuple(labels)
+
+
+def labels_in(config: Mapping[str, Any], weights: LazyStateDict) -> tuple[str, ...]:
+    """Of a sequence classifier's folder. transformers leaves its two default names out of config.json."""
+    names = {str(number): str(name) for number, name in (config.get("id2label") or {}).items()}
+    count = len(names)
+    if not names and SCORE in weights:
+        count = len(weights[SCORE]())
+    if count < 2:
+        return ()
+    return tuple(names.get(str(number), f"LABEL_{number}") for number in range(count))
+
+
+def open_with_score_head(model: Model, config: Mapping[str, Any], weights: LazyStateDict) -> None:
     """For one of treadle's own decoders, whose folder says that it is a classifier."""
-    check_one_label(len(config.get("id2label") or ()) or 1, folder)
-    add_score_head(model)
+    keeps_lm_head = "lm_head.weight" in weights if weights else bool(config.get(_KEEPS_LM_HEAD))
+    add_score_head(model, labels_in(config, weights), keeps_lm_head)
 
 
-def add_score_head(model: Any) -> None:
-    """To one of treadle's own decoders, in place. The head starts at zero."""
+def add_score_head(model: Any, labels: Sequence[str], keeps_lm_head: bool) -> None:
+    """To one of treadle's own decoders, in place. The head starts at zero.
+
+    A classifier keeps the vocabulary's head, frozen, so that it can take a writer.
+    """
     width = model.head().weight.shape[1]
-    if hasattr(model, "lm_head"):
-        del model.lm_head
-    if getattr(model.config, "head_bias", False):
+    if getattr(model.config, "head_bias", False) and not keeps_lm_head:
         model.config = replace(model.config, head_bias=False)
-    model.score = Linear(width, 1, constant(0), Role.HEAD)
-    model.__class__ = type(f"Scoring{type(model).__name__}", (Scoring, type(model)), {})
+    if hasattr(model, "lm_head"):
+        model.lm_head.requires_grad_(False)
+        if not keeps_lm_head:
+            del model.lm_head
+    model.score = Linear(width, len(labels) or 1, constant(0), Role.HEAD)
+    model.labels = tuple(labels)
+    model.task = "classifier" if labels else "reward"
+    if not isinstance(model, Scoring):
+        model.__class__ = type(f"Scoring{type(model).__name__}", (Scoring, type(model)), {})
 
 
-def with_score_head(decoder: ModelFiles, trusted: bool) -> ModelFiles:
-    """A new reward model from a decoder, which it takes over. A reward model stays as it is."""
+def with_score_head(decoder: ModelFiles, trusted: bool, labels: Sequence[str] = ()) -> ModelFiles:
+    """A new classifier, or without labels a reward model, from a decoder, which it takes over.
+
+    One that has this very head already stays as it is.
+    """
     model = decoder.model
-    if model.task == "reward":
+    if has_score_head(model, labels):
         return decoder
     if isinstance(model, HFCausalLM):
         assert decoder.path is not None
-        model = HFRewardModel(model.inner.config, decoder.path, trusted)
+        model = HFRewardModel(model.inner.config, decoder.path, trusted, labels)
         model.quantized_layers = decoder.model.quantized_layers
+        model.generation_config = decoder.model.generation_config
     else:
-        add_score_head(model)
+        add_score_head(model, labels, keeps_lm_head=bool(labels))
     names = model_tensors(model).keys() - {SCORE}
     if decoder.weights and not names <= decoder.weights.keys():
         raise InputError(f"{decoder.path}: its classifier in transformers has other weights. Choose another model.")

@@ -52,7 +52,7 @@ def probe(files: ModelFiles, streamed: Sequence[str] = ()) -> Tensor:
     length = min(PROBE_TOKENS, model.context_length or PROBE_TOKENS)
     _place_streaming(files, streamed)
     hidden = model(Batch.of_documents([ids[:length]])).hidden[0]
-    if model.task == "classifier":  # it reads the first token alone
+    if model.task == "classifier" and not model.causal:  # it reads the first token alone
         hidden = hidden[:1]
     return model.head().logits(hidden)
 

@@ -38,6 +38,12 @@ ADDED: dict[int, dict[str, dict[str, Any]]] = {
         "encoder": {"lr_defaults": "large-model", "default_tokenizer": "modernbert", "reference_steps": 50_000},
         "encoder-laptop": {"lr_defaults": "small-model", "default_tokenizer": "learned", "reference_steps": 2000},
         "classifier": {
+            "adapter.rank": None,
+            "adapter.alpha": 32.0,
+            "adapter.targets": [],
+            "adapter.tokens": None,
+            "adapter.targets_out_proj": False,
+            "quantize": None,
             "labels_are_classes": True,
             "lr_defaults": "by-width",
             "default_tokenizer": "learned",

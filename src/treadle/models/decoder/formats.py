@@ -291,6 +291,10 @@ def _to_gpt2(config: DecoderSettings, weights: LazyStateDict) -> LazyStateDict:
         norm_bias = weights["model.norm.bias"]
         head_bias = weights.pop("lm_head.bias")
         weights["lm_head.weight"] = lazy_apply(_fold_head, weights["lm_head.weight"], norm_weight, norm_bias, head_bias)
+        if "score.weight" in weights:  # a classifier's head reads the same norm
+            score = weights["score.weight"]
+            no_bias = lazy_apply(lambda matrix: matrix.new_zeros(len(matrix)), score)
+            weights["score.weight"] = lazy_apply(_fold_head, score, norm_weight, norm_bias, no_bias)
         weights["model.norm.weight"] = lazy_apply(torch.ones_like, norm_weight)
         weights["model.norm.bias"] = lazy_apply(torch.ones_like, norm_weight)
 

@@ -19,7 +19,7 @@ def open_folder(folder: Path, options: LoadOptions) -> tuple[Model, LazyStateDic
         raise InputError(f"{folder} is an encoder-decoder ({config.model_type}). Give a decoder or an encoder.")
     if _is_encoder(config):
         return open_encoder(folder, config, options)
-    if any(name.endswith(CLASSIFYING) for name in config.architectures or ()):
+    if not options.task_heads and any(name.endswith(CLASSIFYING) for name in config.architectures or ()):
         return open_reward_model(folder, config, options)
     return open_causal(folder, config, options)
 

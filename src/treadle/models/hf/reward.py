@@ -1,6 +1,7 @@
-"""A causal model from transformers with a score head: its own class for sequence classification, with one label."""
+"""A causal model from transformers with a score head: its own class for sequence classification."""
 
 import copy
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +17,22 @@ from treadle.ops.loss import Head
 
 
 class HFRewardModel(HFCausalLM):
-    task = "reward"
+    """With labels it is a classifier."""
 
-    def __init__(self, config: Any, folder: Path, trusted: bool) -> None:
+    problem_type: str | None = None
+
+    def __init__(self, config: Any, folder: Path, trusted: bool, labels: Sequence[str] = ()) -> None:
         config = copy.deepcopy(config)
-        config.num_labels = 1
+        config.id2label = dict(enumerate(labels or ["reward"]))
+        config.label2id = {name: number for number, name in config.id2label.items()}
         config.problem_type = None
         inner = empty_module("AutoModelForSequenceClassification", config, trusted)
         if not hasattr(inner, "score") or inner.score.bias is not None:
             raise InputError(f"{folder}: transformers has no plain score head for this model. Choose another model.")
         inner.config.architectures = [type(inner).__name__]
         super().__init__(inner, folder, trusted)
+        self.labels = tuple(labels)
+        self.task = "classifier" if labels else "reward"
         set_spec(self, "score.weight", Spec(Role.HEAD, constant(0)))
 
     def head(self) -> Head:
@@ -38,11 +44,7 @@ class HFRewardModel(HFCausalLM):
 
 
 def open_reward_model(folder: Path, config: Any, options: LoadOptions) -> tuple[HFRewardModel, LazyStateDict]:
-    check_one_label(config.num_labels, folder)
-    model = HFRewardModel(config, folder, options.trust_remote_code)
+    labels = [str(config.id2label[number]) for number in range(config.num_labels)]
+    model = HFRewardModel(config, folder, options.trust_remote_code, labels if len(labels) > 1 else ())
+    model.problem_type = config.problem_type
     return model, read_hf_weights(model.inner, folder)
-
-
-def check_one_label(labels: int, folder: Path) -> None:
-    if labels != 1:
-        raise InputError(f"{folder} is a decoder that gives {labels} labels. Give a reward model, which has one.")

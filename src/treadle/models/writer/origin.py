@@ -14,6 +14,7 @@ from treadle.models.folder import ModelFiles
 from treadle.models.identity import weights_digest
 from treadle.models.own_files import model_files_in
 from treadle.models.weights import model_tensors
+from treadle.models.writer.class_head import ClassHead, read_class_head
 from treadle.storage.files import read_json
 
 TRANSFORMERS_TYPES = ("qwen3_5_text", "llama")
@@ -47,6 +48,10 @@ class Frozen:
         folder = self.files.path
         stands_alone = folder is not None and (folder / "config.json").exists()
         return weights_digest(self.files.weights, folder if stands_alone else None)
+
+    @property
+    def class_head(self) -> ClassHead | None:
+        return None if self.files.path is None else read_class_head(self.files.path)
 
     def check_base(self, base: "Frozen") -> None:
         """Refuse a base whose architecture or vocabulary is not this reader's."""

@@ -132,13 +132,17 @@ def make_masker(model: Any, tokenizer: Tokenizer | None) -> Masker:
 
 
 def training_rows(
-    settings: DocumentSettings, train: Mapping[str, Extents], seq_len: int, most_documents: int = 0
+    settings: DocumentSettings,
+    train: Mapping[str, Extents],
+    seq_len: int,
+    most_documents: int = 0,
+    causal: bool = False,
 ) -> dict[str, Rows]:
     rows: dict[str, Rows] = {}
     for name, documents in train.items():
         if settings.shuffle:
             documents = documents.shuffled(settings.order_seed)
-        rows[name] = DocumentRows(documents, seq_len, most_documents)
+        rows[name] = DocumentRows(documents, seq_len, most_documents, causal)
     return rows
 
 

@@ -58,7 +58,7 @@ class LoadedBidirectional(LoadedModel):
     def _text_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise InputError("This model has no tokenizer, so it cannot read text. Name one with --tokenizer.")
-        return add_cls_sep(self.tokenizer)
+        return self.tokenizer if self.model.causal else add_cls_sep(self.tokenizer)
 
     def _documents(self, texts: Sequence[str | tuple[str, str]], limit: int) -> Extents:
         encoded = TruncatingTokenizer(self._text_tokenizer(), limit).encode(texts)

@@ -75,12 +75,12 @@ def read_examples(
 def encode_records(
     records: Iterable[Record], tokenizer: Tokenizer, limit: int, special_ids: bool = False
 ) -> Iterator[tuple[Record, list[int], bool]]:
-    """Each record with its ids between CLS and SEP, and whether they were cut to `limit`."""
+    """Each record with its ids, the tokenizer's special ones included, and whether they were cut to `limit`."""
     truncating = TruncatingTokenizer(tokenizer, limit)
     truncating.backend.encode_special_tokens = not special_ids
     records = iter(records)
     while batch := list(itertools.islice(records, BATCH_RECORDS)):
-        encoded = truncating.encode([_text_or_pair(record) for record in batch])
+        encoded = truncating.encode([text_or_pair(record) for record in batch])
         for record, (ids, was_cut) in zip(batch, encoded, strict=True):
             yield record, ids, was_cut
 
@@ -90,7 +90,7 @@ def report_cut(count: int, limit: int, first_place: str) -> None:
     notice(f"Cut {count:,} {texts} to the limit of {limit:,} tokens (the first: {first_place}).")
 
 
-def _text_or_pair(record: Record) -> str | tuple[str, str]:
+def text_or_pair(record: Record) -> str | tuple[str, str]:
     if "text_pair" in record.fields:
         return record.fields["text"], record.fields["text_pair"]
     return record.fields["text"]

@@ -71,7 +71,9 @@ class TruncatingTokenizer:
     """
 
     def __init__(self, tokenizer: Tokenizer, limit: int) -> None:
-        self.backend = add_cls_sep(tokenizer).backend  # a copy, since truncation is a state of the backend
+        self.backend = copy.deepcopy(tokenizer.backend)  # truncation is a state of the backend
+        self.backend.encode_special_tokens = True
+        self.eos_id = tokenizer.eos_id or 0
         self.limit = limit
         self.side = truncation_side(tokenizer)
         least = self.backend.num_special_tokens_to_add(True) + 2  # a token for each text of a pair
@@ -88,5 +90,5 @@ class TruncatingTokenizer:
             too_long = len(ids) > self.limit
             if too_long:
                 ids = self.backend.encode_batch_fast([text])[0].ids
-            encoded.append((ids, too_long))
+            encoded.append((ids or [self.eos_id], too_long))  # a decoder's tokenizer may add nothing to an empty text
         return encoded

@@ -141,6 +141,8 @@ def text_job(
     check_length(seq_len, model.context_length)
     if not model.causal:
         raise SettingsError(f"{settings.init} is an encoder. Train it with the encoder or classifier recipe.")
+    if model.task != "decoder":
+        raise SettingsError(f"{settings.init} has a {model.task} head. Give the decoder that it was trained from.")
     check_fits(tokenizer, model.vocab_size, spare_tokens=init is not None)
     _refuse_unused(settings, corpus)
     for span in corpus.spans:

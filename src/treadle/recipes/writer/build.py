@@ -14,7 +14,9 @@ from treadle.data.read.tally import Tally
 from treadle.errors import InputError, SettingsError, notice
 from treadle.inference.opening import lasting_name
 from treadle.job import Job
-from treadle.models.folder import LoadOptions, ModelFiles
+from treadle.models.folder import LoadOptions, ModelFiles, fill_model_folder
+from treadle.models.identity import weights_digest
+from treadle.models.own_files import model_files_in
 from treadle.models.writer.model import Writer
 from treadle.models.writer.origin import Frozen, Origin
 from treadle.recipes.common import Rates, check_ids_fit, make_fingerprints, make_job, model_tokenizer
@@ -36,9 +38,11 @@ from treadle.recipes.writer.data import (
 from treadle.recipes.writer.objective import WriterObjective
 from treadle.recipes.writer.settings import WriterSettings
 from treadle.run.checkpoints import MANIFEST
-from treadle.run.finding import find_model
+from treadle.run.finding import described_model, find_model
 from treadle.settings.run import Settings, shaped
 from treadle.settings.values import changed, flag, flatten
+from treadle.storage.cache import cached
+from treadle.storage.fingerprints import digest, file_digest
 
 RATES: Rates = {"adamw": {"lr": 1e-5, "adapter_lr": 2e-4}, "muon": {"lr": 2e-4, "adapter_lr": 2e-4, "adam_lr": 1e-5}}
 LONGEST_DEFAULT_ITEM = 4096
@@ -53,18 +57,23 @@ def build(settings: WriterSettings) -> Job:
     _refuse_unsuitable(settings)
     init_name = str(settings.init)
     init = _find(init_name, settings)
+    is_checkpoint = False
     if isinstance(init.model, Writer):  # going on from a writer's weights
         reader = init.model.origin.reader
         earlier_weights = init.weights
         settings = _as_earlier_writer(settings, init.model.origin)
     else:
-        if init.path and (init.path / MANIFEST).exists():
-            raise InputError(
-                f"The reader {init.path} is a checkpoint, which its run may delete. "
-                f"Make it a model folder with: treadle export {settings.init} --out DIR"
-            )
+        is_checkpoint = init.path is not None and (init.path / MANIFEST).exists()
+        if is_checkpoint:
+            init_name = str(_as_model_folder(init_name, settings))
+            init = _find(init_name, settings)
         reader = _frozen(init_name, init, settings)
         earlier_weights = {}
+    if reader.files.model.quantized_layers and reader.class_head is not None:
+        raise SettingsError(
+            f"{init_name} gives its labels in 4 bits, and a reader is not quantized, so some could change. "
+            f"Write an unquantized one with `treadle export {init_name} --out DIR`, and give that."
+        )
     settings = _resolved(settings, reader)
     assert settings.max_item_tokens is not None and settings.writer_alpha is not None
     base = _base(settings, reader)
@@ -98,6 +107,7 @@ def build(settings: WriterSettings) -> Job:
         rank=settings.writer_rank,
         alpha=settings.writer_alpha,
         prompt_format=settings.item_layout,
+        bundled=is_checkpoint,
     )
     model = Writer(origin, hold_base=settings.kl_base > 0)
     model.written_share = _written_share(data.train)
@@ -142,6 +152,15 @@ def _refuse_unsuitable(settings: WriterSettings) -> None:
 
 def _find(name: str, settings: WriterSettings) -> ModelFiles:
     return find_model(name, LoadOptions(trust_remote_code=settings.trust_remote_code, task_heads=True))
+
+
+def _as_model_folder(checkpoint: str, settings: WriterSettings) -> Path:
+    """A copy in the cache, as a run may delete its checkpoints. The writer's model/ gets a copy of its own."""
+    files = find_model(checkpoint, LoadOptions(trust_remote_code=settings.trust_remote_code))
+    assert files.path is not None
+    description = [file_digest(file) for file in model_files_in(described_model(files.path))]
+    key = digest(description, weights_digest(files.weights, None))
+    return cached("readers", key, lambda folder: fill_model_folder(folder, files))
 
 
 def _frozen(name: str, files: ModelFiles, settings: WriterSettings) -> Frozen:

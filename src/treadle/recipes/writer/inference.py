@@ -12,7 +12,7 @@ from treadle.batch import Batch
 from treadle.data.read.datasets import sources_to_evaluate, sources_to_score
 from treadle.data.read.memory import as_patterns
 from treadle.data.read.records import ReadOptions, Record, read_records
-from treadle.errors import InputError
+from treadle.errors import InputError, notice
 from treadle.generate.generator import Generator, Request
 from treadle.generate.rows import Prefix, continue_prefix
 from treadle.inference.base import LoadedModel
@@ -24,6 +24,8 @@ from treadle.models.base import Model
 from treadle.models.folder import ModelFiles
 from treadle.models.writer.model import Writer
 from treadle.ops.loss import log_probabilities
+from treadle.recipes.encoder.labelled import text_or_pair
+from treadle.recipes.encoder.special_tokens import TruncatingTokenizer
 from treadle.recipes.writer.build import LONGEST_DEFAULT_ITEM, grouped
 from treadle.recipes.writer.data import Passage, make_prompt_format
 from treadle.recipes.writer.objective import WriterObjective
@@ -46,9 +48,35 @@ class LoadedWriter(LoadedModel):
         reader_files = ModelFiles(self.model.reader, {}, files.tokenizer, origin.reader.files.inference_defaults)
         self.reader = LoadedDecoder(reader_files, compute)
         """The reader alone, as `treadle.load` would give it. It takes no further memory."""
+        self.labels: Sequence[str] = ()
+        """Those of a reader that is a classifier."""
+        class_head = origin.reader.class_head
+        if class_head is not None:
+            self.labels = class_head.labels
+            self._class_weight = class_head.read_weight().to(self.device, torch.float32)
+            limit = origin.reader.files.inference_defaults.get("seq_len") or self.model.context_length
+            self._as_classifier = TruncatingTokenizer(origin.reader.files.tokenizer or files.tokenizer, limit or 2**20)
 
     def read(self, context: str) -> "Reading":
-        return Reading(self, self.prompt_format.context(context))
+        return Reading(self, self.prompt_format.context(context), context)
+
+    def classify(self, texts: str | Sequence[str | tuple[str, str]]) -> list[dict[str, Any]]:
+        """The reader's likeliest label for each text or pair, and its probability."""
+        if isinstance(texts, str):
+            texts = [texts]
+        return [self._label(text, None) for text in texts]
+
+    def _label(self, text: str | tuple[str, str], reading: "Reading | None") -> dict[str, Any]:
+        """From the reading, if that began with the ids that the classifier takes. In the chat layout it does not."""
+        if not self.labels:
+            raise InputError("This writer's reader has no labels. Train one with `treadle train classifier --init`.")
+        ids, was_cut = self._as_classifier.encode([text])[0]
+        if was_cut:
+            notice(f"A label is given from only {len(ids):,} tokens of its text, as the classifier does.")
+        if reading is None or reading.ids[: len(ids)] != ids:
+            reading = Reading(self, ids)
+        best = (self._class_weight @ reading.hidden[len(ids) - 1]).softmax(-1).max(-1)
+        return {"label": self.labels[int(best.indices)], "probability": float(best.values)}
 
     def stream(self, prompt: str, context: str | None = None, **sampling: Any) -> Iterator[str]:
         return self._read_given(context).stream(prompt, **sampling)
@@ -68,7 +96,10 @@ class LoadedWriter(LoadedModel):
     def _read_given(self, context: str | None) -> "Reading":
         if context is None:
             raise InputError("A writer writes about a context. Give a file that holds one with --context.")
-        return self.read(context)
+        reading = self.read(context)
+        if self.labels:
+            notice("The reader's label: {label} ({probability:.1%}).".format(**reading.label()))
+        return reading
 
     def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
         """Every kept field that training would not have found too long, whatever its split."""
@@ -94,18 +125,27 @@ class LoadedWriter(LoadedModel):
         return figures
 
     def score_rows(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[Scored]:
-        """For each record, a list for each of its fields, kept or not."""
+        """For each record, a list for each of its fields, kept or not; and the reader's label, if it has labels."""
         self._check_loops(loops)
         settings = self._settings(data, options, seq_len=1)  # unused: each record is read whole
-        rows = every_row(sources_to_score(settings), ReadOptions.of(settings, "contexts"))
-        return scored_rows(rows, lambda records: map(self._score, records), ["logprobs"])
+        read_options = ReadOptions.of(settings, "contexts")
+        names = ["logprobs"]
+        if self.labels:
+            read_options = ReadOptions.of(settings, "contexts", "labelled", labels_optional=True)
+            names = ["label", "probability"]
+        rows = every_row(sources_to_score(settings), read_options)
+        return scored_rows(rows, lambda records: map(self._score, records), names)
 
     def _score(self, record: Record) -> dict[str, Any]:
+        if record.kind == "labelled":
+            return self._label(text_or_pair(record), None)
         try:
             reading = self.read(record.fields["context"])
-            return {"logprobs": [reading.logprobs(one["prompt"], one["target"]) for one in record.fields["fields"]]}
+            logprobs = [reading.logprobs(one["prompt"], one["target"]) for one in record.fields["fields"]]
         except InputError as error:
             return {"error": str(error)}
+        label = reading.label() if self.labels else {}
+        return label | {"logprobs": logprobs}
 
     def example(self, passage: Passage) -> dict[str, Any]:
         """For the end of a run: what is written for one field, held out if any is."""
@@ -119,10 +159,11 @@ class LoadedWriter(LoadedModel):
 class Reading:
     """A context that has been read. Nothing that follows changes it."""
 
-    def __init__(self, loaded: LoadedWriter, ids: Sequence[int]) -> None:
+    def __init__(self, loaded: LoadedWriter, ids: Sequence[int], text: str = "") -> None:
         if not ids:
             raise InputError("The context is empty. Give some text to read.")
         self._loaded = loaded
+        self._text = text
         self.ids = list(ids)
         self._room(0)
         model = loaded.model
@@ -131,6 +172,10 @@ class Reading:
         self._prefixes = {model.reader: Prefix(self.ids, for_reader), model.writer: Prefix(self.ids, for_writer)}
         self.hidden = hidden.float()
         """[tokens, width] the reader's last hidden states: what a task head takes."""
+
+    def label(self) -> dict[str, Any]:
+        """The `label` that the reader, as a classifier, gives the context, and its `probability`."""
+        return self._loaded._label(self._text, self)
 
     def logits(self) -> Tensor:
         """[vocabulary] the reader's, for the token after the context."""

@@ -1,4 +1,4 @@
-"""`classifier`: an encoder, treadle's own or a Hugging Face one, fine-tuned on labelled texts or pairs."""
+"""`classifier`: an encoder or a decoder, treadle's own or a Hugging Face one, fine-tuned on labelled texts or pairs."""
 
 import copy
 import math
@@ -13,13 +13,17 @@ from treadle.data.documents import Extents
 from treadle.data.packing import DocumentRows
 from treadle.data.read.records import ReadOptions
 from treadle.data.read.sources import Source
+from treadle.data.tokens.choose import ChosenTokenizer
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.data.windows import RandomRows
 from treadle.errors import InputError, SettingsError, suggestion
+from treadle.inference.opening import ready_to_tune
 from treadle.job import Job
 from treadle.models.encoder.model import Encoder
 from treadle.models.folder import ModelFiles
+from treadle.models.hf.encoder import HFEncoder
 from treadle.recipes.common import ENLARGE, Rates, check_fits, check_ids_fit, make_job, open_init, round_up
+from treadle.recipes.encoder.classifier.decoder import decoder_rates, decoder_tokenizer, refuse_misfits
 from treadle.recipes.encoder.classifier.label_checks import check_are_classes
 from treadle.recipes.encoder.classifier.objective import ClassObjective
 from treadle.recipes.encoder.classifier.settings import ClassifierSettings
@@ -55,18 +59,22 @@ MOST_EVALUATIONS = 10
 
 def build(settings: ClassifierSettings) -> Job:
     init = open_init(settings)
-    if init is not None and init.model.causal:
-        raise SettingsError(f"{settings.init} is a decoder. A classifier starts from an encoder, such as BERT.")
+    decoder = init if init is not None and init.model.causal else None
+    causal = decoder is not None
+    refuse_misfits(settings, causal)
     sources = find_data(settings)
     options = ReadOptions.of(settings, "labelled")
-    tokenizer, learning_seconds = encoder_tokenizer(settings, init, sources, options)
+    if decoder is not None:
+        tokenizer, learning_seconds = ChosenTokenizer(decoder_tokenizer(settings, decoder))
+    else:
+        tokenizer, learning_seconds = encoder_tokenizer(settings, init, sources, options)
     base = _base_model(settings, init, tokenizer)
     native = isinstance(base, Encoder)
     pretrained = init is not None and bool(init.weights)
     if init is None:
         settings = replace(settings, model=base.config)
 
-    if not native and not base.blind_to_padding and settings.layout.shard > 1:
+    if isinstance(base, HFEncoder) and not base.blind_to_padding and settings.layout.shard > 1:
         raise SettingsError(
             f"A {base.config.model_type} may read its padding, so each length of text runs apart, which "
             "--layout.shard cannot do. Leave it out; --ranks works."
@@ -80,7 +88,9 @@ def build(settings: ClassifierSettings) -> Job:
     limit = settings.seq_len or context
     examples = sources.map(lambda source: read_labelled(source, base, tokenizer, options, limit))
     cut_count = _count_cut(examples, limit, is_default=settings.seq_len is None)
-    labels = _labels([part for parts in examples.train.values() for part in parts], base.labels, settings)
+    labels = _labels(
+        [part for parts in examples.train.values() for part in parts], getattr(base, "labels", ()), settings
+    )
     data = examples.map(lambda parts: numbered(parts, labels))
     if data.train:
         settings = _sized(settings, data, native)
@@ -93,26 +103,33 @@ def build(settings: ClassifierSettings) -> Job:
     settings = _with_defaults(settings, native, pretrained, example_count)
     seq_len = shaped(settings).seq_len
     longest_text = min(seq_len, base.context_length or seq_len)
-    train = training_rows(settings, data.train, seq_len, settings.row_examples or 0)
+    train = training_rows(settings, data.train, seq_len, settings.row_examples or 0, causal)
     plan, row_limit = order_rows(settings, train or {"random": RandomRows(base.vocab_size, longest_text, len(labels))})
-    held_out = {name: DocumentRows(documents, seq_len) for name, documents in data.held_out.items()}
+    held_out = {name: DocumentRows(documents, seq_len, causal=causal) for name, documents in data.held_out.items()}
     if settings.eval_every is None:
         eval_every = max(plan.stream.steps_for(epochs=1), math.ceil(plan.steps / MOST_EVALUATIONS))
         settings = replace(settings, eval_every=eval_every)
 
-    model, weights = base.for_labels(labels, settings.dropout, init.weights if init else {})
+    if decoder is not None:
+        decoder = ready_to_tune(settings, decoder, {}, labels=labels)
+        model: Any = decoder.model
+        weights = decoder.weights
+        rates = decoder_rates(model, with_adapter=settings.adapter.rank is not None)
+    else:
+        model, weights = base.for_labels(labels, settings.dropout, init.weights if init else {})
+        rates = _rates(settings, model.config.hidden_size, pretrained)
     masker = make_masker(model, tokenizer)
     fingerprints = encoder_fingerprints(settings, sources, tokenizer)
     # In use, a text is cut as it was in training. If none was, only the model's context limits it.
     limit_in_use = longest_text if cut_count else max(longest_text, context)
-    if tokenizer is not None and not native:
+    if tokenizer is not None and isinstance(model, HFEncoder):
         if settings.token_types == "tokenizer":
             model.use_tokenizer(tokenizer)
         tokenizer = model.described(tokenizer, limit_in_use)
     return make_job(
         with_momentum_warmup(settings, plan.steps),
         steps=plan.steps,
-        rates=_rates(settings, model.config.hidden_size, pretrained),
+        rates=rates,
         model=model,
         weights=weights,
         objective=ClassObjective(labels, _class_weights(settings, labels, class_sizes), settings.label_smoothing),
@@ -128,7 +145,7 @@ def build(settings: ClassifierSettings) -> Job:
 
 
 def _base_model(settings: ClassifierSettings, init: ModelFiles | None, tokenizer: Tokenizer | None) -> Any:
-    """Without this run's labels. treadle's own and Hugging Face ones both have `config`, `labels` and `for_labels`."""
+    """Without this run's labels. Every kind of encoder has `config`, `labels` and `for_labels`."""
     ids = 0 if settings.has_data else planned_ids(settings)
     if init is None:
         return Encoder(with_vocabulary(settings.model, tokenizer, ids))

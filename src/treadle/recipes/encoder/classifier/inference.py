@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.data.documents import Extents
-from treadle.data.packing import DocumentRows
+from treadle.data.packing import DocumentRows, label_slots
 from treadle.data.read.datasets import sources_to_evaluate, sources_to_score
 from treadle.data.read.records import ReadOptions, Record
 from treadle.data.read.sources import Source
@@ -73,7 +73,7 @@ class LoadedClassifier(LoadedBidirectional):
             parts = self._read(source, settings)
             cut += sum(int(part.was_cut.sum()) for part in parts)
             documents = numbered(parts, self.model.labels)
-            sets[source.name] = DocumentRows(documents, max(USUAL_SEQ_LEN, settings.seq_len))
+            sets[source.name] = DocumentRows(documents, max(USUAL_SEQ_LEN, settings.seq_len), causal=self.model.causal)
         figures = self._measure(ClassObjective(self.model.labels), sets, settings, loops)
         if cut:
             figures["cut"] = cut
@@ -96,8 +96,7 @@ class LoadedClassifier(LoadedBidirectional):
     def _predict(self, documents: Extents) -> Iterator[dict[str, Any]]:
         independent = self._labels_are_independent()
         for batch, hidden in self._hidden(documents):
-            at_cls = hidden[batch.positions[0] == 0]
-            logits = self._logits(at_cls)
+            logits = self._logits(hidden[label_slots(batch, self.model.causal)[0]])
             probabilities = logits.sigmoid() if independent else logits.softmax(-1)
             best = probabilities.max(-1)
             for probability, label in zip(best.values.tolist(), best.indices.tolist(), strict=True):

@@ -1,4 +1,4 @@
-"""One label for each document, predicted at its first slot. N documents, C classes."""
+"""One label for each document, predicted at one of its slots. N documents, C classes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

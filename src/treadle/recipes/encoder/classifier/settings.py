@@ -1,4 +1,4 @@
-"""`classifier`: an encoder fine-tuned to label texts or pairs of texts."""
+"""`classifier`: an encoder or a decoder, fine-tuned to label texts or pairs of texts."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -6,11 +6,12 @@ from typing import Literal
 from treadle.models.encoder.config import EncoderModelSettings
 from treadle.recipes.encoder.settings import LAPTOP_MODEL, DocumentSettings
 from treadle.settings.optim import OptimSettings, ScheduleSettings
+from treadle.settings.tuning import TuningSettings
 from treadle.settings.values import Amount, Count, Hidden, Proportion, Size, changed
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassifierSettings(DocumentSettings):
+class ClassifierSettings(DocumentSettings, TuningSettings):
     """Rows, batch, rates and the length of the run follow the data and the model, unless they are given."""
 
     recipe: Hidden[str] = "classifier"
@@ -45,6 +46,10 @@ class ClassifierSettings(DocumentSettings):
     schedule: ScheduleSettings = field(
         default_factory=lambda: ScheduleSettings(warmup_fraction=0.05, decay="linear", floor=0.0)
     )
+
+    def check(self) -> None:
+        super().check()
+        self.check_adapter()
 
 
 _MNLI = {
