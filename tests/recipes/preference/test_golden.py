@@ -13,6 +13,7 @@ from treadle.parallel import launch
 from treadle.step import Trainer
 
 from support import TESTS, job, logged, relative_error, run
+from support.accelerator import A100, as_accelerator
 from support.forking import Processes
 
 SETS = sorted(file.parent for file in (TESTS / "golden" / "post").glob("*/expected.json"))
@@ -118,3 +119,12 @@ def test_golden_scores_of_a_reward_model(folder):
     scores = list(treadle.load(folder / "reward").score(folder / "pairs.jsonl"))
     for side in ("chosen", "rejected"):
         assert [pair[f"{side}_score"] for pair in scores] == pytest.approx(figures[f"scores_{side}"], abs=1e-4)
+
+
+@each_set
+@pytest.mark.parametrize("name", ["dpo_nll", "kto", "reward_margin"])
+def test_golden_first_step_on_the_branches_that_a_gpu_takes(folder, name):
+    with as_accelerator(A100):
+        assert_golden(folder, name, precision="fp32", compile=False, attention="plain")
+        in_bf16 = Trainer(job("preference", **settings_of(folder, name), compile=False, attention="plain")).backward(0)
+    assert in_bf16.loss == pytest.approx(expected(folder)["cases"][name]["loss"], rel=2e-2)

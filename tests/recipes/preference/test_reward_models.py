@@ -5,7 +5,7 @@ import torch
 
 import treadle
 
-from support import TESTS, chat, guide_data, refused, run, summary, write_jsonl
+from support import TESTS, chat, guide_data, logged, refused, run, summary, write_jsonl
 
 CONVERSATIONS = [chat.turns("Hello.", "Go on.", "Any tea?", "Yes, tea at 3."), chat.turns("Any rope?", "No.")]
 GEMMA = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -91,7 +91,8 @@ def test_looped_and_expert_models_become_reward_models_and_policies(pairs, tmp_p
     out = train(base, pairs, tmp_path / "run", "--eval-data", write_jsonl(tmp_path / "held-out.jsonl", [PAIR]))
     [scores] = treadle.load(out).score(tmp_path / "held-out.jsonl")
     assert scores["chosen_score"] - scores["rejected_score"] == pytest.approx(summary(out)["eval"]["margin"], abs=1e-5)
-    run("check", "kto", "--init", base, "--data", pairs)
+    run("train", "kto", "--init", base, "--data", pairs, "--steps", 1, "--holdout", 0, "--out", tmp_path / "kto")
+    assert logged(tmp_path / "kto")[1] == pytest.approx(0.5, abs=1e-4)
 
 
 PAIR = {"prompt": "Any wool?", "chosen": "Yes, wool at 3.", "rejected": "No."}
