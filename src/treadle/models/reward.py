@@ -53,7 +53,7 @@ class Scoring(Model):
         if not is_classifier(config):  # `write` may have called `write_config`
             family = config.get("architectures", ["Treadle"])[0].removesuffix("ForCausalLM").removesuffix("LMHeadModel")
             config["architectures"] = [family + _CLASSIFIER]
-        write_json(folder / "config.json", config | notes)
+        write_json(folder / "config.json", config | dict(notes))
 
 
 def is_classifier(config: Mapping[str, Any]) -> bool:

@@ -38,6 +38,7 @@ def test_a_single_loop_count_becomes_the_models_own(looped, tmp_path):
     run(*looped, "--steps", 1, "--loops", 5, "--out", tmp_path / "run")
     assert json.loads((tmp_path / "run/model/config.json").read_text())["n_recurrent_loops"] == 5
     assert "for looped models" in refused("plan", "dense-tiny", "--loops", 2)
+    assert "a weight for each" in refused("plan", "dense-tiny", "--loops", 1, 2, "--loop-probs", 1)
 
 
 def test_a_frozen_router_bias_is_not_inherited(tmp_path):

@@ -123,3 +123,4 @@ def test_a_stopped_classifier_resumes_and_misfits_are_refused(home, tmp_path):
     assert_identical(weights(tmp_path / "parts"), weights(tmp_path / "whole"))
     assert "is for encoders" in refused("plan", "classifier", "--init", home / "tied", "--token-dropout", 0.1)
     assert "is for a decoder" in refused("plan", "classifier", "--adapter.rank", 2)
+    assert "Add --adapter.rank" in refused("plan", "classifier", "--init", home / "tied", "--adapter.alpha", 8)

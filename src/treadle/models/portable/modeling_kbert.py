@@ -95,8 +95,8 @@ class KBertModel(PreTrainedModel):
         embedded = norm(self.embed_tokens(input_ids))
         x = embedded
         quarter = len(self.layers) // 4
-        outputs = []
-        values = []
+        outputs: list[Tensor] = []
+        values: list[Tensor] = []
         for layer, block in enumerate(self.layers):
             if layer >= 2 * quarter:
                 x = x + self.skip[layer - 2 * quarter] * outputs.pop()

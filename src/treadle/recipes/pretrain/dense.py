@@ -18,6 +18,7 @@ GPT2_VOCABULARY = 50257
 
 
 def build(settings: DenseSettings) -> Job:
+    settings.check_loops()
     own_loops = {"n_recurrent_loops": settings.loops[0]} if len(set(settings.loops)) == 1 else {}
     init = open_init(settings, settings.keep_dropout, own_loops)
     if init is None or not init.model.looped:

@@ -73,10 +73,6 @@ class DenseSettings(TextSettings, LoopSettings):
 
     FREE_ON_RESUME = TextSettings.FREE_ON_RESUME | {"eval_loops"}
 
-    def check(self) -> None:
-        super().check()
-        self.check_loops()
-
 
 def _size(vocab: int, length: int, width: int, heads: int, layers: int) -> DenseSettings:
     shape = {"vocab_size": vocab, "hidden_size": width, "num_attention_heads": heads, "num_hidden_layers": layers}

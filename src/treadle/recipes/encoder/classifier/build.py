@@ -58,6 +58,7 @@ MOST_EVALUATIONS = 10
 
 
 def build(settings: ClassifierSettings) -> Job:
+    settings.check_adapter()
     init = open_init(settings)
     decoder = init if init is not None and init.model.causal else None
     causal = decoder is not None

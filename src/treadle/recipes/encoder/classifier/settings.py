@@ -47,10 +47,6 @@ class ClassifierSettings(DocumentSettings, TuningSettings):
         default_factory=lambda: ScheduleSettings(warmup_fraction=0.05, decay="linear", floor=0.0)
     )
 
-    def check(self) -> None:
-        super().check()
-        self.check_adapter()
-
 
 _MNLI = {
     "model": EncoderModelSettings(),
