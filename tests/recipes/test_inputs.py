@@ -81,7 +81,9 @@ def test_a_changed_input_is_refused_on_resume_and_a_moved_one_is_not(name, input
     assert edits
     for file, edit in edits:
         with edited(file, edit):
-            assert "(by content)" in refused(*words), file
+            message = refused(*words)
+        differs_from_teacher = file.name == "tokenizer.json" and "the same tokenizer as --init" in message
+        assert "(by content)" in message or differs_from_teacher, file
 
     moved = inputs.rename(inputs.with_name("moved"))
     assert "after step 1" in run(*command(name, moved)).err

@@ -38,8 +38,9 @@ _FOR_TEMPLATES = ("template", "template_kwargs", "max_example_len")
 def build(settings: DistillSettings) -> Job:
     student = open_decoder(settings)
     teacher = find_model(str(settings.teacher), LoadOptions(trust_remote_code=settings.trust_remote_code))
-    default_loss = "reverse" if settings.on_policy else "forward"
-    settings = replace(settings, teacher=absolute_if_local(settings.teacher), loss=settings.loss or default_loss)
+    settings = replace(settings, teacher=absolute_if_local(settings.teacher))
+    if settings.loss is None:
+        settings = replace(settings, loss="reverse" if settings.on_policy else "forward")
     if student.tokenizer is None and not student.weights and settings.tokenizer is None:
         settings = replace(settings, tokenizer=settings.teacher)  # a new student is only a config.json
     teacher_context = None if can_stretch(teacher) else teacher.model.context_length

@@ -69,9 +69,10 @@ class DistillObjective(Objective):
     def measure(self, model: Model, batch: Batch, output: Output) -> dict[str, Tensor]:
         with torch.no_grad():
             teacher_hidden = self.teacher(replace(batch, loops=None)).hidden  # a loop count is the student's
-        heads = [cut_head(one.head(), self.vocab_size) for one in (model, self.teacher)]
+        head = cut_head(model.head(), self.vocab_size)
+        teacher_head = cut_head(self.teacher.head(), self.vocab_size)
         per_slot = (output.hidden, teacher_hidden, batch.targets)
-        loss, nll, agreement = sum_in_chunks(partial(self._sums, *heads), batch.weights, *per_slot)
+        loss, nll, agreement = sum_in_chunks(partial(self._sums, head, teacher_head), batch.weights, *per_slot)
         return {"loss": loss, "nll": nll, "agreement": agreement, "weight": batch.weights.sum()}
 
     def _sums(
