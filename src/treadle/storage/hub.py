@@ -63,7 +63,7 @@ def hub_model(name: str | None) -> dict[str, str] | None:
     folder = _downloaded[name]
     model = {"name": split_revision(name)[0], "commit": folder.name}
     with suppress(Exception):  # there may be no card, or one that is not YAML
-        model["license"] = str(metadata_load(folder / CARD_FILE)["license"])  # type: ignore[index]
+        model["license"] = str(metadata_load(folder / CARD_FILE)["license"])
     return model
 
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -108,7 +109,7 @@ def _with_prompt_as_in_use(
     start = example.replies[0][0]
     [(prompt, _)] = template.encode([example.text[:start]])
     begun = int((spans[:, 0] < start).sum())  # the tokens that begin in the prompt
-    backend = template.tokenizer.backend
+    backend: Any = template.tokenizer.backend
     spelled_prompt = "".join(map(backend.id_to_token, prompt.tolist()))
     spelled = "".join(map(backend.id_to_token, ids[:begun].tolist()))
     if spelled.startswith(spelled_prompt):  # the vocabulary's own spelling, to which no leading space is added

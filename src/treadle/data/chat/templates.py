@@ -159,7 +159,7 @@ class Template:
     def spelled_out(self, rendered: str) -> str:
         """What `render` gave, as another program would write it: with the special tokens' own text."""
         return re.sub(
-            rf"{_CONTROL}(\d{{8}})", lambda match: self.tokenizer.backend.id_to_token(int(match[1])), rendered
+            rf"{_CONTROL}(\d{{8}})", lambda match: str(self.tokenizer.backend.id_to_token(int(match[1]))), rendered
         )
 
     def _run(self, messages: list[Message], tools: Any, prompt: bool) -> str:
