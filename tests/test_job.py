@@ -19,7 +19,7 @@ from treadle.run.metrics import read_metrics
 from support import TESTS, job
 from support.forking import Processes
 
-POST = TESTS / "golden" / "post"
+POST = TESTS / "golden" / "post" / "tiny"
 
 
 def logprobs(model, batch):

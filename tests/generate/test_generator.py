@@ -31,7 +31,7 @@ FOREIGN = {
     "openai-gpt": {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.3},  # it has no cache
 }
 FAMILIES = ("learned", "windowed", "moe", "looped", "lora", "writer", "qwen3_5", *FOREIGN)
-GOLDEN = TESTS / "golden" / "post"
+GOLDEN = TESTS / "golden" / "post" / "tiny"
 
 
 def placed(model):

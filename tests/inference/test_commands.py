@@ -16,7 +16,7 @@ from treadle.inference.result_files import write_results
 
 from support import TESTS, attempt, refused, run, write_jsonl
 
-GOLDEN = TESTS / "golden" / "post"
+GOLDEN = TESTS / "golden" / "post" / "tiny"
 POLICY = GOLDEN / "policy"
 EXPECTED = json.loads((GOLDEN / "expected.json").read_text())
 GREEDY = ("--temperature", 0, "--max-tokens", EXPECTED["greedy"]["max_tokens"])

@@ -10,7 +10,7 @@ import treadle
 
 from support import TESTS, run
 
-GOLDEN = TESTS / "golden" / "post"
+GOLDEN = TESTS / "golden" / "post" / "tiny"
 
 
 def asked(*arguments):

@@ -11,7 +11,7 @@ from treadle.run.metrics import read_metrics
 from support import TESTS, assert_identical, logged, refused, run, summary, weights, write_jsonl
 from support.forking import Processes, command
 
-GOLDEN = TESTS / "golden" / "post"
+GOLDEN = TESTS / "golden" / "post" / "tiny"
 ACCURACY = "task/choices/accuracy"
 
 

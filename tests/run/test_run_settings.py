@@ -59,7 +59,8 @@ def test_a_setting_that_an_older_run_lacks_takes_the_value_of_the_migration(stop
 
 
 @pytest.mark.parametrize(
-    ("version", "added"), [("format_version = 1", {"seed": 7}), ("format_version = 2", {}), ("", {})]
+    ("version", "added"),
+    [("format_version = 1", {"seed": 7, "cpu_precision": "fp32"}), ("format_version = 2", {}), ("", {})],
 )
 def test_only_a_config_file_of_an_older_version_is_migrated(version, added, tmp_path, monkeypatch):
     monkeypatch.setitem(migration.ADDED, 2, {"quick": {"seed": 7, "steps": 1}, "moe": {"ema": 0.9}})

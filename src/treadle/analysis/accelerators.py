@@ -2,13 +2,15 @@
 
 from typing import NamedTuple
 
+from treadle.settings.run import Precision
+
 
 class Accelerator(NamedTuple):
     gibibytes: float
     """What a process can use."""
     teraflops: float | None = None
     """The peak rate of dense products in half precision, with sums in fp32."""
-    precision: str = "bf16"
+    precision: Precision = "bf16"
     """The default for training on it."""
     kind: str = "cuda"
 

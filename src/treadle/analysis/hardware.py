@@ -8,7 +8,7 @@ import torch
 from treadle.analysis.accelerators import GPUS, USABLE_SHARE, Accelerator, apple_chip
 from treadle.errors import SettingsError
 from treadle.ops import device as devices
-from treadle.settings.run import Settings
+from treadle.settings.run import Precision, Settings
 
 ASSUMED_PEAK_FLOPS = 1e15
 """For ranking layouts on a device whose rate is unknown."""
@@ -29,7 +29,7 @@ class Hardware:
     """Whether it is this machine."""
     cores: int = 1
     """A rank's."""
-    precision: str | None = None
+    precision: Precision | None = None
     """The default for training there, if it is not this machine."""
 
 

@@ -13,6 +13,8 @@ from treadle.settings.mixture import MixtureSettings
 from treadle.settings.optim import OptimSettings, ScheduleSettings
 from treadle.settings.values import Amount, Count, Decay, Hidden, Proportion, Range, Size
 
+Precision = Literal["fp32", "bf16", "fp16"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class WatchSettings:
@@ -189,7 +191,7 @@ class Settings:
 
     device: Literal["cpu", "cuda", "mps"] | None = None
     """Default: cuda if there is a GPU, else cpu. A Mac's GPU is used only if you ask for mps."""
-    precision: Literal["fp32", "bf16", "fp16"] | None = None
+    precision: Precision | None = None
     """Of the matrix products; trained weights stay in fp32. Default on a GPU: bf16, or fp16 on a T4 or V100.
     On a CPU: bf16 if it has the instructions and the model is at least 256 wide, else fp32."""
     cpu_precision: Hidden[Literal["fp32", "bf16"] | None] = None

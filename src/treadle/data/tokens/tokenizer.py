@@ -147,6 +147,13 @@ class Tokenizer:
     def fingerprint(self) -> str:
         return hashlib.sha256(f"{self.backend.to_str()} {self.eos_id}".encode()).hexdigest()
 
+    def spelling(self, token: int) -> str:
+        """A token as the vocabulary writes it."""
+        text = self.backend.id_to_token(token)
+        if text is None:
+            raise InputError(f"The tokenizer has no token with the id {token}. Check the model's stop ids.")
+        return text
+
     def special(self, role: str) -> str | None:
         """The text of the token with a role such as "eos" or "mask"."""
         token = self.config.get(f"{role}_token")

@@ -67,8 +67,8 @@ class GgufExport:
     def modelfile(self, file_name: str) -> str:
         start_token = ""
         if adds_start_token(self.tokenizer, self.chat_start):
-            start_token = self.tokenizer.backend.id_to_token(self.tokenizer.start_ids[0])
-        stops = [self.tokenizer.backend.id_to_token(token) for token in self.stop_ids]
+            start_token = self.tokenizer.spelling(self.tokenizer.start_ids[0])
+        stops = [self.tokenizer.spelling(token) for token in self.stop_ids]
         return modelfile(file_name, self.template, start_token, stops, self.model.generation_config)
 
     def _write_tensors(self, writer: Any, dtype: str) -> None:

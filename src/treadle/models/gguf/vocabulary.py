@@ -78,7 +78,7 @@ def add_stop_ids(writer: Any, tokenizer: Tokenizer, stop_ids: Sequence[int]) -> 
     for setter, token in zip(setters, ordered, strict=False):
         setter(token)
     if len(ordered) > _MOST_STOP_IDS:
-        others = " ".join(tokenizer.backend.id_to_token(token) for token in ordered[_MOST_STOP_IDS:])
+        others = " ".join(tokenizer.spelling(token) for token in ordered[_MOST_STOP_IDS:])
         notice(f"A GGUF file names three stop tokens. In llama.cpp, give the others as stop strings: {others}")
 
 
