@@ -102,3 +102,11 @@ def test_settings_that_do_not_fit_together_are_refused(home):
 def test_sharded_ranks_share_a_task_and_get_the_figures_of_one_process(home, watched):
     Processes(command, *plain(home, "sharded"), *tasks(home), "--layout.shard", 2, ranks=2).succeed()
     assert task_lines(home / "sharded") == [pytest.approx(line) for line in task_lines(watched)]
+
+
+def test_a_reward_file_that_only_the_run_names_is_not_run_unasked(home):
+    out = home / "untrusted"
+    run(*plain(home, "untrusted"), *tasks(home), "--stop-after", 1)
+    assert "--trust-remote-code" in refused("train", out / "config.toml")
+    assert "--trust-remote-code" in refused("train", "dense-tiny", "--out", out)
+    assert "after step 1" in run("train", "dense-tiny", "--out", out, "--trust-remote-code").err

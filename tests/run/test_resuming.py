@@ -158,7 +158,7 @@ def test_fault_24_a_kill_at_each_stage_of_a_save_loses_nothing(words, unbroken, 
         dying = Processes(die_at, count, [*words, "--out", out, "--keep-last", 1])
         if dying.wait() != [-signal.SIGKILL]:
             break
-        newest.add(tuple(saved(out)))
+        newest.add(tuple(step for step in saved(out) if step >= 18))  # an earlier one is kept as the best
         assert "damaged" not in run(*words, "--out", out).err
         assert_same_run(out, unbroken)
     assert dying.wait() == [0], dying.output

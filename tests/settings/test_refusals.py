@@ -180,7 +180,7 @@ def test_a_wrong_setting_is_refused_with_the_fix(flags, expected):
         ("absent.txt", None, "no such file"),
         ("empty.txt", b"", "empty"),
         ("blank.txt", b" \n\n", "empty"),
-        ("picture.txt", b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 9, "binary"),
+        ("picture.txt", b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 9, "a png file, not text"),
         ("cut.jsonl", b'{"text": "One."}\n{"text": "Tw', "line 2"),
         ("cut.txt.gz", gzip.compress(story().encode(), mtime=0)[:-40], "cut off"),
         ("cut.bin", bytes(range(1, 200)), "cut off"),

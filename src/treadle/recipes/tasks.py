@@ -9,6 +9,7 @@ from treadle.errors import SettingsError
 from treadle.inference.prompts import Prompter
 from treadle.inference.tasks import Problems, open_task
 from treadle.job import Job
+from treadle.recipes.reward_files import check_trusted
 from treadle.settings.tasks import ProblemSettings
 from treadle.storage.fingerprints import digest
 
@@ -20,6 +21,7 @@ def with_tasks(job: Job) -> Job:
     model = job.model
     if model.task != "decoder":
         raise SettingsError(f"--task is for decoders, and this run trains a {model.task}. Use --eval-data.")
+    check_trusted(settings)
     prompter = Prompter(job.tokenizer, job.inference_defaults, model.vocab_size, model.context_length)
     problems = ProblemSettings(
         reward=settings.reward,

@@ -43,6 +43,8 @@ def with_run_settings(settings: S) -> S:
     if left_out:
         notice(f"{folder} holds a run, which keeps its own {', '.join(left_out)}.")
     resumed = override(settings, kept)
+    if "reward" in kept:  # it may name code, which the command has not asked for
+        resumed = replace(resumed, from_run=resumed.from_run | {"reward"})
     if resumed.init is None:
         return resumed
     # The architecture is that of --init, but for what was asked for.

@@ -93,6 +93,7 @@ def test_a_run_folders_reward_file_is_not_run_unasked(folder, tmp_path):
     marker.unlink()
     for words in (
         ("eval", out),
+        ("train", "rl", "--out", out),
         ("train", out / "config.toml", "--out", tmp_path / "again"),
         ("train", "rl", "--from", out, "--steps", 2, "--out", tmp_path / "branch"),
     ):

@@ -291,7 +291,7 @@ def test_no_save_writes_nothing(home, tmp_path):
         (12, {"context": records()[0]["context"]}, "line 12: this context is held out, and also trained on"),
         (5, {"fields": [{"prompt": "p"}]}, "line 5: a field has only 'prompt'"),
         (None, {"split": "train"}, "the validation set is empty"),
-        (None, {"split": "val"}, "the training set is empty"),
+        (None, {"split": "val"}, "no record is of the split 'train'"),
         (None, {"fields": [{"prompt": "p", "target": "t" * 99}]}, "9 longer than --max-item-tokens"),
     ],
 )

@@ -8,9 +8,9 @@ from treadle.recipes.common import absolute_if_local, make_job
 from treadle.recipes.dialogue import dialogue_rates, make_tunable, open_decoder, open_frozen
 from treadle.recipes.mixing import make_stream
 from treadle.recipes.prompts import read_prompts
+from treadle.recipes.reward_files import open_rewards, rewards_fingerprint, with_absolute_path
 from treadle.recipes.rl.experience import Experience
 from treadle.recipes.rl.objective import PolicyObjective
-from treadle.recipes.rl.reward_files import open_rewards, rewards_fingerprint, with_absolute_path
 from treadle.recipes.rl.settings import PRESETS, RLSettings
 from treadle.recipes.rollouts import Sampler
 from treadle.recipes.splitting import make_evaluations

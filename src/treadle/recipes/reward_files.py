@@ -12,14 +12,18 @@ from treadle.storage.fingerprints import digest
 
 
 def open_rewards(settings: Settings) -> Rewards:
-    """A run folder may be anyone's, so a file that only its settings name is not run unasked."""
     if not settings.has_data:  # a plan or a benchmark
         return Rewards(())
+    check_trusted(settings)
+    return Rewards(settings.reward, settings.reward_weights)
+
+
+def check_trusted(settings: Settings) -> None:
+    """A run folder may be anyone's, so a file that only its settings name is not run unasked."""
     was_checked = has_launcher()  # which hands its settings to the ranks in a file
     if "reward" in settings.from_run and not settings.trust_remote_code and not was_checked:
         for file in filter(None, map(_file_of, settings.reward)):
             raise SettingsError(f"The run's reward runs the code in {file}. Read that, then add --trust-remote-code.")
-    return Rewards(settings.reward, settings.reward_weights)
 
 
 def with_absolute_path(name: str) -> str:
