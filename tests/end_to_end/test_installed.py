@@ -13,6 +13,7 @@ from support import TESTS, refused, story
 
 EXTRAS = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 OPTIONAL = ["transformers", "peft", "h5py", "s3fs", "gcsfs", "tensorboard", "wandb"]
+OPTIONAL += ["bitsandbytes", "gguf", "python_calamine", "xlsxwriter"]
 NEEDING = {
     "transformers": ("transformers", "--init foreign"),
     "hdf5": ("h5py", "--data tokens.h5"),
@@ -45,6 +46,8 @@ import importlib, pkgutil, sys
 sys.modules.update(dict.fromkeys({OPTIONAL}))
 import treadle.cli
 for module in pkgutil.walk_packages(treadle.__path__, "treadle."):
+    if ".modeling_" in module.name:  # treadle only copies these into model folders, for transformers to run
+        continue
     if not module.name.endswith(("__main__", "pipeline", "sharded")):  # the last two take seconds
         importlib.import_module(module.name)
 for line in ("train demo --steps 3", "sample runs/demo --max-tokens 3", "check demo"):

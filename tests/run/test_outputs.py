@@ -31,7 +31,7 @@ def words(tmp_path):
 def test_the_run_folder_and_plain_progress(words):
     result, out = run(*words, "--log-every", 4), words[-1]
     names = {path.name for path in out.iterdir()} - {".lock"}
-    assert names == {"config.toml", "record.json", "metrics.jsonl", "summary.json", "checkpoints", "model"}
+    assert names == {"config.toml", "record.json", "metrics.jsonl", "summary.json", "log.txt", "checkpoints", "model"}
     assert logged(out, "tokens") == {1: 64, 4: 256, 6: 384}
     assert {"step", "loss", "lr", "grad_norm", "tokens", "tokens_per_s", "time"} <= read_metrics(out)[0].keys()
     assert {"eval/loss", "eval/bpb", "eval/perplexity", "eval/train/loss"} <= read_metrics(out)[-1].keys()
@@ -207,16 +207,16 @@ def model_in(folder):
 
 
 def test_export_and_train_push_the_model_folder_to_a_private_repository(words, stand_in_hub, tmp_path):
-    run(*words, "--push-to", "zoe/loom", "--save-every", 3)
+    run(*words, "--push-to", "zoe/loom", "--save-every", 3)  # a save is no push
     run("export", words[-1], "--out", tmp_path / "exported", "--push-to", "zoe/loom", "--dtype", "bfloat16")
-    assert stand_in_hub.commits[1:] == [model_in(words[-1] / "model"), model_in(tmp_path / "exported")]
+    assert stand_in_hub.commits == [model_in(words[-1] / "model"), model_in(tmp_path / "exported")]
     assert all(made.get("private") or made.get("visibility") == "private" for made in stand_in_hub.created)
     assert not [name for name, content in files_in(words[-1]).items() if TOKEN.encode() in content]
 
 
 def test_a_refused_push_exits_1_after_training_and_the_same_command_then_pushes(words, stand_in_hub, tmp_path):
     stand_in_hub.token = "another"
-    result = attempt(*words, "--push-to", "zoe/loom", "--save-every", 3)
+    result = attempt(*words, "--push-to", "zoe/loom", "--push-every", 3)
     assert result.status == 1 and "Training goes on" in result.err and summary(words[-1])["status"] == "done"
     result = attempt("export", words[-1], "--out", tmp_path / "exported", "--push-to", "zoe/loom")
     assert result.status == 1 and "hf auth login" in result.err and TOKEN not in result.err

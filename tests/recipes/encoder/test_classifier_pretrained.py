@@ -59,10 +59,11 @@ def assert_the_pipeline_agrees(out, data, records):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_pipeline_opens_the_result(family, tmp_path):
-    start, data = pretrained(family, tmp_path / "start"), write_jsonl(tmp_path / "a.jsonl", [*PAIRS, LONG])
+    records = [*PAIRS, LONG, *PAIRS[:4]]  # under 5% of them are cut, or the run would be refused
+    start, data = pretrained(family, tmp_path / "start"), write_jsonl(tmp_path / "a.jsonl", records)
     words = ["--init", start, "--data", data, "--steps", 3, "--out", tmp_path / "run"]
     assert "a.jsonl, line 19" in run("train", "classifier", *words).err
-    assert_the_pipeline_agrees(tmp_path / "run", data, [*PAIRS, LONG])
+    assert_the_pipeline_agrees(tmp_path / "run", data, records)
     before, after = weights(start), weights(tmp_path / "run")
     prefix = "model" if family == "modernbert" else family
     assert 0 < max((after[f"{prefix}.{name}"] - before[name]).abs().max() for name in before) < 0.01

@@ -88,7 +88,8 @@ def test_the_figures_at_mask(text, short):
 
 def test_a_step_without_targets_changes_nothing(tmp_path):
     write_bin(tmp_path / "a.bin", np.concatenate([*documents([16]), *[[CLS, SEP]] * 8]))
-    trainer = Trainer(job("encoder", data=tmp_path / "a.bin", model=SHAPE | IDS, seq_len=16, batch_rows=1, holdout=0))
+    in_order = {"seq_len": 16, "batch_rows": 1, "holdout": 0, "shuffle": False}
+    trainer = Trainer(job("encoder", data=tmp_path / "a.bin", model=SHAPE | IDS, **in_order))
     trainer.step(0)
     before = {name: tensor.clone() for name, tensor in trainer.state().items()}
     assert trainer.optimizer.updates == 1 and trainer.step(1).finite
