@@ -141,6 +141,8 @@ def serving(answer):
             reply = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
             self.send_response(status)
             self.send_header("Content-Length", str(len(reply)))
+            if status == 404:
+                self.send_header("X-Error-Code", "EntryNotFound")  # as the Hub says that a file is absent
             self.end_headers()
             self.wfile.write(reply * (self.command != "HEAD"))
 
@@ -209,6 +211,7 @@ def model_in(folder):
 def test_export_and_train_push_the_model_folder_to_a_private_repository(words, stand_in_hub, tmp_path):
     run(*words, "--push-to", "zoe/loom", "--save-every", 3)  # a save is no push
     run("export", words[-1], "--out", tmp_path / "exported", "--push-to", "zoe/loom", "--dtype", "bfloat16")
+    assert b"Held-out figures" in stand_in_hub.commits[0].pop("README.md")
     assert stand_in_hub.commits == [model_in(words[-1] / "model"), model_in(tmp_path / "exported")]
     assert all(made.get("private") or made.get("visibility") == "private" for made in stand_in_hub.created)
     assert not [name for name, content in files_in(words[-1]).items() if TOKEN.encode() in content]
@@ -224,6 +227,7 @@ def test_a_refused_push_exits_1_after_training_and_the_same_command_then_pushes(
 
     stand_in_hub.token = TOKEN
     assert "already finished" in run(*words, "--push-to", "zoe/loom").err
+    assert b"Held-out figures" in stand_in_hub.commits[0].pop("README.md")
     assert stand_in_hub.commits == [model_in(words[-1] / "model")]
 
 
