@@ -175,6 +175,8 @@ def stand_in_hub(monkeypatch):
         if path == "/api/repos/create":
             hub.created.append(json.loads(body))
             return 200, {"url": f"{address}/zoe/loom"}
+        if path == "/api/validate-yaml":
+            return 200, {"errors": [], "warnings": []}
         if "/tree/" in path:
             return 200, []
         if "/preupload/" in path:
@@ -194,6 +196,9 @@ def stand_in_hub(monkeypatch):
 
     with serving(answer) as address:
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", address)
+        # The address of a single file was formed on import, and would still be the real Hub's.
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", TOKEN)
