@@ -68,7 +68,7 @@ def test_tasks_give_the_figures_of_eval_from_the_base_model_on_and_change_nothin
 def test_best_ships_the_step_with_the_best_task_figure_also_after_a_stop_and_compare_ranks_by_it(home, watched):
     assert "Did you mean 'accuracy'" in refused(*plain(home, "best"), *tasks(home), "--best", "acuracy")
     run(*plain(home, "best"), *tasks(home), "--best", "accuracy", "--stop-after", 5)
-    run(*plain(home, "best"))
+    run(*plain(home, "best"), "--trust-remote-code")
     assert task_lines(home / "best") == task_lines(watched)
     assert summary(home / "best")["model"]["step"] == 0 and summary(watched)["model"]["step"] == 8
     assert_identical(weights(home / "best"), weights(GOLDEN / "policy"))
