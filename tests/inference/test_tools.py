@@ -73,4 +73,4 @@ def test_bad_schemas_and_a_template_without_tools_are_refused(tmp_path):
     ):
         (tmp_path / "tools.json").write_text(text)
         for command in ("sample", "chat"):
-            assert cause in refused(command, TESTS / "golden/post/policy", "--tools", tmp_path / "tools.json")
+            assert cause in refused(command, TESTS / "golden/post/tiny/policy", "--tools", tmp_path / "tools.json")
