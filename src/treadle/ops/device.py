@@ -114,10 +114,6 @@ def is_accelerator(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
-def compiling_pays(device: torch.device) -> bool:
-    return device.type == "cuda"
-
-
 def pins_memory(device: torch.device) -> bool:
     return device.type == "cuda"
 

@@ -87,14 +87,6 @@ def _from_file(path: Path, trusted: bool) -> Settings:
         raise SettingsError(f"{path}: {error}") from error
 
 
-def stock_settings(config: Path) -> Settings:
-    """What a run's config.toml says in its recipe's own terms, such as which data it read. This runs no code."""
-    values = read_config(config)
-    defaults = preset(str(values.pop("recipe", "")))
-    known = {key.partition(".")[0] for key in flatten(defaults)}
-    return override(defaults, {key: value for key, value in values.items() if key.partition(".")[0] in known})
-
-
 def _build_model_again(*arguments: Any) -> Any:
     from treadle.recipes.own_model import build_again  # it needs torch
 
