@@ -22,7 +22,7 @@ from treadle.run.folder import RunFolder
 from treadle.run.record import definition
 from treadle.settings.run import Settings
 from treadle.settings.values import flatten
-from treadle.storage.cache import digest
+from treadle.storage.fingerprints import digest
 
 FORMAT_VERSION = 1
 MB = 2**20

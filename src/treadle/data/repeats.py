@@ -10,7 +10,8 @@ import numpy as np
 
 from treadle.data.tokens.store import Tokens
 from treadle.data.windows import Span
-from treadle.storage.cache import cached_array, digest
+from treadle.storage.cache import cached_array
+from treadle.storage.fingerprints import digest
 
 SCAN_TOKENS = 2**22
 

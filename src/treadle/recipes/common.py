@@ -24,7 +24,7 @@ from treadle.settings.optim import RATES, OptimSettings
 from treadle.settings.recipe_file import recipe_file_of
 from treadle.settings.run import Settings, resolved
 from treadle.settings.values import flatten
-from treadle.storage.cache import digest
+from treadle.storage.fingerprints import digest
 
 Rates = Mapping[str, Mapping[str, float]]
 """A recipe's default learning rates: by the optimizer's name, and then by the setting's."""

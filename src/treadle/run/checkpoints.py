@@ -22,8 +22,8 @@ from treadle import collectives
 from treadle.errors import InputError, RunFailed, notice
 from treadle.ops import device as devices
 from treadle.run.checkpoint_tensors import load_shards, write_shards
-from treadle.storage.cache import digest
 from treadle.storage.files import PARTIAL, cache_folder, check_format, remove, write_json
+from treadle.storage.fingerprints import digest
 from treadle.storage.remote import Folder, delete, exists, get_json, names_in, put_json, rename, store_errors, upload
 
 FORMAT_VERSION = 1

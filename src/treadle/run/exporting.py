@@ -12,8 +12,8 @@ from treadle.run.finding import Which
 from treadle.run.model_card import card_of_export
 from treadle.run.probing import report_merge
 from treadle.run.rounding import Rounding
-from treadle.storage.cache import digest
 from treadle.storage.files import read_json, write_text
+from treadle.storage.fingerprints import digest
 from treadle.storage.hub import CARD_FILE
 from treadle.storage.local_paths import remove_local_paths
 from treadle.storage.outputs import changed_since_written, check_folder, writing_folder, written_files

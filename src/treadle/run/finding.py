@@ -14,7 +14,8 @@ from treadle.models.weights import LazyStateDict
 from treadle.run.best import judged_ema
 from treadle.run.checkpoint_tensors import read_shards
 from treadle.run.checkpoints import MANIFEST, PROGRESS, Checkpoints, damage
-from treadle.storage.cache import cached, digest
+from treadle.storage.cache import cached
+from treadle.storage.fingerprints import digest
 from treadle.storage.hub import locate, without_scheme
 from treadle.storage.remote import Folder, download, exists, get_json, is_bucket, locate_folder, store_errors
 

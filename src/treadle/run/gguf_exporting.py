@@ -13,7 +13,7 @@ from treadle.models.gguf.vocabulary import UnknownTokenizer
 from treadle.models.hf.causal import HFCausalLM
 from treadle.run.exporting import origin_of
 from treadle.run.probing import report_merge
-from treadle.storage.cache import digest
+from treadle.storage.fingerprints import digest
 from treadle.storage.outputs import writing_file
 
 HEADER_BYTES = 1024

@@ -12,9 +12,7 @@ from filelock import FileLock
 
 from treadle.errors import InputError, notice
 from treadle.storage.files import cache_folder, read_json, replacing, write_json
-from treadle.storage.fingerprints import digest, file_digest
-
-__all__ = ["cached", "cached_array", "digest", "find_cached"]
+from treadle.storage.fingerprints import file_digest
 
 CONTENTS = ".contents.json"
 QUICK_TOKENS = 2**18

@@ -10,8 +10,9 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from treadle.errors import InputError
-from treadle.storage.cache import cached, digest
+from treadle.storage.cache import cached
 from treadle.storage.files import read_json
+from treadle.storage.fingerprints import digest
 
 CARD_FILE = "README.md"
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")

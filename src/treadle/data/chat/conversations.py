@@ -19,7 +19,7 @@ from treadle.data.read.sources import Source
 from treadle.data.read.tally import Tally
 from treadle.data.tokens.store import cached_store, writing_store
 from treadle.errors import InputError
-from treadle.storage.cache import digest
+from treadle.storage.fingerprints import digest
 
 KINDS: tuple[Kind, ...] = ("chat", "pairs")
 BATCH_RECORDS = 512

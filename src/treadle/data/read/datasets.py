@@ -13,8 +13,9 @@ from treadle.data.read.tally import MOST_NAMES
 from treadle.data.read.values import listed
 from treadle.errors import InputError, SettingsError, notice
 from treadle.settings.run import Settings
-from treadle.storage.cache import cached, digest
+from treadle.storage.cache import cached
 from treadle.storage.files import read_json, write_json
+from treadle.storage.fingerprints import digest
 
 PEEKED_ROWS = 100
 """If none of a source's first rows names a split, it is not searched for a validation split."""

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.storage.cache import cached, digest
+from treadle.storage.cache import cached
+from treadle.storage.fingerprints import digest
 
 BATCH_ROWS = 1024
 

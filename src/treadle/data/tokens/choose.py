@@ -13,7 +13,8 @@ from treadle.data.tokens.store import prepared_folders, record_files
 from treadle.data.tokens.token_files import is_token_file, open_token_file, tokenizer_folder
 from treadle.data.tokens.tokenizer import END_OF_TEXT, Tokenizer
 from treadle.errors import SettingsError
-from treadle.storage.cache import cached, digest
+from treadle.storage.cache import cached
+from treadle.storage.fingerprints import digest
 
 GPT2_TOKENIZER = "openai-community/gpt2"
 _TIKTOKEN_NAMES = {"r50k_base": GPT2_TOKENIZER, "gpt2": GPT2_TOKENIZER}

@@ -22,8 +22,9 @@ from treadle.data.tokens.special_text import counting_specials
 from treadle.data.tokens.token_files import is_token_file, megatron_index, open_token_file, vocabulary_digest
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.storage.cache import cached, digest
+from treadle.storage.cache import cached
 from treadle.storage.files import check_format, read_json, write_json
+from treadle.storage.fingerprints import digest
 from treadle.storage.outputs import changed_since_written
 from treadle.storage.remote import is_remote
 

@@ -21,8 +21,9 @@ from treadle.models.placing import swap_values
 from treadle.models.prequantized import is_bitsandbytes
 from treadle.models.weights import LazyStateDict, lazy_state_dict, model_tensors, read_weights, write_weights
 from treadle.settings.values import flag
-from treadle.storage.cache import cached, digest
+from treadle.storage.cache import cached
 from treadle.storage.files import read_json
+from treadle.storage.fingerprints import digest
 
 
 class HFModel(Model):

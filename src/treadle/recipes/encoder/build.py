@@ -41,7 +41,8 @@ from treadle.recipes.encoder.settings import EncoderSettings
 from treadle.recipes.mixing import has_length
 from treadle.recipes.splitting import Split, find_data, hold_out, make_evaluations
 from treadle.settings.run import shaped
-from treadle.storage.cache import cached_array, digest
+from treadle.storage.cache import cached_array
+from treadle.storage.fingerprints import digest
 
 RATES: dict[str, Rates] = {
     "large-model": {"muon": {"lr": 0.003, "embed_lr": 0.006, "adam_lr": 0.003}},

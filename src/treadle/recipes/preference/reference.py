@@ -22,7 +22,8 @@ from treadle.models.base import Model
 from treadle.models.folder import ModelFiles
 from treadle.parallel.layout import Layout
 from treadle.recipes.preference.objective import reply_logprobs
-from treadle.storage.cache import cached, digest, find_cached
+from treadle.storage.cache import cached, find_cached
+from treadle.storage.fingerprints import digest
 
 CACHE = "reference"
 VERSION = 1

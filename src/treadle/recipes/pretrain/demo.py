@@ -6,7 +6,8 @@ from pathlib import Path
 from treadle.job import Job
 from treadle.recipes.pretrain import quick
 from treadle.recipes.pretrain.settings import QuickSettings
-from treadle.storage.cache import cached, digest
+from treadle.storage.cache import cached
+from treadle.storage.fingerprints import digest
 
 
 def build(settings: QuickSettings) -> Job:

@@ -16,7 +16,7 @@ from treadle.data.stream import Rows
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.seeds import numpy_generator
-from treadle.storage.cache import digest
+from treadle.storage.fingerprints import digest
 
 Ids = tuple[int, ...]
 RecordSets = dict[str, list[Record]]
