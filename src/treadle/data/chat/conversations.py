@@ -17,7 +17,8 @@ from treadle.data.documents import Extents
 from treadle.data.read.records import Kind, ReadOptions, Record
 from treadle.data.read.sources import Source
 from treadle.data.read.tally import Tally
-from treadle.data.tokens.store import cached_store, writing_store
+from treadle.data.tokens.store import cached_store
+from treadle.data.tokens.store_writer import writing_store
 from treadle.errors import InputError
 from treadle.storage.fingerprints import digest
 

@@ -20,7 +20,8 @@ from treadle.data.packing import Packed
 from treadle.data.read.records import ReadOptions, Record
 from treadle.data.read.sources import Source
 from treadle.data.stream import Rows
-from treadle.data.tokens.store import StoreWriter, cached_store, writing_store
+from treadle.data.tokens.store import cached_store
+from treadle.data.tokens.store_writer import StoreWriter, writing_store
 from treadle.errors import InputError
 from treadle.storage.fingerprints import as_number, digest
 

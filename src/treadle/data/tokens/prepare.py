@@ -12,7 +12,8 @@ from treadle.data.read.tally import Tally
 from treadle.data.tokens.choose import GPT2_TOKENIZER, TokenizerRules, is_learned, learned_for_size, resolve_tokenizer
 from treadle.data.tokens.encode import documents
 from treadle.data.tokens.special_text import counting_specials
-from treadle.data.tokens.store import MANIFEST, write_store
+from treadle.data.tokens.store import write_store
+from treadle.data.tokens.store_writer import MANIFEST
 from treadle.data.tokens.token_files import tokenizer_folder, vocabulary_digest, write_hdf5, written_here
 from treadle.data.tokens.tokenizer import TEMPLATE_FILE, Tokenizer
 from treadle.errors import InputError

@@ -5,20 +5,26 @@ Each further column is a file NAME.bin with a value for each token, such as whet
 such as its label. Plain text needs none.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from treadle.data.documents import Extents
-from treadle.data.read.records import READER_VERSION, ReadOptions, Record, read_records
+from treadle.data.read.records import READER_VERSION, ReadOptions
 from treadle.data.read.sources import Source, cache_key, fingerprint
 from treadle.data.read.tally import Tally
 from treadle.data.tokens.encode import documents
-from treadle.data.tokens.special_text import counting_specials
+from treadle.data.tokens.store_writer import (
+    DOCUMENT_DTYPE,
+    FORMAT_VERSION,
+    MANIFEST,
+    SCAN_TOKENS,
+    StoreWriter,
+    writing_store,
+)
 from treadle.data.tokens.token_files import is_token_file, megatron_index, open_token_file, vocabulary_digest
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
@@ -27,12 +33,6 @@ from treadle.storage.files import check_format, read_json, write_json
 from treadle.storage.fingerprints import digest
 from treadle.storage.outputs import changed_since_written
 from treadle.storage.remote import is_remote
-
-FORMAT_VERSION = 2
-"""Version 1 had no columns. A reader of it would pass over a loss mask, and train on every token."""
-MANIFEST = "prepared.json"
-SCAN_TOKENS = 2**24
-_DOCUMENT_DTYPE = "<i8"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,99 +82,6 @@ class Tokens:
                 f"{place}: the id {largest_id} is outside the model's vocabulary of {size}. "
                 "Use the model or tokenizer that the ids were made for, or raise --model.vocab-size."
             )
-
-
-class StoreWriter:
-    """For each document, call `add` once or more and then `end_document`. Get one from `writing_store`."""
-
-    def __init__(self, folder: Path, files: Sequence[str], tokenizer: Tokenizer | None, closing: ExitStack) -> None:
-        self.dtype = np.dtype("<u2" if tokenizer is not None and tokenizer.size <= 2**16 else "<u4")
-        self.file_numbers = {file: number for number, file in enumerate(files)}
-        self.token_count = 0
-        self.document_count = 0
-        self.largest = (-1, 0, 0)
-        """The largest id, the number of its file, and its line."""
-        self.columns: dict[str, tuple[str, str]] = {}
-        """By name, the type of a value, and whether "tokens" or "documents" have one each."""
-        self.list_lengths: dict[str, int] = {}
-        self.notes: dict[str, Any] = {}
-        self.tally = Tally(files)
-        self._tokenizer = tokenizer
-        self._folder = folder
-        self._closing = closing
-        self._outputs: dict[str, BinaryIO] = {}
-        self._highest_possible = np.iinfo(self.dtype).max
-
-    def records(self, options: ReadOptions) -> Iterator[Record]:
-        """Those of the store's files. What the user must be told of them is stored, to be told at each use."""
-        records = read_records(self.tally.files, options, self.tally)
-        return counting_specials(records, self._tokenizer, self.tally)
-
-    def add(self, ids: Sequence[int], record: Record, **token_columns: np.ndarray) -> None:
-        top = max(ids, default=0)
-        if top > self.largest[0]:
-            self.largest = (top, self.file_numbers[record.path], record.line)
-            if top > self._highest_possible:
-                raise InputError(f"{record.place}: the id {top} is outside the vocabulary. Correct that record.")
-        self._write("tokens", np.array(ids, self.dtype).tobytes())
-        self.token_count += len(ids)
-        for name, values in token_columns.items():
-            self.columns[name] = (values.dtype.str, "tokens")
-            self._write(name, values.tobytes())
-
-    def add_document_ids(self, ids: Sequence[int], record: Record) -> None:
-        """Of plain text or ids. The column "trained" begins with the first record that has a mask."""
-        trained = record.fields.get("trained")
-        if trained is None and "trained" not in self.columns:
-            self.add(ids, record)
-            return
-        if "trained" not in self.columns:
-            for start in range(0, self.token_count, SCAN_TOKENS):
-                self._write("trained", b"\1" * min(SCAN_TOKENS, self.token_count - start))
-        self.add(ids, record, trained=np.ones(len(ids), bool) if trained is None else np.array(trained))
-
-    def end_document(self, **document_columns: int) -> None:
-        self._write("ends", self.token_count.to_bytes(8, "little"))
-        self.document_count += 1
-        for name, value in document_columns.items():
-            self.columns[name] = (_DOCUMENT_DTYPE, "documents")
-            self._write(name, value.to_bytes(8, "little", signed=True))
-
-    def extend_list(self, name: str, values: Sequence[int]) -> None:
-        """A column of any length, for what is neither one value a token nor one a document."""
-        self.columns[name] = (_DOCUMENT_DTYPE, name)
-        self.list_lengths[name] = self.list_lengths.get(name, 0) + len(values)
-        self._write(name, np.array(values, _DOCUMENT_DTYPE).tobytes())
-
-    def _write(self, name: str, data: bytes) -> None:
-        if name not in self._outputs:
-            self._outputs[name] = self._closing.enter_context((self._folder / f"{name}.bin").open("wb"))
-        self._outputs[name].write(data)
-
-
-@contextmanager
-def writing_store(folder: Path, files: Sequence[str], tokenizer: Tokenizer | None) -> Iterator[StoreWriter]:
-    """`files` are those that the records come from."""
-    with ExitStack() as closing:
-        writer = StoreWriter(folder, files, tokenizer, closing)
-        yield writer
-    if not writer.token_count:
-        raise InputError(f"{files[0]}: the text gives no tokens. Check the file and the tokenizer.")
-    manifest: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "dtype": writer.dtype.str,
-        "tokens": writer.token_count,
-        "documents": writer.document_count,
-        "largest": writer.largest,
-        "tokenizer": tokenizer.fingerprint if tokenizer else None,
-        **writer.list_lengths,
-    }
-    if writer.columns:
-        manifest["columns"] = writer.columns
-    manifest["reading"] = writer.tally.to_json()
-    if writer.notes:
-        manifest["notes"] = writer.notes
-    write_json(folder / MANIFEST, manifest)
 
 
 def write_store(
@@ -254,7 +161,7 @@ def _open_store(folder: Path, content: str, key: str, files: Sequence[str] = ())
     if missing:
         raise InputError(f"{folder / MANIFEST} lacks {min(missing)!r}. Delete {folder} and prepare the data again.")
     ids = _map_column(folder, "tokens", manifest["dtype"], manifest["tokens"])
-    ends = _map_column(folder, "ends", _DOCUMENT_DTYPE, manifest["documents"])
+    ends = _map_column(folder, "ends", DOCUMENT_DTYPE, manifest["documents"])
     columns = {}
     for name, (dtype, counted) in manifest.get("columns", {}).items():
         columns[name] = _map_column(folder, name, dtype, manifest[counted])

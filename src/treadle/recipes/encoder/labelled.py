@@ -11,7 +11,8 @@ from treadle.data.documents import NO_LABEL, Extents, evenly_spaced
 from treadle.data.read.records import ReadOptions, Record
 from treadle.data.read.sources import Source
 from treadle.data.read.values import ClassName
-from treadle.data.tokens.store import cached_store, writing_store
+from treadle.data.tokens.store import cached_store
+from treadle.data.tokens.store_writer import writing_store
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, notice, suggestion
 from treadle.recipes.encoder.bin_files import bin_files_of, check_tokenizer, label_names, read_bin

@@ -6,7 +6,7 @@ import numpy as np
 
 from treadle.data import windows
 from treadle.data.repeats import HeldOutText, cut_to
-from treadle.data.tokens.store import SCAN_TOKENS
+from treadle.data.tokens.store_writer import SCAN_TOKENS
 from treadle.data.windows import Span
 from treadle.recipes.splitting import HoldoutRule
 
