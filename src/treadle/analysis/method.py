@@ -22,20 +22,24 @@ def is_task_figure(metric: str) -> bool:
 @dataclass(frozen=True, kw_only=True)
 class Method:
     baseline: tuple[str, ...] = ()
-    """The runs to judge the others against: their folders, or settings that pick them, such as optim.name=adamw."""
+    """The runs to compare the others with. Give their folders, or settings that select them, such as
+    optim.name=adamw."""
     metric: str | None = None
-    """The held-out figure to rank by, such as macro_f1, SOURCE/bpb or task/NAME/accuracy. Default: a classifier's
-    accuracy, else the loss. With --baseline it is the macro loss, and where tokenizers differ it is bits per byte."""
+    """The validation metric to rank by, such as macro_f1, SOURCE/bpb or task/NAME/accuracy. Default: accuracy for
+    classifiers, bits per byte if the tokenizers differ, the macro loss with --baseline, and else the loss."""
     scales: tuple[Amount, ...] = ()
-    """Budgets in FLOPs; a run counts at the nearest. Default: runs within 25% of each other are one scale."""
+    """Compute budgets, in FLOPs. Each run is counted at the nearest one. Default: runs within 25% of each other share a
+    budget."""
     asymptote: Amount | None = None
-    """The loss that endless compute would reach. Default: 1.6 under the Llama 3 tokenizer, else 0."""
+    """The irreducible loss of the scaling law, which unlimited compute would reach. Default: 1.6 with the Llama 3
+    tokenizer, else 0."""
     exponent: Amount = laws.EXPONENT
-    """Of the scaling law that turns a lower loss into a speedup."""
+    """The exponent of the scaling law that converts a lower loss into a compute speedup."""
     horizons: tuple[Amount, ...] = (1e21, 1e23)
-    """Budgets at which gate 2 compares the fitted laws."""
+    """The compute budgets, in FLOPs, to which the fitted scaling laws are extrapolated and compared (gate 2)."""
     loss_noise: Amount = 0.01
-    """The standard deviation of the loss between seeds, for a speedup that rests on one seed on each side."""
+    """The standard deviation of the loss between seeds. It is assumed when each side of a comparison has only one
+    seed."""
 
     @property
     def baseline_folders(self) -> list[str]:

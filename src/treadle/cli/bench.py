@@ -11,12 +11,16 @@ from treadle.settings.values import Count
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """Time a few training steps, and report throughput, MFU and peak memory. It runs 4 steps unless you give
+    --steps."""
+
     warmup: Count = 1
-    """Steps to leave out of the rates. --steps counts them too, and is 4 unless it is typed."""
+    """Number of first steps to leave out of the timings. --steps counts them too."""
     bf16_parameters: bool = False
-    """Hold parameters and optimizer state in bf16, to compare with benchmarks that do. Training never does."""
+    """Keep the weights and optimizer state in bf16. This is for comparing with benchmarks that do so. Training never
+    does."""
     json: bool = False
-    """Print every figure and setting as JSON."""
+    """Print the full results and settings as JSON."""
 
 
 def main(words: list[str]) -> None:

@@ -16,16 +16,16 @@ from treadle.settings.values import Count
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments(Sampling, LoadArguments):
-    """Talk to a model. Each line, typed or piped, is a message of one conversation. Only replies go to stdout."""
+    """Chat with a fine-tuned model. Each line that you type or pipe in is a message, and only replies go to stdout."""
 
     system: str | None = None
-    """A system prompt."""
+    """The system prompt."""
     tools: str | None = None
-    """A JSON file with the schemas of the tools that the model may call. After a call, type its result."""
+    """A JSON file with the schemas of the tools that the model may call. After a tool call, type its result."""
     template_kwargs: Variables = field(default_factory=dict)
-    """Variables for the template, beside those that the model was trained with."""
+    """Variables for the chat template, in addition to those that the model was trained with."""
     max_tokens: Count = 512
-    """Cut a reply off after this many tokens."""
+    """The most new tokens in a reply."""
 
 
 def main(words: list[str]) -> None:

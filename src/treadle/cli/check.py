@@ -10,8 +10,10 @@ from treadle.cli.parsing import parse_recipe
 
 @dataclass(frozen=True)
 class Options:
+    """Check on your own model and data that packing, fused kernels and parallelism agree with plain reference code."""
+
     json: bool = False
-    """Print the lines as JSON."""
+    """Print the results as JSON."""
 
 
 def main(words: list[str]) -> None:

@@ -13,12 +13,12 @@ from treadle.cli.parsing import parse
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments(Method):
-    """The settings that differ, beside loss, FLOPs and time. Seeds are grouped, and noise is called noise."""
+    """Rank runs by a validation metric, beside the settings in which they differ. Seeds are grouped for error bars."""
 
     runs: tyro.conf.Positional[tuple[str, ...]]
-    """Run folders, or folders of them."""
+    """Run folders, or folders that contain them."""
     json: bool = False
-    """Print every figure as JSON."""
+    """Print the full results as JSON."""
 
 
 def main(words: list[str]) -> None:

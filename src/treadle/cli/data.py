@@ -27,46 +27,47 @@ SHOWN_RECORDS = 5
 
 @dataclass(frozen=True, kw_only=True)
 class Show(TokenizeArguments):
-    """The records as they were understood."""
+    """Print the records of a dataset as treadle reads them, and check all of them."""
 
     data: tyro.conf.Positional[tuple[str, ...]]
-    """Files, folders, globs, URLs or datasets on the Hub."""
+    """The data: files, folders, globs, URLs or Hub datasets."""
     kind: Kind | None = None
-    """Default: told from the fields' names."""
+    """The kind of records to read the data as. Default: detected from the column names."""
     limit: Size | None = None
-    """Records to print; all are checked. Default: 5, or all with --json."""
+    """Number of records to print. All records are checked in any case. Default: 5, or all with --json."""
     json: bool = False
-    """Print a JSON line for each record."""
+    """Print a line of JSON for each record."""
     init: str | None = None
-    """Show the tokens as this model would see them, the trained ones highlighted."""
+    """Show the tokens as this model would see them, and highlight those that count in the loss."""
     template: str | None = None
-    """With --init: a template in place of the model's own."""
+    """With --init, a chat template to use in place of the model's own."""
     template_kwargs: Variables = field(default_factory=dict)
-    """With --init: variables for the template, such as enable_thinking=false."""
+    """With --init, variables for the chat template, as in enable_thinking=false."""
     step: Size | None = None
-    """With a run folder in place of the data: the rows that this step read, each with its source and place."""
+    """Give a run folder in place of the data, and print the batch of this step, with the source of each sequence."""
     trust_remote_code: bool = False
-    """With --step: let the run's recipe file or model run its code."""
+    """With --step, allow the code of the run's recipe file or model to run."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prepare(TokenizeArguments):
-    """Tokenize ahead of time. `train` does it by itself otherwise, and caches it."""
+    """Tokenize a dataset ahead of time. This is optional, as training tokenizes and caches its data by itself."""
 
     data: tyro.conf.Positional[tuple[str, ...]]
-    """Files, folders, globs, URLs or datasets on the Hub."""
+    """The data: files, folders, globs, URLs or Hub datasets."""
     out: str
-    """A folder, or an HDF5 file if it ends in .h5."""
+    """The folder to write, or an HDF5 file if the name ends in .h5."""
     tokenizer: str | None = None
-    """bytes, bpe:N, a Hub name or a folder. Default: GPT-2's for HDF5, else one learned from the data."""
+    """The tokenizer: a Hub name, a folder, bytes, or bpe:N to train one of N tokens. Default: GPT-2's for HDF5, else
+    one trained on the data."""
     max_tokens: Size | None = None
-    """Stop after the document that reaches this many tokens."""
+    """Stop after the document that brings the total to this many tokens."""
     format: Literal["bin"] | None = None
-    """Write an encoder's shards, as NAME_SPLIT_000000.bin."""
+    """With bin, write shards for the encoder recipe, named NAME_SPLIT_000000.bin."""
     name: str | None = None
-    """With --format bin. Default: data."""
+    """With --format bin, the NAME in the names of the shards. Default: data."""
     split: str | None = None
-    """With --format bin. Default: train."""
+    """With --format bin, the SPLIT in the names of the shards. Default: train."""
 
 
 def main(words: list[str]) -> None:

@@ -13,20 +13,22 @@ from treadle.settings.values import Size, flag
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments(ProblemSettings, TokenizeArguments, LoadArguments):
-    """One pass over all the data: the loss on text, the accuracy on labels or multiple choice, or a reward."""
+    """Evaluate a model: loss and bits per byte on text, accuracy on labels or multiple choice, or a reward on
+    problems."""
 
     data: tuple[str, ...] = ()
-    """Files, folders, globs or URLs. Default: the run's own held-out data."""
+    """The data to evaluate on: files, folders, globs, URLs or Hub datasets. Default: the run's own validation data."""
     eval_split: str | None = None
-    """The split to evaluate, where the data has splits, or `all`. Default: validation, else test."""
+    """The split to evaluate on, if the dataset has splits. Give `all` for every split. Default: validation, else
+    test."""
     seq_len: Size | None = None
-    """Default: the length that the model was trained at."""
+    """Sequence length, in tokens. Default: the length that the model was trained with."""
     loops: Size | None = None
-    """Passes through a looped model's middle."""
+    """The loop count of a looped model. Default: the model's own."""
     out: str | None = None
-    """For multiple choice and problems: write each record's answer and score to this .jsonl, .csv or .xlsx file."""
+    """For multiple choice and problems, write each record's answer and score to this .jsonl, .csv or .xlsx file."""
     json: bool = False
-    """Print every figure as JSON."""
+    """Print the full results as JSON."""
 
 
 def main(words: list[str]) -> None:

@@ -8,18 +8,18 @@ from treadle.cli.parsing import ModelArguments, parse
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments(ModelArguments):
-    """Write a model folder for transformers, or a GGUF file for llama.cpp and Ollama."""
+    """Export a model as a folder for transformers, or as a GGUF file for llama.cpp and Ollama."""
 
     out: str
-    """The folder to write, or a file that ends in .gguf. That gets an Ollama Modelfile beside it."""
+    """The folder to write, or a file whose name ends in .gguf. A GGUF file gets an Ollama Modelfile beside it."""
     dtype: Literal["float32", "bfloat16", "float16", "q8_0"] | None = None
-    """Default: as stored, or float16 in a GGUF file. q8_0 is only for GGUF."""
+    """The type of the exported weights. q8_0 is only for GGUF. Default: as stored, or float16 in a GGUF file."""
     merge: bool = True
-    """Fold adapters into the weights."""
+    """Merge a LoRA adapter into the weights. With --no-merge, the adapter is exported for PEFT."""
     bundle: bool = False
-    """For a writer: copy the reader's files in, so that the folder stands alone."""
+    """For a writer, also copy the reader's files, so that the folder can be used alone."""
     push_to: str | None = None
-    """Also upload to this Hub repository, which is private if it is new."""
+    """Also upload the model to this Hugging Face Hub repository. A new repository is private."""
 
 
 def main(words: list[str]) -> None:

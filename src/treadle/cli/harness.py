@@ -13,12 +13,13 @@ from treadle.settings.values import Size, changed, flatten
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments(LoadArguments):
-    """Run tasks of lm-evaluation-harness. All other flags are its own: --tasks, --num_fewshot, --limit and so on."""
+    """Run benchmarks with lm-evaluation-harness. Flags that are not listed here, such as --tasks, are passed on to
+    it."""
 
     loops: Size | None = None
-    """Passes through a looped model's middle."""
+    """The loop count of a looped model. Default: the model's own."""
     max_length: Size | None = None
-    """Longer requests lose their beginning. Default: the model's context."""
+    """The longest request, in tokens. A longer one is truncated on the left. Default: the model's context length."""
 
 
 def main(words: list[str]) -> None:

@@ -29,11 +29,11 @@ class ModelArguments:
     model: tyro.conf.Positional[str]
     """A run folder, one of its checkpoints, a model folder or a Hub name."""
     weights: Literal["last", "best", "ema"] | None = None
-    """Which weights of a run. Default: its model/ once it has finished, else the last."""
+    """Which weights of a run to use. Default: its final model once it has finished, else the last checkpoint."""
     tokenizer: str | None = None
-    """For a model that has none: bytes, a Hub name or a folder."""
+    """The tokenizer for a model that has none: a Hub name, a folder or bytes."""
     trust_remote_code: bool = False
-    """Let the model run Python code of its own."""
+    """Allow Python code to run that comes with the model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,23 +47,24 @@ class LoadArguments(Compute, ModelArguments):
 @dataclass(frozen=True, kw_only=True)
 class ReadArguments:
     data: tuple[str, ...]
-    """Files, folders, globs, URLs or datasets on the Hub."""
+    """The data: files, folders, globs, URLs or Hub datasets."""
     data_split: str | None = None
-    """The split to read, where the data has splits, or `all`."""
+    """The split to read, if the dataset has splits. Give `all` for every split."""
     data_config: str | None = None
-    """The configuration of a dataset whose card has several."""
+    """The configuration (subset) to read, if the dataset has several."""
     columns: tuple[str, ...] = ()
-    """Which field is which, where names do not tell: prompt=src answer=tgt."""
+    """Say which column is which when their names do not tell, as in prompt=src answer=tgt."""
     encoding: str | None = None
-    """Of text files that are not UTF-8 and have no byte order mark."""
+    """The encoding of text files that are not UTF-8 and have no byte order mark, such as cp1252."""
     skip_bad_records: bool = False
-    """Count malformed records and go on, instead of refusing the file."""
+    """Skip and count malformed records. Without this, a file that has one is refused."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizeArguments(ReadArguments):
     special_tokens: Literal["text", "ids"] | None = None
-    """Whether text that spells a special token stays text or is that token. Default: as in training, else text."""
+    """How to tokenize data that spells out a special token: as ordinary text, or as that token's id. Default: as in
+    training, else text."""
 
 
 def values_of(arguments: object, part: type) -> dict[str, Any]:

@@ -13,18 +13,22 @@ _NOT_FOR_TRAIN = re.compile(r"--(no-)?(devices|device.memory|mfu|time|verbose|js
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """Show what training would do, without doing it: the model's size, the learning rates, the memory and the time."""
+
     devices: str | None = None
-    """Plan for devices that are not here: 1xRTX3060, M3-Max-64GB, 64xH100. The layouts that fit are ranked."""
+    """Plan for other hardware, such as 1xRTX3060, M3-Max-64GB or 64xH100. The parallel layouts that fit are ranked.
+    Default: this machine."""
     device_memory: Amount | None = None
-    """GiB on each of --devices, for one that treadle does not know."""
+    """GiB of memory on each of --devices, if treadle does not know it."""
     mfu: Proportion = 0.3
-    """The share of the devices' peak rate on which the hours are reckoned."""
+    """The model FLOPs utilisation that the time estimate assumes."""
     time: bool = False
-    """Time a few steps here, and say how long the run will take. This allocates the model."""
+    """Estimate the run's duration by timing a few steps here. This allocates the model."""
     verbose: bool = False
-    """Also list each setting with its origin, and each tensor with its place."""
+    """Also list every setting and every tensor. They are shown with where each value came from, and how each tensor is
+    split."""
     json: bool = False
-    """Print every figure as JSON."""
+    """Print the full plan as JSON."""
 
 
 def main(words: list[str]) -> None:

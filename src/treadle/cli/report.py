@@ -11,12 +11,12 @@ from treadle.cli.parsing import parse, values_of
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments(Method):
-    """One page of plots that needs no network. The runs may still be training."""
+    """Write an HTML page of loss curves and other plots, which opens offline. The runs may still be training."""
 
     runs: tyro.conf.Positional[tuple[str, ...]]
-    """Run folders, or folders of them."""
+    """Run folders, or folders that contain them."""
     out: str = "report.html"
-    """The file to write."""
+    """The HTML file to write."""
 
 
 def main(words: list[str]) -> None:

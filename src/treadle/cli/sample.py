@@ -19,18 +19,18 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments(Sampling, ReadArguments, LoadArguments):
-    """Print what follows a prompt, or a JSON line for each record of --data. An encoder fills masks instead."""
+    """Generate text from a prompt, or a completion for each record of --data. An encoder fills in masks instead."""
 
     prompt: str = ""
-    """The text to continue. With --tools, a user's message."""
+    """The text to continue. With --tools, it is a user's message."""
     data: tuple[str, ...] = ()
-    """Files of prompts, questions, conversations or texts, to complete in batches."""
+    """Files of prompts, questions, conversations or texts to complete in batches. Each gives a line of JSON."""
     samples: Size = 1
-    """Completions for each prompt."""
+    """Number of completions for each prompt."""
     tools: str | None = None
     """A JSON file with the schemas of the tools that the model may call."""
     context: str | None = None
-    """For a writer: a file with the text to read first."""
+    """For a writer, a file with the text that it reads first."""
 
 
 def main(words: list[str]) -> None:

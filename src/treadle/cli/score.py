@@ -10,12 +10,12 @@ from treadle.settings.values import Size
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments(TokenizeArguments, LoadArguments):
-    """A JSON line for each record: a decoder's log-probability of each token after the first, or a label."""
+    """Print a line of JSON for each record, with its tokens' log-probabilities, a classifier's label or a reward."""
 
     out: str | None = None
-    """Write the input's rows and columns, with the results in further columns, to this .csv, .xlsx or .jsonl file."""
+    """Write a copy of the input, with the results in added columns, to this .csv, .xlsx or .jsonl file."""
     loops: Size | None = None
-    """Passes through a looped model's middle."""
+    """The loop count of a looped model. Default: the model's own."""
 
 
 def main(words: list[str]) -> None:

@@ -12,12 +12,12 @@ from treadle.cli.parsing import parse
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments:
-    """Whether each run is running, dead or done, its step, best step and time left, and the notices that it gave."""
+    """Show whether each run is running, dead or done, with its step, best step, time left and warnings."""
 
     runs: tyro.conf.Positional[tuple[str, ...]]
-    """Run folders, or folders of them."""
+    """Run folders, or folders that contain them."""
     json: bool = False
-    """Print a JSON line for each run."""
+    """Print a line of JSON for each run."""
 
 
 def main(words: list[str]) -> None:

@@ -10,11 +10,14 @@ from treadle.cli.parsing import parse_changes
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """Train a run for every combination of some settings, and compare them. The same command again resumes the
+    sweep."""
+
     vary: tyro.conf.UseAppendAction[tuple[str, ...]] = ()
-    """KEY=A,B,...: a setting and its values; give it once for each axis. flops=1e12,4e12 varies the budget, and
-    recipe=quick,idea.py the preset or recipe file."""
+    """A setting and its values, as in optim.lr=0.01,0.02. Repeat the flag for each axis of the grid. flops=1e12,4e12
+    varies the compute budget, and recipe=quick,idea.py varies the preset or recipe file."""
     pair: tyro.conf.UseAppendAction[tuple[tuple[str, ...], ...]] = ()
-    """KEY=A,B KEY=X,Y: settings that move together, as one axis: A with X, then B with Y."""
+    """Settings that vary together, as in KEY=A,B KEY=X,Y. They form one axis: A with X, then B with Y."""
     dry_run: bool = False
     """List the runs and their cost, without training."""
     json: bool = False

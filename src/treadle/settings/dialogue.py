@@ -43,25 +43,32 @@ Variables = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class ChatModelSettings:
+    """Settings for looped models."""
+
     projection: Literal["auto", "ngpt", "off"] = "auto"
-    """A looped model's matrices are kept at unit norm along the axes measured on loading, along nGPT's, or not."""
+    """How a looped model's weight matrices are kept at unit norm. auto uses the axes that have unit norm when the model
+    is loaded, ngpt uses those of nGPT, and off does not normalise."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DialogueSettings(TuningSettings):
     template: str | None = None
-    """A Jinja file in place of the model's chat template, or `default`: treadle's keeps tools and reasoning."""
+    """The chat template: a Jinja file, or `default` for treadle's own, which keeps tool calls and reasoning. Default:
+    the model's."""
     template_kwargs: Variables = field(default_factory=dict, hash=False)
-    """Variables for the template: enable_thinking=false."""
+    """Variables for the chat template, as in enable_thinking=false."""
     add_tokens: tuple[str, ...] = ()
-    """New tokens, such as '<|act|>'. Each is one id wherever the data spells it, and is trained under LoRA too."""
+    """Special tokens to add to the vocabulary, such as '<|act|>'. Each is one token wherever the data spells it, and
+    its embedding is trained under LoRA too."""
     max_example_len: Size | None = None
-    """Longer examples are dropped and counted, never cut. Default: the model's context, or a given --seq-len."""
+    """Maximum length of an example, in tokens. Longer examples are dropped and counted, never truncated. Default: the
+    model's context length, or --seq-len if you give it."""
     model: ChatModelSettings = field(default_factory=ChatModelSettings)
 
     seed: Count = 1234
     holdout: Proportion = 0.02
-    """The share of records held out when there is no --eval-data; 0 is off. The default grows for a small file."""
+    """The fraction of the records that is held out for validation when there is no --eval-data. The default grows to at
+    most 0.1 for a small file. 0 turns evaluation off."""
     log_every: Count = 1
     schedule: ScheduleSettings = field(default_factory=lambda: ScheduleSettings(warmup_fraction=0.03))
 

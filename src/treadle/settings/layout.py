@@ -8,20 +8,21 @@ from treadle.settings.values import Size
 
 @dataclass(frozen=True, kw_only=True)
 class LayoutSettings:
-    """Degrees of parallelism. The ranks left over replicate."""
+    """How the model is split over devices. Any devices left over are used for data parallelism."""
 
     shard: Size = 1
-    """Ranks that share one copy of the weights (FSDP)."""
+    """FSDP (ZeRO-3): shard the weights and optimizer state over this many devices."""
     expert: Size = 1
-    """Ranks that share the experts."""
+    """Expert parallelism: spread the routed experts over this many devices."""
     transport: Literal["all-to-all", "ring"] = "all-to-all"
-    """Send a token only to the ranks that have its experts, or round all of them."""
+    """How tokens reach their experts. all-to-all sends a token only to the devices that hold its experts, and ring
+    passes it round all of them."""
     pipeline: Size = 1
-    """Ranks that share the layers."""
+    """Pipeline parallelism: split the layers over this many devices."""
     schedule: Literal["1f1b", "zero-bubble", "dualpipe-v"] = "1f1b"
-    """The order of a pipeline's work. Under dualpipe-v each rank has two stages."""
+    """The pipeline schedule. Under dualpipe-v, each device holds two stages."""
     layers: tuple[Size, ...] = ()
-    """Layers in each stage of the pipeline. Default: even."""
+    """Number of layers in each pipeline stage. Default: an even split."""
 
     @property
     def degree(self) -> int:

@@ -10,9 +10,9 @@ from treadle.settings.values import Amount, Size, flag
 @dataclass(frozen=True, kw_only=True)
 class LoopSettings(Settings):
     loops: tuple[Size, ...] = ()
-    """For a looped model: each step draws one of these loop counts. Default: the model's own."""
+    """For a looped model, the loop counts to train with. Each step samples one of them. Default: the model's own."""
     loop_probs: tuple[Amount, ...] = ()
-    """Their weights. Default: equal."""
+    """The probability of each of --loops. Default: equal."""
     eval_loops: tuple[Size, ...] = ()
     """Loop counts at which a looped model is also evaluated. Default: those of --loops, if there are several."""
 

@@ -63,34 +63,39 @@ def stage_start(start: str) -> int | Fraction:
 
 @dataclass(frozen=True, kw_only=True)
 class MixtureSettings:
-    """Draw rows from named sources by weight."""
+    """A data mixture: sample training sequences from several named sources, by weight."""
 
     weights: Annotated[dict[str, Amount], _short_form("NAME=WEIGHT ...", _named)] = field(
         default_factory=dict, hash=False
     )
-    """Each source's share of the rows from step 0. A source whose weight is always 0 is only evaluated."""
+    """The sampling weight of each source from the start of the run. A source whose weight is always 0 is only
+    evaluated."""
     stages: Annotated[dict[str, dict[str, Amount]], _short_form("START NAME=WEIGHT ... ...", _stages)] = field(
         default_factory=dict, hash=False
     )
-    """Later weights, each set after its start: a step, or a share of the run such as 80%."""
+    """Weights for later stages of the run. Each stage is its start, as a step or a percentage, followed by its weights:
+    80% web=1 code=3."""
     sources: Annotated[dict[str, tuple[str, ...]], _short_form("NAME=PATH,... ...", _lists)] = field(
         default_factory=dict, hash=False
     )
-    """The paths of each source: --data NAME=PATH as a table."""
+    """The paths of each source. This is --data NAME=PATH in a form that suits a config file."""
     tags: Annotated[dict[str, tuple[str, ...]], _short_form("NAME=TAG,... ...", _lists)] = field(
         default_factory=dict, hash=False
     )
-    """Further tags under which an evaluation set's results are pooled."""
+    """Tags for each validation set. Results are also reported for each tag, pooled over its sets."""
     block_rows: Size = 2048
-    """Every block of this many rows holds each source in its exact share. Stages begin between blocks."""
+    """Every block of this many sequences holds each source in its exact proportion. A stage can begin only between
+    blocks."""
     target_tokens: Size | None = None
-    """Cut every source so that this run repeats its data as often as a run of this many tokens would."""
+    """Simulate a run of this many tokens: every source is shortened so that this run repeats it as often as that one
+    would."""
     exhausted: Literal["wrap", "stop-first", "stop-last"] = "wrap"
-    """Start a used-up source again, or end the run when the first or the last is used up."""
+    """What to do when a source is used up. wrap starts it again. stop-first and stop-last end the run when the first or
+    the last source is used up."""
     shuffle_rows: Size = 256
-    """A source is shuffled once, in runs of this many neighbouring rows."""
+    """A source is shuffled once, in chunks of this many neighbouring sequences."""
     shuffle_window: Size = 512
-    """The rows of this many runs are then shuffled among themselves."""
+    """The sequences of this many chunks are then shuffled among themselves."""
 
     @property
     def stage_weights(self) -> list[dict[str, float]]:

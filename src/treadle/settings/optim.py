@@ -14,67 +14,73 @@ RATES = ("lr", "adam_lr", "embed_lr", "head_lr", "expert_lr", "adapter_lr")
 
 @dataclass(frozen=True, kw_only=True)
 class OptimSettings:
-    """Parameters are grouped by role. A rate that is not given scales with lr."""
+    """The optimizer. Learning rates that you do not give are scaled along with --optim.lr."""
 
     name: Literal["adamw", "muon", "muonh", "adamh"] = "adamw"
-    """What updates the hidden matrices; the rest take Adam. The H keeps each matrix's norm."""
+    """The optimizer. Muon updates the hidden weight matrices, and Adam the other parameters. muonh and adamh are
+    variants that keep the norm of each matrix fixed."""
     lr: Rate | None = None
-    """Peak rate of the hidden matrices."""
+    """Peak learning rate. The rates of the embeddings, output head and norms scale with it, unless you give them."""
     adam_lr: Rate | None = None
-    """Of gains, biases, gates and scalars, and of every role below that has no rate of its own."""
+    """Learning rate of norms, biases, gates and scalars. The embeddings and the output head also use it if they have no
+    rate of their own."""
     embed_lr: Rate | None = None
-    """Of the embeddings."""
+    """Learning rate of the embeddings."""
     head_lr: Rate | None = None
-    """Of the output head. Under muonh and adamh it follows lr."""
+    """Learning rate of the output head. Under muonh and adamh it follows --optim.lr."""
     expert_lr: Rate | None = None
-    """Of routed and shared experts. It follows lr."""
+    """Learning rate of the routed and shared experts. Default: --optim.lr."""
     adapter_lr: Rate | None = None
-    """Of LoRA matrices. Under adamw it follows lr."""
+    """Learning rate of the LoRA matrices. Under adamw it follows --optim.lr."""
     beta1: Decay = 0.9
-    """Decay of Adam's first moment."""
+    """Adam's beta1, the decay of the first moment."""
     beta2: Decay = 0.95
-    """Decay of Adam's second moment."""
+    """Adam's beta2, the decay of the second moment."""
     eps: Epsilon = 1e-8
-    """Added to Adam's denominator."""
+    """Adam's epsilon, which is added to the denominator."""
     weight_decay: Annotated[float, Range(0, 1000)] = 0.0
-    """Decoupled, on every parameter of two or more dimensions, embeddings included."""
+    """Decoupled weight decay, as in AdamW. It applies to every matrix, embeddings included, but not to norms or
+    biases."""
     clip: Amount | None = 1.0
-    """The largest global gradient norm; None is off."""
+    """Gradient clipping: the largest global gradient norm. None turns clipping off."""
     momentum: Decay = 0.95
-    """Muon's."""
+    """Muon's momentum."""
     momentum_start: Proportion = 0.85
-    """Where Muon's momentum begins, if it warms up."""
+    """The value at which Muon's momentum starts, if it has a warmup."""
     momentum_warmup: Count = 0
-    """Steps over which it does."""
+    """Number of steps over which Muon's momentum warms up."""
     nesterov: bool = True
-    """Muon looks one step ahead."""
+    """Use Nesterov momentum in Muon."""
     ns_steps: Size = 5
-    """Newton-Schulz rounds."""
+    """Number of Newton-Schulz iterations in Muon."""
     ns_coefficients: tuple[tuple[float, float, float], ...] = ()
-    """A B C for each round; the last repeats. Default: Muon's own, or MuonH's five."""
+    """The three Newton-Schulz coefficients A B C of each iteration. The last three are repeated for further iterations.
+    Default: Muon's usual ones, or MuonH's five sets."""
     ns_eps: Epsilon = 1e-8
-    """Added to a matrix's norm before the iteration."""
+    """The epsilon that is added to a matrix's norm before the Newton-Schulz iterations."""
     ns_dtype: Literal["float32", "bfloat16"] | None = None
-    """Default: bfloat16 on CUDA, else float32."""
+    """The precision of the Newton-Schulz iterations. Default: bfloat16 on CUDA, else float32."""
     offload: bool = False
-    """Keep fp32 master weights, gradient sums and optimizer state in host memory."""
+    """CPU offloading: keep the fp32 master weights, accumulated gradients and optimizer state in CPU memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScheduleSettings:
-    """One factor on every rate: warm-up, plateau, decay. Where a default has steps and a fraction, the less holds."""
+    """The learning rate schedule: warmup, a constant phase, then decay. If a recipe has both steps and a fraction, the
+    shorter applies."""
 
     warmup_steps: Count | None = None
-    """Length of the warm-up."""
+    """Length of the learning rate warmup, in steps."""
     warmup_fraction: Proportion | None = None
-    """The same, as a share of the run."""
+    """Length of the learning rate warmup, as a fraction of the run (the warmup ratio)."""
     warmup_from_zero: bool = False
-    """Step s of W has factor s/W, not (s + 1)/W."""
+    """Start the warmup at a learning rate of 0. Step s of W then has s/W of the peak rate, and not (s + 1)/W."""
     decay: Literal["cosine", "linear"] = "cosine"
-    """Shape of the decay."""
+    """The shape of the learning rate decay."""
     decay_steps: Count | None = None
-    """The decay covers this many last steps. Default: all after the warm-up."""
+    """Decay over only this many last steps, as in a warmup-stable-decay schedule. Without this or a fraction, the decay
+    starts right after the warmup."""
     decay_fraction: Proportion | None = None
-    """The same, as a share of the run."""
+    """Decay over only this last fraction of the run."""
     floor: Proportion = 0.1
-    """The factor at the end."""
+    """The final learning rate, as a fraction of the peak. 1 gives a constant learning rate."""

@@ -18,43 +18,44 @@ Precision = Literal["fp32", "bf16", "fp16"]
 
 @dataclass(frozen=True, kw_only=True)
 class WatchSettings:
-    """Norms of tensors, logged without changing the run."""
+    """Log the norms of gradients, weights and activations. This does not change the run."""
 
     every: Count = 0
-    """Steps between readings; 0 is off."""
+    """Log the norms every this many steps. 0 turns this off."""
     targets: tuple[Literal["gradients", "parameters", "updates", "optimizer", "activations"], ...] = (
         "gradients",
         "parameters",
     )
-    """What to measure. Activations give each block's largest output and its RMS, and cost a forward pass."""
+    """What to measure. For activations, each block's largest output and its RMS are logged, which costs a forward
+    pass."""
     histograms: bool = False
-    """Also log how the magnitudes in each tensor are spread."""
+    """Also log a histogram of the magnitudes in each tensor."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProfileSettings:
-    """A trace of some steps, for Perfetto or chrome://tracing."""
+    """Record a profiler trace of some steps, to open in Perfetto or chrome://tracing."""
 
     ranks: tuple[Count, ...] = ()
-    """The ranks to trace; none by default."""
+    """The processes to profile, counted from 0. Give 0 to profile a run of one process."""
     start: Count = 5
-    """Steps to let pass first."""
+    """Number of steps to wait before the trace starts."""
     count: Size = 25
-    """Steps to trace."""
+    """Number of steps to trace."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class WandbSettings:
-    """A mirror of the metrics on Weights & Biases."""
+    """Log the metrics to Weights & Biases."""
 
     project: str | None = None
-    """Naming a project turns the mirror on."""
+    """The W&B project. Naming one turns logging to W&B on."""
     entity: str | None = None
-    """The user or team."""
+    """The W&B user or team."""
     group: str | None = None
-    """A name under which runs are shown together."""
+    """A name under which W&B shows runs together."""
     tags: tuple[str, ...] = ()
-    """Labels for filtering."""
+    """Tags for the run in W&B."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,154 +64,172 @@ class Settings:
     """The recipe or preset whose defaults these settings change."""
 
     data: tuple[str, ...] = ()
-    """Files, folders, globs, URLs or datasets on the Hub. NAME=PATH names a source."""
+    """Training data: files, folders, globs, URLs or Hub datasets. Write NAME=PATH to name a source, as a mixture
+    needs."""
     eval_data: tuple[str, ...] = ()
-    """Evaluation sets, likewise. Without them a part of the data is held out."""
+    """Validation data, in the same forms as --data. Default: a part of --data is held out."""
     data_split: str | None = None
-    """The split to train on, where the data has splits, or `all`. Default: train."""
+    """The split to train on, if the dataset has splits. Give `all` for every split. Default: train."""
     eval_split: str | None = None
-    """The split to evaluate on, of --eval-data or else of --data. Default: validation."""
+    """The split to evaluate on. It is taken from --eval-data if that is given, and else from --data. Default:
+    validation."""
     data_config: str | None = None
-    """The configuration of a dataset whose card has several."""
+    """The configuration (subset) to read, if the dataset has several."""
     limit: Size | None = None
-    """Train on only the first this many training records of each source."""
+    """Train on only the first N training records of each source."""
     columns: tuple[str, ...] = ()
-    """Which field is which, where names do not tell: prompt=src answer=tgt."""
+    """Say which column is which when their names do not tell, as in prompt=src answer=tgt."""
     encoding: str | None = None
-    """Of text files that are not UTF-8 and have no byte order mark."""
+    """The encoding of text files that are not UTF-8 and have no byte order mark, such as cp1252."""
     skip_bad_records: bool = False
-    """Count malformed records and go on, instead of refusing the file."""
+    """Skip and count malformed records. Without this, a file that has one is refused."""
     special_tokens: Literal["text", "ids"] = "text"
-    """Whether text that spells a special token, such as <|endoftext|>, stays text or is that token."""
+    """How to tokenize data that spells out a special token, such as <|endoftext|>: as ordinary text, or as that token's
+    id."""
     reader_version: Hidden[Literal[1, 2]] = 2
     """1 in a run of treadle 0.1, which keeps all splits of its data, and stops if its records would now differ."""
     holdout: Proportion = 0.05
-    """The share held out when there is no --eval-data; 0 turns evaluation off."""
+    """The fraction of the data that is held out for validation when there is no --eval-data. 0 turns evaluation off."""
     holdout_by: Literal["content", "position"] = "content"
-    """By content, no copy of a held-out record is trained on. Runs of 0.1 split by position, and keep their copies."""
+    """How the validation split is made. With content, no duplicate of a held-out record is trained on. With position,
+    as in treadle 0.1, duplicates stay in the training data."""
     eval_rows: Size | None = None
-    """Evaluate at most this many rows of each set, always the same ones."""
+    """Evaluate at most this many sequences of each validation set. They are the same ones every time. Default: all."""
     task: tuple[str, ...] = ()
-    """Files of multiple choice or problems, scored at the start and at each evaluation. NAME=PATH names one."""
+    """Files of multiple-choice questions or problems, to score at the start and at each evaluation. Write NAME=PATH to
+    name a task."""
     reward: tuple[str, ...] = ()
-    """How the answers to problems are scored: exact, number, regex:PATTERN or FILE.py:FUNCTION."""
+    """The reward: exact, number, regex:PATTERN, FILE.py:FUNCTION or a reward model. It scores the answers to problems,
+    and several are added up."""
     reward_weights: tuple[float, ...] = ()
-    """A weight for each reward. Default: 1."""
+    """A weight for each reward function. Default: 1 each."""
     max_tokens: Size = 512
-    """The most tokens in the answer to a problem, or in a completion that is drawn to train on."""
+    """The most new tokens in a sampled completion. This also limits the answers to the problems of a --task."""
     samples: Size = 1
-    """Answers to each problem of a task. One is greedy, and more give pass@k."""
+    """Number of answers to sample for each problem of a --task. One answer is greedy, and several give pass@k."""
     mixture: MixtureSettings = field(default_factory=MixtureSettings)
 
     init: str | None = None
-    """Start from this run, checkpoint, model folder or Hub model."""
+    """The model to start from: a Hub name, a model folder, a run or a checkpoint. Only its weights are taken, not its
+    optimizer state."""
     from_: Annotated[str | None, tyro.conf.arg(name="from")] = None
-    """Branch from this run or checkpoint: go on with its weights, optimizer state, step and place in the data.
-    Its settings are the defaults, and --steps is the new total."""
+    """Branch from this run or checkpoint, with its weights, optimizer state, step number and place in the data. Its
+    settings become the defaults, and --steps is the new total."""
     fork: Hidden[str | None] = None
     """What a branch has to know of its parent, as JSON. See settings/fork.py."""
     trust_remote_code: bool = False
-    """Let the model of --init run Python code of its own."""
+    """Allow Python code to run that comes with a model, or that a config file names."""
     tokenizer: str | None = None
-    """bytes, bpe:N (learned from the data), a Hub name or a folder. Default: that of --init, else the recipe's."""
+    """The tokenizer: a Hub name, a folder, bytes, or bpe:N to train one of N tokens. Default: that of --init, or else
+    the recipe's own."""
     seed: Count = 0
-    """Fixes the initial weights and the order of the data."""
+    """Random seed, for the initial weights and the order of the data."""
     data_seed: Count | None = None
-    """Fixes the order of the data apart from the weights."""
+    """A separate random seed for the order of the data. Default: --seed."""
 
     steps: Annotated[int, Range(1, 10**12)] | None = None
-    """The length of the run and of its schedule."""
+    """Length of the run, in optimizer steps. The learning rate schedule spans it. Give only one of --steps, --epochs,
+    --tokens and --minutes."""
     epochs: Annotated[float, Range(0, 10**6)] | None = None
-    """The same, in passes over the data."""
+    """Length of the run, in epochs. It may be a fraction."""
     tokens: Annotated[float, Range(0, 1e18)] | None = None
-    """The same, in tokens."""
+    """Length of the run, in training tokens."""
     minutes: Amount | None = None
-    """The same, in minutes on this machine: a few steps are timed, and the choice is saved."""
+    """Length of the run, in minutes on this machine. A few steps are timed to choose the number of steps, which a
+    resumed run keeps."""
     seq_len: Size | None = None
-    """Slots in a row."""
+    """Sequence length, in tokens. Short examples are packed together into sequences of this length."""
     batch_rows: Size | None = None
-    """Rows in a step, over all ranks together."""
+    """Global batch size, in sequences. It is the total over all devices, and gradient accumulation is worked out from
+    it."""
     batch_schedule: tuple[tuple[Size, Size], ...] = ()
-    """Pairs of STEP ROWS: after that many steps, the batch has that many rows."""
+    """Change the batch size during the run. Give pairs of STEP SIZE: after that step, the global batch size is SIZE."""
 
     optim: OptimSettings = field(default_factory=OptimSettings)
     schedule: ScheduleSettings = field(default_factory=ScheduleSettings)
     ema: Decay | None = None
-    """Keep a moving average of the weights with this decay."""
+    """Keep an exponential moving average (EMA) of the weights, with this decay."""
     eval_weights: Literal["live", "ema", "both"] = "both"
-    """With --ema, which weights to evaluate."""
+    """With --ema, whether to evaluate the live weights, their moving average, or both."""
     keep_best: bool | None = None
-    """Make model/ the step with the lowest held-out loss; with --no-keep-best, the last. By default, a run that repeats
-    its data ships its best step if the last is more than 5% worse."""
+    """Save the step with the lowest validation loss as the final model. With --no-keep-best, the last step is saved.
+    Default: the last step, unless the run repeats its data and that step is over 5% worse than the best."""
     best: str | None = None
-    """Judge the best step by this figure, such as accuracy, macro_f1 or task/NAME/reward. Implies --keep-best."""
+    """The metric that picks the best step, such as accuracy, macro_f1 or task/NAME/reward. It implies --keep-best.
+    Default: the validation loss."""
     patience: Size | None = None
-    """Stop after this many evaluations in a row without a new best. Implies --keep-best."""
+    """Early stopping: stop after this many evaluations in a row without improvement. It implies --keep-best."""
     skip_bad_steps: Count = 0
-    """Steps in a row that may be skipped for not being finite."""
+    """Skip up to this many steps in a row whose loss or gradient is NaN or infinite. One more stops the run."""
     skip_steps: tuple[Size, ...] = ()
-    """Pass over the batches of these steps: they make no update, and the other steps keep their batches."""
+    """Skip the batches of these steps. They make no update, and all other steps keep their batches."""
     skip_spikes: bool = False
-    """Likewise pass over a step whose loss or gradient norm is far above its recent range."""
+    """Skip any step whose loss or gradient norm is far above its recent range."""
 
     out: str | None = None
-    """The run folder. Default: runs/RECIPE."""
+    """The output folder. The same command resumes the run that it holds. Default: runs/RECIPE."""
     save: bool = True
-    """With --no-save there is no run folder, checkpoint or model: only the figures are printed."""
+    """With --no-save, nothing is written: no run folder, checkpoint or model. The results are only printed."""
     checkpoints: str | None = None
-    """Keep checkpoints in this folder or bucket URL, not in the run folder."""
+    """Keep the checkpoints in this folder or bucket URL. Default: in the output folder."""
     eval_every: Count = 1000
-    """Steps between evaluations; 0 leaves only the final one."""
+    """Evaluate every this many steps. With 0, there is no evaluation during the run, but still one at its end."""
     save_every: Count = 1000
-    """Steps between checkpoints; 0 leaves only the final one and those by the clock."""
+    """Save a checkpoint every this many steps. With 0, checkpoints are saved only by --save-minutes and at the end."""
     save_minutes: Amount = 10
-    """Also save when this long has passed without a checkpoint; 0 is off."""
+    """Also save a checkpoint when this many minutes have passed without one. 0 turns this off."""
     async_save: bool = False
-    """Write checkpoints while training goes on, at the cost of a copy in host memory."""
+    """Write checkpoints in the background while training goes on. This needs a copy of the state in CPU memory."""
     keep_last: Size = 2
-    """How many of the newest checkpoints to keep."""
+    """Number of recent checkpoints to keep. Older ones are deleted."""
     keep_every: Count = 0
-    """Also save, and keep for good, every this many steps."""
+    """Every this many steps, save a checkpoint that is never deleted. 0 turns this off."""
     keep_steps: tuple[Size, ...] = ()
-    """Also save, and keep for good, these steps."""
+    """At each of these steps, save a checkpoint that is never deleted."""
     log_every: Count = 20
-    """Steps between lines of metrics.jsonl."""
+    """Write the training metrics to metrics.jsonl every this many steps."""
     stop_after: Size | None = None
-    """Save and exit after this step, leaving the schedule as it is."""
+    """Save and exit after this step, without shortening the learning rate schedule. The run can be resumed."""
     push_to: str | None = None
-    """Upload the model to this Hub repository when the run ends or stops."""
+    """Upload the model to this Hugging Face Hub repository when the run ends or stops."""
     push_every: Count = 0
-    """Also upload it every this many steps, each time under a tag such as step-1000. The Hub stores every upload."""
+    """Also upload the model every this many steps, under a tag such as step-1000. The Hub stores every upload."""
     tensorboard: bool = False
-    """Mirror the metrics into tensorboard/ in the run folder."""
+    """Log the metrics for TensorBoard, into tensorboard/ in the output folder."""
     wandb: WandbSettings = field(default_factory=WandbSettings)
     watch: WatchSettings = field(default_factory=WatchSettings)
     profile: ProfileSettings = field(default_factory=ProfileSettings)
     peak_flops: Amount | None = None
-    """A device's peak FLOP/s, for MFU on hardware that treadle does not know."""
+    """The peak FLOP/s of one device. It is needed to report MFU on hardware that treadle does not know."""
 
     device: Literal["cpu", "cuda", "mps"] | None = None
-    """Default: cuda if there is a GPU, else cpu. A Mac's GPU is used only if you ask for mps."""
+    """The device to train on. A Mac's GPU is used only if you ask for mps. Default: cuda if there is a GPU, else
+    cpu."""
     precision: Precision | None = None
-    """Of the matrix products; trained weights stay in fp32. Default on a GPU: bf16, or fp16 on a T4 or V100.
-    On a CPU: bf16 if it has the instructions and the model is at least 256 wide, else fp32."""
+    """Mixed precision: the type of the matrix products. The trained weights stay in fp32. Default: bf16 on a GPU, or
+    fp16 on a T4 or V100; on a CPU, bf16 if it has the instructions and the hidden size is at least 256, else fp32."""
     cpu_precision: Hidden[Literal["fp32", "bf16"] | None] = None
     """The precision in which this run last trained on a CPU, and goes on there unless --precision is given."""
     attention: Literal["auto", "plain"] = "auto"
-    """With plain, attention always runs on PyTorch's built-in SDPA, which needs no compiler and no Triton."""
+    """The attention kernel. auto picks the fastest that works, such as FlashAttention. plain always uses PyTorch's
+    SDPA, which needs no compiler and no Triton."""
     ranks: Size = 1
-    """Start this many local processes through torchrun."""
+    """Number of processes to start on this machine, one for each GPU. They are started through torchrun."""
     max_restarts: Count = 0
-    """With --ranks: how often to go on from the last checkpoint after a process dies."""
+    """With --ranks, how many times to restart from the last checkpoint after a process dies."""
     layout: LayoutSettings = field(default_factory=LayoutSettings)
     micro_rows: Size | None = None
-    """Rows in memory at once on a rank. Default: chosen from the shapes and the device's total memory."""
+    """Micro-batch size: sequences in memory at once on each device. It changes speed and memory, but not the result.
+    Default: chosen to fit the device's memory."""
     recompute: Literal["none", "all", "keep-dispatch"] | None = None
-    """Trade time for memory by running each block again in the backward pass. Default: when a row would not fit."""
+    """Activation checkpointing (gradient checkpointing), which saves memory by running each block again in the backward
+    pass. keep-dispatch does the same, but keeps what a mixture of experts sent between devices. Default: on only if one
+    sequence would not fit without it."""
     recompute_blocks: Size | None = None
-    """Recompute only this many of the blocks. Default: all, or on a GPU as few as let a row fit."""
+    """Use activation checkpointing in only this many blocks. Default: all, or on a GPU as few as let a sequence fit."""
     compile: bool | None = None
-    """Compile the blocks and the loss. Default: on a GPU that has Triton, if the run is long enough to repay it."""
+    """Compile the blocks and the loss with torch.compile. Default: on a GPU that has Triton, if the run is long enough
+    to repay it."""
 
     given: Hidden[frozenset[str]] = field(default=frozenset(), compare=False, repr=False)
     """The dotted keys that the user chose. Filled in when settings are loaded."""

@@ -9,25 +9,26 @@ from treadle.settings.values import Amount, Count, Proportion, Size
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     max_tokens: Count = 200
-    """Stop after this many new tokens."""
+    """The most new tokens to generate."""
     temperature: Amount = 0.8
-    """0 is greedy."""
+    """Sampling temperature. 0 is greedy decoding."""
     top_p: Proportion = 1.0
-    """Draw from the likeliest tokens that together have this much probability."""
+    """Nucleus sampling: sample from the likeliest tokens that together have this probability."""
     top_k: Size | None = None
-    """Draw from only this many of the likeliest tokens."""
+    """Sample from only this many of the likeliest tokens."""
     min_p: Proportion = 0.0
-    """Draw from the tokens that have at least this share of the likeliest one's probability."""
+    """Sample only from tokens that have at least this fraction of the likeliest token's probability."""
     stop: tuple[str, ...] = ()
-    """Stop at any of these strings, which is left out of the text."""
+    """Stop at any of these strings. The string is left out of the text."""
     seed: Count = 0
-    """The same seed gives the same text."""
+    """Random seed. The same seed gives the same text."""
     loops: Size | None = None
-    """Passes through a looped model's middle. Default: the model's own."""
+    """The loop count of a looped model. Default: the model's own."""
     batch_size: Size | None = None
-    """The most sequences to generate at once. By default it is chosen from the device's memory."""
+    """The most sequences to generate at once. Default: chosen from the device's memory."""
     cache: bool = True
-    """--no-cache is the slow twin: the whole text runs again for each token."""
+    """Use a KV cache. With --no-cache the whole text is run again for each token, which is slow and serves only as a
+    check."""
 
     def __post_init__(self) -> None:
         if "" in self.stop:

@@ -10,27 +10,28 @@ from treadle.settings.values import Amount, Count, Proportion, Size
 @dataclass(frozen=True, kw_only=True)
 class ProblemSettings:
     reward: tuple[str, ...] = ()
-    """Answer the records as problems, and score the answers: exact, number, regex:PATTERN or FILE.py:FUNCTION."""
+    """Generate an answer to each record, and score it with this reward: exact, number, regex:PATTERN, FILE.py:FUNCTION
+    or a reward model."""
     reward_weights: tuple[float, ...] = ()
-    """A weight for each reward. Default: 1."""
+    """A weight for each reward function. Default: 1 each."""
     max_tokens: Size = 512
-    """The most tokens in an answer."""
+    """The most new tokens in an answer."""
     samples: Size = 1
-    """Answers to each problem. More than one gives pass@k."""
+    """Number of answers to sample for each problem. More than one gives pass@k."""
     temperature: Amount | None = None
-    """Default: 0, which is greedy, for one answer, and 0.8 for several."""
+    """Sampling temperature. Default: 0 (greedy) for one answer, and 0.8 for several."""
     top_p: Proportion = 1.0
-    """Draw from the likeliest tokens that together have this much probability."""
+    """Nucleus sampling: sample from the likeliest tokens that together have this probability."""
     top_k: Size | None = None
-    """Draw from only this many of the likeliest tokens."""
+    """Sample from only this many of the likeliest tokens."""
     min_p: Proportion = 0.0
-    """Draw from the tokens that have at least this share of the likeliest one's probability."""
+    """Sample only from tokens that have at least this fraction of the likeliest token's probability."""
     stop: tuple[str, ...] = ()
     """End an answer at any of these strings."""
     seed: Count = 0
-    """The same seed gives the same answers."""
+    """Random seed. The same seed gives the same answers."""
     batch_size: Size | None = None
-    """The most answers to generate at once. By default it is chosen from the device's memory."""
+    """The most answers to generate at once. Default: chosen from the device's memory."""
 
     def sampling(self) -> Sampling:
         temperature = self.temperature

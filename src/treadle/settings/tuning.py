@@ -10,16 +10,19 @@ from treadle.settings.values import Amount, Count, Hidden, Size, flag
 
 @dataclass(frozen=True, kw_only=True)
 class AdapterSettings:
-    """LoRA: the model stays frozen, and a low-rank change to its matrices is trained."""
+    """LoRA: freeze the model, and train a low-rank update to its weight matrices."""
 
     rank: Size | None = None
-    """Turns LoRA on."""
+    """LoRA rank. Giving one, such as 16, turns LoRA on. Default: none, so all weights are trained."""
     alpha: Amount = 32.0
-    """The change is scaled by alpha / rank, so one rate suits every rank. An adapter in --init keeps its own."""
+    """LoRA alpha. The update is scaled by alpha / rank, so one learning rate suits every rank. An adapter given as
+    --init keeps its own."""
     targets: tuple[str, ...] = ()
-    """How the matrices' names end: q_proj v_proj. Default: the blocks' matrices, but for routers and routed experts."""
+    """LoRA target modules, by the ends of their names, as in q_proj v_proj. Default: every linear layer of the blocks,
+    except routers, routed experts and the out_proj of Mamba layers."""
     tokens: tuple[Count, ...] | None = None
-    """Ids whose rows of the embedding and head are trained too. Default: markers that --init never learned."""
+    """Token ids whose embeddings and output weights are trained along with LoRA. Default: the chat template's special
+    tokens, if --init never learned them."""
     targets_out_proj: Hidden[bool] = False
     """Whether the default targets include a Mamba layer's out_proj, which PEFT refuses."""
 
@@ -30,7 +33,7 @@ class TuningSettings(Settings):
 
     adapter: AdapterSettings = field(default_factory=AdapterSettings)
     quantize: Quantize | None = None
-    """With nf4, the frozen base of the adapter is held in 4 bits (QLoRA). Default: as --init is stored."""
+    """With nf4, keep the frozen model in 4 bits (QLoRA). This needs --adapter.rank. Default: as --init is stored."""
 
     @property
     def trains_reward_model(self) -> bool:

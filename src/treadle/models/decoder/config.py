@@ -9,64 +9,66 @@ from treadle.settings.values import Amount, Count, Proportion, Size
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSettings:
-    """The architecture. With --init it is that model's."""
+    """The architecture. With --init, it is that model's."""
 
     vocab_size: Size | None = None
-    """Rows of the embedding. Default: the tokenizer's size, rounded up to a multiple of 128."""
+    """Vocabulary size. Default: the tokenizer's, rounded up to a multiple of 128."""
     context_length: Size | None = None
-    """The longest input. Default: --seq-len."""
+    """Context length: the longest input that the model takes. Default: --seq-len."""
     hidden_size: Size = 1024
-    """Width of the residual stream."""
+    """Hidden size (the model's width)."""
     num_hidden_layers: Size = 24
-    """Blocks."""
+    """Number of layers."""
     num_attention_heads: Size = 16
-    """Query heads."""
+    """Number of attention heads."""
     num_key_value_heads: Size | None = None
-    """Default: one for each query head."""
+    """Number of key and value heads, for grouped-query attention. Default: one for each attention head."""
     head_dim: Size | None = None
-    """Default: the width divided by the heads."""
+    """Size of each attention head. Default: the hidden size divided by the number of heads."""
     intermediate_size: Size | None = None
-    """Inner width of the MLP. Default: four times the width."""
+    """Intermediate size of the MLP. Default: four times the hidden size."""
     activation: Literal["relu", "relu2", "gelu", "gelu_new", "silu"] = "relu"
-    """gelu_new is the tanh approximation."""
+    """The MLP's activation function. relu2 is squared ReLU, and gelu_new is the tanh approximation of GELU."""
     gated_mlp: bool = False
-    """Multiply the activation by a second projection, as Llama does."""
+    """Use a gated MLP. With --model.activation silu, this is Llama's SwiGLU."""
     norm: Literal["layer", "rms"] = "layer"
-    """LayerNorm has a bias, RMSNorm has none."""
+    """The normalisation: LayerNorm, which has a bias, or RMSNorm, which has none."""
     norm_eps: Amount = 1e-5
-    """Added to the variance."""
+    """The epsilon of the normalisation layers."""
     qk_norm: bool = False
-    """An RMSNorm on each head's query and key, as in Qwen3."""
+    """QK-norm: apply an RMSNorm to each head's queries and keys, as Qwen3 does."""
     positions: Literal["learned", "rotary"] = "learned"
-    """How a token knows where it is."""
+    """The position embeddings: learned, or rotary (RoPE)."""
     rope_theta: Amount = 10000.0
-    """Base of the rotary frequencies."""
+    """The base frequency of the rotary position embeddings."""
     rope_llama3: tuple[Amount, Amount, Amount, Size] | None = None
-    """Llama 3's rotary scaling: factor, low and high frequency factors, original context length."""
+    """Llama 3's RoPE scaling, as four numbers: the factor, the low and high frequency factors, and the original context
+    length."""
     sliding_window: Size | None = None
-    """A query sees this many keys, its own included."""
+    """Sliding-window attention: each token attends to this many tokens, itself included."""
     full_attention_layers: tuple[Count, ...] = ()
-    """Layers, from 0, that have no window."""
+    """The layers, counted from 0, that use full attention and not the sliding window."""
     qkv_bias: bool = False
-    """Biases on the query, key and value projections."""
+    """Give the query, key and value projections a bias."""
     out_bias: bool = True
-    """A bias on attention's output."""
+    """Give attention's output projection a bias."""
     mlp_bias: bool = True
-    """Biases in the MLP."""
+    """Give the MLP's layers a bias."""
     head_bias: bool = True
-    """A bias on the logits."""
+    """Give the output head a bias."""
     tie_word_embeddings: bool = False
-    """The head is the embedding."""
+    """Tie the output head's weights to the embeddings."""
     embed_dropout: Proportion = 0.0
-    """Any dropout makes a run exact only on the same layout."""
+    """Dropout on the embeddings. With any dropout, a run repeats exactly only on the same parallel layout."""
     attention_dropout: Proportion = 0.0
-    """On the attention weights."""
+    """Dropout on the attention weights."""
     residual_dropout: Proportion = 0.0
-    """On what attention and the MLP add."""
+    """Dropout on the output of attention and of the MLP."""
     init: Literal["torch", "normal", "zero-out"] = "torch"
-    """torch: PyTorch's defaults. normal: N(0, initializer_range). zero-out: by width, with outputs starting at zero."""
+    """How the weights are initialised. torch uses PyTorch's defaults, and normal uses --model.initializer-range.
+    zero-out scales by the width, and starts the output projections at zero."""
     initializer_range: Amount = 0.02
-    """The deviation for normal, and of zero-out's embedding."""
+    """Standard deviation of the initial weights under normal, and of the embeddings under zero-out."""
 
     ADJUSTABLE: ClassVar[tuple[str, ...]] = (
         "embed_dropout",

@@ -13,28 +13,29 @@ MODERNBERT_ROWS = 50_432
 
 @dataclass(frozen=True, kw_only=True)
 class EncoderModelSettings:
-    """The architecture. With --init it is that model's."""
+    """The architecture. With --init, it is that model's."""
 
     vocab_size: Size | None = None
-    """Rows of the embedding. Default: the tokenizer's size, rounded up to a multiple of 256."""
+    """Vocabulary size. Default: the tokenizer's, rounded up to a multiple of 256."""
     num_hidden_layers: Size = 20
-    """Blocks; a multiple of 4."""
+    """Number of layers. It must be a multiple of 4."""
     hidden_size: Size = 768
-    """Width of the residual stream."""
+    """Hidden size (the model's width)."""
     num_attention_heads: Size = 6
-    """Their size must be a multiple of 4, and at least 8."""
+    """Number of attention heads. The size of a head must be a multiple of 4, and at least 8."""
     intermediate_size: Size = 2048
-    """Inner width of the MLP."""
+    """Intermediate size of the MLP."""
     logit_cap: Amount | None = 15.0
-    """The logits of masked tokens stay within plus and minus this."""
+    """Logit soft-capping: the logits of masked tokens stay between plus and minus this."""
     cls_token_id: Count | None = None
-    """Begins a document. This and the next three are the tokenizer's; give them for ids that have none."""
+    """The id of the CLS token, which begins a document. Give the special ids only for data that has no tokenizer.
+    Default: the tokenizer's."""
     sep_token_id: Count | None = None
-    """Ends a text."""
+    """The id of the SEP token, which ends a text. Default: the tokenizer's."""
     pad_token_id: Count | None = None
-    """Is never masked."""
+    """The id of the padding token, which is never masked. Default: the tokenizer's."""
     mask_token_id: Count | None = None
-    """Hides a token. Without a tokenizer the default is the last id of the vocabulary."""
+    """The id of the MASK token. Default: the tokenizer's, or without one the last id of the vocabulary."""
 
     ADJUSTABLE: ClassVar[tuple[str, ...]] = ("logit_cap",)
 

@@ -12,56 +12,59 @@ LLAMA3_VOCABULARY = 128_256
 
 @dataclass(frozen=True, kw_only=True)
 class MoeModelSettings:
-    """The architecture. With --budget, its sizes follow the width. With --init it is that model's."""
+    """The architecture. With --budget, the sizes follow the hidden size. With --init, it is that model's."""
 
     vocab_size: Size = LLAMA3_VOCABULARY
-    """Rows of the embedding. With a tokenizer, the default is its size, rounded up to a multiple of 128."""
+    """Vocabulary size. Unless you give it, it becomes the tokenizer's, rounded up to a multiple of 128."""
     hidden_size: Size = 512
-    """Width of the residual stream."""
+    """Hidden size (the model's width)."""
     num_hidden_layers: Size = 6
-    """Blocks. Each has experts."""
+    """Number of layers. Every layer has experts."""
     num_attention_heads: Size = 4
-    """Query heads."""
+    """Number of attention heads."""
     num_key_value_heads: Size = 1
-    """Key and value heads."""
+    """Number of key and value heads, for grouped-query attention."""
     head_dim: Size | None = None
-    """A multiple of 4. Default: the width divided by the heads."""
+    """Size of each attention head, which must be a multiple of 4. Default: the hidden size divided by the number of
+    heads."""
     num_experts: Size = 256
-    """Routed experts in a block."""
+    """Number of routed experts in each layer."""
     num_experts_per_tok: Size = 4
-    """How many of them a token visits."""
+    """Number of experts that each token is routed to (top-k)."""
     moe_intermediate_size: Size = 256
-    """Inner width of a routed expert."""
+    """Intermediate size of each routed expert."""
     shared_expert_intermediate_size: Count = 512
-    """Inner width of the expert that every token visits; 0 leaves it out."""
+    """Intermediate size of the shared expert, which every token passes through. 0 leaves it out."""
     gated_norm_rank: Size = 128
-    """Inner width of the gate on each norm."""
+    """Rank of the low-rank gate that follows each RMSNorm."""
     sliding_window: Size = 2048
-    """On a short layer a query sees this many keys, its own included."""
+    """In a sliding-window layer, each token attends to this many tokens, itself included."""
     long_every: Size = 4
-    """Every so many layers, and the last, are long: they have no window."""
+    """Every Nth layer, and the last, uses full attention and not the sliding window."""
     long_rope: bool = False
-    """Give long layers rotary positions too."""
+    """Use rotary position embeddings in the full-attention layers too."""
     pko: bool = False
-    """Partial key offset: on long layers, half of each key comes from the token before."""
+    """Partial key offset: in the full-attention layers, half of each key comes from the previous token."""
     qk_mult: Amount = 1.3
-    """A factor on the attention scores."""
+    """A factor by which the attention scores are multiplied."""
     rope_theta: Amount = 10000.0
-    """Base of the rotary frequencies."""
+    """The base frequency of the rotary position embeddings (RoPE)."""
     rms_norm_eps: Amount = 1e-5
-    """Added to the mean square."""
+    """The epsilon of the RMSNorm layers."""
     routing_sum: Amount = 2.5
-    """What the weights of a token's experts add up to."""
+    """The sum to which the routing weights of a token's experts are scaled."""
     qb_group_rows: Size = 1
-    """Balancing takes its quantiles over groups of this many rows. No rank or microbatch may cut one."""
+    """Load balancing takes its quantiles over groups of this many sequences. A group cannot be split between devices or
+    micro-batches."""
     freeze_bias: bool = False
-    """Leave the routers' balancing bias as it is, as fine-tuning should."""
+    """Freeze the routers' load-balancing bias, as fine-tuning should."""
     z_loss_weight: Amount = 1e-4
-    """On the squared log-sum-exp of the logits."""
+    """Weight of the z-loss, which is the squared log-sum-exp of the logits."""
     router_z_loss_weight: Amount = 0.0
-    """The same for the routers' scores."""
+    """Weight of the z-loss on the routers' scores."""
     initializer_range: Amount | None = None
-    """Deviation of the starting weights, which fixes each matrix's norm under muonh. Default: 0.5 / sqrt(width)."""
+    """Standard deviation of the initial weights. Under muonh, it also fixes the norm of each matrix. Default: 0.5 /
+    sqrt(hidden size)."""
 
     ADJUSTABLE: ClassVar[tuple[str, ...]] = (
         "qb_group_rows",

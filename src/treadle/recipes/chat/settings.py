@@ -13,9 +13,10 @@ class ChatSettings(DialogueSettings, LoopSettings):
     eval_loops: tuple[Size, ...] = (1, 2, 4)
     """Loop counts at which a looped model is also evaluated."""
     balance_weight: Amount | None = None
-    """Weight of a mixture of experts' load-balancing loss. Default: 0, unless its config sets output_router_logits."""
+    """Weight of the auxiliary load-balancing loss of a mixture of experts. Default: 0, unless the model's config sets
+    output_router_logits."""
     sample_replies: Count = 8
-    """End the run by sampling this many replies, to see whether they stop."""
+    """Number of replies to sample at the end of the run, to see whether the model has learned to stop."""
 
     epochs: Amount | None = 2
 

@@ -12,18 +12,22 @@ from treadle.settings.values import Amount, Count, Hidden, Proportion
 class DistillSettings(ChatSettings):
     recipe: Hidden[str] = "distill"
     teacher: str | None = None
-    """A run, a model folder or a Hub name. It must have the same tokens as the student, which is --init."""
+    """The teacher model: a Hub name, a model folder or a run. It must have the same tokens as the student, which is
+    --init."""
     loss: Literal["forward", "reverse", "jsd"] | None = None
-    """KL(teacher || student), KL(student || teacher), or Jensen-Shannon. Default: forward, or on-policy reverse."""
+    """The divergence: forward KL, reverse KL or Jensen-Shannon. forward is KL(teacher || student). Default: forward, or
+    reverse with --on-policy."""
     mix: Proportion = 0.5
-    """The teacher's share of the mixture under --loss jsd."""
+    """The teacher's weight in the mixture distribution of --loss jsd."""
     temperature: Amount = 1.0
-    """Both models' logits are divided by it. On-policy, the student also draws at it."""
+    """Distillation temperature, which divides both models' logits. With --on-policy, the student also samples at it."""
     on_policy: bool = False
-    """Train on the student's own completions of the prompts, of at most --max-tokens, and not on the data's replies."""
+    """Train on the student's own completions of the prompts. They are at most --max-tokens long, and the replies in the
+    data are not used."""
 
     sample_replies: Count = 0
-    """End a run on conversations by sampling this many replies, to see whether they stop."""
+    """Number of replies to sample at the end of a run on conversations, to see whether the model has learned to
+    stop."""
     epochs: Amount | None = 1
 
     @property

@@ -18,8 +18,10 @@ LAPTOP_MODEL = EncoderModelSettings(num_hidden_layers=4, hidden_size=128, num_at
 
 @dataclass(frozen=True, kw_only=True)
 class Ramp:
+    """A value that changes linearly over the run."""
+
     start: Amount
-    """The value at step 0."""
+    """The value at the start of the run."""
     end: Amount
     """The value at the end of the run."""
     step: Amount
@@ -49,15 +51,17 @@ class DocumentSettings(Settings):
 
     model: EncoderModelSettings = field(default_factory=EncoderModelSettings)
     shuffle: bool = True
-    """Shuffle the documents before they are packed, and the rows in each epoch."""
+    """Shuffle the documents before they are packed, and the sequences in each epoch."""
     max_epochs: Size | None = None
-    """Cut the run short so that no document is seen more often than this."""
+    """End the run early rather than train for more epochs than this."""
     lowercase: bool = True
-    """A tokenizer that is learned from the data ignores letter case."""
+    """Lowercase the text, if the tokenizer is trained on the data."""
     default_tokenizer: Literal["learned", "modernbert"] = "learned"
-    """For text, where neither --tokenizer nor --init gives one: learn one from the data, or take ModernBERT's."""
+    """The tokenizer to use when neither --tokenizer nor --init gives one. learned trains one on the data, and
+    modernbert takes ModernBERT's."""
     reference_steps: Size = 2000
-    """The length of run that the default --optim.momentum-warmup is meant for. It shrinks in a shorter one."""
+    """The number of steps for which the default --optim.momentum-warmup was tuned. A shorter run gets a shorter
+    warmup."""
     log_every: Count = 10
     save_every: Count = 0
     optim: OptimSettings = field(
@@ -69,13 +73,14 @@ class DocumentSettings(Settings):
 class EncoderSettings(DocumentSettings):
     recipe: Hidden[str] = "encoder"
     mask: Ramp = field(default_factory=lambda: Ramp(start=0.2, end=0.12, step=0.01))
-    """The share of tokens that become MASK."""
+    """The masking probability: the fraction of tokens that are replaced by MASK."""
     noise: Ramp = field(default_factory=lambda: Ramp(start=0.09, end=0.015, step=0.0075))
-    """The share that become a random token. As many again are targets but stay as they are."""
+    """The fraction of tokens that are replaced by a random token. The same fraction again is predicted but left
+    unchanged."""
     window: Ramp = field(default_factory=lambda: Ramp(start=1024, end=8192, step=128))
-    """A token attends to those at a smaller distance than this."""
+    """The sliding attention window: a token attends to those that are closer than this."""
     lr_defaults: Literal["large-model", "small-model"] = "large-model"
-    """Which learning rates apply where none is given. A small model's are higher."""
+    """Which set of default learning rates to use. Those for a small model are higher."""
     default_tokenizer: Literal["learned", "modernbert"] = "modernbert"
     reference_steps: Size = 50_000
     steps: Size | None = 50_000

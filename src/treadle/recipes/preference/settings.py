@@ -25,29 +25,33 @@ DEFAULTS: dict[Loss, dict[str, Any]] = {
 class PreferenceSettings(DialogueSettings):
     recipe: Hidden[str] = "preference"
     loss: Loss = "dpo"
-    """dpo-norm is DPO with length normalisation. kto also takes unpaired replies. reward trains a reward model."""
+    """The preference loss. dpo-norm is DPO with length normalisation, kto also takes unpaired replies, and reward
+    trains a reward model."""
     beta: Amount | None = None
-    """The scale of the implicit reward. Default: 0.1, but 5 for dpo-norm and 2 for simpo."""
+    """The loss's beta, which scales the implicit reward. Default: 0.1, but 5 for dpo-norm and 2 for simpo."""
     reference: str | None = None
     """The reference model of dpo, dpo-norm, ipo and kto. Default: --init as it is loaded, with its adapter."""
     nll_weight: Amount | None = None
-    """The weight of the usual fine-tuning loss on the chosen replies. Default: 1 for orpo, else 0."""
+    """Weight of an added SFT loss on the chosen replies. Default: 1 for orpo, else 0."""
     gamma: Amount | None = None
-    """SimPO's target margin. Default: 0.5."""
+    """SimPO's target reward margin. Default: 0.5."""
     good_weight: Amount | None = None
-    """KTO's weight for good replies. Default: 1."""
+    """KTO's weight for desirable replies. Default: 1."""
     bad_weight: Amount | None = None
-    """KTO's weight for bad replies. Default: 1."""
+    """KTO's weight for undesirable replies. Default: 1."""
     centre: Amount | None = None
-    """The weight of a penalty that keeps a reward model's scores centred on 0. Default: 0."""
+    """Weight of a penalty that keeps a reward model's scores centred on 0. Default: 0."""
 
     epochs: Amount | None = 1
     batch_rows: Size | None = None
-    """Global batch size, in pairs, or for KTO in replies. Default: 32, or as few as 8 on small data."""
+    """Global batch size, in pairs (for KTO, in replies). Gradient accumulation is worked out from it. Default: 32, or
+    as few as 8 on small data."""
     seq_len: Size | None = None
-    """Sequence length. Pairs are packed into rows of this many tokens, and a row holds both replies with the prompt."""
+    """Sequence length, in tokens. Pairs are packed into sequences of this length, each with its prompt and both
+    replies. Default: up to 2048, or more if a pair needs it."""
     max_example_len: Size | None = None
-    """A pair is dropped and counted if its prompt and either reply are longer. Default: the model's context."""
+    """Maximum length of a prompt with one reply, in tokens. A longer pair is dropped and counted, never truncated.
+    Default: the model's context length."""
 
     @property
     def uses_reference(self) -> bool:

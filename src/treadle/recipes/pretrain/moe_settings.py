@@ -15,36 +15,37 @@ LLAMA3_TOKENIZER = "marin-community/marin-tokenizer"
 
 @dataclass(frozen=True, kw_only=True)
 class HeuristicSettings:
-    """The coefficients by which --budget turns a width into a run. A step has t tokens, and the run n."""
+    """The scaling rules by which --budget derives a run from the hidden size. A step has t tokens, and the run has
+    n."""
 
     depth_base: Amount = 55.0
-    """Layers = width / (depth_base + depth_slope * log2(width))."""
+    """The number of layers is hidden size / (depth_base + depth_slope * log2(hidden size))."""
     depth_slope: Amount = 4.0
-    """See depth_base."""
+    """The slope in the formula of --heuristic.depth-base."""
     target_steps: Size = 16384
-    """The batch is the least power of two that ends the run within this many steps."""
+    """The batch size is the smallest power of two that ends the run within this many steps."""
     min_rows: Size = 32
-    """The smallest batch."""
+    """The smallest batch size, in sequences."""
     lr_scale: Amount = 0.06602
-    """adam_lr = lr_scale * n ** lr_tokens_power * width ** lr_width_power * sqrt(t)."""
+    """Adam's learning rate is lr_scale * n ** lr_tokens_power * hidden size ** lr_width_power * sqrt(t)."""
     lr_tokens_power: float = -0.395
-    """See lr_scale."""
+    """The exponent of the run's tokens in the formula of --heuristic.lr-scale."""
     lr_width_power: float = -0.150
-    """See lr_scale."""
+    """The exponent of the hidden size in the formula of --heuristic.lr-scale."""
     lr_ratio: Amount = 13 / 3
-    """lr / adam_lr."""
+    """The ratio of --optim.lr to --optim.adam-lr."""
     max_lr: Amount = 0.05
-    """A cap on both rates."""
+    """The upper limit of both learning rates."""
     beta1: Proportion = 0.9062
-    """Adam's, at every size."""
+    """Adam's beta1, which is the same at every size."""
     beta2_base: Proportion = 0.999
-    """beta2 = beta2_base ** (t / beta2_tokens)."""
+    """Adam's beta2 is beta2_base ** (t / beta2_tokens)."""
     beta2_tokens: Size = 131072
-    """See beta2_base."""
+    """The number of tokens in the formula of --heuristic.beta2-base."""
     beta2_range: tuple[Proportion, Proportion] = (0.95, 0.9999)
-    """Its least and greatest value."""
+    """The lower and upper limit of Adam's beta2."""
     eps_scale: Amount = 9.676e-18
-    """eps = eps_scale * sqrt(n / t)."""
+    """Adam's epsilon is eps_scale * sqrt(n / t)."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,10 +53,11 @@ class MoeSettings(TextSettings):
     recipe: Hidden[str] = "moe"
     model: MoeModelSettings = field(default_factory=MoeModelSettings)
     budget: Amount | None = None
-    """Training FLOPs, the head left out. Shape, batch, steps and rates that are not given follow from it."""
+    """Compute budget, in training FLOPs without the output head. The depth, batch size, steps and learning rates that
+    you do not give are derived from it."""
     heuristic: HeuristicSettings = field(default_factory=HeuristicSettings)
     lr_defaults: Literal["large-model", "small-model"] = "large-model"
-    """Which learning rates apply where none is given and no --budget derives them. A small model's are higher."""
+    """Which set of default learning rates to use when there is no --budget. Those for a small model are higher."""
     isolate_documents: bool = True
     seq_len: Size | None = 8192
     eval_rows: Size | None = 4096

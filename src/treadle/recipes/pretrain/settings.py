@@ -12,31 +12,36 @@ from treadle.settings.values import Amount, Count, Hidden, Proportion, Size, cha
 @dataclass(frozen=True, kw_only=True)
 class TextSettings(Settings):
     isolate_documents: bool = False
-    """Confine attention to each document and restart its positions."""
+    """Mask attention between the documents of a sequence, and restart the positions at each."""
     eos_id: Count | None = None
-    """The id that ends a document in a flat token file. Default: the file's, else the tokenizer's."""
+    """The token id that ends a document in a flat file of tokens. Default: the file's own, else the tokenizer's."""
     keep_dropout: bool = False
-    """Train the model of --init with the dropout in its configuration."""
+    """Train the model of --init with the dropout that its config sets. Without this, dropout is off."""
     balance_weight: Amount | None = None
-    """Weight of the load-balancing loss of a mixture of experts from transformers. Default: its configuration's."""
+    """Weight of the auxiliary load-balancing loss of a mixture of experts from transformers. Default: that of the
+    model's config."""
     eval_train: bool = False
-    """Also evaluate fixed rows of the training data, as eval/train."""
+    """Also evaluate a fixed sample of the training data, which is logged as eval/train."""
     sample_tokens: Count = 0
-    """End the run by printing a sample of this length."""
+    """Print a sample of this many tokens at the end of the run."""
 
     FREE_ON_RESUME = Settings.FREE_ON_RESUME | {"eval_train", "sample_tokens"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuickModelSettings:
+    """The architecture. With --init, it is that model's."""
+
     depth: Size | None = None
-    """Layers. Width, batch size and learning rates follow it. Default: 2, 3 or 4, by the size of the data."""
+    """Number of layers, which sets the model's size. The hidden size is 32 times this, and the batch size and learning
+    rates follow it. Default: 2, 3 or 4, by the size of the data."""
     qk_norm: bool | None = None
-    """Normalise each head's queries and keys, which makes the model a Qwen3 and not a Llama. Default: from depth 4."""
+    """QK-norm: normalise each head's queries and keys. This makes the model a Qwen3 and not a Llama. Default: on from
+    depth 4."""
     dropout: Proportion = 0.0
-    """On what each block adds. It helps a run of many epochs."""
+    """Dropout on the output of attention and of the MLP. It helps in a run of many epochs."""
     rope_theta: Amount | None = None
-    """Base of the rotary frequencies. Default: 10,000, or that of --init."""
+    """The base frequency of the rotary position embeddings (RoPE). Default: 10000, or that of --init."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,41 +12,47 @@ from treadle.settings.values import Amount, Count, Hidden, Proportion, Size, fla
 class RLSettings(DialogueSettings):
     recipe: Hidden[str] = "rl"
     group_size: Size = 8
-    """Completions drawn for each prompt."""
+    """Number of completions (rollouts) sampled for each prompt."""
     temperature: Amount = 1.0
-    """Of the draws, and of every log-probability in the loss."""
+    """Sampling temperature. The log-probabilities in the loss use it too."""
     scale: Literal["none", "group", "step"] = "none"
-    """Divide each advantage by the standard deviation of its group's rewards, or of the step's."""
+    """How advantages are normalised. group divides them by the standard deviation of their group's rewards, and step by
+    that of all the step's rewards."""
     divisor: Literal["tokens", "completions", "constant"] = "tokens"
-    """Average the loss over all tokens, over each completion's mean, or over completions times --max-tokens."""
+    """How the loss is averaged. tokens takes the mean over all tokens, completions takes each completion's mean first,
+    and constant divides by the completions times --max-tokens."""
     kl_weight: Amount = 0.0
-    """Weight of the KL penalty towards the reference. At 0 no reference is loaded."""
+    """Weight of the KL penalty against the reference model. At 0, no reference model is loaded."""
     reference: str | None = None
-    """The model that the KL penalty holds on to. Default: --init."""
+    """The reference model of the KL penalty. Default: --init."""
     mask_truncated: bool = False
-    """Do not train on completions that reach --max-tokens. Their rewards still count in their group's mean."""
+    """Do not train on completions that are cut off at --max-tokens. Their rewards still count in their group's mean."""
     refill: Count = 0
-    """Replace groups whose rewards are all equal with other prompts, for at most this many rounds a step."""
+    """Dynamic sampling: replace groups whose rewards are all equal with new prompts, for at most this many rounds in a
+    step."""
     updates: Size = 1
-    """Optimizer updates from each step's completions. With 1, nothing is ever clipped."""
+    """Number of optimizer updates from each step's completions. With 1, training is on-policy and nothing is
+    clipped."""
     surrogate: Literal["clip", "sequence", "cispo"] = "clip"
-    """Clip each token's probability ratio, clip each completion's (GSPO), or cap it as a weight (CISPO)."""
+    """The policy loss. clip clips each token's probability ratio as PPO does, sequence clips each completion's (GSPO),
+    and cispo caps the ratio and uses it as a weight."""
     clip_low: Proportion = 0.2
-    """The ratio is clipped at 1 minus this."""
+    """The lower clipping range (epsilon): the probability ratio is clipped at 1 minus this."""
     clip_high: Amount = 0.28
-    """The ratio is clipped at 1 plus this."""
+    """The upper clipping range: the probability ratio is clipped at 1 plus this."""
     cap: Amount = 5.0
-    """The largest ratio under --surrogate cispo."""
+    """The largest probability ratio under --surrogate cispo."""
 
     batch_rows: Size | None = None
-    """Prompts in a step, over all ranks together. Default: 16."""
+    """Global batch size, in prompts. Each prompt gets --group-size completions. Default: 16."""
     seq_len: Size | None = None
-    """The length of the rows into which prompts and their completions are packed."""
+    """Sequence length, in tokens. Prompts and their completions are packed into sequences of this length. Default: up
+    to 2048, or more if a prompt and its completion need it."""
     epochs: Amount | None = 1
     eval_every: Count = 50
-    """Steps between evaluations; 0 leaves only the final one."""
+    """Evaluate every this many steps. With 0, there is no evaluation during the run, but still one at its end."""
     eval_rows: Size | None = 256
-    """Answer at most this many held-out prompts of each set, always the same ones."""
+    """Evaluate on at most this many prompts of each validation set. They are the same ones every time."""
 
     TRAINS_ON_REWARDS = True
 

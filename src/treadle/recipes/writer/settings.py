@@ -14,42 +14,51 @@ class WriterSettings(Settings):
     recipe: Hidden[str] = "writer"
 
     base: str | None = None
-    """The model that the reader was tuned from. The writer's MLPs start as its. Default: the reader."""
+    """The base model from which the reader was fine-tuned. The writer's MLPs start as copies of its MLPs. Default: the
+    reader."""
     writer_rank: Count = 32
-    """Of the writer's LoRA on the attention projections; 0 leaves it out."""
+    """LoRA rank of the writer's attention projections. 0 leaves that LoRA out."""
     writer_alpha: Amount | None = None
-    """The LoRA is scaled by alpha / rank. Default: twice the rank."""
+    """LoRA alpha of the writer's attention projections. The update is scaled by alpha / rank. Default: twice the
+    rank."""
     kl_base: Amount = 0.0
-    """Weight of KL(base || model) at the targets; 0.5 is usual. Above 0, the base stays in memory."""
+    """Weight of a KL penalty towards the base model. It is KL(base || model) at the target tokens, and 0.5 is usual.
+    Above 0, the base model stays in memory."""
     item_layout: PromptFormat = "plain"
-    """plain joins context, prompt and target as they are; chat puts them in the reader's chat template."""
+    """The prompt format. plain joins context, prompt and target as they are, and chat puts them in the reader's chat
+    template."""
     max_item_tokens: Size | None = None
-    """Drop a field that is longer than this with its context. Default: the reader's context, or a given --seq-len."""
+    """Drop a question if it is longer than this many tokens with its context and answer. Default: the reader's context
+    length, or --seq-len if you give it."""
     val_limit: Size | None = None
-    """Evaluate on only the first this many records of each source."""
+    """Evaluate on only the first N records of each source."""
 
     holdout: Proportion = 0.1
-    """The share of contexts held out, if neither --eval-data nor the records' splits say which."""
+    """The fraction of the contexts that is held out for validation, if neither --eval-data nor the data's splits say
+    which."""
     epochs: Amount | None = 2.0
-    """The length of the run, in passes over the data."""
+    """Length of the run, in epochs. It may be a fraction."""
     seq_len: Size | None = 4096
-    """The most that a group of records may cost: records x longest context + fields x longest prompt and target."""
+    """The token budget of one group of records. A group costs its records times the longest context, plus its questions
+    times the longest prompt and target."""
     batch_rows: Size | None = 4
-    """Groups in a step, over all ranks together."""
+    """Global batch size, in groups of records. It is the total over all devices."""
     optim: OptimSettings = field(default_factory=lambda: OptimSettings(beta2=0.999, offload=True))
     schedule: ScheduleSettings = field(default_factory=lambda: ScheduleSettings(warmup_steps=20, warmup_fraction=0.2))
     patience: Size | None = 4
-    """Stop after this many evaluations in a row without a new best. model/ is the best step."""
+    """Early stopping: stop after this many evaluations without improvement. The best step is saved as the final
+    model."""
     eval_every: Count = 50
-    """Steps between evaluations; 0 leaves only the first and the last."""
+    """Evaluate every this many steps. With 0, only the start and the end are evaluated."""
     save_every: Count = 50
-    """Steps between checkpoints. Default: one at each evaluation."""
+    """Save a checkpoint every this many steps. Unless you give it, it follows --eval-every."""
     log_every: Count = 10
-    """Steps between lines of metrics.jsonl."""
+    """Write the training metrics to metrics.jsonl every this many steps."""
     recompute: Literal["none", "all", "keep-dispatch"] | None = "all"
-    """Run each block again in the backward pass. With none, each field keeps a copy of its context's state."""
+    """Activation checkpointing (gradient checkpointing), which saves memory by running each block again in the backward
+    pass. With none, each question keeps a copy of its context's state."""
     compile: bool | None = False
-    """Compile the blocks. Off by default, as each group has a shape of its own."""
+    """Compile the blocks with torch.compile. It is off because each group of records has a different shape."""
 
     FREE_ON_RESUME = Settings.FREE_ON_RESUME | {"base"}  # compared by content
 

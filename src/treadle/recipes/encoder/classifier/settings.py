@@ -12,34 +12,40 @@ from treadle.settings.values import Amount, Count, Hidden, Proportion, Size, cha
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifierSettings(DocumentSettings, TuningSettings):
-    """Rows, batch, rates and the length of the run follow the data and the model, unless they are given."""
+    """Sequence length, batch size, learning rates and epochs follow the data and the model, unless they are given."""
 
     recipe: Hidden[str] = "classifier"
     model: EncoderModelSettings = LAPTOP_MODEL
     num_labels: Size | None = None
-    """Default: as many as the training data has."""
+    """Number of classes. Default: as many as the training data has."""
     cut_side: Literal["right", "left"] | None = None
-    """The side on which a text that is too long is cut. Default: the tokenizer's truncation_side."""
+    """The side on which a text that is too long is truncated. Default: the tokenizer's truncation_side."""
     token_types: Literal["tokenizer", "init"] = "tokenizer"
-    """Which tokenizer says whether the texts of a pair have two token types: the run's, or the one beside --init."""
+    """Which tokenizer decides whether the two texts of a pair get different token type ids: the run's, or the one
+    stored with --init."""
     row_examples: Count | None = None
-    """The most examples in a row; 0 is no limit. Default: one step's, if a long text makes rows longer than that."""
+    """The most examples to pack into one sequence. 0 means no limit. Default: one step's examples if a few long texts
+    make the sequences long, else no limit."""
     labels_are_classes: bool = False
-    """Take each different label as a class, even if the labels look like scores or lists of tags."""
+    """Treat each distinct label as a class, even if the labels look like scores or lists of tags."""
     class_weights: tuple[str, ...] = ()
-    """LABEL=WEIGHT for those that do not weigh 1; or `balanced`, which makes all classes count alike."""
+    """Class weights in the loss: `balanced`, or LABEL=WEIGHT pairs. balanced makes all classes count alike. Default: 1
+    each."""
     label_smoothing: Proportion = 0.1
-    """The share of each target that is spread over all classes."""
+    """Label smoothing: the fraction of each target that is spread over all classes."""
     dropout: Proportion = 0.0
-    """Before the class head; in a Hugging Face encoder, wherever it has dropout."""
+    """Dropout before the classification head. In a Hugging Face encoder, it applies wherever that model has dropout."""
     token_dropout: Proportion | None = None
-    """The share of tokens made MASK or random in training. Default: 0.2, or 0 for a Hugging Face encoder."""
+    """The fraction of tokens that are masked or replaced at random in training. Default: 0.2, or 0 for a Hugging Face
+    model."""
     lr_defaults: Literal["by-width", "fixed"] = "by-width"
-    """Muon's learning rates where none is given: scaled to the model's width, or those tuned for MNLI at width 768."""
+    """Which default learning rates Muon uses. by-width scales them to the hidden size, and fixed takes those tuned for
+    MNLI at hidden size 768."""
     muon_weight_decay: Amount = 0.1
-    """What --optim.weight-decay is under Muon, unless it is given."""
+    """The default of --optim.weight-decay when the optimizer is Muon."""
     eval_every: Count | None = None  # type: ignore[assignment]
-    """Steps between evaluations; 0 leaves only the final one. Default: each epoch, but about ten times at most."""
+    """Evaluate every this many steps. With 0, there is no evaluation during the run, but still one at its end. Default:
+    each epoch, and about ten times at most."""
     optim: OptimSettings = field(
         default_factory=lambda: OptimSettings(name="muon", beta1=0.8, momentum_warmup=300, ns_eps=1e-7)
     )
