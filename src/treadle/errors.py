@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import TextIO
 
-from treadle.redaction import without_secrets
+from treadle.redaction import blank_exception, without_secrets
+from treadle.terminal import escaped
 
 SIGPIPE = 13
 """Windows has no such signal, and the exit status is the same there."""
@@ -23,6 +24,11 @@ class TreadleError(Exception):
     """Its message is all that the user needs: the cause, the place and the fix."""
 
     exit_status = 1
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        # A traceback also prints the error that is being handled, in which a library may have quoted a signed URL.
+        blank_exception(sys.exception())
 
     def __str__(self) -> str:
         return without_secrets(super().__str__())
@@ -67,11 +73,16 @@ def notice(message: str, kind: str = "notice") -> None:
     if not first_rank or said_by_launcher:
         return
     try:
-        print(without_secrets(message), file=sys.stderr, flush=True)
+        print(fit_to_show(message), file=sys.stderr, flush=True)  # noqa: T201
     except OSError as error:  # the reader or the terminal has gone, which must not cost a run its work
         mute(sys.__stderr__)
         if isinstance(error, BrokenPipeError):
             _stderr_closed.set()
+
+
+def fit_to_show(message: str) -> str:
+    """For stderr or a log. Either may reach a terminal later, so it makes no difference where it goes now."""
+    return escaped(without_secrets(message))
 
 
 def stderr_was_closed() -> bool:

@@ -1,6 +1,7 @@
 """Keeping the secrets of URLs, and Hub tokens, out of files and messages. Other text stays as it is."""
 
 import re
+import traceback
 from typing import Any
 
 BLANK = "***"
@@ -31,6 +32,29 @@ def values_without_secrets(value: Any) -> Any:
     if type(value) in (list, tuple):
         return type(value)(map(values_without_secrets, value))
     return value
+
+
+def blank_exception(error: BaseException | None) -> None:
+    """Take the secrets out of an exception, and out of those that led to it, in place."""
+    if error is None:
+        return
+    if _has_secret(str(error)):
+        error.args = (without_secrets(str(error)),)
+        if isinstance(error, OSError) and error.errno is not None:  # its text is made of these, and not of args
+            error.strerror = values_without_secrets(error.strerror)
+            if error.filename is not None:
+                error.filename = without_secrets(str(error.filename))
+    earlier = error.__cause__ or error.__context__
+    if earlier is not None:
+        # Libraries build their messages from attributes of their own, so the whole chain gives way to its text.
+        text = "".join(traceback.format_exception(earlier))
+        if _has_secret(text):
+            error.__cause__ = Exception("(with secrets blanked)\n" + without_secrets(text))
+            error.__context__ = None
+
+
+def _has_secret(text: str) -> bool:
+    return without_secrets(text) != text
 
 
 def _blanked_url(match: re.Match[str]) -> str:

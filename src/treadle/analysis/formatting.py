@@ -1,6 +1,5 @@
 """Values and tables as text."""
 
-import re
 from collections.abc import Sequence
 
 
@@ -31,11 +30,6 @@ def counted(number: int, noun: str) -> str:
     if number == 1:
         return f"1 {noun}"
     return f"{number:,} {noun}s"
-
-
-def escaped(text: str) -> str:
-    """Control characters are spelled out, so that data cannot steer the terminal."""
-    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
 
 
 def in_bytes(amount: float) -> str:

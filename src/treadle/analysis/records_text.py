@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from treadle.analysis.formatting import counted, escaped
+from treadle.analysis.formatting import counted
 from treadle.analysis.records import Survey
 from treadle.data.read.records import Record
 from treadle.data.read.tally import SHOWN_NAMES
 from treadle.data.read.values import listed
+from treadle.terminal import escaped
 
 if TYPE_CHECKING:
     from treadle.analysis.record_tokens import Tokenized

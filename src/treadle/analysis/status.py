@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from treadle.analysis.formatting import aligned, escaped
+from treadle.analysis.formatting import aligned
 from treadle.analysis.runs import LoggedRun
 from treadle.errors import InputError, notice
 from treadle.run.log import LOG, read_log
 from treadle.run.metrics import last_metrics
 from treadle.storage.remote import exists, get_json, locate_folder, names_in
+from treadle.terminal import escaped
 
 RECENT_LINES = 50
 SHOWN_NOTICES = 20

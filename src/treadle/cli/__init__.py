@@ -1,16 +1,20 @@
 """The command line: a module for each command, which parses, calls and prints. torch is imported only after parsing."""
 
+import io
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable
+from types import TracebackType
 from typing import NamedTuple
 
 from treadle import __version__
-from treadle.errors import SIGPIPE, Interrupted, SettingsError, TreadleError, mute, notice, suggestion
+from treadle.errors import SIGPIPE, Interrupted, SettingsError, TreadleError, fit_to_show, mute, notice, suggestion
 from treadle.ops.cpu.allocator import tuning_allowed
 from treadle.parallel.failure import fail
-from treadle.redaction import without_secrets
+from treadle.storage.files import NO_ROOM
+from treadle.terminal import show, show_unescaped
 
 
 class Command(NamedTuple):
@@ -133,10 +137,12 @@ COMMANDS = {
 
 def main(argv: list[str] | None = None) -> None:
     words = sys.argv[1:] if argv is None else argv
+    if argv is None:  # the process is this command's own
+        _set_up_process()
     try:
         with tuning_allowed():
             _run(words)
-        sys.stdout.flush()  # here, where a closed pipe or a full disk is still handled
+        show_unescaped("", flush=True)  # here, where a closed pipe or a full disk is still handled
     except TreadleError as error:
         notice(f"treadle: {error}")
         sys.exit(error.exit_status)
@@ -147,11 +153,30 @@ def main(argv: list[str] | None = None) -> None:
         mute(sys.stdout)
         raise Interrupted(SIGPIPE) from None
     except OSError as error:
-        sys.exit(f"treadle: {without_secrets(str(error))}. Mend that and run the same command again.")
+        if error.filename == "stdout":
+            mute(sys.__stdout__)
+        sys.exit(fit_to_show(f"treadle: {_described(error)} Then run the same command again."))
     except (MemoryError, RuntimeError) as error:
         if not _is_out_of_memory(error):
             raise
         sys.exit("treadle: out of memory. Lower --micro-rows or --seq-len, or take a smaller model.")
+
+
+def _set_up_process() -> None:
+    sys.excepthook = _show_traceback
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="surrogateescape")  # a file name that is not UTF-8 keeps its bytes
+
+
+def _show_traceback(kind: type[BaseException], error: BaseException, place: TracebackType | None) -> None:
+    sys.stderr.write(fit_to_show("".join(traceback.format_exception(kind, error, place))))
+
+
+def _described(error: OSError) -> str:
+    if error.errno in NO_ROOM and error.filename:
+        fix = "Make room there, or raise the quota or the limit on file size."
+        return f"cannot write {error.filename}: {error.strerror}. {fix}"
+    return f"{error}. Mend that."
 
 
 def _is_out_of_memory(error: Exception) -> bool:
@@ -171,9 +196,9 @@ def _run(words: list[str]) -> None:
 def _dispatch(words: list[str]) -> None:
     if not words or words[0] in ("-h", "--help"):
         listing = "\n".join(f"  {name:9}{command.summary}" for name, command in COMMANDS.items())
-        print(f"usage: treadle COMMAND [--help]\n\n{listing}\n\nTo begin: treadle train quick --data book.txt")
+        show(f"usage: treadle COMMAND [--help]\n\n{listing}\n\nTo begin: treadle train quick --data book.txt")
     elif words[0] == "--version":
-        print(__version__)
+        show(__version__)
     elif words[0] not in COMMANDS:
         raise SettingsError(f"unknown command {words[0]!r}. {suggestion(words[0], COMMANDS)}")
     else:

@@ -1,12 +1,13 @@
 """treadle bench RECIPE [flags] [--json]"""
 
-import json
 import os
 from dataclasses import dataclass
 
 from treadle.analysis.bench_text import bench_text
 from treadle.cli.parsing import parse_changes
 from treadle.settings.values import Count
+from treadle.storage.files import to_json
+from treadle.terminal import show
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,4 +31,4 @@ def main(words: list[str]) -> None:
 
     result = studies.bench(defaults, warmup=options.warmup, bf16_parameters=options.bf16_parameters, **changes)
     if not launch.has_launcher() and os.environ.get("RANK", "0") == "0":
-        print(json.dumps(result) if options.json else bench_text(result))
+        show(to_json(result) if options.json else bench_text(result))

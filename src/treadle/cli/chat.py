@@ -12,6 +12,7 @@ from treadle.errors import InputError, notice
 from treadle.settings.dialogue import Variables
 from treadle.settings.sampling import Sampling
 from treadle.settings.values import Count
+from treadle.terminal import show
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,25 +43,25 @@ def main(words: list[str]) -> None:
     for turn, message in enumerate(_messages()):
         sampling["seed"] = arguments.seed + turn
         if not conversation.calls:
-            _show(conversation.reply(message, **sampling))
+            _show_reply(conversation.reply(message, **sampling))
         else:
             results.append(message)
             if len(results) == len(conversation.calls):
-                _show(conversation.reply_to_results(results, **sampling))
+                _show_reply(conversation.reply_to_results(results, **sampling))
                 results = []
         if conversation.calls:
             notice(f"The next line is the result of {conversation.calls[len(results)].name}.")
 
 
-def _show(reply: Iterator[str]) -> None:
+def _show_reply(reply: Iterator[str]) -> None:
     try:
         for piece in reply:
-            print(piece, end="", flush=True)
+            show(piece, end="", flush=True)
     except InputError as error:
         if not sys.stdin.isatty():
             raise
         notice(str(error))  # whoever is typing keeps the conversation, and can try again
-    print(flush=True)
+    show(flush=True)
 
 
 def _messages() -> Iterator[str]:
@@ -72,7 +73,8 @@ def _messages() -> Iterator[str]:
         notice("Type a message and press Enter. Ctrl-D ends the conversation.")
     while True:
         if interactive:
-            print("> ", end="", file=sys.stderr, flush=True)
+            sys.stderr.write("> ")
+            sys.stderr.flush()
         line = next(lines("stdin", sys.stdin), "")
         if not line:
             return

@@ -1,11 +1,12 @@
 """treadle check RECIPE [flags] [--json]"""
 
-import json
 import sys
 from dataclasses import dataclass
 from typing import Any
 
 from treadle.cli.parsing import parse_recipe
+from treadle.storage.files import to_json
+from treadle.terminal import show
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ def main(words: list[str]) -> None:
     results = api.check(settings)
     if is_silent():
         return
-    print(json.dumps(results) if options.json else _table(results))
+    show(to_json(results) if options.json else _table(results))
     if any(result["status"] == "fail" for result in results):
         sys.exit(1)
 

@@ -1,6 +1,5 @@
 """treadle compare RUN... [--baseline RUN] [--json]"""
 
-import json
 from dataclasses import dataclass
 
 import tyro
@@ -9,6 +8,8 @@ from treadle.analysis.compare import compare, runs_to_compare
 from treadle.analysis.compare_text import comparison_text
 from treadle.analysis.method import Method
 from treadle.cli.parsing import parse
+from treadle.storage.files import to_json
+from treadle.terminal import show
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,4 +26,4 @@ def main(words: list[str]) -> None:
     arguments = parse(Arguments, "compare", words)
     runs = runs_to_compare(arguments.runs, arguments)
     comparison = compare(runs, arguments)
-    print(json.dumps(comparison) if arguments.json else comparison_text(comparison))
+    show(to_json(comparison) if arguments.json else comparison_text(comparison))

@@ -1,7 +1,6 @@
 """treadle data show FILE, and treadle data prepare PATH... --out DIR"""
 
 import itertools
-import json
 import shlex
 import sys
 from dataclasses import dataclass, field
@@ -17,7 +16,9 @@ from treadle.data.read.records import Kind, ReadOptions, Record
 from treadle.errors import SettingsError, notice, suggestion
 from treadle.settings.dialogue import Variables
 from treadle.settings.values import Size, flag, flatten
+from treadle.storage.files import to_json
 from treadle.storage.outputs import local_output
+from treadle.terminal import show, show_unescaped
 
 if TYPE_CHECKING:
     from treadle.analysis.record_tokens import RecordTokenizer, Tokenized
@@ -73,9 +74,9 @@ class Prepare(TokenizeArguments):
 def main(words: list[str]) -> None:
     action = words[0] if words else "--help"
     if action in ("-h", "--help"):
-        print(f"usage: treadle data show|prepare [--help]\n\n  show     {Show.__doc__}\n  prepare  {Prepare.__doc__}")
+        show(f"usage: treadle data show|prepare [--help]\n\n  show     {Show.__doc__}\n  prepare  {Prepare.__doc__}")
     elif action == "show":
-        show(parse(Show, "data show", words[1:]))
+        show_data(parse(Show, "data show", words[1:]))
     elif action == "prepare":
         prepare(parse(Prepare, "data prepare", words[1:]))
     else:
@@ -93,10 +94,10 @@ def show_step(arguments: Show, step: int) -> None:
 
     rows = rows_of_step(arguments.data[0], step, arguments.trust_remote_code)
     for row in itertools.islice(rows, arguments.limit):
-        print(json.dumps(row) if arguments.json else row_text(row))
+        show(to_json(row) if arguments.json else row_text(row))
 
 
-def show(arguments: Show) -> None:
+def show_data(arguments: Show) -> None:
     if arguments.step is not None:
         show_step(arguments, arguments.step)
         return
@@ -128,22 +129,24 @@ def show(arguments: Show) -> None:
         survey = Survey(source, options)
         for item in survey.tokenized(tokenizer) if tokenizer else survey.records():
             if limit is None or shown < limit:
-                print(_as_text(item, tokenizer, arguments))
+                _show_item(item, tokenizer, arguments)
                 shown += 1
         summaries.append(summary_text(survey, dataset.described(("took", source))))
     sys.stdout.flush()  # so that the summary comes last in a pipe too
     notice("\n".join(summaries))
 
 
-def _as_text(item: "Record | Tokenized", tokenizer: "RecordTokenizer | None", arguments: Show) -> str:
+def _show_item(item: "Record | Tokenized", tokenizer: "RecordTokenizer | None", arguments: Show) -> None:
     if isinstance(item, Record):
         record = as_chat(item) if arguments.kind == "chat" else item
-        return json.dumps(record.fields, default=str) if arguments.json else record_text(record)
+        show(to_json(record.fields, default=str) if arguments.json else record_text(record))
+        return
     assert tokenizer is not None
     texts = tokenizer.texts(item.ids)
     if arguments.json:
-        return json.dumps({"tokens": texts, "trained": item.trained})
-    return tokens_text(item, texts, colour=sys.stdout.isatty())
+        show(to_json({"tokens": texts, "trained": item.trained}))
+    else:
+        show_unescaped(tokens_text(item, texts, colour=sys.stdout.isatty()) + "\n")
 
 
 def prepare(arguments: Prepare) -> None:
@@ -166,7 +169,7 @@ def prepare(arguments: Prepare) -> None:
 
         count = prepare_tokens(files, out, arguments.tokenizer, options, arguments.max_tokens, learned_for_size)
         pattern = str(out)
-    print(f"Wrote {count:,} tokens to {out}. Train on them with --data {shlex.quote(pattern)}")
+    show(f"Wrote {count:,} tokens to {out}. Train on them with --data {shlex.quote(pattern)}")
 
 
 def _datasets(arguments: ReadArguments, options: ReadOptions) -> list[Dataset]:

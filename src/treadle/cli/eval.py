@@ -1,6 +1,5 @@
 """treadle eval MODEL [--data PATH...] [--json]"""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,8 @@ from treadle.errors import InputError, SettingsError, notice
 from treadle.settings.compute import Compute
 from treadle.settings.tasks import ProblemSettings
 from treadle.settings.values import Size, flag
+from treadle.storage.files import to_json
+from treadle.terminal import show
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,7 @@ def main(words: list[str]) -> None:
     arguments = parse(Arguments, "eval", words)
     result = _on_given_data(arguments) if arguments.data else _on_held_out_data(arguments)
     if arguments.json:
-        print(json.dumps(result))
+        show(to_json(result))
     else:
         _print_in_words(result)
     if result.get("reward_errors"):
@@ -52,12 +53,12 @@ def _print_in_words(result: dict[str, Any]) -> None:
         extent += f" ({result['cut']:,} texts were cut)"
     if result.get("trained_on"):
         extent += " (includes training data)"
-    print(f"{in_words(result)}, over {extent}")
+    show(f"{in_words(result)}, over {extent}")
     for line in (*by_class(result), *confusions(result)):
-        print(line)
+        show(line)
     if len(result["sources"]) > 1:
         for name, figures in result["sources"].items():
-            print(f"  {name}: {in_words(figures)}")
+            show(f"  {name}: {in_words(figures)}")
 
 
 def _on_given_data(arguments: Arguments) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Literal
 
 from treadle.cli.parsing import ModelArguments, parse
+from treadle.terminal import show
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,4 +28,4 @@ def main(words: list[str]) -> None:
     from treadle import api
 
     api.export(**asdict(arguments))
-    print(arguments.out)
+    show(arguments.out)

@@ -17,6 +17,7 @@ from treadle.settings.compute import Compute
 from treadle.settings.override import override
 from treadle.settings.run import Settings
 from treadle.settings.values import changed, flag, flatten
+from treadle.terminal import show
 
 if TYPE_CHECKING:
     from treadle.inference.base import LoadedModel
@@ -133,7 +134,7 @@ def _exit_with_usage(command: str, words: Sequence[str]) -> NoReturn:
         f"{', '.join(presets())}.\nFor its flags: treadle {command} RECIPE --help"
     )
     if "-h" in words or "--help" in words:
-        print(usage)
+        show(usage)
         sys.exit(0)
     raise SettingsError(f"name a recipe first.\n{usage}")
 

@@ -1,11 +1,12 @@
 """treadle plan RECIPE [flags] [--devices 64xH100] [--json]"""
 
-import json
 import re
 from dataclasses import dataclass
 
 from treadle.cli.parsing import parse_recipe
 from treadle.settings.values import Amount, Proportion
+from treadle.storage.files import to_json
+from treadle.terminal import show
 
 _NOT_FOR_TRAIN = re.compile(r"--(no-)?(devices|device.memory|mfu|time|verbose|json|ranks)(=.*)?")
 """This command's own flags, and --ranks, which --devices decides."""
@@ -46,7 +47,7 @@ def main(words: list[str]) -> None:
         if plan["hardware"]["device"] == "mps" and settings.device is None:  # a Mac's GPU is used only on request
             flags += ["--device", "mps"]
         plan["command"] = train_command(_words_for_train(words), flags, plan["hardware"]["ranks"])
-    print(json.dumps(plan) if options.json else plan_text(plan, options.verbose))
+    show(to_json(plan) if options.json else plan_text(plan, options.verbose))
 
 
 def _words_for_train(words: list[str]) -> list[str]:

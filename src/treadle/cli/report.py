@@ -7,6 +7,7 @@ import tyro
 from treadle import studies
 from treadle.analysis.method import Method
 from treadle.cli.parsing import parse, values_of
+from treadle.terminal import show
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,4 +22,4 @@ class Arguments(Method):
 
 def main(words: list[str]) -> None:
     arguments = parse(Arguments, "report", words)
-    print(studies.report(*arguments.runs, out=arguments.out, **values_of(arguments, Method)))
+    show(studies.report(*arguments.runs, out=arguments.out, **values_of(arguments, Method)))

@@ -12,6 +12,7 @@ from treadle.errors import InputError, SettingsError
 from treadle.settings.sampling import Sampling
 from treadle.settings.values import Size, flag
 from treadle.storage.files import read_text
+from treadle.terminal import show
 
 if TYPE_CHECKING:
     from treadle.inference.base import LoadedModel
@@ -59,8 +60,8 @@ def main(words: list[str]) -> None:
         _complete_prompt(loaded, arguments, options)
     else:
         for piece in loaded.stream(arguments.prompt, **options):
-            print(piece, end="", flush=True)
-        print()
+            show(piece, end="", flush=True)
+        show()
 
 
 def _complete_data(loaded: "LoadedModel", arguments: Arguments, reading: dict[str, Any], options: Any) -> None:
@@ -73,7 +74,7 @@ def _complete_data(loaded: "LoadedModel", arguments: Arguments, reading: dict[st
         with contextlib.redirect_stderr(io.StringIO()):
             total = arguments.samples * sum(1 for _ in loaded.prompt_rows(arguments.data, reading))
     for result in with_progress(results, "completions", total):
-        print(json_line(result), flush=True)
+        show(json_line(result), flush=True)
 
 
 def _complete_prompt(loaded: "LoadedModel", arguments: Arguments, options: Any) -> None:
@@ -87,5 +88,5 @@ def _complete_prompt(loaded: "LoadedModel", arguments: Arguments, options: Any) 
             raise InputError(f"--prompt: {result['error']}")
         calls = [str(Call(**call["function"])) for call in result.get("tool_calls", ())]
         if number > 0:
-            print("---")
-        print("\n".join(filter(None, [result["completion"], *calls])))
+            show("---")
+        show("\n".join(filter(None, [result["completion"], *calls])))

@@ -6,6 +6,7 @@ from typing import Any
 from treadle.cli.parsing import LoadArguments, TokenizeArguments, parse, values_of
 from treadle.errors import notice
 from treadle.settings.values import Size
+from treadle.terminal import show
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +30,7 @@ def main(words: list[str]) -> None:
     rows = with_progress(arguments.load().score_rows(*arguments.data, loops=arguments.loops, **options), "records")
     if arguments.out is None:
         for _, results in rows:
-            print(json_line(results), flush=True)
+            show(json_line(results), flush=True)
         return
     inputs = [file for source in find_sources(arguments.data) for file in source.files]
     keeps_lists = arguments.out.lower().endswith(".jsonl")

@@ -1,6 +1,5 @@
 """treadle status RUN... [--json]"""
 
-import json
 from dataclasses import dataclass
 
 import tyro
@@ -8,6 +7,8 @@ import tyro
 from treadle.analysis.runs import find_runs
 from treadle.analysis.status import run_status, status_text
 from treadle.cli.parsing import parse
+from treadle.storage.files import to_json
+from treadle.terminal import show
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,6 @@ def main(words: list[str]) -> None:
     statuses = [run_status(run) for run in find_runs(arguments.runs)]
     if arguments.json:
         for status in statuses:
-            print(json.dumps(status))
+            show(to_json(status))
     else:
-        print(status_text(statuses))
+        show(status_text(statuses))

@@ -1,11 +1,12 @@
 """treadle sweep RECIPE --vary KEY=A,B [--vary ...] [--pair KEY=A,B KEY=X,Y] [--dry-run] --out DIR [flags]"""
 
-import json
 from dataclasses import dataclass
 
 import tyro
 
 from treadle.cli.parsing import parse_changes
+from treadle.storage.files import to_json
+from treadle.terminal import show
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +34,9 @@ def main(words: list[str]) -> None:
     points = studies.points_of_sweep(defaults, changes, options.vary, options.pair)
     if options.dry_run:
         cost = studies.cost_of_sweep(points)
-        print(json.dumps(cost) if options.json else cost_text(cost))
+        show(to_json(cost) if options.json else cost_text(cost))
         return
     outcome, comparison = studies.run_sweep(points)
     if comparison is not None:
-        print(json.dumps(comparison) if options.json else comparison_text(comparison))
+        show(to_json(comparison) if options.json else comparison_text(comparison))
     outcome.raise_failures()

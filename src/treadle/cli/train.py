@@ -14,6 +14,7 @@ from treadle.run import log
 from treadle.run.console import confusions, in_words, next_commands
 from treadle.settings.recipe_file import recipe_file_of
 from treadle.settings.run import Settings
+from treadle.terminal import show
 
 
 @log.recording()
@@ -33,7 +34,7 @@ def main(words: list[str]) -> None:
     with redirect_stdout(io.StringIO()) as printed:
         _print_summary(summary, settings)
     log.add("result", printed.getvalue().rstrip())
-    print(printed.getvalue(), end="", flush=True)
+    show(printed.getvalue(), end="", flush=True)
     if settings.save:
         trusted = settings.trust_remote_code or recipe_file_of(settings) is not None
         notice(f"\n{next_commands(summary, settings.run_folder, trusted)}", "progress")
@@ -61,22 +62,22 @@ def _what_ships(summary: dict[str, Any]) -> str | None:
 def _print_summary(summary: dict[str, Any], settings: Settings) -> None:
     place = f" in {settings.run_folder}" if settings.save else ""
     outcome = "Stopped early" if summary["stopped_early"] else summary["status"].capitalize()
-    print(f"{outcome}: {summary['steps']:,} steps, {summary['train_seconds']:.1f} s{place}.")
+    show(f"{outcome}: {summary['steps']:,} steps, {summary['train_seconds']:.1f} s{place}.")
     if sentence := _what_ships(summary):
-        print(sentence)
+        show(sentence)
     if summary["eval"]:
         figures = in_words(summary["eval"])
         if summary["first_eval"]:
             figures += f" (at the start: {in_words(summary['first_eval'])})"
-        print(f"Held out: {figures}.")
+        show(f"Held out: {figures}.")
         for line in confusions(summary["eval"]):
-            print(line)
+            show(line)
     first = summary.get("first_evaluations") or {}
     for name, result in (summary.get("evaluations") or {}).items():
         if name.startswith("task/"):
-            print(f"{name}: {in_words(result)} (at the start: {in_words(first.get(name, {}))}).")
+            show(f"{name}: {in_words(result)} (at the start: {in_words(first.get(name, {}))}).")
     epilogue = summary.get("epilogue", {})
     for line in epilogue.get("lines", ()):
-        print(line)
+        show(line)
     if epilogue.get("samples"):
-        print(f"\n{epilogue['samples'][0]}")
+        show(f"\n{epilogue['samples'][0]}")

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from treadle.errors import notice
+from treadle.terminal import escaped
 
 T = TypeVar("T")
 
@@ -17,11 +18,12 @@ def with_progress(items: Iterable[T], what: str, total: int | None = None) -> It
     if sys.stderr.isatty():
         from rich import console, progress
 
-        columns = (progress.BarColumn(), progress.MofNCompleteColumn(), what, progress.TimeRemainingColumn())
+        label = progress.TextColumn("{task.description}", markup=False)
+        columns = (progress.BarColumn(), progress.MofNCompleteColumn(), label, progress.TimeRemainingColumn())
         # rich prints what it catches of stdout to its own console, which is right only if both are the terminal.
         terminal = console.Console(stderr=True, soft_wrap=True)
         with progress.Progress(*columns, console=terminal, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
-            task = bar.add_task("", total=total)
+            task = bar.add_task(escaped(what), total=total)
             for item in items:
                 yield item
                 bar.advance(task)

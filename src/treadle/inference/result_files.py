@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from treadle.errors import InputError, SettingsError, import_extra
+from treadle.storage.files import to_json
 from treadle.storage.outputs import local_output, writing_file
 
 Fields = Mapping[str, Any]
@@ -29,7 +30,7 @@ _NUMBER = re.compile(r"\s*[+-]?(\d+([.,]\d*)?|\.\d+)([eE][+-]?\d+)?%?\s*")
 
 def json_line(value: Any) -> str:
     """Dates, and whatever else a table holds that JSON lacks, become text."""
-    return _encodable(json.dumps(value, ensure_ascii=False, default=str))
+    return _encodable(to_json(value, ensure_ascii=False, default=str))
 
 
 def _encodable(text: str) -> str:

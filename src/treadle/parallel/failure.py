@@ -8,8 +8,7 @@ import traceback
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from treadle.errors import RunFailed, TreadleError
-from treadle.redaction import without_secrets
+from treadle.errors import RunFailed, TreadleError, fit_to_show
 from treadle.storage.files import read_json, write_json
 
 REPORTS = "TREADLE_FAILURES"
@@ -32,14 +31,14 @@ def fail(error: Exception) -> NoReturn:
         text = str(error)
     else:
         text = f"Rank {rank} failed:\n" + "".join(traceback.format_exception(error)).rstrip()
-    text = without_secrets(text)
+    text = fit_to_show(text)
     if REPORTS in os.environ:
         report = {"text": text, "status": status, "lasting": isinstance(error, TreadleError)}
         write_json(Path(os.environ[REPORTS]) / f"{time.time_ns()}-{rank}.json", report)
     if foreseen and rank:  # most likely rank 0 has the same error: let it tidy up, and be the one to say so
         time.sleep(PATIENCE_SECONDS)
     if REPORTS not in os.environ:
-        print(f"treadle: {text}", file=sys.stderr)
+        sys.stderr.write(f"treadle: {text}\n")
     sys.stderr.flush()
     os._exit(status)
 

@@ -13,8 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from treadle.errors import TreadleError, notice_listeners
-from treadle.redaction import without_secrets
+from treadle.errors import TreadleError, fit_to_show, notice_listeners
 from treadle.run.record import RECORD
 
 LOG = "log.txt"
@@ -97,14 +96,14 @@ def add(kind: str, text: str) -> None:
 
 
 def _entry(kind: str, text: str) -> Entry:
-    return Entry(datetime.now().astimezone().isoformat(timespec="seconds"), kind, without_secrets(text))
+    return Entry(datetime.now().astimezone().isoformat(timespec="seconds"), kind, fit_to_show(text))
 
 
 def _append(folder: Path, entries: list[Entry]) -> None:
     if os.environ.get("RANK", "0") != "0" or not (folder / RECORD).exists():
         return
     # A log that cannot be written must not cost a run its work. A full disk is reported by the next save.
-    with suppress(OSError), (folder / LOG).open("a", encoding="utf-8", errors="backslashreplace") as file:
+    with suppress(OSError), (folder / LOG).open("a", encoding="utf-8") as file:
         for entry in entries:
             text = entry.text.replace("\n", "\n" + _INDENT)
             file.write(f"{entry.time} {entry.kind}: {text}\n")

@@ -1,14 +1,13 @@
 """metrics.jsonl: a JSON object a line, each flushed."""
 
 import json
-import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from treadle.errors import notice
-from treadle.storage.files import replacing, write_text
+from treadle.storage.files import naming_full_disk, replacing, to_json, write_text
 
 FILE = "metrics.jsonl"
 DAMAGED = "metrics-damaged.txt"
@@ -78,23 +77,10 @@ class MetricsFile:
         self._file = (run / FILE).open("a", encoding="utf-8")
 
     def write(self, metrics: Mapping[str, Any]) -> None:
-        self._file.write(_line(metrics))
-        self._file.flush()
+        with naming_full_disk(self._file.name):
+            self._file.write(to_json(metrics) + "\n")
+            self._file.flush()
 
     def close(self) -> None:
-        self._file.close()
-
-
-def _line(metrics: Mapping[str, Any]) -> str:
-    return json.dumps(without_nan(metrics)) + "\n"
-
-
-def without_nan(value: Any) -> Any:
-    """JSON has neither NaN nor infinity, so they become null, at any depth."""
-    if isinstance(value, Mapping):
-        return {key: without_nan(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [without_nan(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value
+        with naming_full_disk(self._file.name):  # it tries once more to write what could not be written
+            self._file.close()

@@ -10,9 +10,9 @@ from treadle.job import Job
 from treadle.ops import device as devices
 from treadle.run.announcing import uses_of
 from treadle.run.best import main_result
-from treadle.run.metrics import without_nan
 from treadle.run.progress import Progress
 from treadle.run.shipping import Candidate, ships_ema
+from treadle.storage.files import without_nan
 
 FORMAT_VERSION = 1
 SUMMARY = "summary.json"

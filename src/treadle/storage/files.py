@@ -3,10 +3,12 @@
 What a command writes for the user goes through `outputs` instead.
 """
 
+import errno
 import json
+import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ import platformdirs
 from treadle.errors import InputError
 
 PARTIAL = ".partial"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+"""A full disk, a quota, and a limit on the size of a file."""
 
 
 def cache_folder() -> Path:
@@ -30,6 +34,17 @@ def remove(path: Path) -> None:
 
 
 @contextmanager
+def naming_full_disk(path: object) -> Iterator[None]:
+    """Around writing to `path`. The system's error for a write that finds no room does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in NO_ROOM and error.filename is None:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Write a file or folder whole or not at all.
 
@@ -41,7 +56,8 @@ def replacing(path: Path) -> Iterator[Path]:
     old = path.with_name(f".{path.name}.old")
     remove(scratch)  # left by a process that was killed
     try:
-        yield scratch
+        with naming_full_disk(path):
+            yield scratch
         if path.is_dir():  # a rename cannot replace a folder
             remove(old)
             path.rename(old)
@@ -52,7 +68,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+    """A byte of a file name that is not UTF-8 is written as \\udce9, which JSON reads back as it was."""
+    with replacing(path) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         file.write(text)
         file.flush()
         os.fsync(file.fileno())
@@ -60,6 +77,25 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def to_json(value: Any, **options: Any) -> str:
+    """For other programs to read. Python's own `json.dumps` would write NaN, which is not JSON."""
+    try:
+        return json.dumps(value, allow_nan=False, **options)
+    except ValueError:  # rare, and visiting every value first would be slow
+        return json.dumps(without_nan(value), **options)
+
+
+def without_nan(value: Any) -> Any:
+    """JSON has neither NaN nor infinity, so they become null, at any depth."""
+    if isinstance(value, Mapping):
+        return {key: without_nan(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [without_nan(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def marked_encoding(start: bytes) -> str | None:
