@@ -8,6 +8,7 @@ from treadle import collectives
 from treadle.errors import Interrupted, TreadleError, notice
 from treadle.job import Job
 from treadle.ops.profiling import profile_range
+from treadle.parallel.idling import idling_advice
 from treadle.parallel.signals import SignalFlags
 from treadle.run import spikes
 from treadle.run.best import Results, early_evaluations, main_result, metric_of
@@ -104,6 +105,9 @@ class Run:
         with self.monitor:
             notice(f"Kernels: {self.trainer.layout.execution.describe()}.")
             self.record_execution()
+            advice = idling_advice(self.job, self.trainer.layout.grid)
+            if advice is not None:
+                notice(advice)
             try:
                 self.take_steps()
                 status = self.conclude()
@@ -122,9 +126,12 @@ class Run:
         with Profiler(self.settings.profile, self.out, self.job.steps) as profiler:
             if not self.resumed:
                 self.begin()
+            first_step = self.progress.step
             while self.progress.step < last_step and not self.finished() and self.signals.stopped_by is None:
                 profiler.before(self.progress.step)
                 self.step()
+                if self.progress.step == first_step + 1:  # it may have had to change the kernels or the microbatch
+                    self.record_execution()
                 with profile_range("hooks"):
                     if self.evaluation_due():
                         self.evaluate()
@@ -155,7 +162,6 @@ class Run:
         progress = self.progress
         result = self.trainer.step(progress.step, partial(spikes.reason_to_skip, self.job, progress))
         spikes.remember(self.job, progress, result)
-        self.record_execution()
         progress.loss_scale = self.trainer.loss_scale.state()
         if result.finite or result.overflowed or result.skipped_because:
             progress.bad_steps_in_a_row = 0
@@ -168,7 +174,6 @@ class Run:
         self.monitor.step(result)
 
     def record_execution(self) -> None:
-        """A first step that had to give way changes the kernels or the microbatch."""
         layout = self.trainer.layout
         self.folder.record_execution(layout.execution.record(layout.micro))
 
