@@ -29,6 +29,8 @@ from treadle.run.watch import Watch, watched_targets
 from treadle.seeds import derive
 from treadle.state import TrainingState
 
+STEPS_AHEAD = 3
+
 
 class Trainer(TrainingState):
     """Takes steps. They are numbered from 0."""
@@ -69,7 +71,16 @@ class Trainer(TrainingState):
 
     def read(self, step: int) -> list[Batch]:
         """This rank's rows, cut into microbatches."""
+        if self.job.stream.is_remote:
+            self._request_rows(step)
         return self.layout.microbatches(self.job.stream, step)
+
+    def _request_rows(self, step: int) -> None:
+        """Those of this step and the next few, so that they have arrived from their bucket when they are needed."""
+        stream = self.job.stream
+        last_step = self.job.settings.stop_after or self.job.steps
+        for coming in range(step, min(step + 1 + STEPS_AHEAD, last_step, self.job.steps)):
+            stream.prefetch(coming, *self.layout.grid.rows(stream.size(coming), self.layout.rank))
 
     def prepare(self, step: int, batches: list[Batch]) -> Prepared:
         """What the job makes of its rows with the current weights, such as completions for prompts."""

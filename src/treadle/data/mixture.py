@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from treadle.data.history import History, Track
+from treadle.data.permutation import Permutation, permutation
 from treadle.data.stream import BatchSizes, ConcatRows, CyclingStream, Order, Rows
 from treadle.errors import SettingsError
 from treadle.seeds import derive, numpy_generator
@@ -93,17 +94,18 @@ def _off_boundary(
 class BlockShuffle:
     """A permutation that is never held whole: runs of neighbouring rows are shuffled, then rows within a window."""
 
-    def __init__(self, count: int, seed: int, run_rows: int, window_runs: int) -> None:
+    def __init__(self, count: int, seed: int, run_rows: int, window_runs: int, stored: bool = False) -> None:
+        """`stored` is as for `permutation`, and is about the order of the runs."""
         self.count = count
         self.seed = seed
+        self.stored = stored
         self.run_rows = run_rows
         self.window = run_rows * window_runs
         self._window_order = functools.lru_cache(2)(self._draw_window_order)
 
     @functools.cached_property
-    def _run_order(self) -> np.ndarray:
-        whole = self.count // self.run_rows
-        return np.append(numpy_generator(self.seed, "runs").permutation(whole), whole)  # the short run stays last
+    def _run_order(self) -> Permutation:
+        return permutation(self.count // self.run_rows, self.seed, "runs", stored=self.stored)
 
     def _draw_window_order(self, number: int) -> np.ndarray:
         size = min(self.window, self.count - number * self.window)
@@ -115,7 +117,9 @@ class BlockShuffle:
             in_window = windows == number
             within[in_window] = self._window_order(int(number))[within[in_window]]
         runs, offsets = np.divmod(windows * self.window + within, self.run_rows)
-        return self._run_order[runs] * self.run_rows + offsets
+        is_whole = runs < self.count // self.run_rows  # the short run stays last
+        runs[is_whole] = self._run_order(runs[is_whole])
+        return runs * self.run_rows + offsets
 
 
 class Mixture(CyclingStream):
@@ -131,8 +135,9 @@ class Mixture(CyclingStream):
         seed: int,
         shuffle: bool = True,
         history: History | None = None,
+        stored: bool = False,
     ) -> None:
-        """With the `history` of a branch, each component goes on where it was."""
+        """With the `history` of a branch, each component goes on where it was. `stored` is as for `permutation`."""
         self.names = mix.trained
         super().__init__(ConcatRows([parts[name] for name in self.names], self.names), sizes, self._indices)
         self.indivisible = any(parts[name].indivisible for name in self.names)
@@ -158,7 +163,7 @@ class Mixture(CyclingStream):
         """[C] how many of those the run may use. After that many, the component repeats."""
         self._offsets = np.cumsum(self.lengths) - self.lengths
         self._parts = parts
-        self._shuffling = (mix.shuffle_rows, mix.shuffle_window)
+        self._shuffling = (mix.shuffle_rows, mix.shuffle_window, stored)
         self._orders = [self._order_of(component) for component in range(len(self.names))]
         self._shifts = np.zeros_like(self.lengths)
         """[C] how much further each component is than this mixture alone would have brought it."""

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.batch import Batch
+from treadle.data.permutation import Permutation, permutation
 from treadle.errors import SettingsError
-from treadle.seeds import numpy_generator
 
 Order = Callable[[np.ndarray], np.ndarray]
 """From places in the run's endless list of rows to indices into a `Rows`."""
@@ -44,6 +44,8 @@ class Rows:
 
     indivisible: bool = False
     """True if one row expands to a batch that must stay together, such as questions that share a context."""
+    is_remote: bool = False
+    """True if reading a row waits for a network, so that it pays to call `prefetch`."""
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -51,6 +53,9 @@ class Rows:
     def take(self, indices: np.ndarray) -> Batch:
         """These rows, in this order."""
         raise NotImplementedError
+
+    def prefetch(self, indices: np.ndarray) -> None:
+        """Start to read these rows, which will soon be taken. It returns at once."""
 
     def origin(self, index: int) -> dict[str, Any]:
         """Where a row comes from, for `data show --step`."""
@@ -69,6 +74,8 @@ class Stream:
 
     indivisible: bool = False
     """As for `Rows`: then each row is a microbatch."""
+    is_remote: bool = False
+    """As for `Rows`."""
 
     def size(self, step: int) -> int:
         """Rows in the step, over all ranks."""
@@ -77,6 +84,9 @@ class Stream:
     def rows(self, step: int, start: int, stop: int) -> Batch:
         """Rows [start, stop) of the step's global batch."""
         raise NotImplementedError
+
+    def prefetch(self, step: int, start: int, stop: int) -> None:
+        """Start to read these rows, if they come over a network. It returns at once."""
 
     def origins(self, step: int) -> list[dict[str, Any]]:
         """For each row of the step, its source and its place there, as far as they are known."""
@@ -100,12 +110,16 @@ class WrappedStream(Stream):
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
         self.indivisible = stream.indivisible
+        self.is_remote = stream.is_remote
 
     def size(self, step: int) -> int:
         return self.stream.size(step)
 
     def rows(self, step: int, start: int, stop: int) -> Batch:
         return self.stream.rows(step, start, stop)
+
+    def prefetch(self, step: int, start: int, stop: int) -> None:
+        self.stream.prefetch(step, start, stop)
 
     def origins(self, step: int) -> list[dict[str, Any]]:
         return self.stream.origins(step)[: self.size(step)]
@@ -156,14 +170,16 @@ class BatchSizes:
 class Epochs:
     """An `Order`: one permutation after another, each fixed by the seed and its number."""
 
-    def __init__(self, count: int, seed: int, shuffle: bool = True) -> None:
+    def __init__(self, count: int, seed: int, shuffle: bool = True, stored: bool = False) -> None:
+        """`stored` is as for `permutation`."""
         self.count = count
         self.seed = seed
         self.shuffle = shuffle
+        self.stored = stored
         self._permutation = functools.lru_cache(2)(self._draw_permutation)  # a step can straddle two epochs
 
-    def _draw_permutation(self, epoch: int) -> np.ndarray:
-        return numpy_generator(self.seed, "epoch", epoch).permutation(self.count)
+    def _draw_permutation(self, epoch: int) -> Permutation:
+        return permutation(self.count, self.seed, "epoch", epoch, stored=self.stored)
 
     def __call__(self, places: np.ndarray) -> np.ndarray:
         epochs, indices = np.divmod(places, self.count)
@@ -171,7 +187,7 @@ class Epochs:
             return indices
         for epoch in sorted(set(epochs.tolist())):
             in_epoch = epochs == epoch
-            indices[in_epoch] = self._permutation(int(epoch))[indices[in_epoch]]
+            indices[in_epoch] = self._permutation(int(epoch))(indices[in_epoch])
         return indices
 
 
@@ -183,6 +199,7 @@ class CyclingStream(Stream):
         self.sizes = sizes
         self.order = order
         self.indivisible = data.indivisible
+        self.is_remote = data.is_remote
         self._offset = 0
 
     def begin_at(self, step: int, place: int) -> None:
@@ -198,6 +215,10 @@ class CyclingStream(Stream):
     def rows(self, step: int, start: int, stop: int) -> Batch:
         places = self.first_row(step) + np.arange(start, stop)
         return self.data.take(self.order(places))
+
+    def prefetch(self, step: int, start: int, stop: int) -> None:
+        places = self.first_row(step) + np.arange(start, stop)
+        self.data.prefetch(self.order(places))
 
     def origins(self, step: int) -> list[dict[str, Any]]:
         places = self.first_row(step) + np.arange(self.size(step))
@@ -270,6 +291,7 @@ class ConcatRows(Rows):
         self.parts = parts
         self.sources = sources
         self.indivisible = any(part.indivisible for part in parts)
+        self.is_remote = any(part.is_remote for part in parts)
         self.starts = np.cumsum([0, *map(len, parts)])
 
     def __len__(self) -> int:
@@ -278,7 +300,9 @@ class ConcatRows(Rows):
     def take(self, indices: np.ndarray) -> Batch:
         if len(self.parts) == 1:
             return self.parts[0].take(indices)
-        owners = np.searchsorted(self.starts, indices, side="right") - 1
+        if self.is_remote:  # or each part would wait for the one before
+            self.prefetch(indices)
+        owners = self._owners(indices)
         if (owners == owners[0]).all():
             return self.parts[owners[0]].take(indices - self.starts[owners[0]])
         batches = []
@@ -287,6 +311,14 @@ class ConcatRows(Rows):
         # The rows are now sorted by part. The inverse of that sorting puts them back in the order asked for.
         by_part = np.argsort(owners, kind="stable")
         return Batch.stack(batches)[np.argsort(by_part)]
+
+    def prefetch(self, indices: np.ndarray) -> None:
+        owners = self._owners(indices)
+        for part in np.unique(owners):
+            self.parts[part].prefetch(indices[owners == part] - self.starts[part])
+
+    def _owners(self, indices: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self.starts, indices, side="right") - 1
 
     def origin(self, index: int) -> dict[str, Any]:
         part = int(np.searchsorted(self.starts, index, side="right")) - 1

@@ -19,7 +19,7 @@ from treadle.settings.values import changed, flatten
 
 LEGS = "order"
 """The key of the account among a job's facts."""
-_ORDER_KEYS = ("seed", "data_seed", "seq_len", "batch_rows", "batch_schedule", "mixture")
+_ORDER_KEYS = ("seed", "data_seed", "order_version", "seq_len", "batch_rows", "batch_schedule", "mixture")
 """The settings and sections that decide the order. A leg stores them."""
 
 Leg = dict[str, Any]
@@ -82,10 +82,14 @@ class Ordering:
             return self.own_sizes
         return self.own_sizes.after(self.past.sizes, self.past.history.step)
 
+    @property
+    def stores_order(self) -> bool:
+        return self.settings.order_version == 1
+
     def plain(self, parts: Mapping[str, Rows]) -> CyclingStream:
         """All the sources as one. A mixture uses this only to measure its length in epochs."""
         rows = ConcatRows(list(parts.values()), list(parts))
-        order = Epochs(len(rows), self.settings.order_seed, self.shuffle)
+        order = Epochs(len(rows), self.settings.order_seed, self.shuffle, self.stores_order)
         if self.settings.mixture.weights:
             return CyclingStream(rows, self.all_sizes, order)
         stream_type = ByEpoch if self.by_epoch else CyclingStream
@@ -98,14 +102,15 @@ class Ordering:
 
     def track(self, stream: CyclingStream, steps: int) -> Track:
         """Of a plain stream, after so many steps."""
-        shuffling = ("epochs", self.settings.order_seed, self.shuffle)
+        shuffling = ("epochs", self.settings.order_seed, self.shuffle, self.stores_order)
         return Track(tuple(stream.data.stretches()), stream.order, len(stream.data), shuffling, stream.first_row(steps))
 
     def mixed(self, parts: Mapping[str, Rows], mixture: MixtureSettings, steps: int) -> Mixture:
         settings = self.settings
         history = self.past.history if self.past.legs else None
         sizes = self.all_sizes
-        return Mixture(parts, mixture, sizes, steps, settings.seq_len, settings.order_seed, self.shuffle, history)
+        seed = settings.order_seed
+        return Mixture(parts, mixture, sizes, steps, settings.seq_len, seed, self.shuffle, history, self.stores_order)
 
     def steps_for(self, tokens: float) -> int:
         """The length of a run of so many tokens in all."""

@@ -22,6 +22,7 @@ ADDED: dict[int, dict[str, dict[str, Any]]] = {
             "skip_steps": [],
             "skip_spikes": False,
             "reader_version": 1,
+            "order_version": 1,
         },
         "demo": {**_PRETRAINING, "model.rope_theta": None, "model.qk_norm": False},
         "quick": {**_PRETRAINING, "model.rope_theta": None, "model.qk_norm": False},

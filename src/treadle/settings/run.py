@@ -126,6 +126,8 @@ class Settings:
     """Random seed, for the initial weights and the order of the data."""
     data_seed: Count | None = None
     """A separate random seed for the order of the data. Default: --seed."""
+    order_version: Hidden[Literal[1, 2]] = 2
+    """1 in a run of treadle 0.1, which holds the whole shuffled order of its data in memory."""
 
     steps: Annotated[int, Range(1, 10**12)] | None = None
     """Length of the run, in optimizer steps. The learning rate schedule spans it. Give only one of --steps, --epochs,
