@@ -160,8 +160,7 @@ def _typed_settings(words: Sequence[str], defaults: Settings, options: type) -> 
 
 def _spell_out_switches(words: Sequence[str], defaults: Settings) -> list[str]:
     """A switch whose default is worked out takes --NAME and --no-NAME like any other. tyro wants a value for it."""
-    hints = typing.get_type_hints(type(defaults))
-    switches = {flag(key) for key, hint in hints.items() if hint == bool | None}
+    switches = _switches(defaults)
     spelled = []
     for word, following in itertools.zip_longest(words, words[1:], fillvalue="--"):
         name = word.replace("_", "-")
@@ -174,6 +173,17 @@ def _spell_out_switches(words: Sequence[str], defaults: Settings) -> list[str]:
         else:
             spelled.append(word)
     return spelled
+
+
+def _switches(settings: Any, prefix: str = "") -> set[str]:
+    switches = set()
+    for name, hint in typing.get_type_hints(type(settings)).items():
+        value = getattr(settings, name)
+        if hint == bool | None:
+            switches.add(flag(prefix + name))
+        elif dataclasses.is_dataclass(value):
+            switches |= _switches(value, f"{prefix}{name}.")
+    return switches
 
 
 def _without_no(name: str) -> str:

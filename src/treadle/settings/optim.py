@@ -60,8 +60,9 @@ class OptimSettings:
     """The epsilon that is added to a matrix's norm before the Newton-Schulz iterations."""
     ns_dtype: Literal["float32", "bfloat16"] | None = None
     """The precision of the Newton-Schulz iterations. Default: bfloat16 on CUDA, else float32."""
-    offload: bool = False
-    """CPU offloading: keep the fp32 master weights, accumulated gradients and optimizer state in CPU memory."""
+    offload: bool | None = False
+    """CPU offloading: keep the fp32 master weights, accumulated gradients and optimizer state in CPU memory.
+    With None, the default of writer, that is done if they would take more than half of a GPU."""
 
 
 @dataclass(frozen=True, kw_only=True)
