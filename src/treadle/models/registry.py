@@ -32,6 +32,7 @@ from treadle.models.prequantized import is_bitsandbytes, nf4_layers
 from treadle.models.quantizing import quantizable_layers
 from treadle.models.weights import LazyStateDict, check_names, model_tensors, read_stored
 from treadle.models.writer import formats as writer
+from treadle.settings.limits import check_model_config
 from treadle.storage.files import check_format, read_json
 
 OpenFolder = Callable[[Path, Mapping[str, Any], LoadOptions], tuple[Model, LazyStateDict]]
@@ -144,4 +145,5 @@ def _open_by_type(folder: Path, config: Mapping[str, Any], options: LoadOptions)
 def _read_config(file: Path) -> dict[str, Any]:
     config = read_json(file)
     check_format(config, FORMAT_VERSION, file)
+    check_model_config(config, file)
     return config

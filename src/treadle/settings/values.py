@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import tyro
 
 from treadle.errors import SettingsError, suggestion
+from treadle.settings.limits import check_setting
 
 S = TypeVar("S")
 
@@ -137,6 +138,7 @@ def _scalar(value: Any, kind: type, key: str) -> Any:
         try:
             number = value if isinstance(value, int) else float(value)
             if math.isfinite(number) and kind(number) == number:
+                check_setting(key, number)
                 return kind(number)
         except (TypeError, ValueError, OverflowError):
             pass
