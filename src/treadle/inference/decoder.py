@@ -205,12 +205,12 @@ class LoadedDecoder(LoadedModel):
 
     def _conversation_rows(self, source: Source, settings: ShapedSettings) -> tuple[Rows, int]:
         options = ReadOptions.of(settings, *conversations.KINDS)
-        examples = conversations.open_conversations(source, self._prompter_for(settings).template, options)
         limit = settings.seq_len
         if settings.seq_len == self.inference_defaults.get("seq_len"):
             # No other length was asked for. Keep all that the model can take, unless its run dropped examples too.
             limit = self.inference_defaults.get("max_example_len", sys.maxsize)
         limit = min(limit, self.model.context_length or limit)
+        examples = conversations.open_conversations(source, self._prompter_for(settings).template, options, limit)
         kept = examples.usable(limit).documents
         counts, dropped = conversations.count_dropped([examples], limit)
         advice = " A longer --seq-len keeps more, up to the model's context." if counts["too_long"] else ""

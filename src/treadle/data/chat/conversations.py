@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,26 +10,33 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.data.chat.targets import Example, examples_of, messages_of, tokenize
+from treadle.data.chat.targets import TOO_LONG, Example, examples_within, messages_of, tokenize
 from treadle.data.chat.templates import Template
 from treadle.data.documents import Extents
 from treadle.data.read.records import Kind, ReadOptions, Record
 from treadle.data.read.sources import Source
 from treadle.data.read.tally import Tally
-from treadle.data.tokens.store import cached_store
+from treadle.data.tokens.store import Tokens, cached_store
 from treadle.data.tokens.store_writer import writing_store
 from treadle.errors import InputError
+from treadle.settings.limits import MOST_EXAMPLE_CHARACTERS
 from treadle.storage.fingerprints import digest
 
 KINDS: tuple[Kind, ...] = ("chat", "pairs")
 BATCH_RECORDS = 512
+BATCH_CHARACTERS = 2**22
+LEAST_LIMIT = 1024
+"""Examples of about this many tokens cost so little that they are tokenized whatever the limit."""
+_UNTOKENIZED = -1
+"""In place of the number of targets, for an example that is far too long. It has no tokens in the store."""
+_BEYOND_ANY_LIMIT = 2**31
 TARGETS_VERSION = 2
 """Raise it when a conversation would give other ids or targets, so that the cache is filled again."""
 _THINKS_NOTHING = (
     "a reply without reasoning where the template's prompt asks for it, which teaches the model to skip reasoning. "
     "If the template has a switch, such as --template-kwargs enable_thinking=false, consider it"
 )
-_Tokenized = tuple[int, Record, np.ndarray, np.ndarray]
+_Tokenized = tuple[int, Record, np.ndarray, np.ndarray, int]
 _COLUMNS = (
     "targets",  # how many tokens are trained
     "hash",  # of the tokens and targets
@@ -63,7 +69,7 @@ class ChatExamples:
 
     @property
     def lengths(self) -> np.ndarray:
-        return self.documents.lengths
+        return np.where(self.columns["targets"] == _UNTOKENIZED, _BEYOND_ANY_LIMIT, self.documents.lengths)
 
     @property
     def records(self) -> int:
@@ -89,19 +95,30 @@ class ChatExamples:
         return f"{self.files[self.columns['file'][example]]}, line {self.columns['line'][example]}"
 
 
-def open_conversations(source: Source, template: Template, options: ReadOptions) -> ChatExamples:
+def open_conversations(
+    source: Source, template: Template, options: ReadOptions, limit: int = MOST_EXAMPLE_CHARACTERS
+) -> ChatExamples:
+    """The caller will drop examples of more than `limit` tokens, so those that are far longer are not tokenized."""
+    limit = max(limit, LEAST_LIMIT)
     options = options.for_source(source)
     if options.special_ids:
         template = template.reading_specials()
     if options.reader_version == 1:
         template = template.as_in_version_1()
-    store = cached_store(
-        source.files,
-        template.tokenizer,
-        options,
-        lambda into: _write(into, source.files, template, options),
-        depends_on=(template.sources, template.variables, _COLUMNS, TARGETS_VERSION),
-    )
+
+    def open_store(*also: object) -> Tokens:
+        return cached_store(
+            source.files,
+            template.tokenizer,
+            options,
+            lambda into: _write(into, source.files, template, options, limit),
+            depends_on=(template.sources, template.variables, _COLUMNS, TARGETS_VERSION, *also),
+        )
+
+    # One store serves every limit, unless it has left out examples that this one may keep.
+    store = open_store()
+    if store.notes.get("limit", limit) < limit:
+        store = open_store(limit)
     store.check_vocabulary(template.tokenizer.size)  # records of ids may hold any
     columns = {name: store.columns[name] for name in _COLUMNS}
     prefixes = store.columns["prefixes"].reshape(-1, 2)
@@ -129,12 +146,14 @@ def count_dropped(parts: Iterable[ChatExamples], limit: int) -> tuple[dict[str, 
     return counts, ", ".join(f"{counts[key]:,} {words}" for key, words in reasons.items())
 
 
-def _write(folder: Path, files: Sequence[str], template: Template, options: ReadOptions) -> None:
+def _write(folder: Path, files: Sequence[str], template: Template, options: ReadOptions, limit: int) -> None:
     last_number = -1
     prefixes: list[int] = []
     with writing_store(folder, files, template.tokenizer) as writer:
         records = _with_distinct_ids(writer.records(options), options, writer.tally)
-        for number, record, ids, trained in _tokenized(records, template, writer.tally):
+        for number, record, ids, trained, targets in _tokenized(records, template, writer.tally, limit):
+            if targets == _UNTOKENIZED:
+                writer.notes["limit"] = limit
             example_hash = hashlib.sha256(ids.astype("<u4").tobytes() + trained.tobytes()).hexdigest()
             if number != last_number:  # a record may give several examples
                 last_number = number
@@ -143,7 +162,7 @@ def _write(folder: Path, files: Sequence[str], template: Template, options: Read
                     writer.extend_list("prefixes", [prefix, prefixes[-1]])
             writer.add(ids.tolist(), record, trained=trained)
             writer.end_document(
-                targets=int(trained.sum()),
+                targets=targets,
                 hash=_as_number(example_hash),
                 record=number,
                 record_hash=_as_number(digest(record.id or record.fields)),
@@ -151,35 +170,42 @@ def _write(folder: Path, files: Sequence[str], template: Template, options: Read
                 file=writer.file_numbers[record.path],
                 line=record.line,
             )
+        if not writer.token_count and "limit" in writer.notes:
+            raise InputError(
+                f"{files[0]} has no example left: every one is far longer than the limit, and is dropped. "
+                "Shorten the conversations, or raise --seq-len, up to the model's context."
+            )
         if not writer.token_count:
             raise InputError(f"{template.name} gives no text for {files[0]}. Give another with --template FILE.")
 
 
-def _tokenized(records: Iterable[Record], template: Template, tally: Tally) -> Iterator[_Tokenized]:
-    """For each example: its record's number, the record, its ids, and which of them are trained."""
-    numbered = enumerate(records)
-    while batch := list(itertools.islice(numbered, BATCH_RECORDS)):
-        origins: list[tuple[int, Record]] = []
-        examples: list[Example] = []
-        for number, record in batch:
-            if record.kind == "ids":
-                yield from _encoded(origins, examples, template)
-                origins = []
-                examples = []
-                yield number, record, *_as_tokenized(record)
-                continue
-            own = examples_of(record, template)
-            if any(example.thinks_nothing for example in own):
-                tally.remark(_THINKS_NOTHING, tally.files.index(record.path), record.line)
-            origins += [(number, record)] * len(own)
-            examples += own
-        yield from _encoded(origins, examples, template)
+def _tokenized(records: Iterable[Record], template: Template, tally: Tally, limit: int) -> Iterator[_Tokenized]:
+    """For each example: its record's number, the record, its ids, which of them are trained, and how many."""
+    waiting: list[tuple[int, Record, Example]] = []
+    characters = 0
+    for number, record in enumerate(records):
+        if record.kind == "ids" or len(waiting) >= BATCH_RECORDS or characters > BATCH_CHARACTERS:
+            yield from _encoded(waiting, template)
+            waiting = []
+            characters = 0
+        if record.kind == "ids":
+            ids, trained = _as_tokenized(record)
+            yield number, record, ids, trained, int(trained.sum())
+            continue
+        examples = examples_within(record, template, limit)
+        if any(example.thinks_nothing for example in examples):
+            tally.remark(_THINKS_NOTHING, tally.files.index(record.path), record.line)
+        for example in examples:
+            waiting.append((number, record, example))
+            # One that is too long has no text, but its record is held.
+            characters += BATCH_CHARACTERS if example is TOO_LONG else len(example.text)
+    yield from _encoded(waiting, template)
 
 
-def _encoded(origins: list[tuple[int, Record]], examples: list[Example], template: Template) -> Iterator[_Tokenized]:
-    if examples:
-        for (number, record), (ids, trained) in zip(origins, tokenize(examples, template), strict=True):
-            yield number, record, ids, trained
+def _encoded(waiting: list[tuple[int, Record, Example]], template: Template) -> Iterator[_Tokenized]:
+    tokenized = tokenize([example for _, _, example in waiting], template)
+    for (number, record, example), (ids, trained) in zip(waiting, tokenized, strict=True):
+        yield number, record, ids, trained, _UNTOKENIZED if example is TOO_LONG else int(trained.sum())
 
 
 def _as_tokenized(record: Record) -> tuple[np.ndarray, np.ndarray]:

@@ -14,7 +14,8 @@ import torch
 
 from treadle.batch import Batch
 from treadle.data.chat.judged import Tokenized, reply_examples, tokenize_replies
-from treadle.data.chat.templates import Template
+from treadle.data.chat.targets import Example
+from treadle.data.chat.templates import Template, TooLong
 from treadle.data.documents import Extents
 from treadle.data.packing import Packed
 from treadle.data.read.records import ReadOptions, Record
@@ -113,10 +114,19 @@ def _write(folder: Path, files: Sequence[str], template: Template, options: Read
     with writing_store(folder, files, template.tokenizer) as writer:
         numbered = enumerate(writer.records(options))
         while batch := list(itertools.islice(numbered, BATCH_RECORDS)):
-            by_record = [reply_examples(record, template) for _, record in batch]
+            by_record = [_examples(writer, record, template) for _, record in batch]
             tokenized = iter(tokenize_replies(list(itertools.chain(*by_record)), template))
             for (number, record), examples in zip(batch, by_record, strict=True):
-                _add(writer, number, record, [next(tokenized) for _ in examples])
+                if examples:
+                    _add(writer, number, record, [next(tokenized) for _ in examples])
+
+
+def _examples(writer: StoreWriter, record: Record, template: Template) -> list[Example]:
+    try:
+        return reply_examples(record, template)
+    except TooLong:
+        writer.tally.skip("a conversation that is far too long", writer.file_numbers[record.path], record.line)
+        return []
 
 
 def _add(writer: StoreWriter, number: int, record: Record, replies: list[Tokenized]) -> None:

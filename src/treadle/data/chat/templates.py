@@ -6,19 +6,17 @@ import json
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import jinja2.ext
-import jinja2.meta
-import jinja2.sandbox
 import numpy as np
 import tokenizers
 
 from treadle.data.chat.endings import QUESTION, Ending, EndingFinder, Marker
+from treadle.data.chat.sandbox import Program
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, notice
+from treadle.settings.limits import MOST_EXAMPLE_CHARACTERS, MOST_MESSAGES
 from treadle.storage.files import read_text
 
 Message = dict[str, Any]
@@ -75,10 +73,9 @@ def with_template(tokenizer: Tokenizer, file: str | None = None) -> Tokenizer:
 
 def variables_read(tokenizer: Tokenizer) -> set[str]:
     """The names that a caller can set and the tokenizer's chat templates look at."""
-    environment = _environment()
     names: set[str] = set()
     for source in _by_name(tokenizer.config["chat_template"]).values():
-        names |= jinja2.meta.find_undeclared_variables(environment.parse(source))
+        names |= Program(source, f"The chat template of {tokenizer.name}").variables_read()
     return names - {"messages", "add_generation_prompt"}
 
 
@@ -99,11 +96,7 @@ class Template:
                 raise InputError(f"--template-kwargs cannot set {name}, which comes from the data. Leave it out.")
         roles = tokenizer.named_specials()
         self.variables = {"tools": None, "documents": None, **roles, **variables}
-        environment = _environment()
-        try:
-            self._compiled = {name: environment.from_string(source) for name, source in self.sources.items()}
-        except jinja2.TemplateSyntaxError as error:
-            raise InputError(f"{self.name}, line {error.lineno}: {error.message} Mend it.") from error
+        self._compiled = {name: Program(source, self.name) for name, source in self.sources.items()}
         self._added = tokenizer.backend.get_added_tokens_decoder()
         self._specials = {token.content: index for index, token in self._added.items() if token.special}
         for token in roles.values():
@@ -167,7 +160,7 @@ class Template:
         if tools:
             given["tools"] = tools
         name = "tool_use" if tools and "tool_use" in self._compiled else "default"
-        return self._compiled[name].render(self.variables | self._quoted(given), add_generation_prompt=prompt)
+        return self._compiled[name].render(self.variables | self._quoted(given) | {"add_generation_prompt": prompt})
 
     @functools.cached_property
     def _takes_only_parts(self) -> bool:
@@ -197,6 +190,8 @@ class Template:
         self, messages: Sequence[Message], tools: Any = None, *, prompt: bool = False, place: str = ""
     ) -> list[int]:
         text = self.render(messages, tools, prompt=prompt, place=place)
+        if len(text) > MOST_EXAMPLE_CHARACTERS:
+            raise too_long(place)
         ids, _ = next(self.encode([text]))
         return ids.tolist()
 
@@ -284,6 +279,18 @@ class Template:
         return backend, real_ids
 
 
+class TooLong(InputError):
+    """A conversation is beyond what is ever tokenized."""
+
+
+def too_long(place: str) -> TooLong:
+    where = f"{place}: " if place else ""
+    return TooLong(
+        f"{where}The conversation has more than {MOST_MESSAGES:,} messages or {MOST_EXAMPLE_CHARACTERS:,} characters, "
+        "which is the limit. Shorten it."
+    )
+
+
 def _by_name(chat_template: Any) -> dict[str, str]:
     """A tokenizer has one template, or several in a table or a list."""
     if isinstance(chat_template, str):
@@ -310,32 +317,3 @@ def _with_arguments_as_text(message: Message) -> Message:
     for call in calls:
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
     return message | {"tool_calls": calls}
-
-
-class _Generation(jinja2.ext.Extension):
-    """{% generation %} marks replies for other trainers. It changes no text, and targets are found without it."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        line = next(parser.stream).lineno
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-def _environment() -> jinja2.Environment:
-    """A template may come from anywhere, so it runs in the sandbox."""
-
-    def refuse(message: str) -> None:
-        raise jinja2.TemplateError(message)
-
-    def to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
-
-    extensions = [_Generation, jinja2.ext.loopcontrols]
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=extensions
-    )
-    environment.filters["tojson"] = to_json  # Jinja's own escapes HTML
-    # One moment for all renderings, or midnight could fall between a prompt and its reply.
-    environment.globals |= {"raise_exception": refuse, "strftime_now": datetime.now().strftime}
-    return environment
