@@ -105,6 +105,7 @@ class Run:
         with self.monitor:
             notice(f"Kernels: {self.trainer.layout.execution.describe()}.")
             self.record_execution()
+            self.trainer.on_fallback = self.record_execution
             advice = idling_advice(self.job, self.trainer.layout.grid)
             if advice is not None:
                 notice(advice)
@@ -126,12 +127,9 @@ class Run:
         with Profiler(self.settings.profile, self.out, self.job.steps) as profiler:
             if not self.resumed:
                 self.begin()
-            first_step = self.progress.step
             while self.progress.step < last_step and not self.finished() and self.signals.stopped_by is None:
                 profiler.before(self.progress.step)
                 self.step()
-                if self.progress.step == first_step + 1:  # it may have had to change the kernels or the microbatch
-                    self.record_execution()
                 with profile_range("hooks"):
                     if self.evaluation_due():
                         self.evaluate()

@@ -38,6 +38,8 @@ class Trainer(TrainingState):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.loss_scale = LossScale(self.layout.execution.kernels.dtype)
+        self.on_fallback: Callable[[], None] = lambda: None
+        """Called when the kernels or the microbatch have had to change."""
         self._has_stepped = False
         self._prepared = Prepared([])
         self._start_reading()
@@ -45,6 +47,13 @@ class Trainer(TrainingState):
     def _start_reading(self) -> None:
         # On a CPU, reading ahead would only take a core from the step.
         self._reader = Prefetcher(self.read, self.job.steps, ahead=devices.is_accelerator(self.layout.device))
+
+    def _fell_back(self) -> None:
+        self._start_reading()  # what was read ahead has been cut the old way
+        self.on_fallback()
+
+    def evaluate(self, steps_done: int) -> dict[str, dict[str, Any]]:
+        return retried(partial(super().evaluate, steps_done), self.layout, self._fell_back, first_step=False)
 
     def go_on_from(self, progress: Progress) -> None:
         """Once the tensors of `state` have been loaded."""
@@ -55,10 +64,7 @@ class Trainer(TrainingState):
     def step(self, step: int, reason_to_skip: Callable[[StepResult], str | None] | None = None) -> StepResult:
         """A step that is not finite, has no target, or is given a reason to skip it, changes nothing."""
         started = time.perf_counter()
-        if self._has_stepped:
-            result = self.backward(step)
-        else:
-            result = retried(partial(self.backward, step), self.layout, self._start_reading)
+        result = retried(partial(self.backward, step), self.layout, self._fell_back, first_step=not self._has_stepped)
         self._has_stepped = True
         if reason_to_skip is not None:
             result = replace(result, skipped_because=reason_to_skip(result))
@@ -127,7 +133,8 @@ class Trainer(TrainingState):
 
     def update(self, step: int, result: StepResult) -> StepResult:
         watch = Watch(self.job.settings.watch, step, self.optimizer)
-        with profile_range("optimizer"), torch.no_grad(), self.layout.execution.explaining_memory():
+        execution = self.layout.execution
+        with profile_range("optimizer"), torch.no_grad(), execution.explaining_memory(), execution.kernels.active():
             self.optimizer.clip_gradients(result.grad_norm)
             self.optimizer.update(step)
             figures = self.job.model.after_step(result.sums.statistics)

@@ -1,4 +1,4 @@
-"""Making a run's first step again in a plainer way, when it runs out of memory or does not compile."""
+"""Running a step's or an evaluation's passes again in a plainer way, when they do not compile or do not fit."""
 
 import gc
 import math
@@ -15,23 +15,28 @@ from treadle.parallel.microbatch import equal_rows
 T = TypeVar("T")
 
 
-def retried(attempt: Callable[[], T], layout: Layout, forget_batches: Callable[[], None]) -> T:
-    """`attempt` must change nothing that lasts. `forget_batches` drops what was read ahead, and cut the old way."""
+def retried(attempt: Callable[[], T], layout: Layout, on_fallback: Callable[[], None], first_step: bool) -> T:
+    """`attempt` must change nothing that lasts. `on_fallback` is called once the kernels or the microbatch changed.
+
+    Any pass may fail to compile, as each new shape or mode is a new graph. Only a first step may take less memory.
+    """
     if layout.ranks > 1:  # the others may be in the middle of a collective
         return attempt()
     while True:
         try:
             return attempt()
         except CompileFailed as error:
+            if not layout.execution.kernels.compile:  # the user's own code compiles something
+                raise
             notice(f"Compiling the blocks failed ({error.cause}), so nothing is compiled.")
             layout.execution.kernels = layout.execution.kernels.without_compiler()
         except OutOfMemory:
-            change = _use_less_memory(layout)
+            change = _use_less_memory(layout) if first_step else None
             if change is None:
                 raise
             notice(f"The first step ran out of memory. Trying again with {change}.")
         gc.collect()  # the failed attempt's activations
-        forget_batches()
+        on_fallback()
 
 
 def _use_less_memory(layout: Layout) -> str | None:

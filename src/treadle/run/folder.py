@@ -36,7 +36,6 @@ class RunFolder:
         self.checkpoints = locate_folder(job.settings.checkpoints or path / "checkpoints")
         self._lock = FileLock(path / LOCK, timeout=LOCK_SECONDS)
         self._holder = uuid.uuid4().hex
-        self._execution: dict[str, Any] | None = None
 
     def check_together(self) -> None:
         """On all ranks. Only the first needs the run folder, so machines need share no disk but the checkpoints'."""
@@ -174,9 +173,8 @@ class RunFolder:
         return replace(settings, tokenizer=str(own.resolve()))
 
     def record_execution(self, execution: dict[str, Any]) -> None:
-        if execution != self._execution and collectives.rank() == 0:
+        if collectives.rank() == 0:
             write_json(self.path / RECORD, read_json(self.path / RECORD) | {"execution": execution})
-        self._execution = execution
 
     def check_still_held(self) -> None:
         """A bucket has no lock. So the process that started last holds the place, and any other stops writing."""
