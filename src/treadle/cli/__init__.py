@@ -117,22 +117,40 @@ def _status(words: list[str]) -> None:
 
 
 COMMANDS = {
-    "train": Command(_train, "Train a model. The same command again resumes."),
-    "status": Command(_status, "Whether runs are running, dead or done, and what they have said."),
-    "sample": Command(_sample, "Continue a prompt, or complete a file of them."),
-    "chat": Command(_chat, "Talk to a fine-tuned model."),
-    "eval": Command(_eval, "Loss and bits per byte, accuracy, or a reward, over a data set."),
-    "score": Command(_score, "Log-probabilities or a label for each record."),
-    "harness": Command(_harness, "Run benchmarks of lm-evaluation-harness."),
-    "data": Command(_data, "Show records as they were understood, or tokenize them ahead of time."),
-    "export": Command(_export, "Write a model folder from a run."),
-    "plan": Command(_plan, "What train would do: size, memory and time."),
-    "check": Command(_check, "Compare each fast path with its slow twin, on your model and data."),
-    "bench": Command(_bench, "Time the training step under a layout."),
-    "sweep": Command(_sweep, "Train a grid of runs."),
-    "compare": Command(_compare, "Set runs side by side."),
-    "report": Command(_report, "Write a page of plots."),
+    "train": Command(_train, "Pretrain or fine-tune a model. The same command again resumes."),
+    "status": Command(_status, "Show whether runs are running, dead or done, and their warnings."),
+    "sample": Command(_sample, "Generate text from a prompt, or from a file of prompts."),
+    "chat": Command(_chat, "Chat with a fine-tuned model."),
+    "eval": Command(_eval, "Evaluate a model's loss, accuracy or reward on a dataset."),
+    "score": Command(_score, "Give each record its log-probabilities, a label or a reward."),
+    "harness": Command(_harness, "Run benchmarks with lm-evaluation-harness."),
+    "data": Command(_data, "Show how a dataset is read, or tokenize it ahead of time."),
+    "export": Command(_export, "Export a model for transformers, or as GGUF for llama.cpp."),
+    "plan": Command(_plan, "Show a run's size, memory and time, without training."),
+    "check": Command(_check, "Check the fast code against plain code, on your model and data."),
+    "bench": Command(_bench, "Measure the speed and memory of a training step."),
+    "sweep": Command(_sweep, "Train a run for each combination of some settings."),
+    "compare": Command(_compare, "Rank runs, with error bars from their seeds."),
+    "report": Command(_report, "Write an HTML page of loss curves and other plots."),
 }
+
+HELP = """usage: treadle COMMAND [flags]
+
+treadle pretrains, fine-tunes (SFT, LoRA) and post-trains (DPO, GRPO) language
+models, on a laptop or a cluster.
+
+Commands:
+{commands}
+
+To begin:
+  treadle train demo                    Train for a minute, with no data needed
+  treadle train quick --data book.txt   Pretrain a small model on your own text
+  treadle train --help                  List the recipes, or kinds of training
+  treadle train chat --help             See how to fine-tune a model
+
+`treadle COMMAND --help` explains a command, and `treadle --version` gives the
+version. If you come from TRL, axolotl or nanochat, type the flags that you
+know: treadle answers with its own."""
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -194,12 +212,20 @@ def _run(words: list[str]) -> None:
 
 
 def _dispatch(words: list[str]) -> None:
-    if not words or words[0] in ("-h", "--help"):
+    if not words or words[0] in ("-h", "--help", "--help-all"):
         listing = "\n".join(f"  {name:9}{command.summary}" for name, command in COMMANDS.items())
-        show(f"usage: treadle COMMAND [--help]\n\n{listing}\n\nTo begin: treadle train quick --data book.txt")
+        show(HELP.format(commands=listing))
     elif words[0] == "--version":
         show(__version__)
     elif words[0] not in COMMANDS:
-        raise SettingsError(f"unknown command {words[0]!r}. {suggestion(words[0], COMMANDS)}")
+        raise SettingsError(f"unknown command {words[0]!r}. {_advice(words[0])}")
     else:
         COMMANDS[words[0]].run(words[1:])
+
+
+def _advice(word: str) -> str:
+    from treadle.recipes.registry import presets
+    from treadle.settings.foreign import command_for
+
+    command = f"treadle train {word}" if word in presets() else command_for(word)
+    return f"Use `{command}`." if command else suggestion(word, COMMANDS)
