@@ -11,7 +11,7 @@ from treadle.redaction import URL_START
 from treadle.settings.layout import LayoutSettings
 from treadle.settings.mixture import MixtureSettings
 from treadle.settings.optim import OptimSettings, ScheduleSettings
-from treadle.settings.values import Amount, Count, Decay, Hidden, Proportion, Range, Size
+from treadle.settings.values import Amount, Count, Decay, Hidden, Proportion, Size
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -129,12 +129,12 @@ class Settings:
     order_version: Hidden[Literal[1, 2]] = 2
     """1 in a run of treadle 0.1, which holds the whole shuffled order of its data in memory."""
 
-    steps: Annotated[int, Range(1, 10**12)] | None = None
+    steps: Size | None = None
     """Length of the run, in optimizer steps. The learning rate schedule spans it. Give only one of --steps, --epochs,
     --tokens and --minutes."""
-    epochs: Annotated[float, Range(0, 10**6)] | None = None
+    epochs: Amount | None = None
     """Length of the run, in epochs. It may be a fraction."""
-    tokens: Annotated[float, Range(0, 1e18)] | None = None
+    tokens: Amount | None = None
     """Length of the run, in training tokens."""
     minutes: Amount | None = None
     """Length of the run, in minutes on this machine. A few steps are timed to choose the number of steps, which a
