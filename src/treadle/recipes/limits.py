@@ -2,6 +2,8 @@
 
 from treadle.errors import InputError
 
+USUAL_SEQ_LEN = 2048
+"""The default sequence length of the recipes that tune a decoder, unless the data needs more or fills less."""
 LONGEST_DEFAULT_EXAMPLE = 32_768
 """In tokens. The default limit is the model's context, but a longer one would outgrow most devices' memory."""
 LARGEST_DEFAULT_LOSS = 0.05

@@ -25,7 +25,7 @@ from treadle.recipes.dialogue import (
     open_template,
     with_choices,
 )
-from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, check_few_too_long
+from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, USUAL_SEQ_LEN, check_few_too_long
 from treadle.recipes.splitting import HoldoutRule, Split, find_data, hold_out
 from treadle.seeds import numpy_generator
 from treadle.settings.dialogue import DialogueSettings
@@ -34,7 +34,6 @@ from treadle.storage.fingerprints import digest
 S = TypeVar("S", bound=DialogueSettings)
 
 USUAL_BATCH_ROWS = 16
-USUAL_SEQ_LEN = 2048
 STAND_IN_PROMPTS = 1024
 STAND_IN_LENGTH = 64
 

@@ -35,7 +35,7 @@ from treadle.recipes.dialogue import (
     open_template,
     with_choices,
 )
-from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, check_few_too_long
+from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, USUAL_SEQ_LEN, check_few_too_long
 from treadle.recipes.loop_counts import with_loop_counts
 from treadle.recipes.markers import Markers, find_markers
 from treadle.recipes.mixing import make_stream
@@ -44,7 +44,6 @@ from treadle.recipes.tuning import balance_experts
 
 LOOPED_SEQ_LEN = 16384
 LOOPED_EXAMPLE_LEN = 12288
-USUAL_SEQ_LEN = 2048
 MOST_BATCH_ROWS = 16
 ENOUGH_STEPS = 64
 """On small data, rows and batches shrink so that an epoch has at least this many steps."""

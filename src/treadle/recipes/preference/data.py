@@ -16,12 +16,11 @@ from treadle.errors import InputError, notice
 from treadle.models.folder import ModelFiles
 from treadle.recipes.common import round_up
 from treadle.recipes.dialogue import grown_holdout, longest_example
-from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, check_few_too_long
+from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, USUAL_SEQ_LEN, check_few_too_long
 from treadle.recipes.preference.settings import PreferenceSettings
 from treadle.recipes.splitting import HoldoutRule, Split, hold_out
 from treadle.seeds import numpy_generator
 
-USUAL_SEQ_LEN = 2048
 FEWEST_BATCH_ROWS = 8
 MOST_BATCH_ROWS = 32
 ENOUGH_STEPS = 64
