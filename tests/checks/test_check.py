@@ -60,7 +60,7 @@ def test_every_recipe_passes_and_nothing_is_written(name, data, tmp_path, monkey
 def test_the_table_shows_an_example_and_a_failure_exits_1(data, monkeypatch):
     documents_see_each_other(monkeypatch)
     # Shared beginnings rely on isolated documents, so with them this one fault would fail further lines.
-    monkeypatch.setattr(decoder, "find_sharing", lambda batch: None)
+    monkeypatch.setattr(decoder, "shared_prefix", lambda *_: None)
     result = attempt("check", *tiny_runs.words("chat", data))
     assert result.status == 1
     assert [line.split()[1] for line in result.out.splitlines() if line.startswith("FAIL")] == ["packing"]
@@ -91,8 +91,8 @@ def nothing_is_trained(monkeypatch):
 
 
 def attention_sees_one_token_ahead(monkeypatch):
-    attend = decoder.attend
-    monkeypatch.setattr(decoder, "attend", lambda q, k, v, *a, **kw: attend(q, k, v.roll(-1, 1), *a, **kw))
+    attend = decoder.attend_shared
+    monkeypatch.setattr(decoder, "attend_shared", lambda q, k, v, *a, **kw: attend(q, k, v.roll(-1, 1), *a, **kw))
 
 
 def cache_forgets(monkeypatch):

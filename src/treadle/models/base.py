@@ -66,6 +66,10 @@ class Model(nn.Module):
         """The units of sharding, recomputation and compiling."""
         return ()
 
+    def depth(self) -> int:
+        """How many blocks a token passes through."""
+        return len(self.blocks())
+
     def has_fixed_shapes(self) -> bool:
         """Whether batches of one shape give its blocks tensors of one shape. If not, it compiles only on request."""
         return True

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -34,7 +35,7 @@ def activation_figures(layout: Layout, batches: list[Batch]) -> dict[str, float]
             if layout.pipelined:
                 layout.measure_batch(batch)
             else:
-                layout.model(batch)
+                layout.model(replace(batch, begin_alike=False))  # a shared prefix would be counted only once
 
     layout.apply(run, batches, evaluating=True)
     by_block: dict[int, list[tuple[float, float, int]]] = {}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,16 +15,16 @@ from treadle.batch import Batch
 from treadle.errors import InputError, SettingsError
 from treadle.models.base import Flops, Output, PipelineModel, attention_flops, run_blocks
 from treadle.models.cache import Cache
-from treadle.models.changed import Changed
 from treadle.models.decoder.config import DecoderSettings
 from treadle.models.decoder.formats import OWN_TYPE, from_transformers, read_config, to_transformers
 from treadle.models.folder import LoadOptions, read_tokenizer
 from treadle.models.parameters import Embedding, LayerNorm, Linear, RMSNorm, Role, constant, normal, project, uniform
+from treadle.models.sharing import shared_prefix
 from treadle.models.weights import LazyStateDict, read_weights, write_weights
-from treadle.ops.attention import Mask, attend
+from treadle.ops.attention import Mask
 from treadle.ops.layers import Rotation, rotary_frequencies, rotate, swiglu
 from treadle.ops.loss import Head
-from treadle.ops.prefix import SharedPrefix, find_sharing
+from treadle.ops.prefix import SharedPrefix, attend_shared
 from treadle.ops.profiling import profile_range
 from treadle.storage.files import write_json
 
@@ -69,17 +69,10 @@ class AttentionContext(NamedTuple):
         if self.cache is not None:
             k = self.cache.extend((layer, "k"), k)
             v = self.cache.extend((layer, "v"), v)
-        if self.prefix is not None:  # attention alone needs each document's own copy of the shared tokens
-            q = self.prefix.expand(q)
-            k = self.prefix.expand(k)
-            v = self.prefix.expand(v)
         if window not in self.masks:  # a layer of the user's own, with a window that the config does not have
             other = next(iter(self.masks.values()))
             self.masks[window] = Mask(other.documents, window=window, starts=other.starts)
-        mixed = attend(q, k, v, self.masks[window], scale=scale, dropout=dropout)
-        if self.prefix is not None:
-            mixed = self.prefix.compact(mixed)
-        return mixed
+        return attend_shared(q, k, v, self.masks[window], self.prefix, scale=scale, dropout=dropout)
 
 
 class Attention(nn.Module):
@@ -178,21 +171,17 @@ class Decoder(PipelineModel):
         if prefix is None:
             return super().forward(batch, cache)
         # The documents begin alike, as with one system prompt, so the tokens that they share run only once.
-        distinct = replace(batch, tokens=prefix.compact(batch.tokens), positions=prefix.compact(batch.positions))
+        distinct = prefix.inputs(batch)
         context = self.context(distinct, None)._replace(prefix=prefix)
         hidden = run_blocks(self.blocks(), Output(self.enter(distinct)), context).hidden
         return Output(prefix.expand(self.leave(hidden)))
 
     def _shared_prefix(self, batch: Batch, cache: Cache | None) -> SharedPrefix | None:
-        if not batch.begin_alike or cache is not None:
-            return None
-        if isinstance(self, Changed):  # a block of the user's own may look at neighbouring slots
-            return None
         config = self.config
         has_dropout = config.embed_dropout or config.attention_dropout or config.residual_dropout
         if self.training and has_dropout:  # each copy of a token needs a draw of its own
             return None
-        return find_sharing(batch)
+        return shared_prefix(self, batch, cache)
 
     def context(self, batch: Batch, cache: Cache | None) -> AttentionContext:
         config = self.config

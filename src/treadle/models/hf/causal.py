@@ -17,10 +17,12 @@ from treadle.models.hf import caching, packing
 from treadle.models.hf.balancing import balancing_loss
 from treadle.models.hf.base import HFModel, empty_module, read_hf_weights
 from treadle.models.hf.rotary import frequencies_by_document, length_dependent_layers
+from treadle.models.sharing import shared_prefix
 from treadle.models.weights import LazyStateDict
 from treadle.ops import device as devices
 from treadle.ops.attention import Mask
 from treadle.ops.loss import Head
+from treadle.ops.prefix import SharedPrefix
 from treadle.ops.twins import slow
 
 _TINY = 2.0**-10
@@ -40,7 +42,7 @@ class HFCausalLM(HFModel):
     """Each document of a packed row runs as a row of its own. That isolates it from attention, convolution and
     recurrence alike, whatever masks the model honours, at a cost that follows the documents' lengths.
 
-    On an accelerator, the families of `packing` take the packed row itself.
+    The families of `packing` take the packed row itself, on an accelerator or where documents share their prompt.
     """
 
     logit_transform: LogitTransform | None = None
@@ -56,8 +58,10 @@ class HFCausalLM(HFModel):
                 self.cached_runner = caching.choose_runner(self._run, self.inner)
             return Output(self.cached_runner(self._run, self.inner, batch, cache))
         device = batch.tokens.device
-        if devices.is_accelerator(device) and packing.takes_packed_rows(self.inner.config) and not slow():
-            return self._run_packed(batch)
+        if packing.takes_packed_rows(self.inner) and not slow():
+            prefix = None if batch.groups is None else shared_prefix(self, batch, cache)
+            if prefix is not None or devices.is_accelerator(device):
+                return self._run_packed(batch, prefix)
         documents = host_copy(batch.documents)
         if documents is None:
             documents = batch.documents.cpu()
@@ -80,8 +84,7 @@ class HFCausalLM(HFModel):
         return Output(hidden.unflatten(0, batch.tokens.shape), penalty=penalty * batch.real.any())
 
     def has_fixed_shapes(self) -> bool:
-        config = self.inner.config
-        return packing.takes_packed_rows(config) and config.model_type in packing.DENSE_FAMILIES
+        return packing.takes_packed_rows(self.inner) and self.inner.config.model_type in packing.DENSE_FAMILIES
 
     def head(self) -> Head:
         """The scale is already in the hidden states, so only the bias needs it."""
@@ -96,14 +99,22 @@ class HFCausalLM(HFModel):
         """Dropout stays off, so that a result does not depend on how the documents are packed or split."""
         return super().train(False)
 
-    def _run_packed(self, batch: Batch) -> Output:
-        options = packing.packed_inputs(self.inner.config, batch)
+    def _run_packed(self, batch: Batch, prefix: SharedPrefix | None) -> Output:
+        inputs = batch if prefix is None else prefix.inputs(batch)
+        options = packing.packed_inputs(self.inner.config, inputs, prefix)
+        if self.balances_experts:
+            options["output_router_logits"] = True
+        hidden, output = self._run(inputs.tokens, use_cache=False, **options)
+        if prefix is not None:
+            hidden = prefix.expand(hidden)
         if not self.balances_experts:
-            return Output(self._run(batch.tokens, use_cache=False, **options)[0])
-        hidden, output = self._run(batch.tokens, use_cache=False, output_router_logits=True, **options)
+            return Output(hidden)
+        router_logits = output.router_logits
+        if prefix is not None:
+            router_logits = [prefix.expand(logits[None]) for logits in router_logits]
         begins = F.pad(batch.documents[:, 1:] != batch.documents[:, :-1], (1, 0), value=True).flatten()
         documents = (begins.cumsum(0) - 1).where(batch.real.flatten(), PADDING)
-        return Output(hidden, penalty=balancing_loss(output.router_logits, documents, self.inner.num_experts_per_tok))
+        return Output(hidden, penalty=balancing_loss(router_logits, documents, self.inner.num_experts_per_tok))
 
     def _run_together(self, buckets: list[Tensor], lengths: Tensor) -> tuple[list[Tensor], Tensor]:
         """Each bucket's hidden states, from one pass over all of them, padded to the width of the first."""

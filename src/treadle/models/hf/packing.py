@@ -1,11 +1,16 @@
-"""Giving a transformers decoder a packed row as it is, with treadle's attention: one large pass, for accelerators."""
+"""Giving a transformers decoder a packed row as it is, with treadle's attention: one large pass.
+
+An accelerator is fastest that way, and on any device it lets documents share their prompt.
+"""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from treadle.batch import Batch
-from treadle.ops.attention import Mask, attend
+from treadle.ops.attention import Mask
+from treadle.ops.prefix import SharedPrefix, attend_shared
 
 DENSE_FAMILIES = (
     "cohere",
@@ -30,7 +35,10 @@ EXPERT_FAMILIES = ("mixtral", "olmoe", "qwen3_moe")
 IMPLEMENTATION = "treadle_packed"
 
 
-def takes_packed_rows(config: Any) -> bool:
+def takes_packed_rows(inner: Any) -> bool:
+    config = inner.config
+    if not type(inner).__module__.startswith("transformers.models."):  # a folder's own code may ignore our attention
+        return False
     if config.model_type not in DENSE_FAMILIES + EXPERT_FAMILIES:
         return False
     # These rotary embeddings change with the longest document of a pass.
@@ -38,8 +46,11 @@ def takes_packed_rows(config: Any) -> bool:
     return "longrope" not in rotary and "dynamic" not in rotary
 
 
-def packed_inputs(config: Any, batch: Batch) -> dict[str, Any]:
-    """The model's keyword arguments for a packed pass. It is switched to treadle's attention on the way."""
+def packed_inputs(config: Any, batch: Batch, prefix: SharedPrefix | None) -> dict[str, Any]:
+    """The model's keyword arguments for a packed pass. It is switched to treadle's attention on the way.
+
+    With a prefix, `batch` has its distinct tokens.
+    """
     if config._attn_implementation != IMPLEMENTATION:
         _switch_attention(config)
     window = getattr(config, "sliding_window", None)
@@ -50,8 +61,9 @@ def packed_inputs(config: Any, batch: Batch) -> dict[str, Any]:
     return {
         "position_ids": batch.positions,
         # transformers takes a mask of four axes for ready-made, and so builds none of its own.
-        "attention_mask": batch.real[:, None, None, :],
+        "attention_mask": torch.ones_like(batch.tokens, dtype=torch.bool)[:, None, None, :],
         "packed_masks": {window: Mask(batch.documents, window=window) for window in windows},
+        "shared_prefix": prefix,
     }
 
 
@@ -65,10 +77,11 @@ def _switch_attention(config: Any) -> None:
         module: Any, q: Tensor, k: Tensor, v: Tensor, visible: Any, packed_masks: Any = None, **options: Any
     ) -> tuple[Tensor, None]:
         """q, k, v [B, H, T, E] -> [B, T, H, E]"""
-        if packed_masks is None:  # generating
+        if packed_masks is None:  # generating, or a document a row
             return usual_attention(module, q, k, v, visible, **options)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return attend(q, k, v, packed_masks[options.get("sliding_window")], scale=options["scaling"]), None
+        mask = packed_masks[options.get("sliding_window")]
+        return attend_shared(q, k, v, mask, options["shared_prefix"], scale=options["scaling"]), None
 
     AttentionInterface.register(IMPLEMENTATION, attention)
     AttentionMaskInterface.register(IMPLEMENTATION, AttentionMaskInterface()["sdpa"])

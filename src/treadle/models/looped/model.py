@@ -20,10 +20,12 @@ from treadle.models.folder import LoadOptions
 from treadle.models.looped import formats as looped_formats
 from treadle.models.looped.config import LoopedSettings
 from treadle.models.parameters import Embedding, Init, Linear, Role, Spec, constant, declare, set_spec, specs
+from treadle.models.sharing import shared_prefix
 from treadle.models.weights import LazyStateDict, read_weights, write_weights
-from treadle.ops.attention import Mask, attend
+from treadle.ops.attention import Mask
 from treadle.ops.layers import Rotation, at_least_fp32, rms_norm, rotary_frequencies, rotate, swiglu
 from treadle.ops.loss import Head
+from treadle.ops.prefix import SharedPrefix, attend_shared
 from treadle.ops.profiling import profile_range
 from treadle.storage.files import write_json
 
@@ -39,6 +41,8 @@ class Context(NamedTuple):
     rotations: dict[int | None, Rotation]
     """By window: sliding and full layers have rotary bases of their own."""
     cache: Cache | None
+    prefix: SharedPrefix | None
+    """If set, the blocks run on the batch's distinct tokens."""
     loop: int = 0
     """Each pass through a layer has keys and values of its own."""
 
@@ -79,7 +83,7 @@ class Attention(nn.Module):
             k = context.cache.extend((self, context.loop, "k"), k)
             v = context.cache.extend((self, context.loop, "v"), v)
         gates = self.gate_proj(x) * (self.s_gate * (x.shape[-1] ** 0.25 / sigma)).square()
-        mixed = attend(q, k, v, context.masks[self.window]).flatten(2)
+        mixed = attend_shared(q, k, v, context.masks[self.window], context.prefix).flatten(2)
         return self.o_proj(unit(mixed * gates.sigmoid()))
 
 
@@ -151,6 +155,9 @@ class Looped(Model):
 
     def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
         config = self.config
+        prefix = shared_prefix(self, batch, cache)
+        if prefix is not None:
+            batch = prefix.inputs(batch)
         starts = None if cache is None else cache.begin(batch)
         masks = {}
         rotations = {}
@@ -162,7 +169,7 @@ class Looped(Model):
 
         def through(layers: range, x: Tensor, loop: int = 0) -> Tensor:
             for layer in layers:
-                x = self.model.layers[layer](x, Context(masks, rotations, cache, loop))
+                x = self.model.layers[layer](x, Context(masks, rotations, cache, prefix, loop))
             return x
 
         first, recurrent, last = self._sections()
@@ -170,7 +177,8 @@ class Looped(Model):
         entry = unit(x)
         for loop in range(batch.loops or config.n_recurrent_loops):
             x = through(recurrent, unit(x) + entry, loop)
-        return Output(unit(through(last, x)))
+        hidden = unit(through(last, x))
+        return Output(hidden if prefix is None else prefix.expand(hidden))
 
     def head(self) -> Head:
         scales = cast(Tensor, self.lm_head.logit_scale) / self.config.initializer_range
@@ -178,6 +186,9 @@ class Looped(Model):
 
     def blocks(self) -> Sequence[nn.Module]:
         return list(self.model.layers)
+
+    def depth(self) -> int:
+        return len(self._visited())
 
     def adopt(self, weights: LazyStateDict) -> None:
         """Settle the axis along which each trained matrix stays at unit length."""

@@ -14,18 +14,20 @@ from torch import Tensor, nn
 
 from treadle.batch import Batch
 from treadle.errors import InputError, SettingsError
-from treadle.models.base import Flops, Output, PipelineModel, attention_flops
+from treadle.models.base import Flops, Output, PipelineModel, attention_flops, run_blocks
 from treadle.models.cache import Cache
 from treadle.models.folder import FORMAT_VERSION, LoadOptions
 from treadle.models.moe.config import MoeModelSettings
 from treadle.models.moe.router import Router, squared_logsumexp
 from treadle.models.parameters import Embedding, Init, Linear, RMSNorm, Role, Spec, constant, declare, project
 from treadle.models.portable import add_modelling_file
+from treadle.models.sharing import shared_prefix
 from treadle.models.weights import LazyStateDict, read_weights
-from treadle.ops.attention import Mask, attend
+from treadle.ops.attention import Mask
 from treadle.ops.experts import run_experts
 from treadle.ops.layers import Rotation, rms_norm, rotary_frequencies, rotate, swiglu
 from treadle.ops.loss import Head
+from treadle.ops.prefix import SharedPrefix, attend_shared
 from treadle.ops.profiling import profile_range
 from treadle.ops.rejection import gated_rejection
 from treadle.settings.values import changed
@@ -44,11 +46,13 @@ class Context(NamedTuple):
     masks: dict[int | None, Mask]
     """By window."""
     rotation: Rotation
-    real: Tensor
-    """[B, T] False at padding."""
+    copies: Tensor
+    """[B, T] how many tokens each slot stands for: none at padding, and several in a shared prefix."""
     has_previous: Tensor
     """[B, T, 1, 1] False at a document's first token."""
     cache: Cache | None
+    prefix: SharedPrefix | None = None
+    """If set, the blocks run on the batch's distinct tokens."""
 
 
 class NormGate(nn.Module):
@@ -95,7 +99,7 @@ class Attention(nn.Module):
         if context.cache is not None:
             k = context.cache.extend((self, "k"), k)
             v = context.cache.extend((self, "v"), v)
-        mixed = attend(q, k, v, context.masks[self.window], scale=config.qk_mult / size**0.5)
+        mixed = attend_shared(q, k, v, context.masks[self.window], context.prefix, scale=config.qk_mult / size**0.5)
 
         # Exclusive self-attention: a head passes on only what the token's own value does not already say.
         mixed = mixed.unflatten(2, (own_values.shape[2], -1))  # [B, T, key heads, their queries, head size]
@@ -106,11 +110,16 @@ class Attention(nn.Module):
     def _offset_keys(self, k: Tensor, context: Context) -> Tensor:
         """The second half of each key becomes that of the token before, or zeros at a document's first token."""
         first_half, second_half = k.chunk(2, -1)
+        if context.prefix is not None:  # only in the rows do tokens lie beside those before them
+            second_half = context.prefix.expand(second_half)
         if context.cache is None:
             previous = F.pad(second_half[:, :-1], (0, 0, 0, 0, 1, 0))
         else:
             previous = context.cache.previous((self, "second_half"), second_half)
-        return torch.cat([first_half, previous * context.has_previous], -1)
+        previous = previous * context.has_previous
+        if context.prefix is not None:
+            previous = context.prefix.compact(previous)
+        return torch.cat([first_half, previous], -1)
 
 
 class Stack(nn.Module):
@@ -148,13 +157,13 @@ class RoutedMLP(nn.Module):
         self.router = Router(config, _init(config))
         self.experts = Experts(config)
 
-    def forward(self, x: Tensor, real: Tensor) -> Output:
-        routing = self.router(x, real)
+    def forward(self, x: Tensor, copies: Tensor) -> Output:
+        routing = self.router(x, copies.bool())
         mixed = self.experts(x.flatten(0, 1), routing.choices.flatten(0, 1), routing.weights.flatten(0, 1))
         z_loss = None
         if self.config.router_z_loss_weight:
-            z_loss = squared_logsumexp(routing.scores, real) / self.config.num_hidden_layers
-        statistics = self.router.sums(routing, real) if self.training else {}
+            z_loss = squared_logsumexp(routing.scores, copies) / self.config.num_hidden_layers
+        statistics = self.router.sums(routing, copies) if self.training else {}
         return Output(mixed.view_as(x), statistics, z_loss)
 
 
@@ -190,7 +199,7 @@ class Block(nn.Module):
             x = x + self.self_attn(self.attn_gated_norm(self.input_layernorm(x)), context)
         normed = self.mlp_gated_norm(self.post_attention_layernorm(x))
         with profile_range("experts"):
-            routed = self.mlp(normed, context.real)
+            routed = self.mlp(normed, context.copies)
         if self.shared_expert is not None:
             with profile_range("shared expert"):
                 x = x + self.shared_expert(normed)
@@ -224,6 +233,16 @@ class Moe(PipelineModel):
         self.row_group = None if config.freeze_bias else config.qb_group_rows
         self.model = Body(config)
         self.lm_head = Linear(config.hidden_size, config.vocab_size, _init(config), Role.HEAD)
+
+    def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
+        # Routers that rebalance take their quantiles over whole rows, so only frozen ones can share.
+        prefix = shared_prefix(self, batch, cache) if self.config.freeze_bias else None
+        if prefix is None:
+            return super().forward(batch, cache)
+        distinct = prefix.inputs(batch)
+        context = self.context(distinct, None)._replace(copies=prefix.copies, prefix=prefix)
+        output = run_blocks(self.blocks(), Output(self.enter(distinct)), context)
+        return output._replace(hidden=prefix.expand(self.leave(output.hidden)))
 
     def context(self, batch: Batch, cache: Cache | None) -> Context:
         config = self.config

@@ -51,15 +51,16 @@ class Router(nn.Module):
         return Routing(scores, choices.where(real[..., None], NONE), weights, remaining.amax(-1, keepdim=True))
 
     @torch.no_grad()
-    def sums(self, routing: Routing, real: Tensor) -> dict[str, Tensor]:
-        """What `rebalance` needs, over the real tokens of a microbatch."""
+    def sums(self, routing: Routing, copies: Tensor) -> dict[str, Tensor]:
+        """What `rebalance` needs, over a microbatch. `copies` [B, T] says how many tokens each slot stands for."""
         choices = routing.choices.flatten()
         counts = choices.new_zeros(self.config.num_experts)
-        counts.scatter_add_(0, choices.relu(), (choices != NONE).long())  # padding adds 0 to the first expert
-        probabilities = (routing.scores.softmax(-1) * real[..., None]).sum((0, 1))
-        sums = {"counts": counts, "probabilities": probabilities, "z": squared_logsumexp(routing.scores, real)}
+        visits = copies[..., None].expand_as(routing.choices).flatten().long()
+        counts.scatter_add_(0, choices.relu(), visits)  # padding adds 0 to the first expert
+        probabilities = (routing.scores.softmax(-1) * copies[..., None]).sum((0, 1))
+        sums = {"counts": counts, "probabilities": probabilities, "z": squared_logsumexp(routing.scores, copies)}
         if not self.config.freeze_bias:
-            sums["thresholds"] = self._thresholds(routing, real)
+            sums["thresholds"] = self._thresholds(routing, copies.bool())
         return sums
 
     def _thresholds(self, routing: Routing, real: Tensor) -> Tensor:
@@ -97,6 +98,6 @@ class Router(nn.Module):
         return {name: figure.item() for name, figure in figures.items()} | {"counts": counts.long().tolist()}
 
 
-def squared_logsumexp(scores: Tensor, real: Tensor) -> Tensor:
+def squared_logsumexp(scores: Tensor, copies: Tensor) -> Tensor:
     """The router's z-loss, summed over real tokens."""
-    return (scores.logsumexp(-1).square() * real).sum()
+    return (scores.logsumexp(-1).square() * copies).sum()
