@@ -1,13 +1,14 @@
 """A job brought to life on this rank: its weights, its optimizer state and its moving average."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from treadle.batch import Batch
+from treadle.collectives import local
 from treadle.job import Evaluation, Job
 from treadle.models.parameters import specs
 from treadle.objectives.tags import summarize_sets
@@ -52,6 +53,23 @@ class TrainingState:
         for group, tensors in groups.items():
             state |= {f"{group}/{name}": tensor for name, tensor in tensors.items()}
         return state
+
+    def snapshot(self) -> Callable[[], None]:
+        """Copy all that an update changes to the host. Returns a function that puts it back."""
+        changing = [*self.optimizer.masters.values(), *self.optimizer.state().values()]
+        changing += [tensor for tensor in self.layout.tensors().values() if not isinstance(tensor, nn.Parameter)]
+        if self.ema is not None:
+            changing += self.ema.weights.values()
+        copies = [local(tensor).to("cpu", copy=True) for tensor in changing]
+        updates = self.optimizer.updates
+
+        def restore() -> None:
+            for tensor, copy in zip(changing, copies, strict=True):
+                local(tensor).copy_(copy)
+            self.optimizer.updates = updates
+            self.optimizer.publish()
+
+        return restore
 
     def evaluate(self, steps_done: int) -> dict[str, dict[str, Any]]:
         """Each evaluation's result by its name. The first is the run's."""

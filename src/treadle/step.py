@@ -69,8 +69,8 @@ class Trainer(TrainingState):
         if reason_to_skip is not None:
             result = replace(result, skipped_because=reason_to_skip(result))
         if result.finite and result.has_targets and not result.skipped_because:
-            result = self.update(step, result)
-            result = self.update_again(step, result)
+            updates = 1 if self.job.prepare is None else self.job.prepare.updates
+            result = self.update(step, result) if updates == 1 else self.update_repeatedly(step, result, updates)
         self.loss_scale.update(result.overflowed)
         devices.synchronize(self.layout.device)
         return replace(result, seconds=time.perf_counter() - started)
@@ -142,13 +142,15 @@ class Trainer(TrainingState):
                 self.ema.update()
         return replace(result, figures=result.figures | figures, watched=result.watched | watch.finish())
 
-    def update_again(self, step: int, result: StepResult) -> StepResult:
-        """Further updates from the same batches, if the job asks for them. No checkpoint can fall between these."""
-        updates = 1 if self.job.prepare is None else self.job.prepare.updates
+    def update_repeatedly(self, step: int, result: StepResult, updates: int) -> StepResult:
+        """Several updates from the same batches. If one is not finite, those before it are taken back."""
+        restore = self.snapshot()
+        result = self.update(step, result)
         for _ in range(updates - 1):
             again = self.gradients(step, self._prepared)
             result = replace(again, data_seconds=result.data_seconds, watched=result.watched)
             if not result.finite:
+                restore()
                 break
             result = self.update(step, result)
         return result

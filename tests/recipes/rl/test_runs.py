@@ -196,6 +196,18 @@ def test_further_updates_reuse_the_completions_and_clip(folder, tmp_path):
     assert json.loads((tmp_path / "three/checkpoints/step-1/progress.json").read_text())["updates"] == 3
 
 
+@pytest.mark.parametrize("more", [{"ema": 0.5}, {"optim.offload": True}], ids=["ema", "offload"])
+def test_a_later_update_that_is_not_finite_takes_back_the_whole_step(folder, more):
+    trainer = Trainer(job("rl", **settings(folder, updates=3, **more)))
+    assert trainer.step(0).finite
+    before = {name: tensor.clone() for name, tensor in (trainer.state() | trainer.layout.trained()).items()}
+    norm = trainer.job.model.model.norm
+    norm.register_forward_hook(lambda _, __, x: x * torch.nan if trainer.optimizer.updates == 5 else x)
+    assert not trainer.step(1).finite
+    assert trainer.optimizer.updates == 3
+    assert_identical(trainer.state() | trainer.layout.trained(), before)
+
+
 def test_refill_replaces_groups_of_equal_rewards_and_leaves_the_figures_honest(folder, tmp_path):
     reward = reward_file(tmp_path, "return [hash(text) % 97 * (a < 'm') for text, a in zip(completions, answer)]")
     run(*train(folder, tmp_path / "run", reward=reward, refill=12, batch_rows=12, steps=1))
@@ -291,6 +303,12 @@ def test_long_prompts_are_dropped_and_counted_and_a_prompt_is_held_out_whole(fol
 def test_refusals(folder, tmp_path, changes, message):
     assert message in refused(*train(folder, tmp_path / "run", **changes))
     assert not (tmp_path / "run").exists()
+
+
+def test_problems_without_the_answers_that_the_reward_reads_are_refused(folder, tmp_path):
+    data = write_jsonl(tmp_path / "bare.jsonl", [{"prompt": "warp"}, {"prompt": "weft"}])
+    for reward, lack in (("exact", "no answer"), (reward_file(tmp_path, "pass"), "no field answer")):
+        assert f"line 1: The record has {lack}" in refused(*train(folder, tmp_path / "run", data=data, reward=reward))
 
 
 def test_a_reference_with_other_tokens_is_refused(folder, tmp_path):
