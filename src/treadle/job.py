@@ -1,7 +1,7 @@
 """What a recipe returns, and all that the loop, `plan` and `check` ever see of it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from torch import Tensor
@@ -59,6 +59,21 @@ class Twin(NamedTuple):
     description: str
 
 
+class Workload(NamedTuple):
+    """What a preparation asks of a step, so that its memory and its work can be counted beforehand."""
+
+    repacks: bool = False
+    """The stream's rows are single examples, which it packs into rows of --seq-len."""
+    completions: int = 0
+    """How many it draws for each of the stream's rows."""
+    max_tokens: int = 0
+    """In each of them."""
+    policy_passes: int = 0
+    """Forward passes of the job's model over the step's tokens, beside those of training. Drawing is one."""
+    unsharded_models: Sequence[Model] = ()
+    """Those that it runs itself, and that each rank holds whole, such as a reward model."""
+
+
 class Preparation:
     """The work on a step's rows that needs a model, such as drawing completions. All ranks call it together."""
 
@@ -66,6 +81,10 @@ class Preparation:
     def updates(self) -> int:
         """How many times a step trains on what `step` gave, with an update each time."""
         return 1
+
+    @property
+    def workload(self) -> Workload:
+        return Workload()
 
     def start(self, job: "Job", layout: "Layout") -> None:
         """Once in each process, before the job's models take their memory. So there is room for another one.
@@ -83,6 +102,10 @@ class Preparation:
 
     def for_check(self) -> "Preparation":
         """What `check` runs in its place, many times over. It should be quick, and always leave something to train."""
+        return self
+
+    def for_timing(self) -> "Preparation":
+        """What runs in its place when a few steps are timed. Work on all the data should move into the steps."""
         return self
 
     def twins(self, job: "Job", batch: Batch) -> Sequence[Twin]:
@@ -132,6 +155,13 @@ class Job:
     @property
     def frozen_models(self) -> list[Model]:
         return [files.model for files in self.frozen.values()]
+
+    @property
+    def workload(self) -> Workload:
+        return Workload() if self.prepare is None else self.prepare.workload
+
+    def for_timing(self) -> "Job":
+        return self if self.prepare is None else replace(self, prepare=self.prepare.for_timing())
 
     def measure(self, layout: "Layout", rows: Rows, adjust: Callable[[Batch], Batch]) -> dict[str, Tensor]:
         """The sums of one evaluation set."""

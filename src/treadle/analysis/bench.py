@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from treadle import collectives
+from treadle.analysis.preparing import Preparing
 from treadle.errors import RunFailed, SettingsError, notice
 from treadle.job import Job
 from treadle.models.base import Flops
@@ -39,7 +40,7 @@ def bench(job: Job, steps: int, warmup: int) -> dict[str, Any]:
     started = time.perf_counter()
     dtypes = [parameter.dtype for parameter in job.model.parameters()]
     parameter_dtype = max(dtypes, key=lambda dtype: dtype.itemsize)
-    trainer = Trainer(job)
+    trainer = Trainer(job.for_timing())
     layout = trainer.layout
     setup_seconds = max(collectives.gather(time.perf_counter() - started))
 
@@ -56,7 +57,8 @@ def bench(job: Job, steps: int, warmup: int) -> dict[str, Any]:
     token_rates = [timing["tokens"] / timing["seconds"] for timing in counted]
     device = devices.describe(layout.device)
     rows_fixed = job.settings.micro_rows is not None
-    microbatches, micro_rows = layout.grid.microbatches(job.stream.size(0), layout.micro.rows, rows_fixed)
+    rows = Preparing(job).trained_rows(job.stream.size(0))
+    microbatches, micro_rows = layout.grid.microbatches(rows, layout.micro.rows, rows_fixed)
     return {
         "device": device,
         "layout": layout.grid.flags(),

@@ -46,7 +46,8 @@ class Placement:
         """Their count and their rows, at the run's largest batch."""
         scheduled_rows = [rows for _, rows in self.settings.batch_schedule]
         largest = max(self.job.stream.size(0), *scheduled_rows, 1)
-        return self.grid.microbatches(largest, self.micro.rows, fixed=self.settings.micro_rows is not None)
+        rows = self.sizes.preparing.trained_rows(largest)
+        return self.grid.microbatches(rows, self.micro.rows, fixed=self.settings.micro_rows is not None)
 
     @cached_property
     def memory(self) -> dict[str, int]:
@@ -57,7 +58,28 @@ class Placement:
         memory = max(by_rank, key=lambda uses: sum(uses.values()))
         if self.job.frozen:
             memory["frozen models"] = frozen_bytes(self.job.frozen_models, self.settings, self.hardware.device)
+        preparing = self.sizes.preparing
+        unsharded = preparing.workload.unsharded_models
+        if unsharded:
+            memory["reward models"] = frozen_bytes(unsharded, self.settings, self.hardware.device, sharded=False)
+        if preparing.updates > 1 and not self.sizes.on_accelerator:  # the host holds it, and here that is the device
+            memory["snapshot"] = memory["gradients"] // self.micro.workers + memory["optimizer"] + memory["ema"]
+        if preparing.workload.completions:
+            memory["drawing"] = self._drawing_bytes(memory)
         return memory
+
+    def _drawing_bytes(self, memory: Mapping[str, int]) -> int:
+        """What drawing adds to the peak. A GPU reuses the passes' memory for it, and a CPU's heap mostly cannot."""
+        sizes = self.sizes
+        passes = memory["activations"] + memory["loss"] + memory["gathered"]
+        whole_model = 0
+        if self.grid.layout.degree > 1:
+            whole_model = frozen_bytes([self.job.model], self.settings, self.hardware.device, sharded=False)
+        spare = self.hardware.memory - (sum(memory.values()) - passes) - whole_model
+        cache = sizes.preparing.cache_bytes(self.grid.ranks, sizes.on_accelerator, sizes.value_bytes, spare)
+        if sizes.on_accelerator:
+            return max(0, whole_model + cache - passes)
+        return whole_model + cache
 
     @property
     def peak_bytes(self) -> int:
@@ -174,6 +196,7 @@ def place(job: Job, hardware: Hardware, settings: ShapedSettings, sizes: Sizes |
     try:
         state = state_bytes(job.model, settings, device=hardware.device)
         state += frozen_bytes(job.frozen_models, settings, hardware.device)
+        state += frozen_bytes(job.workload.unsharded_models, settings, hardware.device, sharded=False)
         cores = hardware.cores if is_stateless(job.objective) else 1
         micro = choose_microbatching(job.model, settings, hardware.device, hardware.memory, state, cores)
     except SettingsError as error:

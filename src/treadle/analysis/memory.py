@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 from torch import nn
 
+from treadle.analysis.preparing import Preparing
 from treadle.job import Job
 from treadle.models.parameters import Role, specs
 from treadle.ops import device as devices
@@ -35,6 +36,10 @@ class Sizes:
     @property
     def on_accelerator(self) -> bool:
         return devices.is_accelerator(self.device)
+
+    @cached_property
+    def preparing(self) -> Preparing:
+        return Preparing(self.job)
 
     @cached_property
     def value_bytes(self) -> int:

@@ -97,7 +97,7 @@ def measure_pace(settings: Settings, build: Build, seconds: float) -> Pace:
     job = trial_job(settings, build)
     launch.join(settings)
     started = clock()
-    trainer = Trainer(job)
+    trainer = Trainer(job.for_timing())
     trainer.step(0)
     warmed_up = clock()
     steps = 0

@@ -10,6 +10,7 @@ from torch import nn
 from treadle.analysis.hardware import ASSUMED_PEAK_FLOPS, Hardware
 from treadle.analysis.layouts import Placement, fitting, place
 from treadle.analysis.memory import FP32_BYTES
+from treadle.analysis.preparing import Preparing
 from treadle.data.stream import CyclingStream
 from treadle.errors import InputError
 from treadle.job import Job
@@ -116,28 +117,32 @@ def _rate_curve(job: Job) -> list[list[float]]:
 
 
 def _work(job: Job) -> dict[str, Any]:
-    tokens = _real_tokens(job)
+    preparing = Preparing(job)
+    tokens = preparing.trained_tokens(*_rows_and_tokens(job))
     # A looped model's cost follows each step's loop count.
     sampled_steps = _evenly_spaced(job.steps, 200 if job.model.looped else 2)
     loop_counts = [job.stream.describe(step).get("loops") for step in sampled_steps]
     costs = {loops: job.model.flops(job.seq_len, loops) for loops in set(loop_counts)}
     # Forward and backward together cost three forward passes.
-    nominal = 3 * tokens * statistics.fmean(costs[loops].nominal for loops in loop_counts)
-    attended = 3 * tokens * statistics.fmean(costs[loops].attended for loops in loop_counts)
-    head_flops = 6 * job.model.head().weight.numel() * tokens
+    passes = 3 * preparing.updates
+    nominal = passes * tokens * statistics.fmean(costs[loops].nominal for loops in loop_counts)
+    attended = passes * tokens * statistics.fmean(costs[loops].attended for loops in loop_counts)
+    head_flops = 2 * passes * job.model.head().weight.numel() * tokens
+    further_nominal, further_attended = preparing.further_flops()
     return {
         "steps": job.steps,
         "batch_rows": job.settings.batch_rows,
         "seq_len": job.seq_len,
         "tokens": tokens,
-        "flops": nominal,
-        "flops_attended": attended,
+        "drawing": preparing.drawing(),
+        "flops": nominal + tokens * further_nominal,
+        "flops_attended": attended + tokens * further_attended,
         "budget": nominal - head_flops,
     }
 
 
-def _real_tokens(job: Job) -> int:
-    """Of the whole run. Packed rows hold some padding, so this is estimated from a sample of them."""
+def _rows_and_tokens(job: Job) -> tuple[int, int]:
+    """What the whole run reads. Packed rows hold some padding, so the tokens are estimated from a sample of them."""
     stream = job.stream
     if isinstance(stream, CyclingStream):
         rows = stream.first_row(job.steps)
@@ -149,7 +154,7 @@ def _real_tokens(job: Job) -> int:
         count = min(4, stream.size(step))
         sampled_rows += count
         sampled_tokens += stream.rows(step, 0, count).real_tokens()
-    return round(rows * sampled_tokens / sampled_rows)
+    return rows, round(rows * sampled_tokens / sampled_rows)
 
 
 def _optimizer_groups(job: Job) -> dict[str, dict[str, Any]]:

@@ -50,6 +50,10 @@ def _run_rows(plan: Mapping[str, Any]) -> list[Row]:
         rows.append((f"  {role}", text))
     batch = f"{counted(plan['batch_rows'], 'row')} of {plan['seq_len']:,}"
     rows.append(("Length", f"{counted(plan['steps'], 'step')} of {batch}: {plan['tokens']:,} tokens"))
+    drawing = plan["drawing"]
+    if drawing:
+        completions = counted(drawing["completions_per_step"], "completion")
+        rows.append(("Drawing", f"{completions} a step, counted at their limit of {drawing['max_tokens']:,} tokens"))
     flops = f"{plan['flops']:.3g} nominal, {plan['flops_attended']:.3g} attended, {plan['budget']:.3g} without the head"
     rows.append(("FLOPs", flops))
     rows.append(("Rate", _rate_curve(plan["rate_curve"])))
@@ -136,7 +140,10 @@ def _duration(plan: Mapping[str, Any]) -> str:
     if plan["hours"] is None:
         return "add --time to measure it here"
     decimals = 1 if plan["hours"] >= 1 else 3
-    return f"{plan['hours']:,.{decimals}f} hours at a nominal MFU of {plan['mfu']:.1%}"
+    duration = f"{plan['hours']:,.{decimals}f} hours at a nominal MFU of {plan['mfu']:.1%}"
+    if plan["drawing"]:
+        duration += ", which drawing will not reach: measure it there with --time"
+    return duration
 
 
 def _layouts_table(layouts: Sequence[Mapping[str, Any]]) -> str:

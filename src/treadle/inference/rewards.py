@@ -20,10 +20,12 @@ from treadle.data.read.records import Record
 from treadle.errors import InputError, SettingsError, suggestion
 from treadle.inference.numbers import read_number
 from treadle.inference.reward_model import RewardModel
+from treadle.models.base import Model
 from treadle.models.folder import LoadOptions
 from treadle.run.finding import find_model, stored_digest
 from treadle.settings.compute import Compute
 from treadle.settings.values import changed
+from treadle.storage.hub import may_lack_weights
 
 
 @dataclass(frozen=True)
@@ -100,11 +102,14 @@ class Rewards:
                 return f"{missing}, which the reward {name} needs"
         return None
 
-    def use_device(self, device: torch.device) -> None:
+    def use_device(self, device: torch.device, in_fp32: bool) -> None:
         """Reward models are loaded there, when they first score. By default they choose a device themselves."""
         for reward in self.rewards.values():
             if isinstance(reward, _Model):
-                reward.compute = changed(Compute(), {"device": device.type})
+                reward.compute = changed(Compute(), {"device": device.type, "precision": "fp32" if in_fp32 else None})
+
+    def models(self) -> list[Model]:
+        return [reward.files.model for reward in self.rewards.values() if isinstance(reward, _Model)]
 
     def score(self, attempts: Sequence[Attempt]) -> list[Score]:
         """Raises `RewardError`, naming the function and the record."""
@@ -232,7 +237,7 @@ class _Model:
 
     def __init__(self, source: str) -> None:
         self.files = find_model(source, LoadOptions())
-        if self.files.model.task != "reward" or not self.files.weights:
+        if self.files.model.task != "reward" or not (self.files.weights or may_lack_weights(source)):
             raise SettingsError(f"--reward {source} is not a reward model. Train one with `treadle train reward`.")
         self.fingerprint = stored_digest(source)
         self.compute = Compute()
@@ -253,6 +258,13 @@ def _in_words(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"
 
 
+def names_a_model(name: str) -> bool:
+    is_code = name.endswith(".py") or name.rpartition(":")[0].endswith(".py")
+    if is_code or name in ("exact", "number") or name.startswith("regex:"):
+        return False
+    return "/" in name or Path(name).expanduser().is_dir()
+
+
 def _open(name: str) -> _BuiltIn | _Function | _Model:
     if name in ("exact", "number"):
         return _BuiltIn(name)
@@ -264,8 +276,7 @@ def _open(name: str) -> _BuiltIn | _Function | _Model:
     file, _, function = name.rpartition(":")
     if file.endswith(".py"):
         return _Function(file, function)
-    may_be_a_model = "/" in name or Path(name).expanduser().is_dir()
-    if may_be_a_model and not name.endswith(".py"):
+    if names_a_model(name):
         return _Model(name)
     raise SettingsError(
         f"--reward {name} is unknown. Choose exact, number, regex:PATTERN, FILE.py:FUNCTION or a reward model."

@@ -20,10 +20,15 @@ def make_layout(job: Job) -> Layout:
         from treadle.parallel.pipeline import Pipelined
 
         kind = Pipelined
-    return kind(settings, job.model, job.objective, frozen=job.frozen_models)
+    return _layout_of(job, kind)
 
 
 def check_job(job: Job) -> None:
     """Refuse what the job's layout would refuse. It allocates nothing, so call it before any process starts."""
     refuse_pipeline(job, job.settings)
-    Layout(job.settings, job.model, job.objective, frozen=job.frozen_models)
+    _layout_of(job, Layout)
+
+
+def _layout_of(job: Job, kind: type[Layout]) -> Layout:
+    unsharded = job.workload.unsharded_models
+    return kind(job.settings, job.model, job.objective, frozen=job.frozen_models, unsharded=unsharded)

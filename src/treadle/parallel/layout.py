@@ -50,6 +50,7 @@ class Layout:
         *,
         training: bool = True,
         frozen: Sequence[Model] = (),
+        unsharded: Sequence[Model] = (),
     ) -> None:
         """Allocates nothing and talks to no other rank, so a launcher can build one just to be refused early."""
         self.settings = settings
@@ -65,6 +66,7 @@ class Layout:
         ranks_on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", settings.ranks))
         memory = devices.total_memory(self.device, ranks_on_this_machine)
         state = state_bytes(model, settings, training, self.device) + frozen_bytes(frozen, settings, self.device)
+        state += frozen_bytes(unsharded, settings, self.device, sharded=False)
         cores = torch.get_num_threads() if training and is_stateless(objective) else 1
         self.micro = choose_microbatching(model, settings, self.device, memory, state, cores)
         self._spare_bytes = memory - state

@@ -84,8 +84,9 @@ def state_bytes(
     return frozen + per_trained * share.trained + (compute_bytes + master_bytes) * share.gathered
 
 
-def frozen_bytes(models: Sequence[Model], settings: ShapedSettings, device: torch.device) -> int:
-    """What a rank holds of the models that are only run. Their blocks are sharded, and the rest stays gathered."""
+def frozen_bytes(models: Sequence[Model], settings: ShapedSettings, device: torch.device, sharded: bool = True) -> int:
+    """What a rank holds of the models that are only run. At most their blocks are sharded."""
+    shards = settings.layout.shard if sharded else 1
     value_bytes = 4
     if devices.is_accelerator(device):
         value_bytes = devices.compute_dtype(device, settings.precision).itemsize
@@ -94,7 +95,7 @@ def frozen_bytes(models: Sequence[Model], settings: ShapedSettings, device: torc
         in_blocks = {parameter for block in model.blocks() for parameter in block.parameters()}
         for parameter in model.parameters():
             size = parameter.numel() * min(value_bytes, parameter.itemsize)  # a quantized one is bytes
-            total += size // settings.layout.shard if parameter in in_blocks else size
+            total += size // shards if parameter in in_blocks else size
     return total
 
 

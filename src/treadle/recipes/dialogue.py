@@ -22,6 +22,7 @@ from treadle.recipes.splitting import Split, holdout_share
 from treadle.recipes.tuning import rates_like, tuning_rate
 from treadle.run.finding import find_model
 from treadle.settings.dialogue import DialogueSettings
+from treadle.storage.hub import may_lack_weights
 
 S = TypeVar("S", bound=DialogueSettings)
 
@@ -106,7 +107,7 @@ def open_frozen(settings: DialogueSettings, key: str, policy: Model, tokenizer: 
         return frozen
     if not frozen.model.causal or frozen.model.task != "decoder":
         raise SettingsError(f"--{key} {name} is of the kind {frozen.model.task!r}. Give a causal decoder.")
-    if not frozen.weights:
+    if not frozen.weights and not may_lack_weights(name):
         raise SettingsError(f"--{key} {name} has a configuration but no weights. Give a trained model.")
     if tokenizer is not None:
         _check_same_tokens(f"--{key} {name}", frozen, tokenizer, policy.vocab_size)

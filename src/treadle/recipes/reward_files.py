@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from treadle.errors import SettingsError
-from treadle.inference.rewards import Rewards
+from treadle.inference.rewards import Rewards, names_a_model
+from treadle.models.base import Model
 from treadle.parallel.launch import has_launcher
 from treadle.recipes.common import absolute_if_local
 from treadle.settings.run import Settings
@@ -16,6 +17,13 @@ def open_rewards(settings: Settings) -> Rewards:
         return Rewards(())
     check_trusted(settings)
     return Rewards(settings.reward, settings.reward_weights)
+
+
+def reward_models(settings: Settings, rewards: Rewards) -> list[Model]:
+    """Without data nothing is scored, but a plan still counts their memory."""
+    if not settings.has_data:
+        rewards = Rewards(list(filter(names_a_model, settings.reward)))
+    return rewards.models()
 
 
 def check_trusted(settings: Settings) -> None:

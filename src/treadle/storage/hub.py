@@ -82,6 +82,11 @@ def weights_are_optional() -> bool:
     return _weights_are_optional.get()
 
 
+def may_lack_weights(name: str) -> bool:
+    """Whether it names a Hub model whose weights a plan has left undownloaded."""
+    return weights_are_optional() and not Path(name).expanduser().exists()
+
+
 def _as_far_as_downloaded(name: str) -> Path:
     """With its weights if they are all here already, and otherwise as a folder that has only a configuration."""
     folder = _download(name, False)

@@ -89,6 +89,7 @@ def test_fault_44_jsd_is_refused_at_its_ends(folder, tmp_path, mix):
     ("mode", "more", "message"),
     [
         ("chat", ("--mix", 0.3), "--mix would have no effect"),
+        ("chat", ("--loss", "jsd", "--mix", 1.5), "mix"),
         ("chat", ("--temperature", 0), "--temperature is 0"),
         ("chat", ("--max-tokens", 9), "--max-tokens would have no effect"),
         ("on-policy", ("--reward", "exact"), "--reward would have no effect"),

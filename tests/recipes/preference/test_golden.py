@@ -10,16 +10,16 @@ from safetensors.torch import load_file
 
 import treadle
 from treadle.parallel import launch
+from treadle.recipes.preference import preparation
 from treadle.step import Trainer
 
-from support import TESTS, job, logged, relative_error, run
+from support import job, logged, relative_error, run
 from support.accelerator import A100, as_accelerator
 from support.forking import Processes
+from support.post import each_set
 
-SETS = sorted(file.parent for file in (TESTS / "golden" / "post").glob("*/expected.json"))
 NAMES = ["dpo", "dpo_own_reference", "dpo_nll", "dpo_norm", "ipo", "simpo", "orpo", "kto", "kto_clamped"]
 NAMES += ["reward", "reward_margin"]
-each_set = pytest.mark.parametrize("folder", SETS, ids=lambda folder: folder.name)
 
 
 def expected(folder):
@@ -100,6 +100,17 @@ def test_golden_dpo_from_the_command_line(folder, tmp_path):
     flags = ["--init", folder / "policy", "--reference", folder / "reference", "--data", folder / "pairs.jsonl"]
     run("train", "dpo", *flags, "--holdout", 0, "--steps", 1, "--batch-rows", 64, "--out", tmp_path)
     assert logged(tmp_path)[1] == pytest.approx(expected(folder)["cases"]["dpo"]["loss"], abs=2e-5)
+
+
+@each_set
+def test_kto_evaluates_a_set_with_the_golden_loss_and_z_of_a_step(folder, monkeypatch):
+    monkeypatch.setattr(preparation, "RECORDS_AT_ONCE", 2)
+    trainer = Trainer(job("preference", **settings_of(folder, "kto")))
+    attach = trainer.job.prepare.reference.attach
+    figures = trainer.job.objective.summarize(trainer.job.measure(trainer.layout, trainer.job.stream.data, attach))
+    case = expected(folder)["cases"]["kto"]
+    assert figures["loss"] == pytest.approx(case["loss"], abs=2e-5)
+    assert figures["z"] == pytest.approx(case["figures"]["z"], abs=1e-4)
 
 
 @each_set

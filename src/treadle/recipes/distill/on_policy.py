@@ -10,7 +10,7 @@ from torch import Tensor
 from treadle.batch import Batch
 from treadle.data.repacking import repacked
 from treadle.data.stream import Rows
-from treadle.job import Job, Preparation, Prepared, Twin
+from treadle.job import Job, Preparation, Prepared, Twin, Workload
 from treadle.parallel.layout import Layout
 from treadle.recipes.prompts import prompt_numbers
 from treadle.recipes.rollouts import Sampler, as_sample, drawing_figures, own_share, step_prompts
@@ -19,6 +19,10 @@ from treadle.recipes.rollouts import Sampler, as_sample, drawing_figures, own_sh
 @dataclass
 class OwnCompletions(Preparation):
     sampler: Sampler
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(repacks=True, completions=1, max_tokens=self.sampler.sampling.max_tokens, policy_passes=1)
 
     def step(self, layout: Layout, step: int, batches: list[Batch]) -> Prepared:
         started = time.perf_counter()

@@ -148,7 +148,7 @@ class PairObjective(ReplyObjective):
 
 
 class KtoObjective(ReplyObjective):
-    """A step's batches bring their `z`. An evaluation's is 0, so that its figures compare from step to step."""
+    """Its batches bring `z`, that of their step or of their evaluation set."""
 
     stateless = True
     unit = "records"
@@ -159,13 +159,16 @@ class KtoObjective(ReplyObjective):
     def losses(self, batch: Batch, replies: Reply) -> tuple[Sums, Sums]:
         ends = last_slots(batch)
         is_good = batch.extras["good"][ends]
-        z = batch.extras["z"][ends] if "z" in batch.extras else torch.zeros_like(replies.logp)
+        z = batch.extras["z"][ends]
         terms = {"preference_loss": kto(replies, is_good, z, self.settings).sum()}
 
         rewards, rounding = self.rewards(replies)
         right = _share_right(torch.where(is_good, rewards, -rewards), rounding)
-        sums = {"records": torch.ones_like(right).sum(), "right": right.sum()}
+        sums = {"records": torch.ones_like(right).sum(), "right": right.sum(), "z": z.sum()}
         return terms, sums | self.sums_by_side(replies, is_good)
+
+    def describe(self, reported: Mapping[str, float]) -> dict[str, Any]:
+        return super().describe(reported) | {"z": _mean(reported["z"], reported["records"])}
 
 
 def _share_right(lead: Tensor, rounding: Tensor) -> Tensor:

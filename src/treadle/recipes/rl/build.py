@@ -8,7 +8,7 @@ from treadle.recipes.common import absolute_if_local, make_job
 from treadle.recipes.dialogue import dialogue_rates, make_tunable, open_decoder, open_frozen
 from treadle.recipes.mixing import make_stream
 from treadle.recipes.prompts import read_prompts
-from treadle.recipes.reward_files import open_rewards, rewards_fingerprint, with_absolute_path
+from treadle.recipes.reward_files import open_rewards, reward_models, rewards_fingerprint, with_absolute_path
 from treadle.recipes.rl.experience import Experience
 from treadle.recipes.rl.objective import PolicyObjective
 from treadle.recipes.rl.settings import PRESETS, RLSettings
@@ -58,7 +58,8 @@ def build(settings: RLSettings) -> Job:
         facts={**data.facts, **plan.facts},
         **parts,
     )
-    experience = Experience(settings, sampler, rewards, sources, reference, is_trial=not settings.has_data)
+    judges = reward_models(settings, rewards)
+    experience = Experience(settings, sampler, rewards, sources, reference, judges, is_trial=not settings.has_data)
     return replace(job, frozen=frozen, prepare=experience)
 
 

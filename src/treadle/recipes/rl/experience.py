@@ -17,7 +17,7 @@ from treadle.batch import Batch
 from treadle.data.stream import Rows
 from treadle.errors import notice
 from treadle.inference.rewards import Attempt, Rewards, Score
-from treadle.job import Job, Preparation, Prepared, Twin
+from treadle.job import Job, Preparation, Prepared, Twin, Workload
 from treadle.models.base import Model
 from treadle.parallel.layout import Layout
 from treadle.recipes.prompts import prompt_numbers
@@ -55,6 +55,7 @@ class Experience(Preparation):
     sources: Mapping[str, range]
     """The numbers of each source's training prompts."""
     reference: Model | None = None
+    reward_models: Sequence[Model] = ()
     is_trial: bool = False
     """For a check or a benchmark: every advantage is raised at random, so that neither gradient nor loss is 0."""
     _seconds: dict[str, float] = field(default_factory=dict, init=False)
@@ -64,8 +65,18 @@ class Experience(Preparation):
     def updates(self) -> int:
         return self.settings.updates
 
+    @property
+    def workload(self) -> Workload:
+        return Workload(
+            repacks=True,
+            completions=self.settings.group_size,
+            max_tokens=self.settings.max_tokens,
+            policy_passes=1 if self.updates == 1 else 2,
+            unsharded_models=self.reward_models,
+        )
+
     def start(self, job: Job, layout: Layout) -> None:
-        self.rewards.use_device(layout.device)
+        self.rewards.use_device(layout.device, in_fp32=layout.settings.precision == "fp32")
 
     def step(self, layout: Layout, step: int, batches: list[Batch]) -> Prepared:
         self._seconds = {"drawing_seconds": 0.0, "scoring_seconds": 0.0}
