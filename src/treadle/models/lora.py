@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, SettingsError, suggestion
@@ -20,9 +20,9 @@ from treadle.models import token_rows
 from treadle.models.base import Model
 from treadle.models.folder import LoadOptions, ModelFiles, OpenModel
 from treadle.models.identity import model_digest
-from treadle.models.low_rank import attach_lora, is_transposed
+from treadle.models.low_rank import attach_lora, is_linear, is_transposed
 from treadle.models.new_tokens import NewRows, with_new_rows
-from treadle.models.parameters import Linear, Role, specs
+from treadle.models.parameters import Role, specs
 from treadle.models.peft_config import check_plain_lora
 from treadle.models.quantizing import layers_to_quantize
 from treadle.models.reward import SCORE, has_score_head, with_score_head
@@ -363,8 +363,7 @@ def _linear_layers(model: Model, is_gpt2: bool) -> dict[str, list[str]]:
     in_blocks = {module for block in model.blocks() for module in block.modules()}
     layers: dict[str, list[str]] = {}
     for name, layer in model.named_modules():
-        is_linear = type(layer) in (Linear, nn.Linear) or is_transposed(layer)
-        if is_linear and layer in in_blocks:
+        if is_linear(layer) and layer in in_blocks:
             layers.setdefault(name_in_peft(name, is_gpt2), []).append(name)
     return layers
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from treadle.models.parameters import Linear, Role, constant, uniform
+from treadle.models.parameters import AdoptedLinear, Linear, Role, constant, uniform
 
 
 class LowRank(nn.Module):
@@ -34,6 +34,11 @@ def attach_lora(layer: Any, name: str, rank: int, alpha: float) -> LowRank:
     layer.add_module(name, low_rank)
     layer.register_forward_hook(partial(_add_low_rank, name))
     return low_rank
+
+
+def is_linear(layer: nn.Module) -> bool:
+    """Whether it does nothing but multiply by its matrix and add its bias."""
+    return type(layer) in (Linear, AdoptedLinear, nn.Linear) or is_transposed(layer)
 
 
 def is_transposed(layer: nn.Module) -> bool:

@@ -133,6 +133,20 @@ class Linear(nn.Module):
         return layers.linear(x, self.weight, self.bias)
 
 
+class AdoptedLinear(nn.Linear):
+    """A layer of a transformers model, multiplied as treadle's own are."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layers.linear(x, self.weight, self.bias)
+
+
+def adopt_linear_layers(model: nn.Module) -> None:
+    """Each stays the same object. A subclass of `nn.Linear` may do more than multiply, so it is left alone."""
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            layer.__class__ = AdoptedLinear
+
+
 def project(x: Tensor, *projections: Linear) -> list[Tensor]:
     """Each layer's output for the same input. A CPU takes them together, unless one does more than project."""
     if torch.compiler.is_compiling() or not all(map(_only_projects, projections)):

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from treadle.errors import SettingsError, import_extra, notice
 from treadle.models.base import Model
-from treadle.models.low_rank import is_transposed
-from treadle.models.parameters import Linear, Packing, Role, Spec, dense_shapes, set_spec, specs
+from treadle.models.low_rank import is_linear, is_transposed
+from treadle.models.parameters import Packing, Role, Spec, dense_shapes, set_spec, specs
 from treadle.ops.layers import product_dtype
 from treadle.settings.compute import Quantize
 
@@ -76,8 +76,7 @@ def quantizable_layers(model: Model) -> tuple[str, ...]:
     parameter_specs = specs(model)
     names = []
     for name, layer in model.named_modules():
-        is_linear = type(layer) in (Linear, nn.Linear) or is_transposed(layer)
-        if not is_linear or layer not in in_blocks or name.endswith(_USED_WITHOUT_FORWARD):
+        if not is_linear(layer) or layer not in in_blocks or name.endswith(_USED_WITHOUT_FORWARD):
             continue
         spec = parameter_specs.get(f"{name}.weight")  # a tied matrix has one only under its first name
         if spec is not None and spec.role in (Role.MATRIX, Role.EXPERT):
