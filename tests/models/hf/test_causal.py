@@ -7,10 +7,12 @@ import torch
 
 import treadle
 from treadle.errors import InputError
+from treadle.ops.cpu import product
 from treadle.step import Trainer
 
 from support import job, refused, relative_error, run, summary, weights
 from support.chat import their_logprobs, write_dialogues, write_foreign
+from support.processors import pretend
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.2}
 ATTENTION = SMALL | {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 48}
@@ -59,6 +61,28 @@ def test_fault_09_packed_training_equals_one_by_one_and_the_result_loads_and_gen
     greedy = list(loaded.generate_ids(prompt, max_tokens=12, temperature=0))
     assert greedy == exported.generate(torch.tensor([prompt]), max_new_tokens=12)[0, len(prompt) :].tolist()
     assert fed[-len(greedy) - 1 :] == [len(prompt) - 1] + [1] * len(greedy)
+
+
+def test_linear_layers_take_the_cpus_own_product_and_give_transformers_gradients(tmp_path, monkeypatch):
+    pretend(monkeypatch, "amd")
+    monkeypatch.setattr(product, "SMALL_WORK", 1)
+    base = write_foreign(tmp_path / "base", "gemma2", **ARCHITECTURES["gemma2"] | {"attention_bias": True})
+    ours, reference = treadle.load(base).model.inner.requires_grad_(), theirs(base)
+    ids = torch.arange(20, 44)[None]
+    multiplied = set()
+    multiply = product._multiply
+
+    def noting(library, a, b, add_to):
+        multiplied.update((a.data_ptr(), b.data_ptr()))
+        return multiply(library, a, b, add_to)
+
+    monkeypatch.setattr(product, "_multiply", noting)
+    gradients = []
+    for model in (ours, reference):
+        model(ids, labels=ids).loss.backward()
+        gradients.append({name: parameter.grad for name, parameter in model.named_parameters()})
+    assert relative_error(*gradients) < 1e-5
+    assert {p.data_ptr() for p in ours.parameters() if p.ndim == 2} <= multiplied
 
 
 def test_a_configuration_alone_starts_from_the_seed_as_transformers_would(tmp_path):

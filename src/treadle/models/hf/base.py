@@ -16,7 +16,7 @@ from treadle.data.read.sources import fingerprint
 from treadle.errors import InputError, SettingsError, import_extra, notice
 from treadle.models.base import Model
 from treadle.models.folder import LoadOptions, read_tokenizer
-from treadle.models.parameters import Role, Spec, set_spec, specs
+from treadle.models.parameters import Role, Spec, adopt_linear_layers, set_spec, specs
 from treadle.models.placing import swap_values
 from treadle.models.prequantized import is_bitsandbytes
 from treadle.models.weights import LazyStateDict, lazy_state_dict, model_tensors, read_weights, write_weights
@@ -36,6 +36,7 @@ class HFModel(Model):
         # Past nn.Module's __setattr__, which would make `inner` a child and put its name before every tensor's.
         vars(self).update(inner=inner, _modules=inner._modules, _parameters=inner._parameters, _buffers=inner._buffers)
         self._non_persistent_buffers_set = inner._non_persistent_buffers_set
+        adopt_linear_layers(inner)
         self.folder = folder
         self.companion_files = sorted(folder.glob("*.py")) if trusted else []
         if inner.config.get_text_config() is not inner.config:  # it also reads images or sound, through a processor
