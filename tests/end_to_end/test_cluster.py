@@ -17,6 +17,7 @@ from treadle.step import Trainer
 from treadle.storage.remote import Url
 
 from support import TESTS, attempt, logged, relative_error, run, story, summary, weights
+from support.bucket import s3_server
 from support.forking import Processes, command
 
 pytestmark = pytest.mark.slow
@@ -131,26 +132,8 @@ def test_a_run_changes_its_layout_at_each_of_three_stops(tmp_path):
 
 @pytest.fixture
 def bucket(monkeypatch):
-    """An S3 server of the test's own. Nothing is looked up anywhere else."""
-    import s3fs
-    from moto import server
-
-    port = free_port()
-    for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
-        monkeypatch.delenv(name)
-    values = {"ACCESS_KEY_ID": "made-up", "SECRET_ACCESS_KEY": "made-up", "DEFAULT_REGION": "us-east-1"}
-    values |= {"ENDPOINT_URL": f"http://127.0.0.1:{port}", "EC2_METADATA_DISABLED": "true"}
-    for name, value in (values | {"CONFIG_FILE": os.devnull, "SHARED_CREDENTIALS_FILE": os.devnull}).items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    s3 = server.ThreadedMotoServer("127.0.0.1", port, verbose=False)
-    s3.start()
-    s3fs.S3FileSystem.clear_instance_cache()
-    store = s3fs.S3FileSystem(use_listings_cache=False)
-    store.mkdir("loom")
-    yield store
-    s3fs.S3FileSystem.clear_instance_cache()
-    s3.stop()
+    with s3_server(monkeypatch) as server:
+        yield server.store
 
 
 def test_two_machines_train_from_a_bucket_and_survive_a_kill(words, bucket, tmp_path):

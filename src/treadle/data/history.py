@@ -4,15 +4,20 @@ Rows that are still the same, in the same order, go on at their place. Otherwise
 those rows that hold nothing of what it has read.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle.data.stream import Order, Rows, Stretch
+from treadle.data.tokens.file_array import FileArray
+from treadle.storage.cache import cached
+from treadle.storage.fingerprints import digest
+from treadle.storage.ranges import LocalFile
 
-CHUNK_ROWS = 2**22
+CHUNK_ROWS = 2**18
 
 Read = dict[str, list[tuple[Stretch, np.ndarray]]]
 """By content: its stretches, each with a flag for every row that has been read."""
@@ -45,9 +50,9 @@ class StoredRows(Rows):
 
 
 class UnreadFirst:
-    """An `Order` in which the pass that ends at the place `end` ends with the given rows."""
+    """An `Order` in which the pass that ends at the place `end` ends with the given rows, which are read in slices."""
 
-    def __init__(self, order: Order, unread: np.ndarray, end: int) -> None:
+    def __init__(self, order: Order, unread: Any, end: int) -> None:
         self.order = order
         self.unread = unread
         self.end = end
@@ -55,7 +60,10 @@ class UnreadFirst:
     def __call__(self, places: np.ndarray) -> np.ndarray:
         indices = np.empty_like(places)
         in_pass = (self.end - len(self.unread) <= places) & (places < self.end)
-        indices[in_pass] = self.unread[places[in_pass] - self.end]
+        if in_pass.any():
+            numbers = places[in_pass] - (self.end - len(self.unread))
+            first = numbers.min()
+            indices[in_pass] = self.unread[first : numbers.max() + 1][numbers - first]
         indices[~in_pass] = self.order(places[~in_pass])
         return indices
 
@@ -64,18 +72,20 @@ class UnreadFirst:
 class History:
     step: int = 0
     """The steps that the earlier runs took."""
+    key: str = ""
+    """A hash of all that decides what they read."""
     tracks: dict[str, list[Track]] = field(default_factory=dict)
     """By content, those of the last run that read it. A source that was left out for a while so keeps its place."""
     notes: list[str] = field(default_factory=list)
     """What `go_on` has to tell the user."""
 
-    def followed_by(self, tracks: Sequence[Track], step: int) -> "History":
+    def followed_by(self, tracks: Sequence[Track], step: int, key: str) -> "History":
         """After one more run, which ended at `step` with these tracks."""
         newer: dict[str, list[Track]] = {}
         for track in tracks:
             for content in {stretch.content for stretch in track.stretches}:
                 newer.setdefault(content, []).append(track)
-        return History(step, self.tracks | newer)
+        return History(step, key, self.tracks | newer)
 
     def go_on(self, name: str, track: Track) -> Track:
         """The track, with the order and the place at which the branch takes it up."""
@@ -89,12 +99,15 @@ class History:
             if is_alike and all(_is_among(old, olds) for olds in by_content.values()):
                 return old
 
-        read: Read = {}
-        for old in earlier.values():
-            for stretch, is_read in _by_stretch(old, _read_rows(old)):
-                if _is_among(old, by_content.get(stretch.content, [])):
-                    read.setdefault(stretch.content, []).append((stretch, is_read))
-        unread = _unread_rows(track, read)
+        def find_unread() -> Iterator[np.ndarray]:
+            read: Read = {}
+            for old in earlier.values():
+                for stretch, is_read in _by_stretch(old, _read_rows(old)):
+                    if _is_among(old, by_content.get(stretch.content, [])):
+                        read.setdefault(stretch.content, []).append((stretch, is_read))
+            return _unread_rows(track, read)
+
+        unread = self._joined(track, find_unread)
         passes = min(old.place // old.period for old in earlier.values())
         end = (passes + 1) * track.period
         self.notes.append(
@@ -102,6 +115,20 @@ class History:
             "The next epoch begins after those."
         )
         return track._replace(order=UnreadFirst(track.order, unread, end), place=end - len(unread))
+
+    def _joined(self, track: Track, find_rows: Callable[[], Iterator[np.ndarray]]) -> Any:
+        """Those of a large track are found once, by one rank, and stay in the cache."""
+        if track.period <= CHUNK_ROWS:
+            return np.concatenate(list(find_rows()))
+        dtype = np.min_scalar_type(sum(stretch.rows for stretch in track.stretches))
+
+        def write(folder: Path) -> None:
+            with (folder / "rows.bin").open("wb") as file:
+                for rows in find_rows():
+                    file.write(rows.astype(dtype).tobytes())
+
+        key = digest(self.key, track.stretches, track.period, track.shuffling)
+        return FileArray(LocalFile(cached("unread", key, write) / "rows.bin"), dtype)
 
 
 def _is_among(track: Track, tracks: Sequence[Track]) -> bool:
@@ -137,22 +164,25 @@ def _whole_order(order: Order) -> Order:
     return order
 
 
-def _unread_rows(track: Track, read: Read) -> np.ndarray:
+def _unread_rows(track: Track, read: Read) -> Iterator[np.ndarray]:
     """In the track's own order, the rows that overlap none of those that were read."""
     is_touched = np.zeros(sum(stretch.rows for stretch in track.stretches), bool)
     for stretch, touched in _by_stretch(track, is_touched):
         for old, is_read in read.get(stretch.content, ()):
             if old.start < stretch.stop and stretch.start < old.stop:
-                touched |= _overlapping(stretch, old, is_read)
-    dtype = np.min_scalar_type(len(is_touched))
-    chunks = [indices[~is_touched[indices]].astype(dtype) for indices in _in_chunks(track.order, 0, track.period)]
-    return np.concatenate(chunks)
+                _flag_overlapping(stretch, touched, old, is_read)
+    for indices in _in_chunks(track.order, 0, track.period):
+        yield indices[~is_touched[indices]]
 
 
-def _overlapping(new: Stretch, old: Stretch, is_read: np.ndarray) -> np.ndarray:
-    """For each row of `new`, whether it overlaps a row of `old` that was read."""
-    starts = new.start - old.start + new.width * np.arange(new.rows)
-    first_old = np.clip(starts // old.width, 0, old.rows)
-    stop_old = np.clip(-(-(starts + new.width) // old.width), 0, old.rows)  # rounded up
-    read_before = np.append(0, np.cumsum(is_read))
-    return read_before[stop_old] > read_before[first_old]
+def _flag_overlapping(new: Stretch, is_touched: np.ndarray, old: Stretch, is_read: np.ndarray) -> None:
+    """Sets the flag of each row of `new` that overlaps a row of `old` that was read."""
+    chunk_rows = max(1, min(CHUNK_ROWS, CHUNK_ROWS * old.width // new.width))  # so that both are few
+    for first in range(0, new.rows, chunk_rows):
+        stop = min(first + chunk_rows, new.rows)
+        starts = new.start - old.start + new.width * np.arange(first, stop)
+        first_old = np.clip(starts // old.width, 0, old.rows)
+        stop_old = np.clip(-(-(starts + new.width) // old.width), 0, old.rows)  # rounded up
+        lowest = first_old[0]
+        read_before = np.append(0, np.cumsum(is_read[lowest : stop_old[-1]]))
+        is_touched[first:stop] |= read_before[stop_old - lowest] > read_before[first_old - lowest]

@@ -25,8 +25,7 @@ class HeldOutText:
     def removed_from(self, span: Span) -> Span:
         """`span` starts at 0. A copy of a document that is held out in part loses the same part."""
         tokens = span.tokens
-        held_out = [(part.tokens.key, part.tokens.eos_id, part.start) for part in self.spans]
-        key = digest(tokens.key, tokens.eos_id, held_out)
+        key = digest(tokens.key, tokens.eos_id, self._key)
         gaps = cached_array("repeats", key, len(tokens.ids), lambda: self._find_in(tokens))  # [N, 2] start and stop
         stop = span.stop
         gaps = gaps[gaps[:, 0] < stop]
@@ -37,6 +36,10 @@ class HeldOutText:
             return Span(tokens, 0, stop)
         removed = int(np.diff(gaps).sum())
         return Span(_without(tokens, gaps, key), 0, stop - removed)
+
+    @cached_property
+    def _key(self) -> str:
+        return digest([(span.tokens.key, span.tokens.eos_id, span.start) for span in self.spans])
 
     @cached_property
     def _documents(self) -> tuple[np.ndarray, dict[bytes, int]]:
@@ -51,13 +54,13 @@ class HeldOutText:
                     content = _hash(span.tokens, start, stop)
                     offset = max(0, span.start - start)
                     offsets[content] = min(offset, offsets.get(content, offset))
-        return np.concatenate(checksums), offsets
+        return np.sort(np.concatenate(checksums)), offsets
 
     def _find_in(self, tokens: Tokens) -> np.ndarray:
         checksums, offsets = self._documents
         gaps: list[list[int]] = []
         for starts, stops, sums in _checksums(tokens):
-            suspects = np.isin(sums, checksums) & (stops > starts)  # only these few need a proper hash
+            suspects = _is_among(sums, checksums) & (stops > starts)  # only these few need a proper hash
             for start, stop in zip(starts[suspects].tolist(), stops[suspects].tolist(), strict=True):
                 offset = offsets.get(_hash(tokens, start, stop))
                 if offset is None:
@@ -67,6 +70,11 @@ class HeldOutText:
                 else:
                     gaps.append([start + offset, stop])
         return np.array(gaps, np.int64).reshape(-1, 2)
+
+
+def _is_among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
+    """`np.isin` would sort the second array anew for each source."""
+    return np.searchsorted(ascending, values, side="right") > np.searchsorted(ascending, values)
 
 
 def _checksums(tokens: Tokens) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
@@ -109,7 +117,7 @@ def cut_to(span: Span) -> Span:
 
 def _without(tokens: Tokens, gaps: np.ndarray, key: str) -> Tokens:
     ids = _ArrayWithout(tokens.ids, gaps)
-    ends = None if tokens.ends is None else np.unique(ids.new_places(tokens.ends))
+    ends = None if tokens.ends is None else _MovedEnds(tokens.ends, ids)
     columns: dict[str, Any] = {}
     for name, values in tokens.columns.items():
         if len(values) == len(tokens.ids):  # those with a value for each document would no longer line up
@@ -145,3 +153,17 @@ class _ArrayWithout:
             start += count
             stretch += 1
         return np.concatenate(pieces)
+
+
+class _MovedEnds:
+    """Where documents end once some are skipped. One that is skipped whole ends where the one before it does."""
+
+    def __init__(self, ends: Any, ids: _ArrayWithout) -> None:
+        self.ends = ends
+        self.ids = ids
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        return self.ids.new_places(self.ends[span])

@@ -1,5 +1,6 @@
 """Rows cut from a long array of tokens, and random rows that stand in for them."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +12,17 @@ from treadle.batch import PADDING, Batch
 from treadle.data.documents import Extents
 from treadle.data.packing import DocumentRows
 from treadle.data.stream import ConcatRows, Rows, Stretch
+from treadle.data.threads import finish_reading, start_reading
 from treadle.data.tokens.store import Tokens
 from treadle.errors import InputError, SettingsError
 from treadle.seeds import numpy_generator
+from treadle.storage.cache import cached_array
+from treadle.storage.fingerprints import digest
 
 MAX_HELD_OUT = 2**22
 """Bytes of running text, or else tokens. More would only make evaluation slow."""
+SAMPLE_TOKENS = 2**12
+CHUNK_TOKENS = 2**20
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,7 @@ class Windows(Rows):
         self.self_contained = self_contained
         self.overlap = 0 if self_contained else 1
         """Tokens that a row shares with the next."""
+        self.is_remote = span.tokens.unscanned is not None
 
     def __len__(self) -> int:
         return max(0, len(self.span) - self.overlap) // self.seq_len
@@ -69,20 +76,36 @@ class Windows(Rows):
     def stretches(self) -> list[Stretch]:
         return [Stretch(self.span.tokens.content[:16], len(self), self.span.start, self.seq_len)]
 
-    def take(self, indices: np.ndarray) -> Batch:
+    def prefetch(self, indices: np.ndarray) -> None:
+        if self.is_remote:
+            for index in indices.tolist():
+                start_reading((self, index), functools.partial(self._read, index))
+
+    def _read(self, index: int) -> tuple[np.ndarray, np.ndarray | bool, np.ndarray]:
+        """A row's ids, which of them are targets, and the slots at which an isolated document begins."""
         tokens = self.span.tokens
+        start, stop = self.bounds(index)
+        is_target = True
+        if "trained" in tokens.columns:  # first, as it may read a range that holds the ids too
+            is_target = tokens.columns["trained"][start:stop]
+        ids = tokens.ids[start:stop]
+        beginnings = np.empty(0, np.int64)
+        if self.isolate:
+            beginnings = tokens.ends_within(start, stop - 1) - start
+        return ids, is_target, beginnings
+
+    def take(self, indices: np.ndarray) -> Batch:
+        self.prefetch(indices)
         ids = np.zeros((len(indices), self.seq_len + 1), dtype=np.int64)  # [B, T + 1]
         begins_document = np.zeros(ids.shape, dtype=bool)
         is_target = np.ones(ids.shape, dtype=bool)
         lengths = np.empty((len(indices), 1), dtype=np.int64)
         for row, index in enumerate(indices.tolist()):
-            start, stop = self.bounds(index)
-            ids[row, : stop - start] = tokens.ids[start:stop]
-            lengths[row] = stop - start
-            if "trained" in tokens.columns:
-                is_target[row, : stop - start] = tokens.columns["trained"][start:stop]
-            if self.isolate:
-                begins_document[row, tokens.ends_within(start, stop - 1) - start] = True
+            row_ids, row_targets, beginnings = finish_reading((self, index), functools.partial(self._read, index))
+            ids[row, : len(row_ids)] = row_ids
+            lengths[row] = len(row_ids)
+            is_target[row, : len(row_ids)] = row_targets
+            begins_document[row, beginnings] = True
 
         slots = np.arange(self.seq_len)
         real = slots < lengths
@@ -105,24 +128,43 @@ class EvalWindows(Windows):
 
     def __init__(self, span: Span, seq_len: int, *, isolate: bool = False) -> None:
         super().__init__(span, seq_len, isolate=isolate)
-        self.rows = []
+        self._isolated_rows: np.ndarray | None = None
+        if isolate:
+            key = digest(span.tokens.key, span.tokens.eos_id, span.start, span.stop, seq_len)
+            self._isolated_rows = cached_array("windows", key, len(span), self._cut_between_documents)
+
+    def _cut_between_documents(self) -> np.ndarray:
+        """[rows, 2] start and stop."""
+        span = self.span
+        rows = []
         start = span.start
+        ends = np.empty(0, np.int64)
+        known_until = start
         while start < span.stop - 1:
-            stop = min(start + seq_len + 1, span.stop)
+            stop = min(start + self.seq_len + 1, span.stop)
+            if stop > known_until:  # many rows at a time, as each read may be a request
+                known_until = min(stop + CHUNK_TOKENS, span.stop)
+                ends = span.tokens.ends_within(start, known_until)
             next_start = stop - 1
-            if isolate and stop < span.stop:
-                ends = span.tokens.ends_within(start, stop)
-                if len(ends):
-                    stop = int(ends[-1])
-                    next_start = stop
-            self.rows.append((start, stop))
+            last = np.searchsorted(ends, stop, side="right") - 1
+            if stop < span.stop and last >= 0 and ends[last] > start:
+                stop = int(ends[last])
+                next_start = stop
+            rows.append((start, stop))
             start = next_start
+        return np.array(rows, np.int64).reshape(-1, 2)
 
     def __len__(self) -> int:
-        return len(self.rows)
+        if self._isolated_rows is not None:
+            return len(self._isolated_rows)
+        return -(-max(0, len(self.span) - 1) // self.seq_len)  # rounded up
 
     def bounds(self, index: int) -> tuple[int, int]:
-        return self.rows[index]
+        if self._isolated_rows is not None:
+            start, stop = self._isolated_rows[index].tolist()
+            return start, stop
+        start, stop = super().bounds(index)
+        return start, min(stop, self.span.stop)
 
 
 def eval_windows(spans: Sequence[Span], seq_len: int, isolate: bool) -> Rows:
@@ -138,10 +180,7 @@ def hold_out(tokens: Tokens, share: float, byte_lengths: np.ndarray | None) -> t
 
     def sizes_before(stop: int) -> np.ndarray:
         """Of the tokens before `stop`, from the last backwards."""
-        ids = tokens.ids[max(0, stop - MAX_HELD_OUT) : stop][::-1]
-        if byte_lengths is None or tokens.largest[0] >= len(byte_lengths):
-            return np.ones(len(ids), np.int64)
-        return byte_lengths[ids]
+        return _sizes(tokens, max(0, stop - MAX_HELD_OUT), stop, byte_lengths)[::-1]
 
     total = 0
     for stop in range(count, 0, -MAX_HELD_OUT):  # a piece at a time, and no further than can matter
@@ -152,6 +191,21 @@ def hold_out(tokens: Tokens, share: float, byte_lengths: np.ndarray | None) -> t
     held_out_tokens = max(2, int(np.searchsorted(sizes_before(count).cumsum(), wanted_size)))
     cut = max(0, count - held_out_tokens)
     return Span(tokens, 0, cut), Span(tokens, cut, count)
+
+
+def estimated_end(span: Span, share: float, byte_lengths: np.ndarray | None) -> Span:
+    """About what `hold_out` cuts off, but only a few tokens are read for it."""
+    sample = _sizes(span.tokens, max(span.start, span.stop - SAMPLE_TOKENS), span.stop, byte_lengths)
+    most_tokens = MAX_HELD_OUT / max(1.0, sample.mean())
+    held_out_tokens = max(2, int(min(share * len(span), most_tokens)))
+    return Span(span.tokens, max(span.start, span.stop - held_out_tokens), span.stop)
+
+
+def _sizes(tokens: Tokens, start: int, stop: int, byte_lengths: np.ndarray | None) -> np.ndarray:
+    """Of each token in bytes, or 1 for each if that is not known."""
+    if byte_lengths is None or tokens.largest[0] >= len(byte_lengths):
+        return np.ones(stop - start, np.int64)
+    return byte_lengths.take(tokens.ids[start:stop], mode="clip")  # a bucket may hold larger ids than were seen
 
 
 class RandomRows(Rows):

@@ -16,6 +16,7 @@ from treadle.settings.fork import Fork
 from treadle.settings.mixture import MixtureSettings
 from treadle.settings.run import Settings, ShapedSettings, shaped
 from treadle.settings.values import changed, flatten
+from treadle.storage.fingerprints import digest
 
 LEGS = "order"
 """The key of the account among a job's facts."""
@@ -56,7 +57,8 @@ class Past:
             tracks = [ordering.track(ordering.plain(parts), end)]
         sizes = ordering.all_sizes
         tokens = (sizes.rows_before(end) - sizes.rows_before(self.history.step)) * settings.seq_len
-        return Past([*self.legs, leg], self.history.followed_by(tracks, end), sizes, self.tokens + tokens)
+        history = self.history.followed_by(tracks, end, digest(self.history.key, leg, end))
+        return Past([*self.legs, leg], history, sizes, self.tokens + tokens)
 
 
 @dataclass

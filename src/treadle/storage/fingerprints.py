@@ -1,17 +1,18 @@
-"""Hashes of local files. That of a large file is remembered until the file is next written to."""
+"""Hashes of local files, and other small facts about files, remembered until the file is next written to."""
 
 import hashlib
 import json
-import re
+import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from treadle.storage.files import cache_folder, write_text
+from treadle.storage.files import cache_folder
 
-REMEMBER_ABOVE = 1 << 20
+REMEMBER_ABOVE = 1 << 15
 """Bytes. Less than this is hashed in about the time that looking it up would take."""
 SETTLED_SECONDS = 2.0
 """Some file systems keep times this coarsely, so a file that is younger could change again and keep its times."""
@@ -38,7 +39,7 @@ def file_digest(path: Path) -> str:
 
 
 def remembered(kind: str, files: Sequence[Path], compute: Callable[[], str]) -> str:
-    """The SHA-256 that `compute` works out from these files. `kind` tells the ways of working one out apart."""
+    """What `compute` works out from these files. `kind` tells the things that are worked out apart."""
     statuses = [file.stat() for file in files]
     if sum(status.st_size for status in statuses) <= REMEMBER_ABOVE:
         return compute()
@@ -46,15 +47,33 @@ def remembered(kind: str, files: Sequence[Path], compute: Callable[[], str]) -> 
         return compute()
 
     # A program can put the modification time back, but not the change time.
-    stamps = [(each.st_dev, each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses]
-    memo = cache_folder() / "digests" / digest(kind, stamps)[:32]
-    try:
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{memo}.lock"):  # of several ranks, one reads the files
-            known = memo.read_text(errors="replace") if memo.exists() else ""
-            if not re.fullmatch("[0-9a-f]{64}", known):
+    stamps = [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses]
+    # The path stands in for the device's number, which a shared file system has anew on each machine.
+    paths = [os.path.abspath(file) for file in files]
+    return remembered_under(digest(kind, paths, stamps), compute)
+
+
+def remembered_under(key: str, compute: Callable[[], str]) -> str:
+    """A short text that `key` decides. Of several ranks one works it out, and the others wait."""
+    memo = os.path.join(cache_folder(), "digests", key[:32])
+    known = _read_memo(memo, key)
+    if known is not None:
+        return known
+    with suppress(OSError):  # a cache that cannot be written to only costs time
+        os.makedirs(os.path.dirname(memo), exist_ok=True)
+        with FileLock(f"{memo}.lock"):
+            known = _read_memo(memo, key)
+            if known is None:
                 known = compute()
-                write_text(memo, known)
-            return known
-    except OSError:  # a cache that cannot be written to only costs time
-        return compute()
+                Path(memo).write_bytes(f"{digest(key, known)} {known}".encode())
+    return compute() if known is None else known
+
+
+def _read_memo(memo: str, key: str) -> str | None:
+    """It begins with a checksum, so one that is half written or damaged counts as absent."""
+    try:
+        with open(memo, "rb") as file:
+            checksum, _, known = file.read().decode(errors="replace").partition(" ")
+    except OSError:
+        return None
+    return known if checksum == digest(key, known) else None

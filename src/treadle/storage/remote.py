@@ -1,14 +1,17 @@
 """Buckets and other URLs, through universal_pathlib. The functions that take a `Folder` also work on a disk."""
 
+import errno
 import json
 import os
+import random
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
-from treadle.errors import InputError, TreadleError, import_extra
+from treadle.errors import InputError, TreadleError, import_extra, notice
 from treadle.storage.files import read_json, remove, write_json
 
 if TYPE_CHECKING:
@@ -17,9 +20,18 @@ if TYPE_CHECKING:
 Folder: TypeAlias = "Path | UPath"
 """A folder or file: a `Path` on a disk, a `UPath` in a bucket."""
 
+T = TypeVar("T")
+
+PATIENCE_SECONDS = 300
+FIRST_PAUSE_SECONDS = 0.2
+LONGEST_PAUSE_SECONDS = 20
+
 _URL = re.compile(r"[a-z][a-z0-9+]*://")
 _EXTRAS = {"s3": ("s3fs", "s3"), "s3a": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs")}
 """For a protocol, the module that speaks it and the extra that installs that."""
+
+listed_files: dict[str, dict[str, Any]] = {}
+"""By URL, what the latest listing said of a file. That saves a request for each. Every command lists anew."""
 
 
 def is_remote(name: str) -> bool:
@@ -28,6 +40,11 @@ def is_remote(name: str) -> bool:
 
 def is_bucket(name: str | Path) -> bool:
     return is_remote(str(name)) and not str(name).startswith("http")
+
+
+def is_object_store(name: str) -> bool:
+    """Such a store is made for very many small requests. The Hub and web servers limit them."""
+    return is_remote(name) and name.partition("://")[0] in _EXTRAS
 
 
 def remote_path(url: str, **options: Any) -> "UPath":
@@ -52,6 +69,64 @@ def store_errors(path: Folder) -> Iterator[None]:
         if isinstance(path, Path):
             raise
         raise OSError(f"{type(error).__name__}: {error}") from error
+
+
+@contextmanager
+def reading(url: str) -> Iterator["UPath"]:
+    """Yields the URL as a path. If the store fails, the user is told which data could not be read."""
+    try:
+        path = remote_path(url, use_listings_cache=False)  # a file may have been added since
+        with store_errors(path):
+            yield path
+    except FileNotFoundError as error:
+        raise InputError(f"{url}: cannot be read (not found). Check the address and your access.") from error
+    except (OSError, ValueError) as error:  # ValueError: an unknown protocol
+        raise InputError(f"{url}: cannot be read ({error}). Check the address, the network and your access.") from error
+
+
+def is_busy(error: Exception) -> bool:
+    """As s3fs reports a 503."""
+    return getattr(error, "errno", None) == errno.EBUSY
+
+
+def patiently(request: Callable[[], T], url: str, may_pass: Callable[[Exception], bool] = is_busy) -> T:
+    """A store's own library gives up after three tries in a few seconds, which would soon end a run of weeks."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    pause = FIRST_PAUSE_SECONDS
+    while True:
+        try:
+            return request()
+        except Exception as error:
+            if not may_pass(error) or time.monotonic() > deadline:
+                raise
+            if pause < LONGEST_PAUSE_SECONDS <= 2 * pause:
+                notice(f"{url} cannot be read ({error}). Trying again, for up to {PATIENCE_SECONDS} seconds in all.")
+        time.sleep(pause * random.uniform(0.5, 1))  # so that the ranks do not all come back at once
+        pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+
+
+def is_remote_file(path: "UPath") -> bool:
+    """`UPath.is_file` takes a failed request for a no."""
+    try:
+        return patiently(lambda: path.fs.info(path.path), str(path))["type"] == "file"
+    except (FileNotFoundError, PermissionError):  # S3 does not say that a file is absent to one who may not list
+        return False
+
+
+def remote_info(url: str) -> dict[str, Any]:
+    """What the store says of a file: its size, and perhaps a checksum."""
+    if url in listed_files and checksum_in(listed_files[url]):
+        return listed_files[url]
+    with reading(url) as path:
+        return patiently(lambda: path.fs.info(path.path), url)
+
+
+def checksum_in(info: dict[str, Any]) -> str | None:
+    """The store's own, which saves a download."""
+    for key in ("md5Hash", "crc32c", "ETag", "blob_id"):
+        if info.get(key):
+            return f"{info['size']}:{info[key]}"
+    return None
 
 
 def locate_folder(name: str | Path) -> Folder:

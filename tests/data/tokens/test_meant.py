@@ -51,7 +51,7 @@ def test_only_the_labelled_ids_train(model, tmp_path):
 def test_records_with_and_without_masks_share_a_store(tmp_path):
     rows = [{"input_ids": [1, 2]}, {"input_ids": [3, 4, 5], "loss_mask": [0, 0, 1]}, {"input_ids": [6]}]
     (tokens,) = opened(write_jsonl(tmp_path / "a.jsonl", rows))
-    assert tokens.columns["trained"].tolist() == [True, True, False, False, True, True]
+    assert tokens.columns["trained"][:].tolist() == [True, True, False, False, True, True]
 
 
 def test_separators_are_counted_and_end_documents_on_request(capsys, monkeypatch):
@@ -61,8 +61,8 @@ def test_separators_are_counted_and_end_documents_on_request(capsys, monkeypatch
     assert len(tokens.ends) == 1
     monkeypatch.setattr("treadle.data.read.formats.PIECE", 500)
     (tokens,) = opened(STORIES, special_ids=True)
-    assert (len(tokens.ends), np.count_nonzero(tokens.ids == BYTES.eos_id)) == (48, 48)
-    assert BYTES.decode(tokens.ids.tolist(), specials=True) == STORIES.read_text().rstrip()
+    assert (len(tokens.ends), np.count_nonzero(tokens.ids[:] == BYTES.eos_id)) == (48, 48)
+    assert BYTES.decode(tokens.ids[:].tolist(), specials=True) == STORIES.read_text().rstrip()
 
 
 @pytest.mark.parametrize(("special_ids", "count"), [(False, 0), (True, 1)])
@@ -71,7 +71,7 @@ def test_a_marker_in_a_reply_is_one_trained_id_on_request(special_ids, count, tm
     path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "Go", "answer": "<|act|> left"}])
     options = ReadOptions(("chat", "pairs"), special_ids=special_ids)
     documents = open_conversations(find_sources([str(path)])[0], Template(tokenizer), options).documents
-    assert np.count_nonzero(documents.ids[documents.trained] == tokenizer.special_id("act")) == count
+    assert np.count_nonzero(documents.ids[:][documents.trained[:]] == tokenizer.special_id("act")) == count
     assert "special token once (the first: '<|act|>')" in capsys.readouterr().err
 
 

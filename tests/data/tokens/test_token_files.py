@@ -12,6 +12,7 @@ import pytest
 
 from treadle.data.read.records import ReadOptions, read_records
 from treadle.data.read.sources import Source, absolute, find_sources, fingerprint, local_copy, total_bytes
+from treadle.data.tokens.file_array import FileArray
 from treadle.data.tokens.token_files import is_token_file, open_token_file, write_bin, write_hdf5
 from treadle.errors import InputError
 from treadle.storage import fingerprints
@@ -24,10 +25,10 @@ def headered(magic=20240520, version=1, count=1000, dtype="<u2"):
 
 
 @pytest.mark.parametrize("content", [headered(), headered(20240801, 7, dtype="<u4"), IDS.astype("<u2").tobytes()])
-def test_bin_files_are_mapped(content, tmp_path):
+def test_bin_files_stay_on_disk(content, tmp_path):
     (tmp_path / "a.bin").write_bytes(content)
     tokens = open_token_file(str(tmp_path / "a.bin")).tokens
-    assert isinstance(tokens, np.memmap)
+    assert isinstance(tokens, FileArray)
     assert np.array_equal(tokens[:], IDS)
 
 

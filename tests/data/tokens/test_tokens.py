@@ -61,7 +61,7 @@ def test_a_saved_tokenizer_is_the_same_one(learned, tmp_path):
 def test_each_document_is_closed_and_empty_ones_are_skipped(tmp_path):
     data = write_jsonl(tmp_path / "a.jsonl", [{"text": "ab"}, {"text": ""}, {"text": "c"}])
     tokens = stored(data, Tokenizer.of_bytes())
-    assert (tokens.ids.tolist(), tokens.ends.tolist()) == ([97, 98, 256, 99, 256], [3, 5])
+    assert (tokens.ids[:].tolist(), tokens.ends[:].tolist()) == ([97, 98, 256, 99, 256], [3, 5])
 
 
 @pytest.mark.parametrize("kind", ["byte level", "metaspace", "prefix space"])
@@ -80,7 +80,7 @@ def test_cutting_a_long_text_into_pieces_changes_no_id(kind, learned, tmp_path, 
     tokenizer, sizes = Tokenizer(backend, {}, kind), []
     encode_many = tokenizer.encode_many
     monkeypatch.setattr(tokenizer, "encode_many", lambda texts: sizes.extend(map(len, texts)) or encode_many(texts))
-    assert stored(text_file(tmp_path / "a.txt", text), tokenizer).ids.tolist() == tokenizer.encode(text)
+    assert stored(text_file(tmp_path / "a.txt", text), tokenizer).ids[:].tolist() == tokenizer.encode(text)
     assert len(sizes) > 5
 
 
@@ -95,21 +95,22 @@ def test_paragraphs_without_spaces_are_cut_too(learned, monkeypatch):
 def test_preparing_text_learns_a_tokenizer_if_none_is_named(tmp_path):
     run("data", "prepare", text_file(tmp_path / "a.txt", story()), "--out", tmp_path / "prepared")
     tokenizer = Tokenizer.load(tmp_path / "prepared")
-    assert tokenizer.size > 257 and tokenizer.decode(stored(tmp_path / "prepared", tokenizer).ids.tolist()) == story()
+    assert tokenizer.size > 257
+    assert tokenizer.decode(stored(tmp_path / "prepared", tokenizer).ids[:].tolist()) == story()
 
 
 def test_fault_19_ids_above_65535_survive(tmp_path):
     ids = [65_535, 65_536, 150_000, 1]
     data = write_jsonl(tmp_path / "ids.jsonl", [{"input_ids": ids}])
     run("data", "prepare", data, "--out", tmp_path / "prepared")
-    assert stored(data, None).ids.tolist() == stored(tmp_path / "prepared", None).ids.tolist() == ids
+    assert stored(data, None).ids[:].tolist() == stored(tmp_path / "prepared", None).ids[:].tolist() == ids
 
 
 def test_fault_19_also_when_only_an_added_token_crosses_the_limit(tmp_path):
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(2**16)}, unk_token="0"))
     backend.add_special_tokens(["<end>"])
     tokenizer = Tokenizer(backend, {"eos_token": "<end>"}, "wide")
-    assert stored(text_file(tmp_path / "a.txt", "65535"), tokenizer).ids.tolist() == [65_535, 65_536]
+    assert stored(text_file(tmp_path / "a.txt", "65535"), tokenizer).ids[:].tolist() == [65_535, 65_536]
 
 
 def test_fault_20_the_cache_follows_content_and_vocabulary_not_paths(cache, tmp_path):

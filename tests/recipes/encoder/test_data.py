@@ -43,7 +43,7 @@ def test_a_shards_bytes(tmp_path):
 def test_a_new_shard_begins_before_a_document_that_would_overflow(tmp_path, monkeypatch):
     monkeypatch.setattr(bin_files, "FILE_TOKENS", 10)
     assert bin_files.write_bin_files(documents([5, 5, 6, 5]), tmp_path, "a") == 21
-    assert [len(bin_files.map_bin(str(path))) for path in sorted(tmp_path.iterdir())] == [10, 6, 5]
+    assert [len(bin_files.open_bin(str(path))) for path in sorted(tmp_path.iterdir())] == [10, 6, 5]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ def test_pretraining_reads_both_texts_of_a_pair(tmp_path):
 
 def prepare(data, out, *flags):
     run("data", "prepare", data, "--out", out, "--format", "bin", *flags)
-    return [token for path in sorted(out.glob("*.bin")) for token in bin_files.map_bin(str(path)).tolist()]
+    return [token for path in sorted(out.glob("*.bin")) for token in bin_files.open_bin(str(path))[:].tolist()]
 
 
 def test_the_writer_frames_texts_and_pairs(tmp_path):

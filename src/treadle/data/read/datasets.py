@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+from treadle.data.read.formats import TOKEN_SUFFIXES
 from treadle.data.read.records import ReadOptions, splits_named_in
-from treadle.data.read.sources import Source, cache_key, find_listings
+from treadle.data.read.sources import Source, cache_key, find_listings, suffix
 from treadle.data.read.split_files import NO_SPLIT, Splits, card_configs, splits_of
 from treadle.data.read.split_names import ALL, ROLE_OF_WORD, TEST, TRAIN, VALIDATION, is_split, role_of, splits_overlap
 from treadle.data.read.tally import MOST_NAMES
@@ -212,9 +213,11 @@ def _splits_in_records(files: Sequence[str], options: ReadOptions) -> list[str]:
                     names[split] = None
         write_json(folder / "splits.json", {"names": list(names)})
 
+    if not files or suffix(files[0]) in TOKEN_SUFFIXES:  # a look into one in a bucket would download much of it
+        return []
     options = ReadOptions(columns=options.columns, encoding=options.encoding)
     try:
-        if not files or not any(itertools.islice(splits_named_in(files[0], options), PEEKED_ROWS)):
+        if not any(itertools.islice(splits_named_in(files[0], options), PEEKED_ROWS)):
             return []
     except InputError:  # such as a file of tokens; if it is a fault, reading will say so
         return []

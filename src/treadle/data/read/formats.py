@@ -34,7 +34,7 @@ SUFFIXES: dict[str, Format] = {
     **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "sheets"),
     **dict.fromkeys((".fasta", ".fa", ".faa", ".fna", ".fas", *NEWER_FASTA_SUFFIXES), "fasta"),
 }
-_TOKEN_SUFFIXES = (".bin", ".h5", ".hdf5", ".idx", ".npy")
+TOKEN_SUFFIXES = (".bin", ".h5", ".hdf5", ".idx", ".npy")
 _JSON_START = re.compile(r'(\[\s*)?\{\s*"[^"\n]*"\s*:')  # an object's first key, perhaps within an array
 _FASTA_START = re.compile(r">\S[^\r\n]*[\r\n]+[A-Z]{20,}\*?[\r\n]")  # a name, then a line of residues
 
@@ -50,7 +50,7 @@ def format_of(path: str, encoding: str | None = None) -> Format:
     is_binary = "\0" in head
     if is_binary and named in ("parquet", "arrow", "sheets"):
         return named
-    if is_binary and suffix(path) in _TOKEN_SUFFIXES:
+    if is_binary and suffix(path) in TOKEN_SUFFIXES:
         raise InputError(
             f"{path} seems to hold token ids. Only `train` and `eval` of a language model read those, "
             "from an HDF5 or .bin file. Give text or records, or save the ids as one of those."

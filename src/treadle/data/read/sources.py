@@ -7,20 +7,25 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
 from treadle.errors import InputError, suggestion
 from treadle.storage.cache import cached
 from treadle.storage.files import marked_encoding
 from treadle.storage.fingerprints import digest, file_digest
-from treadle.storage.remote import download, is_remote, remote_path, store_errors
-
-if TYPE_CHECKING:
-    from upath import UPath
+from treadle.storage.remote import (
+    checksum_in,
+    download,
+    is_remote,
+    is_remote_file,
+    listed_files,
+    patiently,
+    reading,
+    remote_info,
+)
 
 COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 
@@ -111,8 +116,8 @@ def _hub_files(name: str) -> tuple[list[str], str | None]:
 def is_file(path: str) -> bool:
     if not is_remote(path):
         return os.path.isfile(path)
-    with _reading(path) as file:
-        return file.is_file()
+    with reading(path) as file:
+        return is_remote_file(file)
 
 
 def read_note(path: str) -> str | None:
@@ -259,56 +264,52 @@ def _local_files(pattern: str) -> list[str]:
     raise InputError(f"{pattern}: no such file or folder. {suggestion(pattern, nearby) or 'Check the path.'}")
 
 
-@contextmanager
-def _reading(url: str) -> Iterator["UPath"]:
-    """Yields the URL as a path. If the store fails, the user is told which data could not be read."""
-    try:
-        path = remote_path(url, use_listings_cache=False)  # a file may have been added since
-        with store_errors(path):
-            yield path
-    except FileNotFoundError as error:
-        raise InputError(f"{url}: cannot be read (not found). Check the address and your access.") from error
-    except (OSError, ValueError) as error:  # ValueError: an unknown protocol
-        raise InputError(f"{url}: cannot be read ({error}). Check the address, the network and your access.") from error
-
-
 def _remote_files(url: str) -> tuple[list[str], str | None]:
     """The files, and the URL as theirs begin if it is a folder's."""
     if _is_web_address(url):  # a web address is one file, and its ? is no wildcard
         return [url], None
-    with _reading(url) as path:
-        names = []
+    listed_files.pop(url, None)
+    with reading(url) as path:
+        found: dict[str, Any] = {}
         root = None
         if _WILDCARD.search(path.path):
-            for name, info in path.fs.glob(path.path, detail=True).items():
+            for name, info in patiently(lambda: path.fs.glob(path.path, detail=True), url).items():
                 if not _is_data(Path(name).name):
                     continue
                 if info["type"] == "directory":
-                    names += _remote_files_below(path.fs, name)
+                    found |= _remote_files_below(path.fs, name)
                 elif not name.endswith("/"):
-                    names.append(name)
-        elif path.is_file() and not path.is_dir():
+                    found[name] = info
+        elif is_remote_file(path) and not path.is_dir():
             return [url], None
         else:
-            names = _remote_files_below(path.fs, path.path)
+            found = _remote_files_below(path.fs, path.path)
             root = path.fs.unstrip_protocol(path.path.rstrip("/"))
             if url.startswith(_HUB):
-                names = [name for name in names if not name.endswith(".py")]  # a loading script is not data
-        if not names:
+                # A loading script is not data.
+                found = {name: info for name, info in found.items() if not name.endswith(".py")}
+        if not found:
             raise InputError(f"{url}: no file matches. Check the address and your access.")
-        return [path.fs.unstrip_protocol(name) for name in sorted(set(names))], root
+        files = {path.fs.unstrip_protocol(name): found[name] for name in sorted(found)}
+    listed_files.update(files)
+    return list(files), root
 
 
-def _remote_files_below(fs: Any, folder: str) -> list[str]:
-    names = [name for name in fs.find(folder) if not name.endswith("/")]  # a bucket's console marks folders so
-    return [name for name in names if name != folder and _is_data(os.path.relpath(name, folder))]
+def _remote_files_below(fs: Any, folder: str) -> dict[str, Any]:
+    """With what the store says of each."""
+    found = {}
+    for name, info in patiently(lambda: fs.find(folder, detail=True), folder).items():
+        marks_folder = name.endswith("/") or name == folder  # as a bucket's console makes them
+        if not marks_folder and _is_data(os.path.relpath(name, folder)):
+            found[name] = info
+    return found
 
 
 def open_binary(path: str) -> BinaryIO:
     if _is_web_address(path):  # data is read more than once, and many servers cannot send a part of a file
         return local_copy(path).open("rb")
     if is_remote(path):
-        with _reading(path) as file:
+        with reading(path) as file:
             return file.open("rb")
     try:
         return open(path, "rb")
@@ -345,13 +346,7 @@ def _local_digest(path: str) -> str:
 
 
 def _checksum(url: str) -> str | None:
-    """The store's own, which saves a download."""
-    with _reading(url) as path:
-        info = path.fs.info(path.path)
-    for key in ("md5Hash", "crc32c", "ETag", "blob_id"):
-        if info.get(key):
-            return f"{info['size']}:{info[key]}"
-    return None
+    return checksum_in(remote_info(url))
 
 
 def _remote_digest(url: str) -> str:
@@ -365,7 +360,7 @@ def _remote_digest(url: str) -> str:
 def _downloaded_now(url: str) -> Path:
     """Nothing tells whether the file has changed since an earlier command, so each command fetches it, once."""
     copy = Path(_scratch().name) / (digest(url)[:32] + suffix(url))
-    with _reading(url) as file:
+    with reading(url) as file:
         download(file, copy)
     return copy
 
@@ -386,7 +381,7 @@ def local_copy(path: str) -> Path:
         return _downloaded_now(path)
 
     def fill(folder: Path) -> None:
-        with _reading(path) as file:
+        with reading(path) as file:
             download(file, folder / name)
 
     return cached("downloads", cache_key([path]), fill) / name

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from treadle.data.read.records import READER_VERSION, ReadOptions, read_records
-from treadle.data.read.sources import Source, cache_key, local_copy
+from treadle.data.read.sources import Source, cache_key
 from treadle.data.read.tally import Tally
 from treadle.data.tokens.store import prepared_folders, record_files
 from treadle.data.tokens.token_files import is_token_file, open_token_file, tokenizer_folder
@@ -103,7 +103,7 @@ def prepared_with(sources: Sequence[Source]) -> str | None:
             if (folder / "tokenizer.json").exists():
                 return str(folder)
         if not prepared_folders(source) and is_token_file(source.files[0]):
-            name = open_token_file(str(local_copy(source.files[0]))).tokenizer
+            name = open_token_file(source.files[0], by_ranges=True).tokenizer
             beside = tokenizer_folder(Path(source.files[0]))
             if name and name.endswith(beside.suffix) and beside.is_dir():  # the two may have moved together
                 return str(beside)

@@ -1,10 +1,11 @@
-"""The token store: documents as one long array of ids on disk, mapped rather than loaded, and cached by content.
+"""The token store: documents as one long array of ids on disk, read as it is needed, and cached by content.
 
 A store is a folder. tokens.bin holds the ids, ends.bin where each document stops, and the manifest their sizes.
 Each further column is a file NAME.bin with a value for each token, such as whether it is trained, or for each document,
 such as its label. Plain text needs none.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,12 +17,14 @@ from treadle.data.documents import Extents
 from treadle.data.read.records import READER_VERSION, ReadOptions
 from treadle.data.read.sources import Source, cache_key, fingerprint
 from treadle.data.read.tally import Tally
+from treadle.data.threads import open_all
 from treadle.data.tokens.encode import documents
+from treadle.data.tokens.file_array import FileArray, values_within
+from treadle.data.tokens.id_checks import UnscannedIds, largest_in, outside_vocabulary
 from treadle.data.tokens.store_writer import (
     DOCUMENT_DTYPE,
     FORMAT_VERSION,
     MANIFEST,
-    SCAN_TOKENS,
     StoreWriter,
     writing_store,
 )
@@ -29,9 +32,10 @@ from treadle.data.tokens.token_files import is_token_file, megatron_index, open_
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.storage.cache import cached
-from treadle.storage.files import check_format, read_json, write_json
+from treadle.storage.files import check_format, read_json
 from treadle.storage.fingerprints import digest
 from treadle.storage.outputs import changed_since_written
+from treadle.storage.ranges import BucketFile, LocalFile
 from treadle.storage.remote import is_remote
 
 
@@ -41,8 +45,8 @@ class Tokens:
 
     ids: Any
     """Has a length, and slices to numpy arrays."""
-    ends: np.ndarray | None = None
-    """Where each document stops. Without it, documents stop after `eos_id`."""
+    ends: Any = None
+    """Likewise, where each document stops. Without it, documents stop after `eos_id`."""
     eos_id: int | None = None
     place: str
     content: str
@@ -51,17 +55,23 @@ class Tokens:
     """For caching what is made of these ids. Unlike `content`, it also depends on the tokenizer and the parser."""
     largest: tuple[int, str]
     """The largest id, and where it is."""
-    columns: Mapping[str, np.ndarray] = field(default_factory=dict)
+    unscanned: UnscannedIds | None = None
+    """The ids, if they lie in a bucket. `largest` is then only of the first few."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """Those with a value for each token are read in slices, as the ids are. The others are numpy arrays."""
     notes: Mapping[str, Any] = field(default_factory=dict)
     """What the store's writer had to add, such as the names of labels."""
     tally: Tally = field(default_factory=Tally)
     """What reading its records skipped and left unused."""
 
+    @property
+    def is_flat(self) -> bool:
+        return self.ends is None
+
     def ends_within(self, start: int, stop: int) -> np.ndarray:
         """The ends e with start < e <= stop."""
         if self.ends is not None:
-            first, last = np.searchsorted(self.ends, [start, stop], side="right")
-            return self.ends[first:last]
+            return values_within(self.ends, start, stop)
         if self.eos_id is None:
             return np.empty(0, np.int64)
         return start + 1 + np.flatnonzero(self.ids[start:stop] == self.eos_id)
@@ -71,17 +81,23 @@ class Tokens:
         if self.ends is None:
             bounds = np.union1d(self.ends_within(0, len(self.ids)), [0, len(self.ids)])
         else:
-            bounds = np.append(0, self.ends)
+            bounds = np.append(0, self.ends[:])
         plain = Extents.between(self.ids, bounds)
         return replace(plain, trained=self.columns.get("trained"), labels=self.columns.get("label"))
 
+    def largest_id(self) -> int:
+        """Of all the ids. Those in a bucket are read for it, once."""
+        if self.unscanned is None:
+            return self.largest[0]
+        return largest_in(self.unscanned, self.place, self.key)[0]
+
     def check_vocabulary(self, size: int) -> None:
+        """Ids in a bucket are also checked from now on, as they are read."""
         largest_id, place = self.largest
         if largest_id >= size:
-            raise InputError(
-                f"{place}: the id {largest_id} is outside the model's vocabulary of {size}. "
-                "Use the model or tokenizer that the ids were made for, or raise --model.vocab-size."
-            )
+            raise outside_vocabulary(largest_id, place, size)
+        if self.unscanned is not None:
+            self.unscanned.vocab_size = size
 
 
 def write_store(
@@ -120,7 +136,7 @@ def prepared_folders(source: Source) -> list[Path]:
     manifests = [file for file in source.files if Path(file).name == MANIFEST]
     for file in filter(is_remote, manifests):
         raise InputError(
-            f"{file.rpartition('/')[0]} is a prepared folder, which is mapped from a disk and not read from a bucket. "
+            f"{file.rpartition('/')[0]} is a prepared folder, which is read from a disk and not from a bucket. "
             "Copy it to a disk and give that folder, or prepare a single file with --out NAME.h5."
         )
     return [Path(file).parent for file in manifests]
@@ -138,15 +154,23 @@ def record_files(source: Source) -> list[str]:
     return [file for file in _unprepared_files(source) if not is_token_file(file)]
 
 
-def open_source(source: Source, tokenizer: Tokenizer | None, options: ReadOptions) -> list[Tokens]:
-    """Text or ids: a part for each prepared folder and flat token file, and one for all the other files."""
+def open_source(
+    source: Source, tokenizer: Tokenizer | None, options: ReadOptions, by_ranges: bool = False
+) -> list[Tokens]:
+    """Text or ids: a part for each prepared folder and flat token file, and one for all the other files.
+
+    `by_ranges` is as for `open_token_file`. It suits a caller that may never read all of them.
+    """
     parts = [_open_prepared(folder, tokenizer) for folder in prepared_folders(source)]
+    flat_files = []
     files = []
     for file in _unprepared_files(source):
         if is_token_file(file):
-            parts.append(_open_flat(file, tokenizer))
+            flat_files.append(file)
         else:
             files.append(file)
+    open_flat = functools.partial(_open_flat, tokenizer=tokenizer, by_ranges=by_ranges)
+    parts += open_all(open_flat, flat_files, remote=any(map(is_remote, flat_files)))
     if files:
         options = replace(options.for_source(source), kinds=("text", "ids"), pieces=True)
         parts.append(cached_store(files, tokenizer, options, lambda into: write_store(into, files, tokenizer, options)))
@@ -160,11 +184,12 @@ def _open_store(folder: Path, content: str, key: str, files: Sequence[str] = ())
     missing = {"dtype", "tokens", "documents", "largest"} - manifest.keys()
     if missing:
         raise InputError(f"{folder / MANIFEST} lacks {min(missing)!r}. Delete {folder} and prepare the data again.")
-    ids = _map_column(folder, "tokens", manifest["dtype"], manifest["tokens"])
-    ends = _map_column(folder, "ends", DOCUMENT_DTYPE, manifest["documents"])
+    ids = _open_column(folder, "tokens", manifest["dtype"], manifest["tokens"])
+    ends = _open_column(folder, "ends", DOCUMENT_DTYPE, manifest["documents"])
     columns = {}
     for name, (dtype, counted) in manifest.get("columns", {}).items():
-        columns[name] = _map_column(folder, name, dtype, manifest[counted])
+        column = _open_column(folder, name, dtype, manifest[counted])
+        columns[name] = column if counted == "tokens" else column[:]
 
     largest_id, file_number, line = manifest["largest"]
     if files:
@@ -188,11 +213,11 @@ def _open_store(folder: Path, content: str, key: str, files: Sequence[str] = ())
     )
 
 
-def _map_column(folder: Path, name: str, dtype: str, count: int) -> np.ndarray:
+def _open_column(folder: Path, name: str, dtype: str, count: int) -> FileArray:
     file = folder / f"{name}.bin"
     if not file.exists() or file.stat().st_size != count * np.dtype(dtype).itemsize:
         raise InputError(f"{file} is missing or cut off. Delete {folder} and prepare the data again.")
-    return np.asarray(np.memmap(file, dtype, mode="r"))
+    return FileArray(LocalFile(file), dtype)
 
 
 def _open_prepared(folder: Path, tokenizer: Tokenizer | None) -> Tokens:
@@ -208,26 +233,22 @@ def _open_prepared(folder: Path, tokenizer: Tokenizer | None) -> Tokens:
     return replace(tokens, content=content, key=content)
 
 
-def _open_flat(path: str, tokenizer: Tokenizer | None) -> Tokens:
-    file = open_token_file(path)
+def _open_flat(path: str, tokenizer: Tokenizer | None, by_ranges: bool) -> Tokens:
+    file = open_token_file(path, by_ranges)
     if file.vocabulary and tokenizer is not None and file.vocabulary != vocabulary_digest(tokenizer):
         raise InputError(f"{path} was prepared with another tokenizer than {tokenizer.name}. Prepare it again.")
-    key = cache_key([path])
-
-    def scan(into: Path) -> None:
-        largest = (-1, 0)
-        for start in range(0, len(file.tokens), SCAN_TOKENS):
-            ids = file.tokens[start : start + SCAN_TOKENS]
-            if ids.min() < 0:
-                raise InputError(
-                    f"{path}, token {start + ids.argmin()}: the id {ids.min()} is negative. Write it anew."
-                )
-            largest = max(largest, (int(ids.max()), start + int(ids.argmax())))
-        write_json(into / "scan.json", {"largest": largest})
-
-    largest_id, index = read_json(cached("scans", key, scan) / "scan.json")["largest"]
     eos_id = file.eos_id
     if eos_id is None and tokenizer is not None:
         eos_id = tokenizer.eos_id
-    largest = (largest_id, f"{path}, token {index}")
-    return Tokens(ids=file.tokens, eos_id=eos_id, place=path, content=fingerprint([path]), key=key, largest=largest)
+    content = fingerprint([path])
+    ids = file.tokens
+    # The same bytes are other ids beside another Megatron index.
+    key = digest(cache_key([path]), str(ids[:0].dtype))
+    if isinstance(ids, FileArray) and isinstance(ids.file, BucketFile):
+        unscanned = UnscannedIds(ids.file, ids.dtype, ids.offset, len(ids))
+        ids = unscanned
+        largest = unscanned.largest_in_head()
+    else:
+        unscanned = None
+        largest = largest_in(ids, path, key)
+    return Tokens(ids=ids, eos_id=eos_id, place=path, content=content, key=key, largest=largest, unscanned=unscanned)

@@ -1,18 +1,24 @@
 """Flat files of token ids that other trainers also read and write: HDF5, NumPy, and several forms of .bin."""
 
+import functools
+import io
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 
 from treadle.data.read.sources import is_file, local_copy, open_binary, suffix
+from treadle.data.tokens.file_array import FileArray
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, import_extra
 from treadle.storage.files import check_format, replacing
 from treadle.storage.fingerprints import digest
+from treadle.storage.ranges import BucketFile, LocalFile, RangeFile
+from treadle.storage.remote import is_object_store
 
 FORMAT_VERSION = 1
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -25,6 +31,7 @@ MEGATRON_MAGIC = b"MMIDIDX\0\0"
 MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 MAX_CHUNK_BYTES = 256 << 20
 """HDF5 reads a chunk whole, however few of its tokens are wanted."""
+MOST_OPEN_HDF5_FILES = 32
 
 
 @dataclass
@@ -51,31 +58,42 @@ def tokenizer_folder(hdf5_file: Path) -> Path:
 def is_token_file(path: str) -> bool:
     if suffix(str(path)) in (".bin", ".h5", ".hdf5", ".npy"):
         return True
-    with open_binary(str(path)) as file:
-        magic = file.read(8)
+    magic = _first_bytes(str(path), 8)
     return magic in (HDF5_MAGIC, MEGATRON_MAGIC[:8]) or int.from_bytes(magic[:4], "little") in BIN_VARIANTS
 
 
-def open_token_file(path: str) -> TokenFile:
+def _first_bytes(path: str, count: int) -> bytes:
+    if is_object_store(path):  # an open file there reads many megabytes ahead
+        return BucketFile(path).head()[:count]
+    with open_binary(path) as file:
+        return file.read(count)
+
+
+def open_token_file(path: str, by_ranges: bool = False) -> TokenFile:
+    """A remote file is downloaded. With `by_ranges`, one in a bucket stays there, unless it is HDF5."""
     path = str(path)
-    local = local_copy(path)
-    with open_binary(str(local)) as file:
-        start = file.read(HEADER_BYTES)
+    file: RangeFile
+    if by_ranges and is_object_store(path):
+        file = BucketFile(path)
+    else:
+        file = LocalFile(local_copy(path))
+    start = file.head()[:HEADER_BYTES]
     if not start:
         raise InputError(f"{path}: the file is empty. Prepare it again.")
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the data. Fetch the data with: git lfs pull")
     if start.startswith(HDF5_MAGIC) or suffix(path) in (".h5", ".hdf5"):
-        return _open_hdf5(path, local)
+        return _open_hdf5(path)
     if start.startswith(MEGATRON_MAGIC):
         raise InputError(f"{path} is the index of a Megatron dataset. Give the .bin file beside it.")
     if start.startswith(b"\x93NUMPY") or suffix(path) == ".npy":
-        return TokenFile(path, _map_array(path, local))
-    if dtype := _megatron_dtype(path):
-        if local.stat().st_size % np.dtype(dtype).itemsize:
+        return TokenFile(path, _open_array(path, file))
+    has_header = int.from_bytes(start[:4], "little") in BIN_VARIANTS
+    if not has_header and (dtype := _megatron_dtype(path)):
+        if file.size % np.dtype(dtype).itemsize:
             raise InputError(f"{path}: its size does not fit the type that its index names. Copy it again.")
-        return TokenFile(path, np.memmap(local, dtype, "r"))
-    return TokenFile(path, _map_bin(path, local, start))
+        return TokenFile(path, FileArray(file, dtype))
+    return TokenFile(path, _open_bin(path, file, start))
 
 
 def megatron_index(path: str) -> str | None:
@@ -87,8 +105,7 @@ def _megatron_dtype(path: str) -> str | None:
     index = megatron_index(path)
     if index is None or not is_file(index):
         return None
-    with open_binary(index) as file:
-        header = file.read(18)  # the magic, a version of 8 bytes, and the code of the type
+    header = _first_bytes(index, 18)  # the magic, a version of 8 bytes, and the code of the type
     if len(header) < 18 or not header.startswith(MEGATRON_MAGIC):
         return None
     if header[17] not in MEGATRON_DTYPES:
@@ -96,20 +113,26 @@ def _megatron_dtype(path: str) -> str | None:
     return MEGATRON_DTYPES[header[17]]
 
 
-def _map_array(path: str, local: Path) -> np.ndarray:
+def _open_array(path: str, file: RangeFile) -> FileArray:
+    header = io.BytesIO(file.head())
     try:
-        array = np.lib.format.open_memmap(local, "r")
-    except (ValueError, OSError, OverflowError) as error:
+        if np.lib.format.read_magic(header) == (1, 0):
+            shape, _, dtype = np.lib.format.read_array_header_1_0(header)
+        else:
+            shape, _, dtype = np.lib.format.read_array_header_2_0(header)
+    except (ValueError, SyntaxError, TokenError) as error:
         raise InputError(
             f"{path}: not a whole NumPy file ({error}). Copy it again, or if it holds bare uint16 ids, name it .bin."
         ) from error
-    if array.ndim != 1 or array.dtype.kind not in "iu" or not array.size:
-        raise InputError(f"{path} is {array.dtype} of shape {array.shape}. Token ids are integers in one dimension.")
-    return array
+    if len(shape) != 1 or dtype.kind not in "iu" or shape[0] < 1:
+        raise InputError(f"{path} is {dtype} of shape {shape}. Token ids are integers in one dimension.")
+    if header.tell() + shape[0] * dtype.itemsize > file.size:
+        raise InputError(f"{path}: not a whole NumPy file, as it is too short for {shape[0]:,} ids. Copy it again.")
+    return FileArray(file, dtype, header.tell(), shape[0])
 
 
-def _map_bin(path: str, local: Path, start: bytes) -> np.ndarray:
-    size = local.stat().st_size
+def _open_bin(path: str, file: RangeFile, start: bytes) -> FileArray:
+    size = file.size
     magic, version, count = map(int, np.frombuffer(start.ljust(12, b"\0")[:12], "<i4"))
     if magic == LLMC_EVALUATION_MAGIC:
         raise InputError(f"{path} is one of llm.c's multiple-choice evaluation files, not text. Give its token shards.")
@@ -125,7 +148,7 @@ def _map_bin(path: str, local: Path, start: bytes) -> np.ndarray:
                 f"{path}: the header claims {count:,} tokens, but the file's size is {size:,} bytes. "
                 "It is empty, cut off or damaged: copy or prepare it again."
             )
-        return np.memmap(local, dtype, "r", HEADER_BYTES)
+        return FileArray(file, dtype, HEADER_BYTES)
     if start.startswith((b"PK\x03\x04", b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd")):
         raise InputError(f"{path} is an archive or a model, not bare uint16 ids. Write them with tofile().")
     if size % 2:
@@ -134,30 +157,32 @@ def _map_bin(path: str, local: Path, start: bytes) -> np.ndarray:
     # Read as pairs of 16 bits, wider ids have a high half that is nearly always 0.
     if len(words) >= 64 and words[1::2].max() < 4 < words[::2].max():
         raise InputError(f"{path}: the ids seem wider than 16 bits, and no header says so. Save them as HDF5.")
-    return np.memmap(local, "<u2", "r")
+    return FileArray(file, "<u2")
 
 
 class _Hdf5Tokens:
-    """The dataset `tokens`. A handle does not survive a fork, so each process opens its own."""
+    """The dataset `tokens`."""
 
-    def __init__(self, path: str, local: Path, length: int) -> None:
+    def __init__(self, path: str, local: LocalFile, length: int) -> None:
         self.path = path
         self.local = local
         self.length = length
-        self._dataset: Any = None
-        self._opened_by: int | None = None
 
     def __len__(self) -> int:
         return self.length
 
     def __getitem__(self, index: Any) -> np.ndarray:
         try:
-            if self._opened_by != os.getpid():
-                self._dataset = _h5py().File(self.local, "r")["tokens"]
-                self._opened_by = os.getpid()
-            return self._dataset[index]
+            return _hdf5_dataset(self.local, os.getpid())[index]
         except (OSError, RuntimeError) as error:
             raise _damaged(self.path, error) from error
+
+
+@functools.lru_cache(MOST_OPEN_HDF5_FILES)
+def _hdf5_dataset(local: LocalFile, process: int) -> Any:
+    """A handle does not survive a fork, so each process opens its own."""
+    local.check_unchanged(local.path.stat())
+    return _h5py().File(local.path, "r")["tokens"]
 
 
 def _h5py() -> Any:
@@ -168,19 +193,20 @@ def _damaged(path: str, error: Exception) -> InputError:
     return InputError(f"{path}: not a whole HDF5 file ({error}). Copy or prepare it again.")
 
 
-def _open_hdf5(path: str, local: Path) -> TokenFile:
+def _open_hdf5(path: str) -> TokenFile:
     h5py = _h5py()
+    local = LocalFile(local_copy(path))
     try:
-        with h5py.File(local, "r") as file:
+        with h5py.File(local.path, "r") as file:
             if not isinstance(file.get("tokens", getlink=True), h5py.HardLink) or not hasattr(file["tokens"], "shape"):
                 raise InputError(f"{path}: has no dataset named 'tokens', only {list(file)[:20]}. Rename the ids.")
             dataset = file["tokens"]
-            _check_dataset(path, dataset, local.stat().st_size)
+            _check_dataset(path, dataset, local.size)
             notes = {**file.attrs, **dataset.attrs}
             check_format({"format_version": int(notes.get("format_version", 1))}, FORMAT_VERSION, path)
             token_file = TokenFile(path, _Hdf5Tokens(path, local, len(dataset)))
-            if dataset.chunks is None and dataset.id.get_offset():  # one run of bytes: mapping is faster
-                token_file.tokens = np.memmap(local, dataset.dtype, "r", dataset.id.get_offset(), dataset.shape)
+            if dataset.chunks is None and dataset.id.get_offset():  # one run of bytes: reading that is faster
+                token_file.tokens = FileArray(local, dataset.dtype, dataset.id.get_offset(), len(dataset))
             if "tokenizer" in notes:
                 name = notes["tokenizer"]
                 token_file.tokenizer = name.decode() if isinstance(name, bytes) else str(name)

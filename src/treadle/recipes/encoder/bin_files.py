@@ -10,6 +10,7 @@ import numpy as np
 
 from treadle.data.documents import NO_LABEL, Extents
 from treadle.data.read.sources import Source, is_remote
+from treadle.data.tokens.file_array import FileArray
 from treadle.data.tokens.store import prepared_folders
 from treadle.data.tokens.token_files import BIN_MAGIC, HEADER_BYTES, open_token_file, vocabulary_digest, write_bin
 from treadle.data.tokens.tokenizer import Tokenizer
@@ -86,19 +87,20 @@ def label_names(bin_file: str) -> list[str] | None:
     return [str(name) for name in content["labels"]]
 
 
-def map_bin(path: str) -> np.ndarray:
+def open_bin(path: str) -> FileArray:
     ids = open_token_file(path).tokens
     if getattr(ids, "offset", 0) != HEADER_BYTES:
         raise InputError(
             f"{path}: the file does not begin with the magic number {BIN_MAGIC}, so it is not a shard. "
             "Write one with: treadle data prepare --format bin"
         )
-    return np.asarray(ids)
+    return ids
 
 
 def read_bin(path: str, cls_id: int | None, vocab_size: int, labelled: bool | None = None) -> Extents:
     """Unless told, its first token says what CLS is, and its first document whether there are labels."""
-    ids = map_bin(path)
+    stored = open_bin(path)
+    ids = stored[:]
     if cls_id is None:
         cls_id = int(ids[0])
     if ids[0] != cls_id:
@@ -132,21 +134,22 @@ def read_bin(path: str, cls_id: int | None, vocab_size: int, labelled: bool | No
         )
 
     if not labelled:
-        return Extents(ids, starts, lengths)
+        return Extents(stored, starts, lengths)
     labels = ids[starts + 1].astype(np.int64)
     labels[labels == MARK] = NO_LABEL
-    return Extents(_MarkAsCls(ids, cls_id), starts + 2, lengths - 2, labels=labels)
+    return Extents(_MarkAsCls(stored, cls_id), starts + 2, lengths - 2, labels=labels)
 
 
 class _MarkAsCls:
-    """Shows the mark as CLS. A document can then begin at its mark, past its label, and the file stays mapped."""
+    """Shows the mark as CLS. A document can then begin at its mark, past its label, and the ids stay on disk."""
 
-    def __init__(self, ids: np.ndarray, cls_id: int) -> None:
+    def __init__(self, ids: FileArray, cls_id: int) -> None:
         self.ids = ids
         self.cls_id = cls_id
 
     def __getitem__(self, span: Any) -> np.ndarray:
-        return np.where(self.ids[span] == MARK, self.cls_id, self.ids[span])
+        ids = self.ids[span]
+        return np.where(ids == MARK, self.cls_id, ids)
 
 
 def write_bin_files(documents: Iterable[Sequence[int]], folder: Path, stem: str) -> int:

@@ -22,7 +22,7 @@ from treadle.inference.base import LoadedModel
 from treadle.job import Job
 from treadle.models.encoder.model import Encoder
 from treadle.recipes.common import Rates, make_job, open_init
-from treadle.recipes.encoder.bin_files import bin_files_of, check_tokenizer, map_bin, read_bin
+from treadle.recipes.encoder.bin_files import bin_files_of, check_tokenizer, open_bin, read_bin
 from treadle.recipes.encoder.common import (
     encoder_fingerprints,
     encoder_tokenizer,
@@ -160,7 +160,7 @@ def _ids_in(sources: Split[Source], options: ReadOptions) -> int:
     for source in sources.train.values():
         bin_files = bin_files_of(source)
         if bin_files:
-            largest += [int(map_bin(path).max()) for path in bin_files]
+            largest += [int(open_bin(path)[:].max()) for path in bin_files]
         else:
             largest += [part.largest[0] for part in open_source(source, None, options)]
     return max(largest, default=-1) + 1

@@ -15,7 +15,7 @@ from treadle.errors import SettingsError, notice
 from treadle.models.encoder.config import MODERNBERT_ROWS, EncoderModelSettings
 from treadle.models.folder import ModelFiles
 from treadle.recipes.common import check_fits, make_fingerprints, round_up
-from treadle.recipes.encoder.bin_files import beside, bin_files_of, map_bin
+from treadle.recipes.encoder.bin_files import beside, bin_files_of, open_bin
 from treadle.recipes.encoder.masking import Masker
 from treadle.recipes.encoder.settings import MODERNBERT_TOKENIZER, DocumentSettings
 from treadle.recipes.encoder.special_tokens import (
@@ -61,7 +61,7 @@ def encoder_tokenizer(
         if not files:
             other_sources.append(source)
     for file in bin_files:
-        map_bin(file)  # a broken one is refused before anything is downloaded
+        open_bin(file)  # a broken one is refused before anything is downloaded
 
     def named_by_data() -> str | None:
         if not bin_files:

@@ -12,7 +12,7 @@ from treadle.data.tokens.choose import TokenizerRules, is_learned, prepared_with
 from treadle.data.tokens.store import Tokens, open_source
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.data.windows import RandomRows, Span, Windows, check_length, eval_windows
-from treadle.errors import InputError, SettingsError
+from treadle.errors import InputError, SettingsError, notice
 from treadle.inference.base import LoadedModel
 from treadle.job import Evaluation, Job
 from treadle.models.base import Model
@@ -51,6 +51,14 @@ class Corpus:
         """Those that are trained on."""
         return sum(len(span) for spans in self.data.train.values() for span in spans)
 
+    def largest_id(self) -> int:
+        if any(span.tokens.unscanned is not None for span in self.spans):
+            notice(
+                "No tokenizer gives the size of the vocabulary, so the token files in the bucket are read whole, once, "
+                "for their largest id. To avoid that, name their tokenizer with --tokenizer."
+            )
+        return max(span.tokens.largest_id() for span in self.spans)
+
     def vocab_size(self, settings: TextSettings, configured: int | None, without_data: int = 50304) -> int:
         """The user's choice; else what the tokenizer needs; else the settings' default; else what the ids need."""
         if configured is not None and ("model.vocab_size" in settings.given or self.tokenizer is None):
@@ -61,7 +69,7 @@ class Corpus:
         if self.tokenizer is not None:
             needed = self.tokenizer.size
         elif self.spans:
-            needed = max(span.tokens.largest[0] for span in self.spans) + 1
+            needed = self.largest_id() + 1
         else:
             return without_data
         # The default stays if it is the default tokenizer's size with some padding.
@@ -92,10 +100,12 @@ def load_corpus(
     tokenizer, seconds = resolve_tokenizer(settings.tokenizer, inherited, training_sources, options, rules)
 
     def read(source: Source) -> list[Span]:
-        return [Span.whole(_with_eos(part, settings)) for part in open_source(source, tokenizer, options)]
+        parts = open_source(source, tokenizer, options, by_ranges=True)
+        return [Span.whole(_with_eos(part, settings)) for part in parts]
 
-    rule = TextHoldout(tokenizer.byte_lengths if tokenizer else None)
-    return Corpus(tokenizer, hold_out(sources.map(read), settings, rule), seconds)
+    whole = Corpus(tokenizer, sources.map(read), seconds)
+    rule = TextHoldout(tokenizer.byte_lengths if tokenizer else None, whole.spans)
+    return replace(whole, data=hold_out(whole.data, settings, rule))
 
 
 def _default_tokenizer(for_size: Callable[[int], str], init: ModelFiles | None, files: Sequence[str]) -> str | None:

@@ -15,6 +15,7 @@ from treadle.recipes.tuning import rates_like, tuning_rate
 from treadle.settings.run import shaped
 
 GPT2_VOCABULARY = 50257
+SAMPLED_IDS = 2**14
 
 
 def build(settings: DenseSettings) -> Job:
@@ -63,7 +64,11 @@ def _with_standard_tokenizer(corpus: Corpus, vocab_size: int | None) -> Corpus:
     are_flat = all(span.tokens.ends is None for span in corpus.spans)
     if not are_flat or vocab_size not in (None, GPT2_VOCABULARY, round_up(GPT2_VOCABULARY, VOCABULARY_MULTIPLE)):
         return corpus
-    if max(span.tokens.largest[0] for span in corpus.spans) != GPT2_VOCABULARY - 1:
+    largest_id = max(span.tokens.largest[0] for span in corpus.spans)
+    first = corpus.spans[0].tokens
+    if first.unscanned is not None:  # too few ids in a bucket have been seen to be sure of meeting a document's end
+        largest_id = max(largest_id, first.ids[:SAMPLED_IDS].max())
+    if largest_id != GPT2_VOCABULARY - 1:
         return corpus
     try:
         tokenizer = Tokenizer.load(GPT2_TOKENIZER)
