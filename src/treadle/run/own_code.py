@@ -25,7 +25,9 @@ from treadle.job import Job
 from treadle.settings.run import Settings
 from treadle.storage.fingerprints import digest
 
-_LIBRARY_FOLDERS = (Path(__file__).resolve().parents[1], Path(sysconfig.get_path("stdlib")).resolve())
+_LIBRARIES = ("treadle", "torch", "transformers", "transformers_modules")
+"""These are never the user's own, even as checkouts of their source. The last holds code from the Hub."""
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _LONGEST_LIST = 1024
 """A longer one holds data, not parts."""
 
@@ -130,15 +132,26 @@ def _is_constant(value: object) -> bool:
 def _is_own(module_name: str | None) -> bool:
     if module_name is None or module_name in sys.builtin_module_names:
         return False
+    package = module_name.partition(".")[0]
+    if package in _LIBRARIES:
+        return False
     if module_name == "__main__" or module_name not in sys.modules:  # a script, a notebook or runpy
         return True
     file = getattr(sys.modules[module_name], "__file__", None)
     if file is None:
         return False
     path = Path(file).resolve()
-    is_installed = bool({"site-packages", "dist-packages"} & set(path.parts))
-    is_from_hub = module_name.startswith("transformers_modules.")
-    return not (is_installed or is_from_hub or any(map(path.is_relative_to, _LIBRARY_FOLDERS)))
+    return not (_is_installed(package, path) or path.is_relative_to(_STANDARD_LIBRARY))
+
+
+def _is_installed(package: str, file: Path) -> bool:
+    if {"site-packages", "dist-packages"} & set(file.parts):
+        return True
+    # `pip install --target` puts a package anywhere, with its metadata beside it.
+    for path in (file.with_suffix(""), *file.parents):
+        if path.name == package and any(path.parent.glob(f"{package}-*.dist-info")):
+            return True
+    return False
 
 
 def _normal_form(function: FunctionType) -> str:
