@@ -155,6 +155,13 @@ def vector_norms(tensor: Tensor, axes: tuple[int, ...]) -> Tensor:
     return norms
 
 
+def sum_over_row_shards(values: Tensor, like: Tensor) -> None:
+    """Turn sums over this rank's rows of matrices that are sharded as `like` into sums over all rows, in place."""
+    if like.ndim == 2:  # a stack of experts is cut between its matrices
+        for group in _shard_groups(like):
+            dist.all_reduce(values, group=group)
+
+
 def squared_norms(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The squared L2 norm of each whole tensor, those of other stages included, on every rank."""
     if not tensors:  # this stage must still join the others' collective
@@ -202,18 +209,23 @@ def map_matrices(function: Callable[[Tensor], Tensor], tensors: Sequence[Tensor]
     One rank computes each matrix. The results are sharded as the tensors are, and may have taken their memory.
     They travel between copies in `dtype`, which must be the precision that they were computed in.
     """
-    like = tensors[0]
     parts = [local(tensor) for tensor in tensors]
-    stacked = torch.stack(parts)
-    sharded = bool(_shard_groups(like))
-    if sharded and like.ndim <= 2:
-        results = _among_shards(function, stacked, like, dtype)
-    else:  # the matrices are whole here, as a stack of experts is cut between them
-        results = _among_copies(function, stacked.flatten(0, -3), _copy_group(like), dtype).view_as(stacked)
-    if not sharded:
-        return list(results)
-    torch._foreach_copy_(parts, list(results))
+    results = map_parts(function, parts, tensors[0], dtype)
+    if not _shard_groups(tensors[0]):
+        return results
+    torch._foreach_copy_(parts, results)
     return list(tensors)
+
+
+def map_parts(
+    function: Callable[[Tensor], Tensor], parts: Sequence[Tensor], like: Tensor, dtype: torch.dtype
+) -> list[Tensor]:
+    """The same, from this rank's parts of tensors that are sharded as `like` to its parts of the results."""
+    stacked = parts[0][None] if len(parts) == 1 else torch.stack(list(parts))
+    if _shard_groups(like) and like.ndim <= 2:
+        return list(_among_shards(function, stacked, like, dtype))
+    # The matrices are whole here, as a stack of experts is cut between them.
+    return list(_among_copies(function, stacked.flatten(0, -3), _copy_group(like), dtype).view_as(stacked))
 
 
 def _among_shards(function: Callable[[Tensor], Tensor], stacked: Tensor, like: Tensor, dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from treadle.batch import Batch, host_copy
 from treadle.errors import SettingsError
-from treadle.ops import attention, device, kernels, loss, trials
+from treadle.ops import attention, device, kernels, loss, trials, updates
 from treadle.ops.kernels import Kernels, Shapes, choose_kernels
 
 from support.accelerator import A100, H100, RTX_4090, T4, as_accelerator
@@ -69,9 +69,9 @@ def test_a_mac_takes_its_cpu_and_ranks_need_a_gpu_each(monkeypatch):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_sound_kernels_pass_their_trial(dtype, capsys):
-    chosen = Kernels(dtype, compile=True, flash=True)
+    chosen = Kernels(dtype, compile=True, flash=True, compiled_updates=dtype == torch.bfloat16)
     with as_accelerator(backend="eager"):
-        assert trials.proven(chosen, SMALL, CPU) == chosen
+        assert trials.proven(chosen, replace(SMALL, update_dtype=dtype), CPU) == chosen
     assert capsys.readouterr().err == ""
 
 
@@ -102,6 +102,27 @@ def test_a_kernel_that_fails_or_disagrees_gives_way(owner, name, fault, becomes,
         proven = trials.proven(chosen, replace(SMALL, seq_len=128), CPU)
     assert proven == replace(chosen, **becomes)
     assert said in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("fault", [broken, lambda *_: None], ids=["fails", "does not move"])
+def test_a_compiled_optimizer_that_fails_or_disagrees_gives_way(fault, monkeypatch, capsys):
+    monkeypatch.setattr(updates, "_move_on_sphere", fault)
+    chosen = Kernels(torch.bfloat16, compiled_updates=True)
+    with as_accelerator():
+        proven = trials.proven(chosen, Shapes(update_dtype=torch.bfloat16), CPU)
+    assert proven == replace(chosen, compiled_updates=False)
+    assert "the optimizer runs uncompiled" in capsys.readouterr().err
+
+
+def test_fp32_on_a_gpu_turns_off_tf32_that_an_image_has_turned_on(request, capsys):
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
+    torch.backends.cuda.matmul.allow_tf32 = True
+    with as_accelerator():
+        device.choose("cpu", "bf16")
+        assert torch.backends.cuda.matmul.allow_tf32
+        device.choose("cpu", "fp32")
+    assert not torch.backends.cuda.matmul.allow_tf32
+    assert "TF32" in capsys.readouterr().err
 
 
 def test_a_failure_on_another_rank_decides_for_this_one(monkeypatch):

@@ -1,11 +1,17 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from treadle.ops import logprobs as operator
+from treadle.ops.kernels import Kernels
 from treadle.ops.logprobs import token_logprobs
 from treadle.ops.loss import Head, chunks
 from treadle.ops.twins import slow_twins
+
+from support.accelerator import as_accelerator
 
 VOCAB = 8200  # large enough that 2 x 150 tokens make two chunks, the last ragged
 
@@ -44,6 +50,23 @@ def test_values_and_gradients_are_those_of_plain_cross_entropy(has_bias, cap, te
     for result in (fast, plain):
         assert_close(result, expected)
         assert_close(torch.autograd.grad(result, inputs, upstream), expected_gradients)
+
+
+def test_an_accelerator_runs_at_the_targets_with_the_compiled_gradient_of_the_loss():
+    hidden, weight, bias, targets, upstream = case()
+    head, inputs = Head(weight, bias, 3.0), (hidden, weight, bias)
+    mask = upstream > 0.5
+    targets = targets.masked_fill(~mask, -100)
+    with slow_twins():
+        want = token_logprobs(hidden, head, targets, mask)
+    spy = mock.patch.object(operator, "log_probabilities", wraps=operator.log_probabilities)
+    with as_accelerator(backend="eager") as compiler, Kernels(compile=True).active(), spy as forward:
+        got = token_logprobs(hidden, head, targets, mask)
+        gradients = torch.autograd.grad(got, inputs, upstream)
+    assert len(forward.call_args.args[0]) == 128 > mask.sum()
+    assert compiler.frame_count == 1
+    assert_close(got, want)
+    assert_close(gradients, torch.autograd.grad(want, inputs, upstream))
 
 
 def test_no_logits_are_kept_for_the_backward_pass():

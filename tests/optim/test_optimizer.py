@@ -6,9 +6,11 @@ from torch.testing import assert_close
 
 from treadle.errors import SettingsError
 from treadle.models.parameters import Role
+from treadle.ops import device
 from treadle.optim.optimizer import Optimizer
 from treadle.settings.optim import OptimSettings, ScheduleSettings
 
+from support.accelerator import as_accelerator
 from support.optim import bound_optimizer, draw_parameters, set_gradients
 
 SHAPES = {"matrix": (5, 7), "table": (9, 5), "gain": (5,)}
@@ -64,3 +66,35 @@ def test_a_role_without_a_learning_rate_of_its_own_falls_back(settings, role, ra
 def test_the_main_learning_rate_must_be_given():
     with pytest.raises(SettingsError, match=r"optim\.lr is not set"):
         Optimizer(OptimSettings(), ScheduleSettings(), steps=10)
+
+
+def test_offloaded_gradients_are_awaited_one_pass_later(monkeypatch):
+    """The stand-in's copies hold rubbish until they have been waited for, as a GPU's would."""
+    waited = []
+
+    def start_fetching(tensors):
+        copies = [torch.full_like(tensor, torch.nan) for tensor in tensors]
+        values = [tensor.clone() for tensor in tensors]
+
+        def wait():
+            waited.append(len(copies))
+            return [copy.copy_(value) for copy, value in zip(copies, values, strict=True)]
+
+        return wait
+
+    monkeypatch.setattr(device, "start_fetching", start_fetching)
+    parameters = draw_parameters({"matrix": (3, 4)}, torch.float32)
+    optimizer = bound_optimizer(parameters, {"matrix": Role.MATRIX}, lr=0.1, offload=True)
+
+    def backward(value):
+        parameters["matrix"].grad = torch.full((3, 4), value)
+        optimizer.collect()
+
+    with as_accelerator():
+        backward(100.0)  # of a step that ran out of memory
+        optimizer.clear_gradients()
+        backward(1.0)
+        assert waited == [] and parameters["matrix"].grad is None
+        backward(2.0)
+        assert waited == [1]
+        assert torch.equal(optimizer.gradients()["matrix"], torch.full((3, 4), 3.0))

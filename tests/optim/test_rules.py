@@ -7,10 +7,14 @@ import torch
 from torch.testing import assert_close
 
 from treadle.models.parameters import Role
+from treadle.ops.kernels import Kernels
 from treadle.ops.twins import slow_twins
 from treadle.optim import rules
 from treadle.optim.newton_schulz import MUONH_ROUNDS, newton_schulz
+from treadle.settings.optim import ScheduleSettings
 
+from support import relative_error
+from support.accelerator import as_accelerator
 from support.ops import draw
 from support.optim import bound_optimizer, draw_parameters, set_gradients
 
@@ -109,6 +113,37 @@ def test_adamh_takes_pytorchs_adam_direction_and_keeps_each_experts_norm():
             weight *= radius / weight.norm()
 
     assert_close(ours, theirs)
+
+
+def moves(kernels, **settings):
+    """How far four updates take some weights, at a learning rate and a momentum that change."""
+    shapes = {"wide0": (4, 9), "wide1": (4, 9), "tall": (9, 4), "square": (5, 5), "experts": (3, 6, 5), "head": (7, 4)}
+    roles = dict.fromkeys(shapes, Role.MATRIX) | {"experts": Role.EXPERT, "head": Role.HEAD}
+    parameters, start = draw_parameters(shapes, torch.float32), draw_parameters(shapes, torch.float32)
+    optimizer = bound_optimizer(parameters, roles, ScheduleSettings(), lr=0.1, momentum_warmup=3, **settings)
+    for step in range(4):
+        set_gradients(parameters, step)
+        parameters["experts"].grad[0] = 0  # an expert without tokens
+        with kernels.active():
+            optimizer.update(step)
+    return {name: (parameters[name] - start[name]).detach() for name in shapes}
+
+
+@pytest.mark.parametrize("name", ["muon", "muonh", "adamh"])
+@pytest.mark.parametrize(("ns_dtype", "limit"), [("float32", 1e-4), ("bfloat16", 0.05)])
+def test_the_passes_that_are_compiled_give_the_definitions_update(name, ns_dtype, limit):
+    with slow_twins():
+        want = moves(Kernels(), name=name, ns_dtype="float32")
+    got = moves(Kernels(compiled_updates=True), name=name, ns_dtype=ns_dtype)
+    assert relative_error(got, want) < limit
+
+
+def test_the_compiled_passes_have_one_graph_for_a_matrix_and_one_for_a_stack():
+    want = moves(Kernels(), name="muonh", ns_dtype="float32")
+    with as_accelerator(backend="eager") as compiler:
+        got = moves(Kernels(compile=True, compiled_updates=True), name="muonh", ns_dtype="float32")
+    assert compiler.frame_count == 3 * 2
+    assert relative_error(got, want) < 1e-4
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 9), (3, 9, 5), (2, 6, 6), (2, 4, 40)])

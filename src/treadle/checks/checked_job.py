@@ -67,7 +67,7 @@ class CheckedJob:
         self._build = build
         self.original = build()
         self.settings = self.original.settings
-        self.device = devices.choose(self.settings.device)
+        self.device = devices.choose(self.settings.device, "fp32")
         self.steps = min(STEPS, self.original.steps)
         # From the environment, as the ranks join only for the last check.
         self.ranks = int(os.environ.get("WORLD_SIZE", self.settings.ranks))

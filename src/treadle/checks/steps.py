@@ -132,7 +132,8 @@ def check_optimizer(checked: CheckedJob) -> CheckResult:
     trainer = Trainer(checked.job())
     grad_norm = trainer.backward(0).grad_norm
     gradients = {name: grad.clone() for name, grad in trainer.optimizer.gradients().items()}
-    fast = _weight_change(trainer.optimizer, gradients, grad_norm, checked.steps, slow=False)
+    with trainer.layout.execution.kernels.active():
+        fast = _weight_change(trainer.optimizer, gradients, grad_norm, checked.steps, slow=False)
     del trainer  # makes room for the next
     slow = _weight_change(Trainer(checked.job()).optimizer, gradients, grad_norm, checked.steps, slow=True)
     return measured("optimizer", distance(fast, slow), "fused and batched updates, and their definitions", UPDATES)

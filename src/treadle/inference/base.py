@@ -40,7 +40,7 @@ def make_ready(files: ModelFiles, compute: Compute) -> tuple[torch.device, Kerne
     """Load the weights straight into the compute dtype, a tensor at a time, and choose the kernels."""
     model = files.model
     quantize(model, compute.quantize)
-    device = devices.choose(compute.device)
+    device = devices.choose(compute.device, compute.precision)
     devices.check_precision(device, compute.precision)
     dtype = devices.compute_dtype(device, compute.precision)
     shapes = kernel_shapes(model, files.inference_defaults.get("seq_len") or USUAL_LENGTH)

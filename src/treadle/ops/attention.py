@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -117,7 +117,8 @@ class Mask:
             near = ((query - key).abs() < window) & (documents[row, query] == documents[row, key])
             return near & (key <= query) if causal else near
 
-        return _compiled(create_block_mask)(sees, rows, None, length, length, device=documents.device)
+        create = kernels.compiled_operator(create_block_mask)
+        return create(sees, rows, None, length, length, device=documents.device)
 
     @functools.cached_property
     def whole_rows(self) -> bool:
@@ -200,7 +201,7 @@ def flex(q: Tensor, k: Tensor, v: Tensor, block_mask: Any, scale: float) -> Tens
 
     kernel: Any = flex_attention
     if not torch.compiler.is_compiling():  # it has a fused kernel only when compiled
-        kernel = _compiled(flex_attention)
+        kernel = kernels.compiled_operator(flex_attention)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return kernel(q, k, v, block_mask=block_mask, scale=scale, enable_gqa=True).transpose(1, 2)
 
@@ -295,8 +296,3 @@ def _visible_by_distance(queries: int, keys: int, causal: bool, window: int | No
     reach = (window or keys) - 1
     visible = torch.ones(queries, keys, dtype=torch.bool, device=device).triu_(own_key - reach)
     return visible.tril_(own_key if causal else own_key + reach)
-
-
-@functools.cache
-def _compiled(function: Callable) -> Callable:
-    return kernels.compiled(function)

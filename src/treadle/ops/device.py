@@ -5,7 +5,7 @@ import gc
 import os
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from treadle.errors import RunFailed, SettingsError
+from treadle.errors import RunFailed, SettingsError, notice
 from treadle.ops.cpu.allocator import keep_freed_memory
 
 PEAK_FLOPS = {"H100 80GB HBM3": 989.5e12, "H100 SXM": 989.5e12, "H200": 989.5e12, "A100": 312e12}
@@ -67,10 +67,12 @@ def find(name: str | None = None, local_ranks: int = 1) -> torch.device:
     return torch.device("cuda", index)
 
 
-def choose(name: str | None = None) -> torch.device:
+def choose(name: str | None = None, precision: str | None = None) -> torch.device:
     """The device that `find` gives, set up for use."""
     device = find(name)
     enter(device)
+    if precision == "fp32" and card(device) is not None:
+        turn_off_tf32()
     if device.type == "cpu":
         keep_freed_memory()
     return device
@@ -102,6 +104,13 @@ def check_precision(device: torch.device, precision: str | None) -> None:
         raise SettingsError("This GPU has no bf16 arithmetic. Leave out --precision, or choose fp16 or fp32.")
 
 
+def turn_off_tf32() -> None:
+    """For work in fp32. Some GPU images turn TF32 on, which keeps only three digits of a product's inputs."""
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        notice("TF32 was on in this process. It has been turned off, so that fp32 keeps all its digits.")
+        torch.backends.cuda.matmul.allow_tf32 = False
+
+
 def autocast(device: torch.device, precision: str | None = None) -> AbstractContextManager:
     dtype = compute_dtype(device, precision)
     if dtype == torch.float32:
@@ -123,6 +132,22 @@ def send(values: torch.Tensor, device: torch.device) -> torch.Tensor:
     if pins_memory(device):
         return values.pin_memory().to(device, non_blocking=True)
     return values.to(device)
+
+
+def start_fetching(tensors: Sequence[torch.Tensor]) -> Callable[[], list[torch.Tensor]]:
+    """Queue copies to the host. The result waits for just these, not for work that is queued later, and gives them."""
+    device = tensors[0].device
+    if not pins_memory(device):
+        copies = [values.cpu() for values in tensors]
+        return lambda: copies
+    copies = [values.to("cpu", non_blocking=True) for values in tensors]  # PyTorch pins these
+    arrived = torch.cuda.current_stream(device).record_event()
+
+    def wait() -> list[torch.Tensor]:
+        arrived.synchronize()
+        return copies
+
+    return wait
 
 
 def keeps_attention_weights(device: torch.device) -> bool:

@@ -43,6 +43,8 @@ class Shapes:
     expert_width: int = 0
     compilable: bool = True
     """False if the blocks see new shapes all the time, so that compiling would never end."""
+    update_dtype: torch.dtype | None = None
+    """Of the directions that Muon, MuonH or AdamH finds, if one of them runs on the device."""
 
 
 @dataclass(frozen=True)
@@ -59,15 +61,19 @@ class Kernels:
     experts: Literal["grouped", "sorted"] = "grouped"
     cpu_attention: bool = True
     """A CPU may take its own attention kernel, where it has that."""
+    compiled_updates: bool = False
+    """The optimizer's passes over the weights, in `ops/updates.py`."""
 
     def without_compiler(self) -> "Kernels":
         attention = "sdpa" if self.attention == "flex" else self.attention
-        return replace(self, compile=False, attention=attention)
+        return replace(self, compile=False, attention=attention, compiled_updates=False)
 
     def record(self, shapes: Shapes) -> dict[str, Any]:
         record = {"precision": devices.precision_of(self.dtype), "compile": self.compile, "attention": self.attention}
         if shapes.experts:
             record["experts"] = self.experts
+        if self.compiled_updates:
+            record["compiled_updates"] = True
         return record
 
     def describe(self, shapes: Shapes) -> str:
@@ -80,6 +86,8 @@ class Kernels:
         if shapes.experts:
             parts.append(f"{self.experts} experts")
         parts.append("compiled" if self.compile else "not compiled")
+        if self.compiled_updates:
+            parts.append("compiled optimizer")
         return ", ".join(parts)
 
     def autocast(self, device: torch.device) -> AbstractContextManager:
@@ -136,7 +144,18 @@ def choose_kernels(
         attention="flex" if flex else "sdpa",
         flash=modern and _flash_fits(card, shapes),
         experts="grouped" if grouped and shapes.experts <= GROUPED_MAX_EXPERTS else "sorted",
+        compiled_updates=compile and shapes.update_dtype is not None,
     )
+
+
+def suiting_also(kernels: Kernels, device: torch.device, shapes: Shapes) -> Kernels:
+    """These kernels, less those that a second model with these shapes could not use."""
+    its_own = choose_kernels(device, kernels.dtype, shapes, compile=kernels.compile)
+    if kernels.attention == "flex":
+        kernels = replace(kernels, attention=its_own.attention)
+    if kernels.experts == "grouped":
+        kernels = replace(kernels, experts=its_own.experts)
+    return replace(kernels, flash=kernels.flash and its_own.flash)
 
 
 def has_triton() -> bool:
@@ -169,11 +188,22 @@ def compiled(function: Callable, **options: Any) -> Callable:
     return call
 
 
-def rows_vary(*tensors: torch.Tensor) -> None:
-    """Have the compiler make one graph for any length of these tensors' first axis."""
+@functools.cache
+def compiled_operator(function: Callable) -> Callable:
+    """`compiled`, once in a process. It is for plain functions: the cache would keep a model's method alive."""
+    return compiled(function)
+
+
+def axes_vary(tensor: torch.Tensor, *axes: int) -> None:
+    """Have the compiler make one graph for any length of these axes."""
     if _current.compile:
-        for tensor in tensors:
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        for axis in axes:
+            torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
+def rows_vary(*tensors: torch.Tensor) -> None:
+    for tensor in tensors:
+        axes_vary(tensor, 0)
 
 
 class CompileFailed(RunFailed):

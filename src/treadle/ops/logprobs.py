@@ -5,8 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from treadle.ops.layers import add_weight_gradient, matmul, product_dtype
-from treadle.ops.loss import Head, chunks, log_probabilities
+from treadle.ops.layers import product_dtype
+from treadle.ops.loss import (
+    Head,
+    HeadGradients,
+    chunks,
+    fused_logit_gradients,
+    fuses_gradient,
+    log_probabilities,
+    target_slots,
+)
 from treadle.ops.twins import slow
 
 
@@ -20,16 +28,19 @@ def token_logprobs(
     """
     if temperature != 1:
         hidden, head = _with_temperature(hidden, head, temperature)
+    hidden = hidden.flatten(0, -2)
     if mask is None:
-        return _logprobs(hidden.flatten(0, -2), head, targets.flatten()).view(targets.shape)
+        return _logprobs(hidden, head, targets.flatten()).view(targets.shape)
 
-    mask = mask.bool()
-    # An accelerator computes the masked slots too, as the host would have to wait for their number.
-    if not hidden.is_cpu or slow():
-        logprobs = token_logprobs(hidden, head, targets.masked_fill(~mask, 0))
-        return logprobs.masked_fill(~mask, 0)
-    kept = _logprobs(hidden[mask], head, targets[mask])
-    return kept.new_zeros(mask.shape).masked_scatter(mask, kept)
+    is_masked = mask == 0
+    targets = targets.masked_fill(is_masked, 0).flatten()
+    slots = target_slots(mask)  # an accelerator keeps some masked ones
+    if slots is None:
+        logprobs = _logprobs(hidden, head, targets)
+    else:
+        kept = _logprobs(hidden.index_select(0, slots), head, targets[slots])
+        logprobs = kept.new_zeros(targets.shape).index_copy(0, slots, kept)
+    return logprobs.view(mask.shape).masked_fill(is_masked, 0)
 
 
 def _with_temperature(hidden: Tensor, head: Head, temperature: float) -> tuple[Tensor, Head]:
@@ -63,25 +74,17 @@ class _ChunkedLogprobs(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets = ctx.saved_tensors
         head = Head(weight, bias, ctx.cap).cast(ctx.dtype)
-        grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
-        grad_weight = None
-        grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-
+        gradients = HeadGradients(hidden, head, ctx.needs_input_grad[:3])
         for rows in chunks(hidden, head):
             x = hidden[rows].to(ctx.dtype)  # [n, D]
-            grad_logits = _logit_gradients(head, x, targets[rows], grad[rows]).to(ctx.dtype)  # [n, V]
-            if grad_hidden is not None:
-                grad_hidden[rows] = matmul(grad_logits, head.weight)
-            if ctx.needs_input_grad[1]:
-                grad_weight = add_weight_gradient(grad_weight, grad_logits, x)
-            if grad_bias is not None:
-                grad_bias += grad_logits.sum(0)
-            del grad_logits  # so that the next chunk can reuse the memory
-        return grad_hidden, grad_weight, grad_bias, None, None
+            gradients.add(rows, x, _logit_gradients(head, x, targets[rows], grad[rows]))
+        return gradients.hidden, gradients.weight, gradients.bias, None, None
 
 
 def _logit_gradients(head: Head, x: Tensor, targets: Tensor, grad: Tensor) -> Tensor:
-    """grad * (one_hot(target) - probs), taken back through the cap. [n, V]"""
+    """grad * (one_hot(target) - probs), taken back through the cap. [n, V] in the dtype of x."""
+    if fuses_gradient(x.device):
+        return fused_logit_gradients(x, head, targets, -grad)
     logits = head.logits(x)
     cap_slope = None if head.cap is None else 1 - (logits / head.cap).square()
     grad = grad[:, None].to(logits.dtype)
@@ -89,4 +92,4 @@ def _logit_gradients(head: Head, x: Tensor, targets: Tensor, grad: Tensor) -> Te
     grad_logits = probs.mul_(-grad).scatter_add_(1, targets[:, None], grad)
     if cap_slope is not None:
         grad_logits.mul_(cap_slope)
-    return grad_logits
+    return grad_logits.to(x.dtype)

@@ -1,7 +1,7 @@
 """Cross-entropy through the output head, a chunk of tokens at a time. N tokens, D width, V vocabulary."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -95,18 +95,16 @@ def _plain_loss(hidden: Tensor, head: Head, targets: Tensor, weights: Tensor, z_
     return (weights * F.cross_entropy(logits, targets, reduction="none")).sum() + z_loss, z_loss
 
 
-_compiled_plain_loss = kernels.compiled(_plain_loss)
-
-
 def _recomputed_loss(
     hidden: Tensor, head: Head, targets: Tensor, weights: Tensor, z_weight: float
 ) -> tuple[Tensor, Tensor]:
     """For fp16, whose gradients are in range only once the loss scale has reached them, in the backward pass."""
     size = chunk_size(hidden, head)
+    plain_loss = kernels.compiled_operator(_plain_loss)
     parts = []
     for x, target, weight in zip(hidden.split(size), targets.split(size), weights.split(size), strict=True):
         kernels.rows_vary(x, target, weight)
-        sums = checkpoint(_compiled_plain_loss, x, head, target, weight, z_weight, use_reentrant=False)
+        sums = checkpoint(plain_loss, x, head, target, weight, z_weight, use_reentrant=False)
         parts.append(torch.stack(sums))
     total, z_loss = torch.stack(parts).sum(0)
     return total, z_loss
@@ -182,7 +180,18 @@ def _chunk_by_kernel(x: Tensor, head: Head, target: Tensor, weight: Tensor, z_we
 def _chunk_fused(x: Tensor, head: Head, target: Tensor, weight: Tensor, z_weight: float, training: bool) -> _Chunk:
     products = F.linear(x, head.weight, head.bias)
     kernels.rows_vary(products, target, weight)
-    return _Chunk(*_compiled_softmax_gradient(products, head.cap, target, weight, z_weight))
+    return _Chunk(*kernels.compiled_operator(softmax_gradient)(products, head.cap, target, weight, z_weight))
+
+
+def fuses_gradient(device: torch.device) -> bool:
+    return kernels.current().compile and devices.is_accelerator(device)
+
+
+def fused_logit_gradients(x: Tensor, head: Head, targets: Tensor, weights: Tensor) -> Tensor:
+    """Of weights [n] times the cross-entropy -> [n, V], from the loss's own compiled kernel."""
+    grad_logits = _chunk_fused(x, head, targets[:, None], weights[:, None], z_weight=0.0, training=True).grad_logits
+    assert grad_logits is not None
+    return grad_logits
 
 
 def softmax_gradient(
@@ -207,7 +216,27 @@ def softmax_gradient(
     return logsumexp, capped(products.gather(1, target)), grad_logits.to(products.dtype)
 
 
-_compiled_softmax_gradient = kernels.compiled(softmax_gradient)
+class HeadGradients:
+    """Takes the gradient of the logits back to the hidden states, the weight and the bias, a chunk at a time."""
+
+    def __init__(self, hidden: Tensor, head: Head, wanted: Sequence[bool]) -> None:
+        """`head` is in the dtype of the products. `wanted` says which of the three gradients are needed."""
+        wants_hidden, self._wants_weight, wants_bias = wanted
+        self._head = head
+        self.hidden = torch.empty_like(hidden) if wants_hidden else None
+        self.weight: Tensor | None = None
+        self.bias: Tensor | None = None
+        if wants_bias and head.bias is not None:
+            self.bias = at_least_fp32(torch.zeros_like(head.bias))
+
+    def add(self, rows: slice, x: Tensor, grad_logits: Tensor) -> None:
+        """x [n, D] holds these rows of the hidden states; grad_logits [n, V]."""
+        if self.hidden is not None:
+            self.hidden[rows] = matmul(grad_logits, self._head.weight)
+        if self._wants_weight:
+            self.weight = add_weight_gradient(self.weight, grad_logits, x)
+        if self.bias is not None:
+            self.bias += grad_logits.sum(0)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -228,15 +257,11 @@ class _ChunkedLoss(torch.autograd.Function):
         dtype = product_dtype(head_weight)
         head = Head(head_weight, bias, cap).cast(dtype)
         sum_dtype = torch.promote_types(dtype, torch.float32)
-        grad_hidden = grad_weight = grad_bias = None
-        if training and ctx.needs_input_grad[0]:
-            grad_hidden = torch.empty_like(hidden)
-        if training and bias is not None and ctx.needs_input_grad[2]:
-            grad_bias = torch.zeros_like(bias, dtype=sum_dtype)
+        gradients = HeadGradients(hidden, head, [training and needed for needed in ctx.needs_input_grad[:3]])
 
         run_chunk = _chunk_by_kernel if _has_kernel(hidden, head) else _chunk_in_place
         size = chunk_size(hidden, head)
-        if training and kernels.current().compile and devices.is_accelerator(hidden.device):
+        if training and fuses_gradient(hidden.device):
             run_chunk = _chunk_fused
         if run_chunk is not _chunk_in_place and dtype.itemsize == 2:
             size *= 2  # no logits are stored in fp32, so this takes the same memory
@@ -249,18 +274,11 @@ class _ChunkedLoss(torch.autograd.Function):
             logsumexp, target_logit, grad_logits = run_chunk(x, head, targets[rows, None], weight, z_weight, training)
             z_loss = z_loss + z_weight * (weight * logsumexp.square()).sum()
             loss = loss + (weight * (logsumexp - target_logit)).sum()
-            if grad_logits is None:
-                continue
-
-            if grad_hidden is not None:
-                grad_hidden[rows] = matmul(grad_logits, head.weight)
-            if ctx.needs_input_grad[1]:
-                grad_weight = add_weight_gradient(grad_weight, grad_logits, x)
-            if grad_bias is not None:
-                grad_bias += grad_logits.sum(0)
+            if grad_logits is not None:
+                gradients.add(rows, x, grad_logits)
             del grad_logits  # so that the next chunk can reuse the memory
 
-        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+        ctx.save_for_backward(gradients.hidden, gradients.weight, gradients.bias)
         ctx.mark_non_differentiable(z_loss)
         return loss + z_loss, z_loss
 

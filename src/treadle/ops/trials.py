@@ -10,6 +10,7 @@ from torch import Tensor
 from treadle import collectives
 from treadle.batch import Batch
 from treadle.errors import notice
+from treadle.ops import updates
 from treadle.ops.attention import Mask, attend
 from treadle.ops.experts import run_experts
 from treadle.ops.kernels import CompileFailed, Kernels, Shapes, first_line
@@ -46,6 +47,9 @@ def proven(kernels: Kernels, shapes: Shapes, device: torch.device, *, all_ranks:
     has_grouped_experts = shapes.experts and kernels.experts == "grouped"
     if has_grouped_experts and fails("The grouped expert kernel", try_experts, "the experts run one after another"):
         kernels = replace(kernels, experts="sorted")
+    has_compiled_updates = shapes.update_dtype is not None and kernels.compiled_updates
+    if has_compiled_updates and fails("The compiled optimizer", try_updates, "the optimizer runs uncompiled"):
+        kernels = replace(kernels, compiled_updates=False)
     return kernels
 
 
@@ -97,6 +101,22 @@ def try_loss(kernels: Kernels, shapes: Shapes, device: torch.device) -> float:
     return _difference(loss, [hidden, weight / 8], kernels)
 
 
+def try_updates(kernels: Kernels, shapes: Shapes, device: torch.device) -> float:
+    """On one matrix and on a stack. The compiler tunes its kernels to the first sizes that it sees: these are usual."""
+    assert shapes.update_dtype is not None
+    errors = []
+    for shape in ((1024, 512), (8, 256, 512)):
+        weight, grad, buffer = _draw([shape] * 3, device)
+        want_buffer = buffer.lerp(grad, 0.1)
+        want_weight = weight.clone()
+        updates.sphere_step(want_weight, grad.lerp(want_buffer, 0.8), lr=0.5)
+        with kernels.active(), torch.no_grad():
+            direction = updates.compiled_look_ahead(grad, buffer, 0.9, 0.8, shapes.update_dtype)
+            updates.compiled_sphere_steps([weight], [direction], lr=0.5)
+        errors += [_relative_error(buffer, want_buffer), _relative_error(weight, want_weight)]
+    return _worst(errors)
+
+
 def _draw(shapes: Sequence[Sequence[int]], device: torch.device) -> list[Tensor]:
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(*shape, generator=generator).to(device) for shape in shapes]
@@ -118,8 +138,12 @@ def _difference(function: Callable[..., Tensor], inputs: Sequence[Tensor], kerne
     got = results(kernels, rounded)
     with slow_twins():
         want = results(Kernels(), rounded)
+    return _worst([_relative_error(a, b) for a, b in zip(got, want, strict=True)])
+
+
+def _relative_error(got: Tensor, want: Tensor) -> float:
     # A row of one token gives its query no gradient, which the floor allows for.
-    return _worst([float((a.float() - b).norm() / b.norm().clamp(min=1.0)) for a, b in zip(got, want, strict=True)])
+    return float((got.float() - want).norm() / want.norm().clamp(min=1.0))
 
 
 def _worst(errors: list[float]) -> float:

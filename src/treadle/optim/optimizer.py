@@ -1,7 +1,7 @@
 """The optimizer: an update rule and a learning rate for each parameter role, and the state that goes with them."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -11,7 +11,9 @@ from torch import Tensor
 from treadle.collectives import local, squared_norms, vector_norms
 from treadle.errors import SettingsError
 from treadle.models.parameters import Role, Spec
-from treadle.optim.rules import MATRIX_AXES, AdamH, AdamW, Muon, MuonH, Rule
+from treadle.ops import device as devices
+from treadle.ops.updates import MATRIX_AXES
+from treadle.optim.rules import AdamH, AdamW, Muon, MuonH, Rule
 from treadle.optim.schedule import rate_factor, resolve_schedule
 from treadle.settings.optim import OptimSettings, ScheduleSettings
 
@@ -106,6 +108,9 @@ class Optimizer:
             else:
                 self.masters[name] = parameter.detach()
 
+        self._arriving: tuple[list[str], Callable[[], list[Tensor]]] | None = None
+        """The last microbatch's gradients on their way to the host: their names, and what waits for them."""
+
         self.slots: dict[tuple[str, str], Tensor] = {}
         """The rules' state, by parameter name and slot."""
         for group in self.groups.values():
@@ -127,16 +132,34 @@ class Optimizer:
 
     def collect(self) -> None:
         """Call after each backward pass. When offloading, it adds the gradients up on the host and frees the device."""
-        for name, total in self.host_gradients.items():
+        # The host adds up the pass before this one while the device is still at work on this one.
+        self._add_arrived()
+        grads = {}
+        for name in self.host_gradients:
             parameter = self.parameters[name]
             if parameter.grad is not None:
-                local(total).add_(local(parameter.grad).to("cpu"))
+                grads[name] = local(parameter.grad)
                 parameter.grad = None
+        if not grads:
+            return
+        values = list(grads.values())
+        self._arriving = (list(grads), devices.start_fetching(values))
+        if not devices.is_accelerator(values[0].device):  # there is nothing to wait for, and they take memory
+            self._add_arrived()
+
+    def _add_arrived(self) -> None:
+        if self._arriving is None:
+            return
+        names, wait = self._arriving
+        self._arriving = None
+        for name, grad in zip(names, wait(), strict=True):
+            local(self.host_gradients[name]).add_(grad)
 
     def gradients(self) -> dict[str, Tensor]:
         """The step's gradients. A missing one counts as zero, so that momentum still moves its parameter."""
         if self.settings.offload:
             self.collect()
+            self._add_arrived()
             return self.host_gradients
         gradients = {}
         for name, parameter in self.parameters.items():
@@ -146,6 +169,7 @@ class Optimizer:
         return gradients
 
     def clear_gradients(self) -> None:
+        self._arriving = None
         for parameter in self.parameters.values():
             parameter.grad = None
         for total in self.host_gradients.values():
@@ -191,7 +215,8 @@ class Optimizer:
         if not self.settings.offload:
             return
         for name, master in self.masters.items():
-            local(self.parameters[name]).copy_(local(master), non_blocking=True)
+            # Only pinned memory may be read later. From any other, MPS would read a temporary that has been freed.
+            local(self.parameters[name]).copy_(local(master), non_blocking=master.is_pinned())
 
     def factor(self, step: int) -> float:
         """What the schedule multiplies every peak learning rate by at `step`, from 0."""

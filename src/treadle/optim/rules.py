@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from treadle.collectives import local, map_matrices, owners, vector_norms
+from treadle.collectives import local, map_matrices, map_parts, owners
+from treadle.ops import updates
 from treadle.ops.device import compute_dtype
 from treadle.ops.twins import slow
 from treadle.optim.newton_schulz import MUON_ROUNDS, MUONH_ROUNDS, Round, newton_schulz
 from treadle.settings.optim import OptimSettings
 
-MATRIX_AXES = (-2, -1)
 STACK_VALUES = 2**24
 """Bounds the scratch memory of one batched Newton-Schulz iteration."""
 
@@ -87,9 +87,15 @@ class AdamH(AdamW):
 
     def update(self, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]], lr: float, t: int) -> None:
         for weight, grad, exp_avg, exp_avg_sq in zip(weights, grads, *state, strict=True):
-            # The direction goes into the gradient, which knows how it is sharded, so that its whole norm can be taken.
-            local(grad).copy_(self.direction(local(grad), local(exp_avg), local(exp_avg_sq), t))
-            sphere_step(weight, grad, lr)
+            if updates.are_compiled():
+                # From zero at a learning rate of 1, PyTorch's fused kernel lands on minus Adam's direction.
+                downhill = torch.zeros_like(local(grad))
+                super().update([downhill], [grad], [[exp_avg], [exp_avg_sq]], 1.0, t)
+                updates.compiled_sphere_steps([weight], [downhill], -lr)
+            else:
+                # The gradient knows how it is sharded, so that the direction's whole norm can be taken there.
+                local(grad).copy_(self.direction(local(grad), local(exp_avg), local(exp_avg_sq), t))
+                updates.sphere_step(weight, grad, lr)
 
 
 class Muon(Rule):
@@ -102,18 +108,29 @@ class Muon(Rule):
         momentum = self.momentum(t)
         local_grads = _local_parts(grads)
         buffers = _local_parts(state[0])
-        torch._foreach_lerp_(buffers, local_grads, 1 - momentum)
-        # Each gradient is replaced by what is to be orthogonalised: Nesterov's look-ahead, or the buffer itself.
+        # What is orthogonalised is Nesterov's look-ahead, or the buffer itself.
         buffer_share = momentum if self.settings.nesterov else 1.0
-        torch._foreach_lerp_(local_grads, buffers, buffer_share)
-
-        dtype = self._iteration_dtype(local_grads[0].device)
+        dtype = iteration_dtype(self.settings, local_grads[0].device)
         orthogonalize = partial(newton_schulz, rounds=self._rounds(), eps=self.eps(momentum), dtype=dtype)
+
+        def compiled_directions(indices: list[int]) -> list[Tensor]:
+            """They are in `dtype` from the first pass on, which halves what is read, written and sent."""
+            parts = []
+            for index in indices:
+                part = updates.compiled_look_ahead(local_grads[index], buffers[index], momentum, buffer_share, dtype)
+                parts.append(part)
+            return map_parts(orthogonalize, parts, grads[indices[0]], dtype)
+
+        def plain_directions(indices: list[int]) -> list[Tensor]:
+            own_grads = [local_grads[index] for index in indices]
+            own_buffers = [buffers[index] for index in indices]
+            torch._foreach_lerp_(own_buffers, own_grads, 1 - momentum)
+            torch._foreach_lerp_(own_grads, own_buffers, buffer_share)
+            return map_matrices(orthogonalize, [grads[index] for index in indices], dtype)
+
+        directions = compiled_directions if updates.are_compiled() else plain_directions
         for indices in _stacks(grads):
-            directions = map_matrices(orthogonalize, [grads[index] for index in indices], dtype)
-            for index, direction in zip(indices, directions, strict=True):
-                self.move(weights[index], direction, lr)
-            del directions  # so that the next stack can take their memory
+            self.move([weights[index] for index in indices], directions(indices), lr)
 
     def momentum(self, t: int) -> float:
         settings = self.settings
@@ -125,25 +142,21 @@ class Muon(Rule):
     def eps(self, momentum: float) -> float:
         return self.settings.ns_eps
 
-    def move(self, weight: Tensor, direction: Tensor, lr: float) -> None:
-        rows, columns = weight.shape[-2:]
-        if self.decay:
-            local(weight).mul_(1 - lr * self.decay)
+    def move(self, weights: list[Tensor], directions: list[Tensor], lr: float) -> None:
+        """The weights have one shape."""
+        rows, columns = weights[0].shape[-2:]
         # An orthogonal matrix that is tall has rows shorter than 1, which this makes up for.
         shape_factor = max(1, rows / columns) ** 0.5
-        local(weight).sub_(local(direction), alpha=lr * shape_factor)
+        for weight, direction in zip(weights, directions, strict=True):
+            if self.decay:
+                local(weight).mul_(1 - lr * self.decay)
+            local(weight).sub_(local(direction), alpha=lr * shape_factor)
 
     def _rounds(self) -> list[Round]:
         """The coefficients of each iteration. If too few are listed, the last repeat."""
         listed = self.settings.ns_coefficients or self.default_rounds
         last = len(listed) - 1
         return [listed[min(number, last)] for number in range(self.settings.ns_steps)]
-
-    def _iteration_dtype(self, device: torch.device) -> torch.dtype:
-        if self.settings.ns_dtype is None:
-            dtype = compute_dtype(device)
-            return torch.float32 if dtype == torch.float16 else dtype  # small singular values would underflow
-        return getattr(torch, self.settings.ns_dtype)
 
 
 class MuonH(Muon):
@@ -155,17 +168,27 @@ class MuonH(Muon):
         # MuonH is defined on a sum of gradients. The buffer holds their average, which is 1 - momentum times that.
         return self.settings.ns_eps * (1 - momentum)
 
-    def move(self, weight: Tensor, direction: Tensor, lr: float) -> None:
-        sphere_step(weight, direction, lr)
+    def move(self, weights: list[Tensor], directions: list[Tensor], lr: float) -> None:
+        if updates.are_compiled():
+            updates.compiled_sphere_steps(weights, directions, lr)
+            return
+        for weight, direction in zip(weights, directions, strict=True):
+            updates.sphere_step(weight, direction, lr)
 
 
-def sphere_step(weight: Tensor, direction: Tensor, lr: float) -> None:
-    """Move each matrix by `lr` times its norm, then scale it back to that norm."""
-    radius = vector_norms(weight, MATRIX_AXES)
-    direction_norm = vector_norms(direction, MATRIX_AXES).clamp(min=1e-10)
-    local(weight).addcmul_(local(direction), radius / direction_norm, value=-lr)
-    moved_norm = vector_norms(weight, MATRIX_AXES).clamp(min=1e-10)
-    local(weight).mul_(radius / moved_norm)
+def iteration_dtype(settings: OptimSettings, device: torch.device) -> torch.dtype:
+    """Of the products of Newton-Schulz."""
+    if settings.ns_dtype is None:
+        dtype = compute_dtype(device)
+        return torch.float32 if dtype == torch.float16 else dtype  # small singular values would underflow
+    return getattr(torch, settings.ns_dtype)
+
+
+def update_dtype(settings: OptimSettings, device: torch.device) -> torch.dtype | None:
+    """Of the hidden matrices' directions. None if the device runs only AdamW, which PyTorch has fused already."""
+    if settings.name == "adamw" or settings.offload:
+        return None
+    return torch.float32 if settings.name == "adamh" else iteration_dtype(settings, device)
 
 
 def _local_parts(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -10,8 +10,9 @@ from treadle.models.parameters import Role
 from treadle.objectives.tags import as_metrics, summarize_sets
 from treadle.objectives.tokens import TokenObjective
 from treadle.ops.device import peak_flops
+from treadle.ops.updates import sphere_step
 from treadle.optim.newton_schulz import MUONH_ROUNDS, newton_schulz
-from treadle.optim.rules import AdamH, AdamW, MuonH, sphere_step
+from treadle.optim.rules import AdamH, AdamW, MuonH
 from treadle.recipes.loading import load_settings
 from treadle.recipes.pretrain.heuristic import derive_shape
 from treadle.run.config_file import to_toml
