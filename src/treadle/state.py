@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -33,12 +34,15 @@ class TrainingState:
             self.setup_seconds += time.perf_counter() - started
         for files in job.frozen.values():
             self.layout.place_frozen(files.model, files.weights)
-        self.layout.place(job.weights)
+        self.layout.place(job.weights, shapes_vary=job.prepare is not None)
         trained = self.layout.trained()
+        offload = self.layout.settings.optim.offload
+        if self.optimizer.settings.offload is None:  # the layout has decided
+            self.optimizer.settings = replace(self.optimizer.settings, offload=offload)
         with self.layout.execution.explaining_memory():
             self.optimizer.bind(trained, roles)
         self.optimizer.check_start()
-        if settings.optim.offload:
+        if offload:
             self.layout.execution.cast_down(trained.values())
         self.ema = None if settings.ema is None else Ema(self.optimizer, settings.ema)
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from treadle import collectives
+from treadle.ops.kernels import Kernels
 from treadle.step import Trainer
 
 from support import families, relative_error
@@ -20,13 +21,15 @@ SHAPE = {"seq_len": 24, "batch_rows": 4, "micro_rows": 1, "model.num_hidden_laye
 SHAPE["model.shared_expert_intermediate_size"] = 40  # a size that nothing else has
 
 
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
 def first_step(folder, **changes):
     trainer = Trainer(families.tiny_job("moe", folder, **SHAPE, **changes))
     trainer.loss_scale.value = min(trainer.loss_scale.value, 2.0**10)
     loss = trainer.backward(0).loss
-    gradients = trainer.optimizer.gradients()
-    whole = {name: grad.full_tensor() if hasattr(grad, "full_tensor") else grad for name, grad in gradients.items()}
-    return trainer, loss, whole
+    return trainer, loss, {name: whole(grad) for name, grad in trainer.optimizer.gradients().items()}
 
 
 class Traffic(TorchDispatchMode):
@@ -67,8 +70,45 @@ def check_sharding(folder):
     assert sum(tensor.untyped_storage().nbytes() for tensor in like_weights) == 0
 
 
+def check_sharding_on_a_cpu(folder):
+    """It trains in bf16 as without shards, evaluates in fp32, and keeps no cast of a weight."""
+    in_fp32 = Trainer(families.tiny_job("moe", folder, **SHAPE, precision="fp32")).evaluate(0)["eval"]["loss"]
+    _, _, want = first_step(folder, precision="bf16")
+    trainer, _, gradients = first_step(folder, precision="bf16", layout={"shard": 2})
+    assert trainer.evaluate(0)["eval"]["loss"] == pytest.approx(in_fp32, rel=1e-7)
+    assert relative_error(gradients, want) < 1e-6
+
+    saved = []
+    saving = torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda same: same)
+    trainer.layout.set_training(True)
+    with saving, trainer.layout.execution.passes(), trainer.layout.execution.autocast():
+        trainer.layout.model_with_loss(trainer.read(0)[0])
+    assert saved and not [tensor for tensor in saved if tensor.shape in ((80, 32), (32, 40))]
+
+
+def check_compiled_updates(folder):
+    """The compiler is left out. Under FSDP, matrices of one shape share one all-reduce, where each took three."""
+
+    def update(compiled, **changes):
+        trainer, _, _ = first_step(folder, precision="fp32", **{"optim.ns_dtype": "float32"}, **changes)
+        before = {name: whole(weight).clone() for name, weight in trainer.optimizer.masters.items()}
+        spy = mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce)
+        with Kernels(compiled_updates=compiled).active(), spy as all_reduce:
+            trainer.optimizer.update(3)
+        moves = {name: whole(weight) - before[name] for name, weight in trainer.optimizer.masters.items()}
+        return moves, all_reduce.call_count
+
+    want, plain_count = update(False, layout={"shard": 2})
+    for layout in ({}, {"expert": 2}, {"shard": 2}):
+        moves, count = update(True, layout=layout)
+        assert relative_error(moves, want) < 1e-3
+    assert 0 < count < plain_count / 6
+
+
 def on_each_rank(folder):
     join()
+    check_sharding_on_a_cpu(folder)
+    check_compiled_updates(folder)
     with as_accelerator():
         _, want_loss, want = first_step(folder, precision="fp32")
         check_sharding(folder)

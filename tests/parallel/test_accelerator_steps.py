@@ -9,10 +9,12 @@ from itertools import pairwise
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from treadle import loop
 from treadle.errors import SettingsError
 from treadle.models.decoder.model import Decoder
+from treadle.models.precision import StepCasts
 from treadle.ops.kernels import CompileFailed, Kernels, compiled
 from treadle.ops.twins import slow_twins
 from treadle.optim import loss_scale
@@ -70,6 +72,63 @@ def test_weights_are_cast_once_a_step_and_are_themselves_again_after_it(folder):
     assert isinstance(layer.weight, torch.nn.Parameter) and layer.weight.grad.dtype == torch.float32
 
 
+class Products(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.count += operator.overloadpacket.__name__ in ("mm", "addmm", "_grouped_mm")
+        return operator(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("family", "saved"), [("dense", 3), ("looped", 4), ("encoder", 2), ("moe", 4)])
+def test_projections_of_one_input_are_one_product(family, saved, folder, monkeypatch):
+    """`saved` is the number of products that each pass through a block is spared, and its backward pass twice."""
+
+    def products():
+        trainer = Trainer(families.tiny_job(family, folder))
+        passes = []
+        for block in trainer.job.model.blocks():
+            block.register_forward_hook(lambda block, *_: passes.append(block))
+        with Products() as counter:
+            trainer.backward(0)
+        return counter.count, len(passes), trainer.optimizer.gradients()
+
+    with as_accelerator():
+        joined, passes, gradients = products()
+        monkeypatch.setattr(StepCasts, "_join", lambda _: {})
+        apart, _, want = products()
+    assert apart - joined == 3 * saved * passes
+    assert relative_error(gradients, want) < 2e-2
+
+
+@pytest.mark.parametrize(("card", "dtype"), [(H100, torch.bfloat16), (T4, torch.float32)])
+def test_the_residual_stream_is_in_bf16_but_never_in_fp16(card, dtype, folder):
+    dtypes = set()
+    for family in ("dense", "moe", "encoder", "lora"):
+        with as_accelerator(card):
+            trainer = Trainer(families.tiny_job(family, folder))
+            trainer.job.model.blocks()[-1].register_forward_pre_hook(lambda _, inputs: dtypes.add(inputs[0].dtype))
+            trainer.backward(0)
+    assert dtypes == {dtype}
+
+
+def test_a_writer_offloads_only_what_would_take_most_of_the_card(folder):
+    def offloads(memory, **changes):
+        with as_accelerator(memory=memory):
+            trainer = Trainer(families.tiny_job("writer", folder, seq_len=128, **changes))
+        recorded = trainer.layout.execution.record(trainer.layout.micro)["offload"]
+        assert recorded == bool(trainer.optimizer.host_gradients)
+        return recorded
+
+    built = families.tiny_job("writer", folder)
+    trained = sum(parameter.numel() for parameter in built.model.parameters() if parameter.requires_grad)
+    assert not Trainer(built).optimizer.host_gradients  # a CPU has nowhere to offload to
+    assert not offloads(2**33)
+    assert offloads(2**33, **{"optim.offload": True})
+    assert offloads(2 * 16 * trained)
+    assert not offloads(2 * 16 * trained, **{"optim.offload": False})
+
+
 def test_the_next_step_is_read_ahead_in_a_thread(folder):
     with as_accelerator():
         trainer = Trainer(families.tiny_job("dense", folder))
@@ -121,7 +180,7 @@ def test_an_encoder_with_a_growing_window_and_evaluations_compiles_a_few_times(f
     )
     with as_accelerator(backend="eager") as compiler:
         loop.train(job, tmp_path)
-    assert compiler.frame_count <= 3 * 2 + 2  # three kinds, training and evaluating; and the loss
+    assert compiler.frame_count <= 3 * 2 + 2 + 6  # three kinds, training and evaluating; the loss; the optimizer
 
 
 def test_only_some_blocks_are_recomputed(folder):
@@ -205,9 +264,10 @@ def test_one_row_out_of_memory_is_recomputed_and_then_given_up(folder, tmp_path,
     assert "--layout.shard" in result.err
 
 
-def test_blocks_that_do_not_compile_run_eagerly(folder, tmp_path):
+@pytest.mark.parametrize("training", [True, False], ids=["in a step", "in an evaluation"])
+def test_blocks_that_do_not_compile_run_eagerly(training, folder, tmp_path):
     def only_the_loss(graph, _):
-        if "linear" in graph.code:
+        if "linear" in graph.code and torch.is_grad_enabled() == training:
             raise RuntimeError("no valid choices")
         return graph.forward
 

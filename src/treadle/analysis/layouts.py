@@ -15,7 +15,14 @@ from treadle.errors import SettingsError
 from treadle.job import Job
 from treadle.ops import device as devices
 from treadle.parallel.grid import AXES, Grid
-from treadle.parallel.microbatch import Microbatching, choose_microbatching, frozen_bytes, is_stateless, state_bytes
+from treadle.parallel.microbatch import (
+    Microbatching,
+    choose_microbatching,
+    frozen_bytes,
+    is_stateless,
+    state_bytes,
+    with_offloading_decided,
+)
 from treadle.parallel.refusals import find_problem, make_grid, refuse_pipeline
 from treadle.settings.layout import LayoutSettings
 from treadle.settings.run import ShapedSettings
@@ -167,7 +174,7 @@ class Placement:
             reductions = 1
         sent = 0
         for parameter, size in local_sizes.items():
-            sent += size * gathers * self.sizes.value_bytes
+            sent += size * gathers * self.sizes.held_bytes
             if parameter.requires_grad:
                 sent += size * reductions * FP32_BYTES
         return (self.grid.layout.shard - 1) * sent
@@ -192,6 +199,7 @@ def place(job: Job, hardware: Hardware, settings: ShapedSettings, sizes: Sizes |
         sizes = Sizes(job, hardware.device, settings.precision)
     refuse_pipeline(job, settings)
     grid = make_grid(settings, job.model)
+    settings = with_offloading_decided(job.model, settings, hardware.device, hardware.memory)
     refusal = None
     try:
         state = state_bytes(job.model, settings, device=hardware.device)

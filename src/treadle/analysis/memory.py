@@ -46,6 +46,11 @@ class Sizes:
         """Of one value in the forward pass."""
         return devices.compute_dtype(self.device, self.precision).itemsize
 
+    @property
+    def held_bytes(self) -> int:
+        """Of one value of a weight that is frozen or gathered. A CPU keeps those in fp32."""
+        return self.value_bytes if self.on_accelerator else FP32_BYTES
+
     @cached_property
     def rules(self) -> dict[nn.Parameter, Rule]:
         """Of the parameters that are trained."""
@@ -140,11 +145,12 @@ def rank_memory(
         update = 0
     else:
         slot_values = sum(size * len(sizes.rules[parameter].slots) for parameter, size in trained.items())
-        held_bytes = sizes.value_bytes if sizes.on_accelerator else FP32_BYTES
+        held_bytes = sizes.held_bytes
         weights = FP32_BYTES * trained_values + held_bytes * frozen_values
         if held_bytes < FP32_BYTES and grid.layout.shard == 1 and micro.recomputed_share < 1:
             weights += held_bytes * trained_values  # the step's cast
-        weights += sizes.cpu_casts // grid.layout.degree
+        if grid.layout.shard == 1:  # otherwise each cast is dropped after its product
+            weights += sizes.cpu_casts // grid.layout.degree
         state = {
             "weights": weights,
             "gradients": FP32_BYTES * trained_values * micro.workers,
@@ -216,7 +222,7 @@ def _pass_memory(
     block = 0
     stages = 0
     if layout.shard > 1:
-        gathered_a_value = sizes.value_bytes * layout.shard
+        gathered_a_value = sizes.held_bytes * layout.shard
         whole = gathered_a_value * sum(local_sizes.values())
         if layout.pipeline > 1:  # its stages stay whole for the step, and so do their gradients
             stages = 2 * whole
@@ -230,7 +236,7 @@ def _pass_memory(
     # Each is (activations, loss, gathered weights).
     in_the_loss = (saved, loss, ends + block)
     # Going back, there are the layer in hand, its gradients, the next one arriving and the last one's leaving.
-    leaving = FP32_BYTES / sizes.value_bytes  # gradients are added up in fp32
+    leaving = FP32_BYTES / sizes.held_bytes  # gradients are added up in fp32
     in_the_last_layer = (saved + backward_work, 0, 1.5 * ends + (3 + leaving) * block)
     at_the_end = (0, 0, (2 + leaving) * ends)
     activations, loss, gathered = map(round, max([in_the_loss, in_the_last_layer, at_the_end], key=sum))

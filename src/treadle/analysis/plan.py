@@ -17,6 +17,7 @@ from treadle.job import Job
 from treadle.models.parameters import dense_shapes, initial_values, specs
 from treadle.ops import device as devices
 from treadle.parallel.grid import AXES, expert_stacks
+from treadle.parallel.idling import idling_advice
 from treadle.redaction import values_without_secrets
 from treadle.run.best import keeps_best
 from treadle.run.folder import RunFolder
@@ -253,6 +254,9 @@ def _warnings(job: Job, placement: Placement) -> list[str]:
         warnings.append(heuristic["warning"])
     if placement.refusal:
         warnings.append(placement.refusal)
+    advice = idling_advice(job, placement.grid)
+    if advice is not None:
+        warnings.append(advice)
     try:
         RunFolder(job.settings.run_folder, job).check()
     except InputError as error:

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from treadle.models.parameters import Role, specs
+from treadle.models.projections import JointProjections
 
 SMALL_VALUES = 2**22
 """A larger parameter is a product's matrix, whatever it is called."""
@@ -49,6 +50,7 @@ class StepCasts:
 
     Autocast alone would cast again in each microbatch, and each call of a compiled block would store a copy of its own.
     A cast stores nothing for the backward pass, so every microbatch's gradient can pass through it to the fp32 weight.
+    The casts of layers that read the same input are the parts of one matrix, which takes the place of their products.
     """
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, left_out: Iterable[nn.Parameter] = ()) -> None:
@@ -62,14 +64,33 @@ class StepCasts:
             for name, weight in module._parameters.items():
                 if weight is not None and weight in trained:
                     self.places.append((module._parameters, name, weight))
+        self.joint_modules = [module for module in model.modules() if isinstance(module, JointProjections)]
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
-        casts = {weight: weight.to(self.dtype) for weight in self.weights}
         try:
+            casts = self._join()
+            casts |= {weight: weight.to(self.dtype) for weight in self.weights if weight not in casts}
             for parameters, name, weight in self.places:
                 parameters[name] = casts[weight]
             yield
         finally:
             for parameters, name, weight in self.places:
                 parameters[name] = weight
+            for module in self.joint_modules:
+                module.joined = None
+
+    def _join(self) -> dict[Tensor, Tensor]:
+        """Give each module that can use one its joined matrix. Returns each weight's part of it."""
+        # Offloaded weights have the dtype already, and joining them would take more memory.
+        copied = {weight for weight in self.weights if weight.dtype != self.dtype}
+        casts: dict[Tensor, Tensor] = {}
+        for module in self.joint_modules:
+            if not module.joint or not module.can_join():
+                continue
+            weights: list[Any] = [layer.weight for layer in module.joint_layers()]
+            if copied.issuperset(weights):
+                module.joined = torch.cat([weight.to(self.dtype) for weight in weights], dim=-2)
+                parts = module.joined.split([weight.shape[-2] for weight in weights], dim=-2)
+                casts.update(zip(weights, parts, strict=True))
+        return casts

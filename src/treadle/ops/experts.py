@@ -20,19 +20,23 @@ NONE = -1
 """A choice of no expert: what padding makes, and what a rank makes of another rank's experts."""
 
 
-def run_experts(x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+def run_experts(
+    x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor, gate_up: Tensor | None = None
+) -> Tensor:
     """Each token's sum of its chosen experts' outputs, each times the router's score for it.
 
     x [N, D]; choices, scores [N, K]; gate, up [E, I, D]; down [E, D, I] -> [N, D].
+    If the caller has gate and up joined, as `gate_up` [E, 2 * I, D], six products do the work of nine.
     """
     if by_kernel(x) and all(is_plain(stack) and stack.dtype == torch.float32 for stack in (gate, up, down)):
         return cpu_experts.run_experts(x, choices, scores, (gate, up, down), product_dtype(x)).to(x.dtype)
     x = x.to(product_dtype(x))
     if slow():
         return _one_by_one(x, choices, scores, gate, up, down)
+    stacks = (gate, up, down) if gate_up is None else (gate_up, None, down)
     if torch.compiler.is_compiling() and _cuts_rows(x):  # their number depends on the data
-        return torch.compiler.disable(_grouped)(x, choices, scores, gate, up, down)
-    return _grouped(x, choices, scores, gate, up, down)
+        return torch.compiler.disable(_grouped)(x, choices, scores, *stacks)
+    return _grouped(x, choices, scores, *stacks)
 
 
 def _cuts_rows(x: Tensor) -> bool:
@@ -91,10 +95,11 @@ def _one_by_one(x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Te
     return total
 
 
-def _grouped(x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+def _grouped(x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Tensor | None, down: Tensor) -> Tensor:
+    """Without `up`, `gate` is the two joined."""
     with profile_range("experts/dispatch"):
         sorting = _sort_by_expert(choices, len(gate))
-    if not _has_grouped_product(x, gate):  # the layer's one wait for the device, which serves all nine of its products
+    if not _has_grouped_product(x, down):  # the layer's one wait for the device, which serves all of its products
         sorting = sorting._replace(ends=sorting.ends.cpu().long())
     return _Grouped.apply(x, scores, gate, up, down, *sorting)
 
@@ -177,7 +182,7 @@ class _Grouped(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor, *indices: Tensor
+        ctx: Any, x: Tensor, scores: Tensor, gate: Tensor, up: Tensor | None, down: Tensor, *indices: Tensor
     ) -> Tensor:
         sorting = _Sorting(*indices)
         ctx.compiled = torch.compiler.is_compiling()
@@ -185,17 +190,19 @@ class _Grouped(torch.autograd.Function):
             rows = sorting.rows(x)
             row_scores = scores.flatten()[sorting.order, None].to(x.dtype)  # [R, 1]
         with profile_range("experts/compute"):
-            gates = sorting.product(rows, gate.mT)  # [R, I]
-            ups = sorting.product(rows, up.mT)
+            first = sorting.product(rows, gate.mT)
+            second = None if up is None else sorting.product(rows, up.mT)
             del rows
+            gates, ups = _gates_and_ups(first, second)  # [R, I]
             outputs = sorting.product(F.silu(gates).mul_(ups).mul_(row_scores), down.mT)  # [R, D]
-        ctx.save_for_backward(x, row_scores, gates, ups, gate, up, down, *indices)
+        ctx.save_for_backward(x, row_scores, first, second, gate, up, down, *indices)
         with profile_range("experts/combine"):
             return sorting.by_token(outputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, row_scores, gates, ups, gate, up, down, *indices = ctx.saved_tensors
+        x, row_scores, first, second, gate, up, down, *indices = ctx.saved_tensors
+        gates, ups = _gates_and_ups(first, second)
         sorting = _Sorting(*indices)
         experts_train = any(ctx.needs_input_grad[2:5])
         d_gate = d_up = d_down = None
@@ -217,14 +224,23 @@ class _Grouped(torch.autograd.Function):
         del d_inner
 
         # Through gates = rows @ gate.mT and ups = rows @ up.mT
+        if up is None:
+            d_gates = torch.cat([d_gates, d_ups], dim=1)
         d_x = sorting.by_token(sorting.product(d_gates, gate))
-        d_x.add_(sorting.by_token(sorting.product(d_ups, up)))
+        if up is not None:
+            d_x.add_(sorting.by_token(sorting.product(d_ups, up)))
         if experts_train:
             rows = _rows_again(x, sorting.tokens, grad) if ctx.compiled else sorting.rows(x)
             d_gate = sorting.gradient(d_gates, rows)
-            d_up = sorting.gradient(d_ups, rows)
+            if up is not None:
+                d_up = sorting.gradient(d_ups, rows)
         d_indices = [None] * len(indices)
         return d_x, d_scores, d_gate, d_up, d_down, *d_indices
+
+
+def _gates_and_ups(first: Tensor, second: Tensor | None) -> tuple[Tensor, ...]:
+    """From two products, or from the one of a joined stack."""
+    return first.chunk(2, dim=1) if second is None else (first, second)
 
 
 def exact_product(x: Tensor, weight: Tensor) -> Tensor:

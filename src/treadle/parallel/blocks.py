@@ -11,13 +11,20 @@ from treadle.parallel.recompute import recomputed
 
 
 def wrap_blocks(
-    blocks: Sequence[nn.Module], forwards: Sequence[Callable], micro: Microbatching, *, compile: bool, spread: bool
+    blocks: Sequence[nn.Module],
+    forwards: Sequence[Callable],
+    micro: Microbatching,
+    *,
+    compile: bool,
+    spread: bool,
+    shapes_vary: bool,
 ) -> None:
     """`forwards` are the blocks' own. With `spread`, their experts lie on several ranks."""
     count = round(micro.recomputed_share * len(blocks))
     keep_dispatch = spread and micro.recompute == "keep-dispatch"
     # A second run must meet the graph of the first, and not one for any shape that has been compiled since.
-    dynamic = False if count else None
+    # Shapes that vary would each take a graph, though. They never run in a pipeline, so no other comes in between.
+    dynamic = False if count and not shapes_vary else None
     for index, (block, forward) in enumerate(zip(blocks, forwards, strict=True)):
         if compile:
             block.forward = forward = compiled(forward, dynamic=dynamic)

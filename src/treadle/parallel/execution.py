@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from treadle.models.shapes import kernel_shapes
 from treadle.ops import device as devices
 from treadle.ops.cpu import compiled, product
 from treadle.ops.cpu.casts import casting_once
-from treadle.ops.kernels import choose_kernels
+from treadle.ops.kernels import choose_kernels, suiting_also
 from treadle.ops.trials import proven
+from treadle.optim.rules import update_dtype
 from treadle.parallel.blocks import wrap_blocks
 from treadle.parallel.microbatch import Microbatching
 from treadle.settings.run import ShapedSettings
@@ -34,6 +36,8 @@ class Execution:
         self.ranks = ranks
         self.on_accelerator = devices.is_accelerator(device)
         self.shapes = kernel_shapes(model, settings.seq_len, settings.layout.expert)
+        if trains:
+            self.shapes = replace(self.shapes, update_dtype=update_dtype(settings.optim, device))
         self.kernels = choose_kernels(
             device,
             devices.compute_dtype(device, settings.precision),
@@ -42,8 +46,8 @@ class Execution:
             compile=settings.compile,
             flops=self._flops_to_compile(),
         )
-        # A run on a CPU evaluates in fp32, as bf16 could round a short fine-tuning away. FSDP gathers no fp32 weights.
-        self._evaluates_in_fp32 = trains and not self.on_accelerator and settings.layout.shard == 1
+        # A run on a CPU evaluates in fp32, as bf16 could round a short fine-tuning away.
+        self._evaluates_in_fp32 = trains and not self.on_accelerator
         self._evaluating = False
         self._casts: StepCasts | None = None
 
@@ -59,13 +63,26 @@ class Execution:
         if self.on_accelerator:
             self.kernels = proven(self.kernels, self.shapes, self.device, all_ranks=self.ranks > 1)
 
+    def admit(self, other: Model) -> None:
+        """A teacher or a reference runs with the same kernels, so they must suit it too. All ranks call this."""
+        shapes = kernel_shapes(other, self.settings.seq_len)
+        if self.on_accelerator and shapes != kernel_shapes(self.model, self.settings.seq_len):
+            suited = suiting_also(self.kernels, self.device, shapes)
+            self.kernels = proven(suited, shapes, self.device, all_ranks=self.ranks > 1)
+
+    @property
+    def weights_dtype(self) -> torch.dtype:
+        """Of the matrices as the model's layers get them. A CPU keeps them in fp32, in which it evaluates."""
+        return self.kernels.dtype if self.on_accelerator else torch.float32
+
     def cast_down(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Hold the matrices among these in the compute dtype. A CPU keeps them in fp32, in which it evaluates."""
+        """Hold the matrices among these in `weights_dtype`."""
         if self.on_accelerator:
             cast_down(set(parameters) & set(matrices(self.model)), self.kernels.dtype)
 
-    def prepare(self, micro: Microbatching) -> None:
-        """Once the model has its memory."""
+    def prepare(self, micro: Microbatching, shapes_vary: bool) -> None:
+        """Once the model has its memory. With `shapes_vary`, each step may have microbatches of new shapes."""
+        self._shapes_vary = shapes_vary
         self._forwards = [block.forward for block in self.model.blocks()]
         self.wrap_blocks(micro)
 
@@ -77,8 +94,14 @@ class Execution:
             # With every block recomputed, memory is short, and a cast that is made on use is not stored either.
             left_out = cast_on_use(self.model.blocks()) if micro.recomputed_share == 1 else ()
             self._casts = StepCasts(self.model, self.kernels.dtype, left_out)
-        spread = layout.expert > 1
-        wrap_blocks(self.model.blocks(), self._forwards, micro, compile=self.kernels.compile, spread=spread)
+        wrap_blocks(
+            self.model.blocks(),
+            self._forwards,
+            micro,
+            compile=self.kernels.compile,
+            spread=layout.expert > 1,
+            shapes_vary=self._shapes_vary,
+        )
 
     @contextmanager
     def passes(self, *, evaluating: bool = False, compile: bool = True) -> Iterator[None]:
@@ -114,7 +137,8 @@ class Execution:
 
     def describe(self) -> str:
         if self.on_accelerator or self.kernels.compile:
-            return self.kernels.describe(self.shapes)
+            offloading = ", optimizer offloaded to the CPU" if self.settings.optim.offload else ""
+            return self.kernels.describe(self.shapes) + offloading
         precision = self.kernels.record(self.shapes)["precision"]
         operators = "treadle's CPU kernels" if compiled.available() else "PyTorch's operators"
         return f"{precision}, {operators}, matrix products by {product.describe(self.kernels.dtype)}"
@@ -123,6 +147,7 @@ class Execution:
         """For record.json."""
         recomputed = round(micro.recomputed_share * len(self.model.blocks()))
         record = self.kernels.record(self.shapes) | {"micro_rows": micro.rows, "recomputed_blocks": recomputed}
+        record["offload"] = bool(self.settings.optim.offload)
         if not self.on_accelerator:
             record |= {"cpu_kernels": compiled.available(), "products": product.describe(self.kernels.dtype)}
         return record

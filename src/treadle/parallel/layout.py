@@ -30,7 +30,14 @@ from treadle.optim.optimizer import Optimizer
 from treadle.parallel.all_reduce import GradientAllReduce
 from treadle.parallel.execution import Execution
 from treadle.parallel.grid import Grid
-from treadle.parallel.microbatch import Read, choose_microbatching, frozen_bytes, is_stateless, state_bytes
+from treadle.parallel.microbatch import (
+    Read,
+    choose_microbatching,
+    frozen_bytes,
+    is_stateless,
+    state_bytes,
+    with_offloading_decided,
+)
 from treadle.parallel.refusals import make_grid
 from treadle.settings.run import ShapedSettings
 
@@ -53,7 +60,6 @@ class Layout:
         unsharded: Sequence[Model] = (),
     ) -> None:
         """Allocates nothing and talks to no other rank, so a launcher can build one just to be refused early."""
-        self.settings = settings
         self.model = model
         self.objective = objective
         self.training = training
@@ -65,6 +71,7 @@ class Layout:
 
         ranks_on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", settings.ranks))
         memory = devices.total_memory(self.device, ranks_on_this_machine)
+        self.settings = settings = with_offloading_decided(model, settings, self.device, memory)
         state = state_bytes(model, settings, training, self.device) + frozen_bytes(frozen, settings, self.device)
         state += frozen_bytes(unsharded, settings, self.device, sharded=False)
         cores = torch.get_num_threads() if training and is_stateless(objective) else 1
@@ -78,7 +85,7 @@ class Layout:
     def connect(self) -> None:
         """Take the device, and find the other ranks. It comes before any model is placed."""
         assert self.ranks == collectives.ranks(), "--ranks is for the launcher, and these ranks have not been started"
-        devices.choose(self.settings.device)
+        devices.choose(self.settings.device, self.settings.precision)
         if self.model.quantized_layers:
             return_freed_memory()
         self.execution.prove_kernels()
@@ -88,8 +95,8 @@ class Layout:
         everyone = dist.group.WORLD if self.ranks > 1 else None
         collectives.set_groups(collectives.ProcessGroups(copies=everyone, expert_copies=everyone))
 
-    def place(self, weights: LazyStateDict) -> None:
-        """Give the model its memory and its starting values."""
+    def place(self, weights: LazyStateDict, shapes_vary: bool = False) -> None:
+        """Give the model its memory and its starting values. `shapes_vary` if the job packs each step anew."""
         if self.ranks > 1:
             for name, tensor in model_tensors(self.model).items():
                 if not tensor.is_meta and name not in weights:  # born with values, which may differ from rank to rank
@@ -100,9 +107,9 @@ class Layout:
         self.all_reduce = GradientAllReduce(self.trained())
         if self.micro.workers > 1:
             self.workers = Workers(self.micro.workers, list(self.trained().values()))
-        one_batch_size = self.settings.layout.pipeline == 1 and not self.settings.batch_schedule
-        self.micro = replace(self.micro, fill=self.execution.kernels.compile and one_batch_size)
-        self.execution.prepare(self.micro)
+        one_shape = self.settings.layout.pipeline == 1 and not self.settings.batch_schedule and not shapes_vary
+        self.micro = replace(self.micro, fill=self.execution.kernels.compile and one_shape)
+        self.execution.prepare(self.micro, shapes_vary)
 
     def allocate(self, weights: LazyStateDict) -> None:
         place(self.model, weights, self.device, self.settings.seed)
@@ -110,6 +117,7 @@ class Layout:
     def place_frozen(self, model: Model, weights: LazyStateDict) -> None:
         """Give memory to a model that is only run. The layout does not hold on to it, so its owner can free it."""
         model.requires_grad_(False).eval()
+        self.execution.admit(model)
         if self.execution.on_accelerator:
             cast_down(matrices(model), self.execution.kernels.dtype)
         with self.execution.explaining_memory():
@@ -137,8 +145,7 @@ class Layout:
         No group may be longer than --seq-len. A rank that has nothing to train on gives a blank batch.
         """
         rows = repacked(batches, self.settings.seq_len)
-        micro = replace(self.micro, fill=False)  # its rows were chosen for the step's, which may be far more
-        own = list(micro.cut(lambda start, stop: rows[start:stop], 0, len(rows), indivisible=False))
+        own = list(self.micro.cut(lambda start, stop: rows[start:stop], 0, len(rows), indivisible=False))
         return self._pinned(self.in_step_with_peers(own))
 
     def in_step_with_peers(self, batches: list[Batch]) -> list[Batch]:

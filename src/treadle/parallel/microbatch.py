@@ -24,6 +24,8 @@ WORKER_VALUES = 2**19
 """Workers take turns at Python. For each of them, a layer's activations must be this large to outweigh that."""
 SPARE_GRADIENT_BYTES = 2**27
 """Each further worker has gradients of its own. A model with more than this has operators that divide well."""
+LARGEST_STATE_SHARE = 0.5
+"""Of a GPU's memory, for weights, gradients and optimizer state, before they are offloaded by default."""
 
 Read = Callable[[int, int], Batch]
 """Gives rows [start, stop)."""
@@ -81,7 +83,18 @@ def state_bytes(
         if settings.ema is not None:
             per_trained += master_bytes
     frozen = held_bytes * (share.held - share.trained - share.packed) + share.packed
-    return frozen + per_trained * share.trained + (compute_bytes + master_bytes) * share.gathered
+    return frozen + per_trained * share.trained + (held_bytes + master_bytes) * share.gathered
+
+
+def with_offloading_decided(
+    model: Model, settings: ShapedSettings, device: torch.device, memory: int
+) -> ShapedSettings:
+    """If the settings leave it open, offload only a state that would leave too little of a GPU for activations."""
+    if settings.optim.offload is not None:
+        return settings
+    may_offload = devices.is_accelerator(device) and settings.layout.degree == 1
+    offload = may_offload and state_bytes(model, settings, device=device) > LARGEST_STATE_SHARE * memory
+    return replace(settings, optim=replace(settings.optim, offload=offload))
 
 
 def frozen_bytes(models: Sequence[Model], settings: ShapedSettings, device: torch.device, sharded: bool = True) -> int:

@@ -53,7 +53,7 @@ class Sharded(Layout):
 
     def allocate(self, weights: LazyStateDict) -> None:
         """A block at a time is filled and at once cut down to this rank's part, so the whole model never exists."""
-        self._unsharded = without_weights(self.model, self.execution.kernels.dtype)
+        self._unsharded = without_weights(self.model, self.execution.weights_dtype)
         self._allocate(self.model, weights, self.roots(), spread_experts=self.settings.layout.expert > 1)
 
     def allocate_frozen(self, model: Model, weights: LazyStateDict) -> None:
@@ -126,12 +126,11 @@ class Sharded(Layout):
         # A pipeline would gather a layer again for each microbatch, so it keeps its stages whole for the step.
         reshard = False if self.settings.layout.pipeline > 1 else None
         policy = MixedPrecisionPolicy()
-        if self.execution.kernels.dtype != torch.float32:
+        dtype = self.execution.weights_dtype
+        if dtype != torch.float32:
             # Gathered in the compute dtype, a weight needs no cast, which autograd would store and FSDP could not free.
             # Inputs are left as they are, or rotary angles would be rounded.
-            policy = MixedPrecisionPolicy(
-                self.execution.kernels.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
-            )
+            policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         mesh = self.mesh["shard"]
         sharded = fully_shard(unit, mesh=mesh, reshard_after_forward=reshard, mp_policy=policy, ignored_params=whole)
         sharded.set_gradient_divide_factor(1.0)  # each term is already divided by its global count

@@ -16,9 +16,7 @@ def with_cpu_precision(job: Job) -> Job:
         return job
     chosen = settings.precision or settings.cpu_precision
     if chosen is None:
-        # FSDP would gather bf16 weights for evaluation too, which a CPU does in fp32.
-        gains = settings.layout.shard == 1 and processor.gains_from_bf16(_width(job.model))
-        chosen = "bf16" if gains else "fp32"
+        chosen = "bf16" if processor.gains_from_bf16(_width(job.model)) else "fp32"
     precision = "bf16" if chosen == "bf16" else settings.precision
     return replace(job, settings=replace(settings, precision=precision, cpu_precision=chosen))
 

@@ -18,7 +18,8 @@ from treadle.models.cache import Cache
 from treadle.models.decoder.config import DecoderSettings
 from treadle.models.decoder.formats import OWN_TYPE, from_transformers, read_config, to_transformers
 from treadle.models.folder import LoadOptions, read_tokenizer
-from treadle.models.parameters import Embedding, LayerNorm, Linear, RMSNorm, Role, constant, normal, project, uniform
+from treadle.models.parameters import Embedding, LayerNorm, Linear, RMSNorm, Role, constant, normal, uniform
+from treadle.models.projections import JointProjections
 from treadle.models.sharing import shared_prefix
 from treadle.models.weights import LazyStateDict, read_weights, write_weights
 from treadle.ops.attention import Mask
@@ -75,7 +76,9 @@ class AttentionContext(NamedTuple):
         return attend_shared(q, k, v, self.masks[window], self.prefix, scale=scale, dropout=dropout)
 
 
-class Attention(nn.Module):
+class Attention(JointProjections):
+    joint = ("q_proj", "k_proj", "v_proj")
+
     def __init__(self, config: DecoderSettings, layer: int) -> None:
         super().__init__()
         self.config = config
@@ -92,8 +95,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
         heads = (-1, self.config.head_size)
-        projected = project(x, self.q_proj, self.k_proj, self.v_proj)
-        q, k, v = (part.unflatten(-1, heads) for part in projected)  # [B, T, heads, head size]
+        q, k, v = (part.unflatten(-1, heads) for part in self.project(x))  # [B, T, heads, head size]
         if self.config.qk_norm:
             q = self.q_norm(q)
             k = self.k_norm(k)
@@ -102,13 +104,14 @@ class Attention(nn.Module):
         return self.o_proj(mixed.flatten(2))
 
 
-class MLP(nn.Module):
+class MLP(JointProjections):
     def __init__(self, config: DecoderSettings) -> None:
         super().__init__()
         self.config = config
         width = config.hidden_size
         inner = config.inner_size
         if config.gated_mlp:
+            self.joint = ("gate_proj", "up_proj")
             self.gate_proj = _linear(config, width, inner, config.mlp_bias)
         self.up_proj = _linear(config, width, inner, config.mlp_bias)
         self.down_proj = _linear(config, inner, width, config.mlp_bias, output=True)
@@ -117,7 +120,7 @@ class MLP(nn.Module):
         activate = ACTIVATIONS[self.config.activation]
         if not self.config.gated_mlp:
             return self.down_proj(activate(self.up_proj(x)))
-        gate, up = project(x, self.gate_proj, self.up_proj)
+        gate, up = self.project(x)
         if self.config.activation == "silu":
             return self.down_proj(swiglu(gate, up))
         return self.down_proj(activate(gate) * up)

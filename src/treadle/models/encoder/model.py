@@ -17,6 +17,7 @@ from treadle.models.encoder.config import MODERNBERT_ROWS, EncoderModelSettings
 from treadle.models.folder import FORMAT_VERSION, LoadOptions
 from treadle.models.parameters import Embedding, Init, Linear, Role, Spec, constant, declare, uniform
 from treadle.models.portable import add_modelling_file
+from treadle.models.projections import JointProjections
 from treadle.models.weights import LazyStateDict, read_weights
 from treadle.ops.attention import Mask, attend
 from treadle.ops.layers import Rotation, rms_norm, rotate
@@ -33,7 +34,8 @@ def norm(x: Tensor) -> Tensor:
     return rms_norm(x, None, 2**-23)
 
 
-class Block(nn.Module):
+class Block(JointProjections):
+    joint = ("q_proj", "k_proj", "v_proj")
     residual_mix: Tensor
     """The weights of the stream and of the embedding."""
     value_mix: Tensor
@@ -59,10 +61,7 @@ class Block(nn.Module):
         """x, embedded [B, T, D], earlier values [B, T, H, E] -> the next x, and this layer's values."""
         x = self.residual_mix[0] * x + self.residual_mix[1] * embedded
         with profile_range("attention"):
-            normed = norm(x)
-            q = self.q_proj(normed).unflatten(-1, (-1, self.head_size))
-            k = self.k_proj(normed).unflatten(-1, (-1, self.head_size))
-            v = self.v_proj(normed).unflatten(-1, (-1, self.head_size))
+            q, k, v = (part.unflatten(-1, (-1, self.head_size)) for part in self.project(norm(x)))
             if earlier is None:
                 v = self.value_mix.sum() * v
             else:

@@ -20,6 +20,7 @@ from treadle.models.folder import LoadOptions
 from treadle.models.looped import formats as looped_formats
 from treadle.models.looped.config import LoopedSettings
 from treadle.models.parameters import Embedding, Init, Linear, Role, Spec, constant, declare, set_spec, specs
+from treadle.models.projections import JointProjections
 from treadle.models.sharing import shared_prefix
 from treadle.models.weights import LazyStateDict, read_weights, write_weights
 from treadle.ops.attention import Mask
@@ -52,7 +53,8 @@ def unit(x: Tensor) -> Tensor:
     return rms_norm(x, None, 1e-6 / x.shape[-1]) * x.shape[-1] ** -0.5
 
 
-class Attention(nn.Module):
+class Attention(JointProjections):
+    joint = ("q_proj", "k_proj", "v_proj", "gate_proj")
     sqk: Tensor
     s_gate: Tensor
 
@@ -74,20 +76,20 @@ class Attention(nn.Module):
         size = self.config.head_dim
         sigma = self.config.initializer_range  # the scales are stored as multiples of it
         rotation = context.rotations[self.window]
-        q = self.q_proj(x).unflatten(-1, (-1, size))  # [B, T, heads, head size]
-        k = self.k_proj(x).unflatten(-1, (-1, size))
-        v = self.v_proj(x).unflatten(-1, (-1, size))
+        *projected, gates = self.project(x)
+        q, k, v = (part.unflatten(-1, (-1, size)) for part in projected)  # [B, T, heads, head size]
         q = rotate(unit(q), rotation) * (self.sqk.view(-1, size) * (size**0.5 / sigma)).square()
         k = rotate(unit(k), rotation)
         if context.cache is not None:
             k = context.cache.extend((self, context.loop, "k"), k)
             v = context.cache.extend((self, context.loop, "v"), v)
-        gates = self.gate_proj(x) * (self.s_gate * (x.shape[-1] ** 0.25 / sigma)).square()
+        gates = gates * (self.s_gate * (x.shape[-1] ** 0.25 / sigma)).square()
         mixed = attend_shared(q, k, v, context.masks[self.window], context.prefix).flatten(2)
         return self.o_proj(unit(mixed * gates.sigmoid()))
 
 
-class MLP(nn.Module):
+class MLP(JointProjections):
+    joint = ("gate_proj", "up_proj")
     suv_gate: Tensor
     suv_up: Tensor
 
@@ -102,8 +104,9 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         root = x.shape[-1] ** 0.5
-        gate = self.gate_proj(x) * (self.suv_gate * root)
-        up = self.up_proj(x) * (self.suv_up * root)
+        gate, up = self.project(x)
+        gate = gate * (self.suv_gate * root)
+        up = up * (self.suv_up * root)
         return self.down_proj(unit(swiglu(gate, up)))
 
 

@@ -19,8 +19,9 @@ from treadle.models.cache import Cache
 from treadle.models.folder import FORMAT_VERSION, LoadOptions
 from treadle.models.moe.config import MoeModelSettings
 from treadle.models.moe.router import Router, squared_logsumexp
-from treadle.models.parameters import Embedding, Init, Linear, RMSNorm, Role, Spec, constant, declare, project
+from treadle.models.parameters import Embedding, Init, Linear, RMSNorm, Role, Spec, constant, declare
 from treadle.models.portable import add_modelling_file
+from treadle.models.projections import JointProjections
 from treadle.models.sharing import shared_prefix
 from treadle.models.weights import LazyStateDict, read_weights
 from treadle.ops.attention import Mask
@@ -67,7 +68,9 @@ class NormGate(nn.Module):
         return x * self.up_proj(F.silu(self.down_proj(x))).sigmoid_()
 
 
-class Attention(nn.Module):
+class Attention(JointProjections):
+    joint = ("q_proj", "k_proj", "v_proj")
+
     def __init__(self, config: MoeModelSettings, layer: int) -> None:
         super().__init__()
         self.config = config
@@ -86,8 +89,7 @@ class Attention(nn.Module):
         config = self.config
         size = config.head_size
         is_long = self.window is None
-        projected = project(x, self.q_proj, self.k_proj, self.v_proj)
-        q, k, v = (part.unflatten(-1, (-1, size)) for part in projected)  # [B, T, heads, head size]
+        q, k, v = (part.unflatten(-1, (-1, size)) for part in self.project(x))  # [B, T, heads, head size]
         if is_long and config.pko:
             k = self._offset_keys(k, context)
         q = rms_norm(q, None, HEAD_EPS)
@@ -132,8 +134,10 @@ class Stack(nn.Module):
         declare(self, "weight", (count, outputs, inputs), Spec(Role.EXPERT, init))
 
 
-class Experts(nn.Module):
+class Experts(JointProjections):
     """The routed experts. Their number is the weights' first axis, so this also runs on a slice of them."""
+
+    joint = ("gate_proj", "up_proj")
 
     def __init__(self, config: MoeModelSettings) -> None:
         super().__init__()
@@ -145,9 +149,13 @@ class Experts(nn.Module):
         self.up_proj = Stack(count, width, inner, init)
         self.down_proj = Stack(count, inner, width, init)
 
+    def can_join(self) -> bool:
+        return "forward" not in vars(self)  # expert parallelism puts another in its place
+
     def forward(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """x [N, D]; choices, weights [N, K] -> [N, D]. A choice of -1 adds nothing."""
-        return run_experts(x, choices, weights, self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight)
+        stacks = (self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight)
+        return run_experts(x, choices, weights, *stacks, gate_up=self.joined)
 
 
 class RoutedMLP(nn.Module):
@@ -167,7 +175,9 @@ class RoutedMLP(nn.Module):
         return Output(mixed.view_as(x), statistics, z_loss)
 
 
-class SharedExpert(nn.Module):
+class SharedExpert(JointProjections):
+    joint = ("gate_proj", "up_proj")
+
     def __init__(self, config: MoeModelSettings) -> None:
         super().__init__()
         width = config.hidden_size
@@ -178,7 +188,7 @@ class SharedExpert(nn.Module):
         self.down_proj = Linear(inner, width, init, Role.EXPERT)
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = project(x, self.gate_proj, self.up_proj)
+        gate, up = self.project(x)
         return self.down_proj(swiglu(gate, up))
 
 

@@ -1,4 +1,8 @@
-"""The bf16 copies of weights that a CPU's products read. They are made once a step, and shared by the workers."""
+"""The bf16 copies of weights that a CPU's products read. They are made once a step, and shared by the workers.
+
+The weights stay in their places, as a CPU's embeddings, small experts and evaluations read them in fp32.
+An accelerator, which has no such operators of treadle's own, takes `models.precision.StepCasts` instead.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

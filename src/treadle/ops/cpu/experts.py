@@ -69,7 +69,8 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor, routes: Routes) -> Tensor:
         ctx.routes = routes
-        gate, up, down = (joined_cast([stack], x.dtype) for stack in (gate, up, down))
+        ctx.stacks = (gate, up, down)  # and not their casts, which FSDP could not free
+        gate, up, down = (joined_cast([stack], x.dtype) for stack in ctx.stacks)
         with profile_range("experts/dispatch"):
             rows = routes.rows(x)
             row_scores = scores.flatten()[routes.order].float()  # [R]
@@ -78,14 +79,15 @@ class _Experts(torch.autograd.Function):
             ups = grouped_product(rows, up.mT, routes.edges)
             del rows
             outputs = grouped_product(swiglu(gates, ups, row_scores), down.mT, routes.edges)  # [R, D]
-        ctx.save_for_backward(x, scores, row_scores, gates, ups, gate, up, down)
+        ctx.save_for_backward(x, scores, row_scores, gates, ups)
         with profile_range("experts/combine"):
             return routes.by_token(outputs)
 
     @staticmethod
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, scores, row_scores, gates, ups, gate, up, down = ctx.saved_tensors
+        x, scores, row_scores, gates, ups = ctx.saved_tensors
+        gate, up, down = (joined_cast([stack], x.dtype) for stack in ctx.stacks)
         routes, edges = ctx.routes, ctx.routes.edges
         gate_trains, up_trains, down_trains = ctx.needs_input_grad[2:5]
         d_gate = d_up = d_down = None

@@ -24,9 +24,9 @@ class Projections(Function):
         ctx.sizes = [len(weight) for weight in weights]
         ctx.joined = any(weight.dtype != dtype for weight in weights)
         if ctx.joined:
-            matrix = joined_cast(weights, dtype)
-            outputs = product(rows, matrix.T).split(ctx.sizes, dim=1)
-            ctx.save_for_backward(rows, matrix)
+            outputs = product(rows, joined_cast(weights, dtype).T).split(ctx.sizes, dim=1)
+            ctx.weights = weights  # and not their cast, which FSDP could not free
+            ctx.save_for_backward(rows)
         else:
             outputs = tuple(product(rows, weight.T) for weight in weights)
             ctx.save_for_backward(rows, *weights)
@@ -37,6 +37,8 @@ class Projections(Function):
     @first_order
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         rows, *matrices = ctx.saved_tensors
+        if ctx.joined:
+            matrices = [joined_cast(ctx.weights, rows.dtype)]
         grads = [grad.reshape(len(rows), grad.shape[-1]) for grad in output_grads]
         if ctx.joined and len(grads) > 1:
             grads = [torch.cat(grads, dim=1)]

@@ -43,7 +43,7 @@ class WriterSettings(Settings):
     times the longest prompt and target."""
     batch_rows: Size | None = 4
     """Global batch size, in groups of records. It is the total over all devices."""
-    optim: OptimSettings = field(default_factory=lambda: OptimSettings(beta2=0.999, offload=True))
+    optim: OptimSettings = field(default_factory=lambda: OptimSettings(beta2=0.999, offload=None))
     schedule: ScheduleSettings = field(default_factory=lambda: ScheduleSettings(warmup_steps=20, warmup_fraction=0.2))
     patience: Size | None = 4
     """Early stopping: stop after this many evaluations without improvement. The best step is saved as the final
