@@ -47,7 +47,7 @@ def surface():
     for command in [*sorted(cli.COMMANDS.keys() - {"data", "train"}), "data show", "data prepare"]:
         text = run(*command.split(), "--help").out
         takes_recipe = "RECIPE" in text.partition("\n")[0]
-        text = run(command, "quick", "--help").out if takes_recipe else text
+        text = run(command, "quick", "--help-all").out if takes_recipe else text
         flags = set(re.findall(r"^\W (--\w[\w.-]+)", text, re.MULTILINE))
         found[f"treadle {command}"] = flags - (common | found["recipe quick"] if takes_recipe else set())
     return {key: names for key, names in found.items() if names}

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from treadle.errors import SettingsError
 from treadle.redaction import without_secrets
+from treadle.settings.foreign import refuse_foreign
 from treadle.settings.override import LENGTHS, override
 from treadle.settings.run import Settings
 from treadle.settings.values import Amount, checked, convert, flag, flatten
@@ -129,6 +130,7 @@ def _value(settings: Settings, key: str, value: Any) -> Any:
             value = value.split()
         elif value.lower() in ("true", "false"):
             value = value.lower() == "true"
+    refuse_foreign(settings, {key: value})
     converted = checked(settings, {key: value})
     if key not in converted:
         raise SettingsError(f"{key} is a section. Vary its keys, such as {next(iter(converted), key + '.NAME')}.")

@@ -10,6 +10,7 @@ import tyro
 
 from treadle.analysis.records import Survey, as_chat, kinds_to_read
 from treadle.analysis.records_text import SHOWN_TOKENS, record_text, row_text, summary_text, tokens_text
+from treadle.cli.help import asks_for_help, wrapped
 from treadle.cli.parsing import ReadArguments, TokenizeArguments, parse
 from treadle.data.read.datasets import Dataset, check_config, find_datasets, parts_to_show, training_parts
 from treadle.data.read.records import Kind, ReadOptions, Record
@@ -73,8 +74,10 @@ class Prepare(TokenizeArguments):
 
 def main(words: list[str]) -> None:
     action = words[0] if words else "--help"
-    if action in ("-h", "--help"):
-        show(f"usage: treadle data show|prepare [--help]\n\n  show     {Show.__doc__}\n  prepare  {Prepare.__doc__}")
+    if asks_for_help([action]):
+        show("usage: treadle data show|prepare [--help]\n")
+        show(wrapped(str(Show.__doc__), first="  show     "))
+        show(wrapped(str(Prepare.__doc__), first="  prepare  "))
     elif action == "show":
         show_data(parse(Show, "data show", words[1:]))
     elif action == "prepare":

@@ -6,7 +6,7 @@ from typing import Any
 
 import tyro
 
-from treadle.cli.parsing import LoadArguments
+from treadle.cli.parsing import LoadArguments, exit_if_help
 from treadle.errors import SettingsError, import_extra
 from treadle.settings.values import Size, changed, flatten
 
@@ -23,6 +23,7 @@ class Arguments(LoadArguments):
 
 
 def main(words: list[str]) -> None:
+    exit_if_help("harness", Arguments, words)
     parsed, theirs = tyro.cli(Arguments, args=words, prog="treadle harness", return_unknown_args=True)
     arguments = changed(parsed, flatten(parsed))
     if not theirs:

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NoReturn, TypeVar
 
 import tyro
 
+from treadle.cli.flags import Flag, flags_of
+from treadle.cli.help import asks_for_help, print_all_flags, print_command_help, print_recipe_help, recipes_text
 from treadle.errors import SettingsError, suggestion
 from treadle.recipes.loading import load_settings
-from treadle.recipes.registry import presets
 from treadle.settings.compute import Compute
+from treadle.settings.foreign import GUIDE, advice, equivalent_among, find_foreign
 from treadle.settings.override import override
 from treadle.settings.run import Settings
-from treadle.settings.values import changed, flag, flatten
+from treadle.settings.values import changed, flag, flatten, split_numbers
 from treadle.terminal import show
 
 if TYPE_CHECKING:
@@ -74,8 +76,17 @@ def values_of(arguments: object, part: type) -> dict[str, Any]:
 
 
 def parse(arguments: type[T], command: str, words: Sequence[str]) -> T:
-    parsed = tyro.cli(arguments, args=words, prog=f"treadle {command}")
+    exit_if_help(command, arguments, words)
+    flags = flags_of(arguments, documented=False)
+    _refuse_foreign_flags(command, words, flags)
+    parsed = tyro.cli(arguments, args=_split_number_lists(words, flags), prog=f"treadle {command}")
     return _range_checked(parsed)
+
+
+def exit_if_help(command: str, arguments: type, words: Sequence[str]) -> None:
+    if asks_for_help(words):
+        print_command_help(command, arguments)
+        sys.exit(0)
 
 
 @dataclass(frozen=True)
@@ -92,13 +103,21 @@ def parse_recipe(command: str, words: Sequence[str], options: type[T] = _NoOptio
 def parse_changes(command: str, words: Sequence[str], options: type[T]) -> tuple[Settings, dict[str, Any], T]:
     """The same, with the settings in two parts: those of RECIPE, and what the flags change."""
     if not words or words[0].startswith("-"):
-        _exit_with_usage(command, words)
+        _exit_with_usage(command, words, options)
     recipe, *flags = words
     # A config file may name code, which has to run before its flags are known.
     trusted = "--trust-remote-code" in flags or "--trust_remote_code" in flags
     defaults = load_settings(recipe, {"trust_remote_code": True} if trusted else {})
     _refuse_shared_flags(command, defaults, options)
-    typed_keys = _typed_settings(flags, defaults, options)
+    if asks_for_help(flags):
+        print_help = print_all_flags if "--help-all" in flags else print_recipe_help
+        print_help(command, recipe, defaults, options)
+        sys.exit(0)
+
+    setting_flags = flags_of(type(defaults), defaults, documented=False)
+    own_flags = flags_of(options, documented=False)
+    _refuse_unknown_flags(flags, setting_flags + own_flags, defaults)
+    typed_keys = _typed_settings(flags, setting_flags)
     unprefixed = tyro.conf.arg(name="")
     arguments = dataclasses.make_dataclass(
         "Arguments",
@@ -106,11 +125,10 @@ def parse_changes(command: str, words: Sequence[str], options: type[T]) -> tuple
             ("settings", Annotated[type(defaults), unprefixed], dataclasses.field(default=defaults)),
             ("options", Annotated[options, unprefixed], dataclasses.field(default_factory=options)),
         ],
-        # --help describes a recipe by the docstring of the module that holds its settings.
-        namespace={"__doc__": sys.modules[type(defaults).__module__].__doc__},
     )
     program = f"treadle {command} {recipe}"
     flags = _spell_out_switches(flags, defaults)
+    flags = _split_number_lists(flags, setting_flags)
     parsed: Any = tyro.cli(arguments, args=flags, prog=program, config=(tyro.conf.AvoidSubcommands,))
     values = flatten(parsed.settings)
     return defaults, {key: values[key] for key in typed_keys}, _range_checked(parsed.options)
@@ -128,34 +146,83 @@ def _range_checked(arguments: T) -> T:
     return changed(arguments, flatten(arguments))
 
 
-def _exit_with_usage(command: str, words: Sequence[str]) -> NoReturn:
-    usage = (
-        f"usage: treadle {command} RECIPE [flags]\n\nRECIPE is a .toml, .json or .py file, or one of: "
-        f"{', '.join(presets())}.\nFor its flags: treadle {command} RECIPE --help"
-    )
-    if "-h" in words or "--help" in words:
-        show(usage)
+def _exit_with_usage(command: str, words: Sequence[str], options: type) -> NoReturn:
+    if asks_for_help(words):
+        show(recipes_text(command, options))
         sys.exit(0)
-    raise SettingsError(f"name a recipe first.\n{usage}")
+    raise SettingsError(f"name a recipe first.\n{recipes_text(command, options)}")
 
 
-def _typed_settings(words: Sequence[str], defaults: Settings, options: type) -> list[str]:
+def _flag_in(word: str) -> str:
+    """--eval_rows=5 gives --eval-rows."""
+    return word.partition("=")[0].replace("_", "-")
+
+
+def _unknown_flags(words: Sequence[str], known: Sequence[Flag]) -> list[str]:
+    """As they were typed, without a value."""
+    names = {found.name for found in known if not found.is_positional}
+    unknown = []
+    for word in words:
+        name = _flag_in(word)
+        if word.startswith("--") and name not in names and _without_no(name) not in names:
+            unknown.append(word.partition("=")[0])
+    return list(dict.fromkeys(unknown))
+
+
+def _refuse_unknown_flags(words: Sequence[str], known: Sequence[Flag], defaults: Settings) -> None:
+    """All are named at once, as a command that comes from another trainer has many."""
+    unknown = _unknown_flags(words, known)
+    names = [*(found.name for found in known), "--help", "--help-all"]
+    lines = []
+    for typed in unknown:
+        name = _flag_in(typed)
+        lines.append(advice(typed, defaults) or f"unknown flag {name}. {suggestion(name, names)}")
+    if any(map(find_foreign, unknown)):
+        lines.append(GUIDE)
+    if lines:
+        raise SettingsError("\n".join(lines))
+
+
+def _refuse_foreign_flags(command: str, words: Sequence[str], known: Sequence[Flag]) -> None:
+    """For a command that takes no recipe. The notes of the table are about training, and tyro refuses the rest."""
+    keys = [found.key for found in known if not found.is_positional]
+    for typed in _unknown_flags(words, known):
+        entry = find_foreign(typed)
+        equivalent = equivalent_among(entry, keys) if entry else None
+        if equivalent is not None and equivalent.keys:
+            raise SettingsError(f"{typed} is not a flag of treadle {command}. Use {flag(equivalent.keys[0])}.")
+
+
+def _typed_settings(words: Sequence[str], known: Sequence[Flag]) -> list[str]:
     """The keys that flags set. tyro gives values, but cannot say whether one was typed or is a default."""
-    key_by_flag = {flag(key): key for key in flatten(defaults) if key != "recipe"}
-    own_flags = [flag(key) for key in flatten(options())] + ["--help"]
+    key_by_flag = {found.name: found.key for found in known}
     keys = []
     for word in words:
         if not word.startswith("--"):
             continue
-        name = word.partition("=")[0].replace("_", "-")
-        positive = _without_no(name)
+        name = _flag_in(word)
         if name in key_by_flag:
             keys.append(key_by_flag[name])
-        elif positive in key_by_flag:
-            keys.append(key_by_flag[positive])
-        elif name not in own_flags and positive not in own_flags:
-            raise SettingsError(f"unknown flag {name}. {suggestion(name, [*key_by_flag, *own_flags])}")
+        elif _without_no(name) in key_by_flag:
+            keys.append(key_by_flag[_without_no(name)])
     return keys
+
+
+def _split_number_lists(words: Sequence[str], known: Sequence[Flag]) -> list[str]:
+    """--loops 1,2 becomes --loops 1 2, which is what tyro takes. Other values, such as paths, keep their commas."""
+    lists = {found.name for found in known if found.takes_numbers}
+    split = []
+    current = ""
+    for word in words:
+        if word.startswith("--"):
+            current = _flag_in(word)
+        if current not in lists:
+            split.append(word)
+        elif word.startswith("--"):
+            split += [current, *split_numbers(word.partition("=")[2], current)]
+        else:
+            split += split_numbers(word, current)
+    return split
 
 
 def _spell_out_switches(words: Sequence[str], defaults: Settings) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from treadle.recipes.guide import Guide
 from treadle.settings.compute import Compute
 from treadle.settings.run import Settings
 
@@ -20,6 +21,7 @@ class Recipe:
     name: str
     presets: Mapping[str, Settings]
     """Named NAME or NAME-SOMETHING."""
+    guide: Guide
     build: Callable[[Any], "Job"]
     """Takes the recipe's settings. It reads data, and allocates no weights.
 

@@ -1,5 +1,6 @@
 """Every recipe and its presets."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from treadle.recipes.preference.recipe import PREFERENCE, REWARD
 from treadle.recipes.pretrain.recipe import DEMO, DENSE, MOE, QUICK
 from treadle.recipes.rl.recipe import RL
 from treadle.recipes.writer.recipe import WRITER
+from treadle.settings.foreign import GUIDE, command_for
 from treadle.settings.recipe_file import recipe_file_of
 from treadle.settings.run import Settings
 
@@ -36,10 +38,17 @@ def preset(name: str) -> Settings:
     known = presets()
     if name not in known:
         raise SettingsError(
-            f"unknown recipe {name!r}. {suggestion(name, known)} "
+            f"unknown recipe {name!r}. {_advice(name, known)} "
             f"Name a .toml, .json or .py file, or one of: {', '.join(known)}."
         )
     return known[name]
+
+
+def _advice(name: str, known: Iterable[str]) -> str:
+    if name.lower().endswith((".yml", ".yaml")):
+        return f"treadle does not read YAML. {GUIDE}"
+    command = command_for(name)
+    return f"Use `{command}`." if command else suggestion(name, known)
 
 
 def recipe_of(settings: Settings) -> Recipe:

@@ -35,11 +35,14 @@ def equivalent_among(entry: Foreign, keys: Collection[str]) -> Equivalent | None
 def advice(spelling: str, settings: Settings) -> str | None:
     """What to use in this recipe, spelled as a flag if `spelling` is one. None if no other trainer has that name."""
     entry = find_foreign(spelling)
-    if entry is None:
+    known = flatten(settings)
+    _, dot, last = spelling.replace("-", "_").rpartition(".")
+    is_misspelt_section = dot and any(key.endswith(f".{last}") for key in known)  # optm.lr
+    if entry is None or is_misspelt_section:
         return None
     is_flag = spelling.startswith("-")
     opening = f"{spelling} is not a {'flag' if is_flag else 'setting'} of treadle."
-    equivalent = equivalent_among(entry, flatten(settings))
+    equivalent = equivalent_among(entry, known)
     if equivalent is None:
         elsewhere = _spelled(entry.equivalents[0], is_flag)
         return f"{opening} The {settings.recipe} recipe has no equivalent, though others have {elsewhere}."

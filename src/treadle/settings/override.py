@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle.errors import SettingsError
+from treadle.settings.foreign import refuse_foreign
 from treadle.settings.run import Settings
 from treadle.settings.values import changed, checked, flag
 
@@ -24,6 +25,7 @@ NOT_REPEATED = {"checkpoints": None, "push_to": None, "trust_remote_code": False
 
 def override(settings: S, values: Mapping[str, Any]) -> S:
     """`values` may be nested or dotted."""
+    refuse_foreign(settings, values)
     flat = checked(settings, values)
     given = settings.given | flat.keys()
     for keys in ALTERNATIVES:

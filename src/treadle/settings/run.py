@@ -221,8 +221,8 @@ class Settings:
     """With --ranks, how many times to restart from the last checkpoint after a process dies."""
     layout: LayoutSettings = field(default_factory=LayoutSettings)
     micro_rows: Size | None = None
-    """Micro-batch size: sequences in memory at once on each device. It changes speed and memory, but not the result.
-    Default: chosen to fit the device's memory."""
+    """Micro-batch size on each device, which sets the gradient accumulation. It counts the sequences in memory at once,
+    and changes speed and memory but not the result. Default: chosen to fit the device's memory."""
     recompute: Literal["none", "all", "keep-dispatch"] | None = None
     """Activation checkpointing (gradient checkpointing), which saves memory by running each block again in the backward
     pass. keep-dispatch does the same, but keeps what a mixture of experts sent between devices. Default: on only if one

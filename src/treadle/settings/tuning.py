@@ -13,7 +13,7 @@ class AdapterSettings:
     """LoRA: freeze the model, and train a low-rank update to its weight matrices."""
 
     rank: Size | None = None
-    """LoRA rank. Giving one, such as 16, turns LoRA on. Default: none, so all weights are trained."""
+    """LoRA rank, such as 16, which turns LoRA on. Default: none, so all weights are trained."""
     alpha: Amount = 32.0
     """LoRA alpha. The update is scaled by alpha / rank, so one learning rate suits every rank. An adapter given as
     --init keeps its own."""

@@ -5,6 +5,7 @@ import functools
 import keyword
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -122,6 +123,8 @@ def convert(value: Any, hint: Any, key: str) -> Any:
         return choice
     if origin is tuple:
         items = list(value) if isinstance(value, list | tuple) else [value]
+        if isinstance(value, str) and item_type(hint) in (int, float):
+            items = split_numbers(value, key)
         kinds = [arguments[0]] * len(items) if arguments[-1] is ... else arguments
         if len(items) != len(kinds):
             raise SettingsError(f"{key} has {len(items)} values in {value!r}. Give {len(kinds)}.")
@@ -129,6 +132,29 @@ def convert(value: Any, hint: Any, key: str) -> Any:
     if origin is dict and isinstance(value, Mapping):
         return {str(name): convert(item, arguments[1], f"{key}.{name}") for name, item in value.items()}
     return value if hint is Any else _scalar(value, origin or hint, key)
+
+
+def unwrapped(hint: Any) -> tuple[Any, list[Any]]:
+    """The type inside `Annotated[..., markers]` and `... | None`, and the markers."""
+    markers: list[Any] = []
+    while typing.get_origin(hint) in (Annotated, typing.Union, types.UnionType):
+        markers += getattr(hint, "__metadata__", ())
+        hint = typing.get_args(hint)[0]
+    return hint, markers
+
+
+def item_type(kind: Any) -> Any:
+    """What a list, or a list of lists, holds."""
+    while typing.get_origin(kind) is tuple:
+        kind, _ = unwrapped(typing.get_args(kind)[0])
+    return kind
+
+
+def split_numbers(text: str, name: str) -> list[str]:
+    """At commas and spaces."""
+    if re.search(r"\d,0\d", text):
+        raise SettingsError(f"{name} is {text}, and a comma separates numbers. Write each without commas in it.")
+    return text.replace(",", " ").split()
 
 
 def _scalar(value: Any, kind: type, key: str) -> Any:

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from treadle.recipes.base import Recipe
+from treadle.recipes.chat.guide import CHAT_GUIDE
 from treadle.recipes.chat.settings import PRESETS, ChatSettings
 
 if TYPE_CHECKING:
@@ -15,4 +16,4 @@ def _build(settings: ChatSettings) -> "Job":
     return build(settings)
 
 
-CHAT = Recipe(name="chat", presets=PRESETS, build=_build)
+CHAT = Recipe(name="chat", presets=PRESETS, guide=CHAT_GUIDE, build=_build)

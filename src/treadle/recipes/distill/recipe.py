@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from treadle.recipes.base import Recipe
+from treadle.recipes.distill.guide import DISTILL_GUIDE
 from treadle.recipes.distill.settings import PRESETS, DistillSettings
 
 if TYPE_CHECKING:
@@ -15,4 +16,4 @@ def _build(settings: DistillSettings) -> "Job":
     return build(settings)
 
 
-DISTILL = Recipe(name="distill", presets=PRESETS, build=_build)
+DISTILL = Recipe(name="distill", presets=PRESETS, guide=DISTILL_GUIDE, build=_build)

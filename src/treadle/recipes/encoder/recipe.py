@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from treadle.recipes.base import Recipe
 from treadle.recipes.encoder.classifier.settings import CLASSIFIER_PRESETS, ClassifierSettings
+from treadle.recipes.encoder.guide import CLASSIFIER_GUIDE, ENCODER_GUIDE
 from treadle.recipes.encoder.settings import ENCODER_PRESETS, EncoderSettings
 from treadle.settings.compute import Compute
 
@@ -37,5 +38,11 @@ def _load_classifier(files: "ModelFiles", compute: Compute) -> "LoadedModel":
     return LoadedClassifier(files, compute)
 
 
-ENCODER = Recipe(name="encoder", presets=ENCODER_PRESETS, build=_build_encoder, load=_load_encoder)
-CLASSIFIER = Recipe(name="classifier", presets=CLASSIFIER_PRESETS, build=_build_classifier, load=_load_classifier)
+ENCODER = Recipe(name="encoder", presets=ENCODER_PRESETS, guide=ENCODER_GUIDE, build=_build_encoder, load=_load_encoder)
+CLASSIFIER = Recipe(
+    name="classifier",
+    presets=CLASSIFIER_PRESETS,
+    guide=CLASSIFIER_GUIDE,
+    build=_build_classifier,
+    load=_load_classifier,
+)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from treadle.recipes.base import Recipe
+from treadle.recipes.preference.guide import PREFERENCE_GUIDE, REWARD_GUIDE
 from treadle.recipes.preference.settings import PRESETS, REWARD_PRESETS, PreferenceSettings
 from treadle.settings.compute import Compute
 
@@ -24,5 +25,5 @@ def _load_reward_model(files: "ModelFiles", compute: Compute) -> "LoadedModel":
     return LoadedRewardModel(files, compute)
 
 
-PREFERENCE = Recipe(name="preference", presets=PRESETS, build=_build)
-REWARD = Recipe(name="reward", presets=REWARD_PRESETS, build=_build, load=_load_reward_model)
+PREFERENCE = Recipe(name="preference", presets=PRESETS, guide=PREFERENCE_GUIDE, build=_build)
+REWARD = Recipe(name="reward", presets=REWARD_PRESETS, guide=REWARD_GUIDE, build=_build, load=_load_reward_model)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from treadle.recipes.base import Recipe
+from treadle.recipes.pretrain.guide import DEMO_GUIDE, DENSE_GUIDE, MOE_GUIDE, QUICK_GUIDE
 from treadle.recipes.pretrain.moe_settings import MOE_PRESETS, MoeSettings
 from treadle.recipes.pretrain.settings import DEMO_PRESETS, DENSE_PRESETS, QUICK_PRESETS, DenseSettings, QuickSettings
 
@@ -34,7 +35,7 @@ def _build_moe(settings: MoeSettings) -> "Job":
     return build(settings)
 
 
-DEMO = Recipe(name="demo", presets=DEMO_PRESETS, build=_build_demo, needs_data=False)
-QUICK = Recipe(name="quick", presets=QUICK_PRESETS, build=_build_quick)
-DENSE = Recipe(name="dense", presets=DENSE_PRESETS, build=_build_dense)
-MOE = Recipe(name="moe", presets=MOE_PRESETS, build=_build_moe)
+DEMO = Recipe(name="demo", presets=DEMO_PRESETS, guide=DEMO_GUIDE, build=_build_demo, needs_data=False)
+QUICK = Recipe(name="quick", presets=QUICK_PRESETS, guide=QUICK_GUIDE, build=_build_quick)
+DENSE = Recipe(name="dense", presets=DENSE_PRESETS, guide=DENSE_GUIDE, build=_build_dense)
+MOE = Recipe(name="moe", presets=MOE_PRESETS, guide=MOE_GUIDE, build=_build_moe)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from treadle.recipes.base import Recipe
+from treadle.recipes.rl.guide import RL_GUIDE
 from treadle.recipes.rl.settings import PRESETS, RLSettings
 
 if TYPE_CHECKING:
@@ -15,4 +16,4 @@ def _build(settings: RLSettings) -> "Job":
     return build(settings)
 
 
-RL = Recipe(name="rl", presets=PRESETS, build=_build)
+RL = Recipe(name="rl", presets=PRESETS, guide=RL_GUIDE, build=_build)

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from treadle.recipes.base import Recipe
+from treadle.recipes.writer.guide import WRITER_GUIDE
 from treadle.recipes.writer.settings import PRESETS, WriterSettings
 from treadle.settings.compute import Compute
 
@@ -24,4 +25,4 @@ def _load(files: "ModelFiles", compute: Compute) -> "LoadedModel":
     return LoadedWriter(files, compute)
 
 
-WRITER = Recipe(name="writer", presets=PRESETS, build=_build, load=_load)
+WRITER = Recipe(name="writer", presets=PRESETS, guide=WRITER_GUIDE, build=_build, load=_load)
