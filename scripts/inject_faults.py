@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 LAYOUT, STEP, STORE = "parallel/layout.py", "step.py", "data/tokens/store.py"
 TARGETS, TEMPLATES, VALUES = "data/chat/targets.py", "data/chat/templates.py", "settings/values.py"
 WEIGH, UPDATE = "microbatch_loss(terms, scales, statistics)", "self.optimizer.update(step)"
+WRITER = "data/tokens/store_writer.py"
 COUNTS = "layout.objective.counts(batch)"
 SINCE_START = 'next(vars(self).setdefault("steps", iter(range(10**9))))'
 ZERO_COUNTS = "choices.new_zeros(self.config.num_experts)"
@@ -37,7 +38,7 @@ FAULTS = {
     8: [("models/moe/router.py", "choices.where(real[..., None], NONE)", "choices")],
     9: [("models/decoder/model.py", "Mask(batch.documents,", "Mask(0 * batch.documents,")],
     10: [(TARGETS, "trained[:1] = False", "trained = np.roll(trained, 1)")],
-    11: [(TARGETS, "if not through.rstrip().startswith(before):", "if False:")],
+    11: [("data/chat/replies.py", "if through.rstrip().startswith(prompt):", "if True:")],
     12: [(TARGETS, "trained[:1] = False", "trained[:1] = False; trained &= ids != template.end_id")],
     13: [("data/packing.py", "from_numpy(weights)", "from_numpy(weights * (np.roll(tokens, -1, 1) != self.pad_id))")],
     14: [
@@ -52,9 +53,9 @@ FAULTS = {
         (TARGETS, 'call["function"]["arguments"]["mark"] = ', "# "),
     ],
     19: [
-        (STORE, 'else "<u4")', 'else "<u2")'),
-        (STORE, "np.iinfo(self.dtype).max", "2**32"),
-        (STORE, "np.array(ids, self.dtype)", "np.array(ids).astype(self.dtype)"),
+        (WRITER, 'else "<u4")', 'else "<u2")'),
+        (WRITER, "np.iinfo(self.dtype).max", "2**32"),
+        (WRITER, "np.array(ids, self.dtype)", "np.array(ids).astype(self.dtype)"),
     ],
     20: [(STORE, "cache_key(files), vocabulary, options", "cache_key(files), options")],
     21: [(STEP, "self._reader.get(step)", f"self._reader.get({SINCE_START})")],
@@ -67,7 +68,7 @@ FAULTS = {
     28: [("recipes/encoder/masking.py", '(0, "evaluation", index)', '(np.random.randint(2**31), "evaluation", index)')],
     29: [("models/decoder/formats.py", "@ shift.double() + biases", "@ shift.double()")],
     30: [("models/lora.py", "return base, merged", "base.config = replace(base.config, tie_word_embeddings=False); return base, merged")],
-    31: [("parallel/blocks.py", "        if compile or recomputes:", "        if compile:\n            block.mlp = __import__('torch').compile(block.mlp)\n        elif recomputes:")],
+    31: [("parallel/blocks.py", "block.forward = forward = compiled(forward, dynamic=dynamic)", "block.mlp = __import__('torch').compile(block.mlp)")],
     32: [("models/looped/model.py", '(self, context.loop, "k")', '(self, "k")')],
     33: [("ops/device.py", "return peak\n    return None", "return peak\n    return 312e12")],
     34: [(VALUES, "    if kind is str and ", "    if isinstance(value, str):\n        return value\n    if kind is str and ")],
@@ -92,6 +93,15 @@ FAULTS = {
     50: [("recipes/rl/advantages.py", "[reward for reward in rewards if reward is not None]", "[reward or 0 for reward in rewards]")],
 }  # fmt: skip
 
+# These can also occur in `rl`, whose own tests must then catch them.
+FAULTS_IN_RL = {
+    36: [
+        ("recipes/rl/objective.py", 'divisor = float(batch.extras["divisor"][batch.weights > 0].sum(dtype=torch.float64))', "divisor = 1.0"),
+        ("recipes/rl/objective.py", "return terms | reported(", 'return {name: term / extras["divisor"].sum() for name, term in terms.items()} | reported('),
+    ],
+    38: FAULTS[38],
+}  # fmt: skip
+
 
 def run_tests(tests, words, log):
     import pytest
@@ -112,15 +122,15 @@ def outcome(tests, *words):
     return (tests.parent / "log").read_text()
 
 
-def caught(number, tests):
-    """A test that fails with the fault and passes without it, with its error. None if there is none."""
-    originals = {file: (tests / "treadle" / file).read_text() for file, _, _ in FAULTS[number]}
-    for file, sound, faulty in FAULTS[number]:
+def caught(number, edits, tests, folder):
+    """A test in `folder` that fails with the fault and passes without it, with its error. None if there is none."""
+    originals = {file: (tests / "treadle" / file).read_text() for file, _, _ in edits}
+    for file, sound, faulty in edits:
         text = (tests / "treadle" / file).read_text()
         assert sound in text, f"fault {number}: {file} no longer has {sound!r}"
         (tests / "treadle" / file).write_text(text.replace(sound, faulty, 1))
     name = f"fault_{number:02}"
-    files = [str(file) for file in sorted(tests.rglob("test_*.py")) if name in file.read_text()]
+    files = [str(file) for file in sorted((tests / folder).rglob("test_*.py")) if name in file.read_text()]
     failure = re.search(r"^FAILED ((.*?)( - .*)?)$", outcome(tests, "-k", name, *files), re.MULTILINE)
     for file, text in originals.items():
         (tests / "treadle" / file).write_text(text)
@@ -132,17 +142,23 @@ def main():
     sys.dont_write_bytecode = True
     for slow_to_import in ("torch._dynamo", "transformers.modeling_utils"):
         importlib.import_module(slow_to_import)
-    numbers, missed = list(map(int, sys.argv[1:])) or list(FAULTS), []
+    trials = []
+    for number in list(map(int, sys.argv[1:])) or FAULTS:
+        trials.append((number, FAULTS[number], "."))
+        if number in FAULTS_IN_RL:
+            trials.append((number, FAULTS_IN_RL[number], "recipes/rl"))
+    missed = 0
     with tempfile.TemporaryDirectory() as scratch:
         # The copy lies among the tests, where every process that they start finds it first.
         tests = shutil.copytree(ROOT / "tests", Path(scratch) / "tests", ignore=shutil.ignore_patterns("*.pyc"))
         shutil.copytree(ROOT / "src" / "treadle", tests / "treadle", ignore=shutil.ignore_patterns("*.pyc"))
         shutil.copy(ROOT / "pyproject.toml", scratch)
-        for number in numbers:
-            failure = caught(number, tests)
-            missed += [number] * (failure is None)
+        for number, edits, folder in trials:
+            failure = caught(number, edits, tests, folder)
+            if failure is None:
+                missed += 1
             print(f"{number:2}  {failure or 'NOT CAUGHT'}", flush=True)
-    print(f"{len(numbers) - len(missed)} of {len(numbers)} faults were caught.")
+    print(f"{len(trials) - missed} of {len(trials)} injections were caught.")
     sys.exit(bool(missed))
 
 
