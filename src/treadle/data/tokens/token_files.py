@@ -224,7 +224,10 @@ def _load_filters(path: str, dataset: Any) -> None:
     properties = dataset.id.get_create_plist()
     for number in range(properties.get_nfilters()):
         if not _h5py().h5z.filter_avail(properties.get_filter(number)[0]):
-            import_extra("hdf5plugin", "hdf5", f"The compression of {path}")
+            try:
+                import hdf5plugin  # noqa: F401
+            except ImportError as error:  # few files need it, so it is in no extra
+                raise InputError(f"{path} is compressed by a plugin of HDF5. Run: pip install hdf5plugin") from error
 
 
 def _check_dataset(path: str, dataset: Any, file_size: int) -> None:
