@@ -1,46 +1,19 @@
 """The docs hold: their commands run, shortened, their links lead somewhere, and the reference is current."""
 
-import glob
+import io
 import json
 import math
 import re
 import runpy
-import shlex
 from pathlib import Path
 
 import pytest
 
 from support import TESTS, guide_data, logged, run, summary, weights
+from support.guides import TYPED, commands, expanded, shortened, write_stand_ins
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-LENGTHS = ("--steps", "--epochs", "--tokens")
-
-
-def commands(page):
-    blocks = re.findall(r"^```bash\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
-    lines = "".join(blocks).replace("\\\n", " ").splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("treadle ")]
-
-
-def shortened(words):
-    if words[0] not in ("train", "sweep"):
-        return words
-    if "--minutes" in words:
-        words[words.index("--minutes") + 1] = "0.02"
-        return words
-    for flag in LENGTHS:
-        if flag in words:
-            del words[words.index(flag) : words.index(flag) + 2]
-    return [*words, "--steps", "4"]
-
-
-def expanded(words):
-    """As a shell would."""
-    paths = []
-    for word in words:
-        paths += sorted(glob.glob(word)) or [word]
-    return paths
 
 
 def assert_did_its_work(words, printed):
@@ -61,6 +34,8 @@ def assert_did_its_work(words, printed):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem)
 def test_commands_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(guide_data.write(tmp_path))
+    monkeypatch.setattr("sys.stdin", io.StringIO(TYPED))
+    write_stand_ins(page)
     for words in commands(page):
         words = shortened(expanded(words))
         assert_did_its_work(words, run(*words).out)
