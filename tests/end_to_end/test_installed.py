@@ -1,42 +1,41 @@
 """treadle as a user gets it: without the checkout, and without extras."""
 
-import json
 import re
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
 
-from support import TESTS, refused, story
+from support import extras, refused
 
-EXTRAS = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-OPTIONAL = ["transformers", "peft", "h5py", "s3fs", "gcsfs", "tensorboard", "wandb"]
-OPTIONAL += ["bitsandbytes", "gguf", "python_calamine", "xlsxwriter"]
-NEEDING = {
-    "transformers": ("transformers", "--init foreign"),
-    "hdf5": ("h5py", "--data tokens.h5"),
-    "s3": ("s3fs", "--data s3://bucket/a.txt"),
-    "gcs": ("gcsfs", "--data gs://bucket/a.txt"),
-    "tensorboard": ("tensorboard", "--tensorboard"),
-    "wandb": ("wandb", "--wandb.project p"),
-}
+OPTIONAL = ["peft", *(need.module for need in extras.NEEDS)]
 
 
-@pytest.mark.parametrize("extra", NEEDING)
-def test_a_missing_extra_is_named_with_its_command(extra, tmp_path, monkeypatch):
-    module, flags = NEEDING[extra]
-    monkeypatch.setitem(sys.modules, module, None)
-    monkeypatch.chdir(tmp_path)
-    Path("story.txt").write_text(story(), encoding="utf-8")
-    Path("tokens.h5").write_bytes(b"\x89HDF\r\n\x1a\n")
-    Path("foreign").mkdir()
-    Path("foreign/config.json").write_text(json.dumps({"model_type": "gemma2"}))
-    message = refused("train", "dense-tiny", "--data", "story.txt", *flags.split())
-    assert f"pip install {module}" in message and f"[{extra}]" in message
-    assert EXTRAS[extra][0].startswith(module)
-    assert not Path("runs").exists()
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    extras.write_inputs(folder)
+    return folder
+
+
+@pytest.mark.parametrize("need", extras.NEEDS, ids=lambda need: need.module)
+def test_a_missing_extra_is_named_by_the_command_that_needs_it(need, inputs, monkeypatch):
+    monkeypatch.setitem(sys.modules, need.module, None)
+    monkeypatch.chdir(inputs)
+    before = set(Path().iterdir())
+    message = refused(*need.command.split())
+    assert extras.is_named_in(message, need), message
+    assert set(Path().iterdir()) == before
+
+
+def test_every_package_of_every_extra_has_such_a_command():
+    declared = set()
+    for extra in extras.EXTRAS.keys() - {"all", "dev"}:
+        for requirement in extras.EXTRAS[extra]:
+            package = re.match(r"[\w-]+", requirement)[0]
+            declared.add((extra, package.replace("-", "_")))
+    assert declared == {(need.extra, need.module) for need in extras.NEEDS}
 
 
 @pytest.mark.slow
