@@ -6,13 +6,14 @@ libraries to list its tensors, and is downloaded when its values are needed.
 """
 
 import os
+import secrets
 import shutil
-import tempfile
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from treadle.storage.cache_use import mark_in_use
 from treadle.storage.files import cache_folder
 from treadle.storage.remote import download, names_in, store_errors
 
@@ -44,9 +45,9 @@ class Mirror:
 
     def __init__(self, checkpoint: "UPath", headers: list[Header]) -> None:
         self.checkpoint = checkpoint
-        parent = cache_folder() / "mirrors"
-        parent.mkdir(parents=True, exist_ok=True)
-        self.folder = Path(tempfile.mkdtemp(dir=parent))
+        self.folder = cache_folder() / "mirrors" / secrets.token_hex(16)
+        mark_in_use(self.folder)
+        self.folder.mkdir(mode=0o700, parents=True)
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
         self._filled: set[Path] = set()
         for header in headers:

@@ -22,6 +22,7 @@ from treadle import collectives
 from treadle.errors import InputError, RunFailed, notice
 from treadle.ops import device as devices
 from treadle.run.checkpoint_tensors import load_shards, write_shards
+from treadle.storage.cache_use import mark_in_use
 from treadle.storage.files import PARTIAL, cache_folder, check_format, remove, write_json
 from treadle.storage.fingerprints import digest
 from treadle.storage.remote import Folder, delete, exists, get_json, names_in, put_json, rename, store_errors, upload
@@ -140,7 +141,9 @@ class Checkpoints:
         """The local folder in which this rank writes its files."""
         if isinstance(self.folder, Path):
             return self.folder / f".step-{step}{PARTIAL}"
-        return cache_folder() / "uploads" / f"{digest(str(self.folder))[:16]}-{collectives.rank()}"
+        scratch = cache_folder() / "uploads" / f"{digest(str(self.folder))[:16]}-{collectives.rank()}"
+        mark_in_use(scratch)
+        return scratch
 
     def _clear_leftovers(self) -> None:
         """What a save or a deletion left when it was killed."""

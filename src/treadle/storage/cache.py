@@ -8,9 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 from filelock import FileLock
 
 from treadle.errors import InputError, notice
+from treadle.storage.cache_use import mark_in_use
 from treadle.storage.files import cache_folder, read_json, replacing, write_json
 from treadle.storage.fingerprints import file_digest
 
@@ -19,9 +21,15 @@ QUICK_TOKENS = 2**18
 """A pass over so few tokens costs no more than the cache would."""
 
 
+def kernels_folder() -> Path:
+    """Not in $TREADLE_CACHE, which holds data, and may be shared with other people and other machines."""
+    return platformdirs.user_cache_path("treadle-kernels")
+
+
 def cached(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
     """The folder for `key`, filled on first use. Of several processes one fills it, and the others wait."""
     folder = cache_folder() / kind / key[:32]
+    mark_in_use(folder)
     if _is_sound(folder):
         return folder
     try:
@@ -45,6 +53,7 @@ def cached(kind: str, key: str, fill: Callable[[Path], object]) -> Path:
 def find_cached(kind: str, key: str) -> Path | None:
     """The folder for `key`, if it has been filled. For a result that several ranks compute together."""
     folder = cache_folder() / kind / key[:32]
+    mark_in_use(folder)
     return folder if _is_sound(folder) else None
 
 

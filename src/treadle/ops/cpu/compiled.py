@@ -14,12 +14,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 import torch
 from torch import Tensor
 
 from treadle.errors import notice
 from treadle.ops.cpu import processor
+from treadle.storage.cache import kernels_folder
 
 SOURCES = Path(__file__).parent / "c"
 FLAGS = ("-O3", "-std=gnu11", "-shared", "-fPIC", "-fopenmp", "-fno-math-errno", "-fno-trapping-math")
@@ -103,8 +103,7 @@ def build(*flags: str) -> ctypes.CDLL:
     digest = hashlib.sha256(repr((command, platform.libc_ver())).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())
-    # Not in $TREADLE_CACHE, which holds data, and may be shared with other people and other machines.
-    kept = platformdirs.user_cache_path("treadle-kernels") / f"{digest.hexdigest()[:24]}.so"
+    kept = kernels_folder() / f"{digest.hexdigest()[:24]}.so"
     with _building:
         try:
             return ctypes.CDLL(str(kept))
@@ -123,5 +122,6 @@ def _compile(command: list[str], kept: Path) -> ctypes.CDLL:
         built = Path(folder.name) / "new.so"
         sources = sorted(map(str, SOURCES.glob("*.c")))
         subprocess.run([*command, *sources, "-lm", "-o", str(built)], check=True, capture_output=True, text=True)
+        loaded = ctypes.CDLL(str(built))  # first, as `treadle cache clear` may remove the kept one
         built.replace(kept)  # at once, as other ranks may be looking for it
-        return ctypes.CDLL(str(kept))
+        return loaded
