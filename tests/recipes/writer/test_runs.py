@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -11,11 +10,12 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import treadle
-from treadle.data.read.records import ReadOptions, read_records
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.models.writer.model import Writer
-from treadle.recipes.writer.data import ChatFormat, Field, Passage, PlainFormat, group, split_records
+from treadle.recipes.writer.data import ChatFormat, PlainFormat
+from treadle.recipes.writer.grouping import Outline, group
 from treadle.step import Trainer
+from treadle.storage.fingerprints import digest
 
 from support import (
     assert_identical,
@@ -83,12 +83,15 @@ def own_weights(model):
 
 def test_records_are_grouped_by_cost():
     def record(context, *rows):
-        return Passage((context,) * context, tuple(Field((1,) * (row - 1), (2, 3)) for row in rows))
+        return Outline(context, max(rows), context_hash=context, fields=list(rows))
+
+    def grouped(outlines, budget):
+        return list(group(outlines, budget))
 
     a, b, c = record(10, 4, 6), record(12, 5), record(40, 8)
-    assert group([c, b, a], 50) == group([a, b, c], 42) == [[a, b], [c]]
-    assert group([c, b, a], 41) == [[a], [b], [c]]
-    assert group([record(10, 4), b, record(10, 6), c], 50) == [[a, b], [c]]
+    assert grouped([c, b, a], 50) == grouped([a, b, c], 42) == [[a, b], [c]]
+    assert grouped([c, b, a], 41) == [[a], [b], [c]]
+    assert grouped([record(10, 4), b, record(10, 6), c], 50) == [[a, b], [c]]
 
 
 def test_drops_are_counted_and_a_costly_record_warns_once(home, tmp_path, capsys):
@@ -114,13 +117,30 @@ def test_squad_is_held_out_by_article_whatever_the_seed_or_order(home, tmp_path)
 
     file = tmp_path / "squad.json"
     file.write_text(json.dumps({"version": "1.1", "data": [article(n) for n in range(20)]}))
-    found = list(read_records([str(file)], ReadOptions(("contexts",))))
-    (train, val), (_, again) = (split_records({"s": order}, {}, 0.1, Counter()) for order in (found, found[::-1]))
-    assert len(val["s"]) == 6 and val["s"] == again["s"][::-1]
-    assert not {record.group for record in train["s"]} & {record.group for record in val["s"]}
+    backwards = tmp_path / "backwards.json"
+    backwards.write_text(json.dumps({"version": "1.1", "data": [article(n) for n in reversed(range(20))]}))
+
+    def held_out(data):
+        built = job("writer", init=str(home / "llama"), data=[str(data)], holdout=0.1)
+        (rows,) = built.evaluations[0].sets.values()
+        return sorted(built.tokenizer.decode(passage.context) for passages in rows.data.groups for passage in passages)
+
+    contexts = held_out(file)
+    assert len(contexts) == 6 and contexts == held_out(backwards)
+    assert len({context.split()[1] for context in contexts}) == 2
     jobs = [job("writer", init=str(home / "llama"), data=[str(file)], seed=seed, limit=5) for seed in (0, 1)]
     assert jobs[0].fingerprints == jobs[1].fingerprints
     assert (jobs[0].facts["train"]["items"], jobs[0].facts["val"]["items"]) == (10, 12)
+
+
+def test_records_are_tokenized_once_and_known_by_the_fingerprint_of_their_ids(home, tmp_path, monkeypatch):
+    files = [str(write_jsonl(tmp_path / f"{name}.jsonl", records())) for name in "ab"]
+    first = job("writer", init=str(home / "llama"), data=files, seq_len=64)
+    monkeypatch.setattr(Tokenizer, "encode_many", None)
+    again = job("writer", init=str(home / "llama"), data=files, seq_len=48)
+    for built in (first, again):
+        parts = [list(rows.data.groups) for rows in built.evaluations[0].sets.values()]
+        assert len(parts) == 2 and built.fingerprints["eval_data"] == digest(parts)
 
 
 @pytest.mark.slow

@@ -1,16 +1,16 @@
 """`writer`: copies of the base's MLPs and a LoRA, trained on the fields of contexts that a frozen reader reads."""
 
 import functools
-import itertools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from treadle.data.read.records import ReadOptions, Record, read_records
-from treadle.data.read.sources import Source
+import numpy as np
+
+from treadle.data.read.records import ReadOptions
 from treadle.data.read.split_names import VALIDATION, is_split
-from treadle.data.read.tally import Tally
 from treadle.errors import InputError, SettingsError, notice
 from treadle.inference.opening import lasting_name
 from treadle.job import Job
@@ -19,22 +19,13 @@ from treadle.models.identity import weights_digest
 from treadle.models.own_files import model_files_in
 from treadle.models.writer.model import Writer
 from treadle.models.writer.origin import Frozen, Origin
-from treadle.recipes.common import Rates, check_ids_fit, make_fingerprints, make_job, model_tokenizer
+from treadle.recipes.common import Rates, check_ids_fit, make_job, model_tokenizer
 from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, check_few_too_long
 from treadle.recipes.mixing import make_stream
 from treadle.recipes.splitting import Split, find_data, holdout_share, make_evaluations
-from treadle.recipes.writer.data import (
-    Groups,
-    Passage,
-    PlainFormat,
-    RecordSets,
-    cost,
-    group,
-    make_prompt_format,
-    random_groups,
-    split_records,
-    tokenize,
-)
+from treadle.recipes.writer.contexts import Contexts, Mark, RecordSets, open_contexts, split_records
+from treadle.recipes.writer.data import Groups, Passage, PlainFormat, make_prompt_format, random_groups
+from treadle.recipes.writer.grouping import StoredGroups, kept_fields, survey
 from treadle.recipes.writer.objective import WriterObjective
 from treadle.recipes.writer.settings import WriterSettings
 from treadle.run.checkpoints import MANIFEST
@@ -87,19 +78,22 @@ def build(settings: WriterSettings) -> Job:
         prompt_format = make_prompt_format(settings.item_layout, model_tokenizer(settings, init))
         tokenizer = prompt_format.tokenizer
         stop_ids = [prompt_format.end_id]
-        data, facts = _read(settings, prompt_format, reader.model.vocab_size)
-        fingerprints = make_fingerprints(
-            data=([part.groups for part in data.train.values()],),
-            eval_data=([part.groups for part in data.held_out.values()],),
-            tokenizer=tokenizer,
-            reader=reader.sha256,
-            base=(base or reader).sha256,
-        )
+        stored, facts = _read(settings, prompt_format, reader.model.vocab_size)
+        data = stored.map(Groups)
+        written_share = _written_share(list(stored.train.values()))
+        fingerprints = {
+            "data": survey(list(stored.train.values())).fingerprint,
+            "eval_data": survey(list(stored.held_out.values())).fingerprint,
+            "reader": reader.sha256,
+            "base": (base or reader).sha256,
+            "tokenizer": tokenizer.fingerprint,
+        }
         shown = next(iter((data.held_out or data.train).values()))
         epilogue = functools.partial(_example, shown.groups[0][0])
     else:
         stand_in = random_groups(reader.model.vocab_size, shaped(settings).seq_len, settings.max_item_tokens)
         data = Split({"random": stand_in})
+        written_share = 0.5  # its fields cost as much as its contexts
 
     origin = Origin(
         reader=reader,
@@ -110,7 +104,7 @@ def build(settings: WriterSettings) -> Job:
         bundled=is_checkpoint,
     )
     model = Writer(origin, hold_base=settings.kl_base > 0)
-    model.written_share = _written_share(data.train)
+    model.written_share = written_share
     plan = make_stream(settings, data.train, by_epoch=True)
     job = make_job(
         settings,
@@ -226,36 +220,41 @@ def _notes(settings: Settings, base: Frozen) -> dict[str, Any]:
     return {"base": {"name": base.name, "sha256": base.sha256}, "settings": defining}
 
 
-def _records(source: Source, options: ReadOptions, use: str, left_out: Counter[str]) -> list[Record]:
-    """Those that name a split are marked with their `use`, train or val. A run of 0.1 keeps the marks as stored."""
-    tally = Tally()
-    records = list(read_records(source.files, replace(options, split=source.split), tally))
-    tally.report()
-    left_out.update(tally.splits_left)
+def _marks(contexts: Contexts, given: RecordSets, options: ReadOptions) -> np.ndarray:
+    """Records that name a split are marked with their use. A run of 0.1 keeps the marks as stored."""
+    stored = contexts.columns["split"]
     if options.reader_version == 1:
-        return records
-    return [replace(record, split=use) if record.split else record for record in records]
+        return stored
+    uses = np.full(len(stored), Mark.TRAIN)
+    for records in given.values():
+        uses[records] = Mark.VAL
+    return np.where(stored == Mark.NONE, Mark.NONE, uses)
 
 
 def _read(
     settings: WriterSettings, prompt_format: PlainFormat, vocab_size: int
-) -> tuple[Split[Groups], dict[str, Any]]:
+) -> tuple[Split[StoredGroups], dict[str, Any]]:
     """The groups to train and to evaluate on, and figures about them."""
     options = ReadOptions.of(settings, "contexts")
     sources = find_data(settings)
-    ignored = Counter[str]()
-    records = Split(
-        {name: _records(source, options, "train", ignored) for name, source in sources.train.items()},
-        {name: _records(source, options, "val", Counter()) for name, source in sources.held_out.items()},
+    stores = sources.map(
+        lambda source: open_contexts(source, prompt_format, replace(options, split=source.split), distinct_ids=True)
     )
-    paths = {record.path for part in records.parts() for record in part}
+    contexts = Contexts(stores.parts())
+    numbers = iter(contexts.by_store())
+    records = stores.map(lambda _: next(numbers))
+    ignored = Counter[str]()
+    for store in stores.train.values():
+        ignored.update(store.tally.splits_left)
+    paths = {path for source in sources.parts() for path in source.files}
     files = ", ".join(sorted(paths)[:3])
 
     # Records may name their own split, and a context may recur in several sources. So one rule sees them all.
     tally = Counter[str]()
     has_validation_split = not sources.held_out.keys().isdisjoint(sources.train)
     share = 0.0 if has_validation_split else holdout_share(settings)
-    train_records, val_records = split_records(records.train, records.held_out, share, tally)
+    marks = _marks(contexts, records.held_out, options)
+    train_records, val_records = split_records(contexts, marks, records.train, records.held_out, share, tally)
     if tally["ignored_records"]:
         notice(f"Ignored {tally['ignored_records']:,} records whose split is neither train nor val.")
     evaluated = settings.eval_split or VALIDATION
@@ -263,22 +262,23 @@ def _read(
     train_records = {name: part[: settings.limit] for name, part in train_records.items()}
     val_records = {name: part[: settings.val_limit] for name, part in val_records.items()}
 
-    train, train_facts = grouped(train_records, prompt_format, settings, "training", files)
+    train, train_facts = grouped(contexts, train_records, settings, "training", files)
     for name in settings.mixture.trained:
         if name not in train:
             raise InputError(f"The source {name} has nothing left to train on. Take it out of the mixture.")
-    val: dict[str, Groups] = {}
+    val: dict[str, StoredGroups] = {}
     val_facts: dict[str, int] = {}
-    if settings.holdout or settings.eval_data or any(val_records.values()):
-        val, val_facts = grouped(val_records, prompt_format, settings, "validation", files)
+    if settings.holdout or settings.eval_data or any(map(len, val_records.values())):
+        val, val_facts = grouped(contexts, val_records, settings, "validation", files)
 
     data = Split(train, val)
     if not settings.given & {"seq_len", "max_item_tokens"}:
         _check_few_dropped(train_facts, settings, files)
         _check_few_dropped(val_facts, settings, files)
     if prompt_format.tokenizer.size > vocab_size:
-        check_ids_fit(_largest_id(data), files, prompt_format.tokenizer, vocab_size)
-    highest_cost = max(cost(passages) for part in data.parts() for passages in part.groups)
+        largest_id = max(survey(list(parts.values())).largest_id for parts in (train, val))
+        check_ids_fit(largest_id, files, prompt_format.tokenizer, vocab_size)
+    highest_cost = max(part.highest_cost for part in data.parts())
     if highest_cost > shaped(settings).seq_len:
         notice(f"Some records cost more than --seq-len (up to {highest_cost:,}), and run by themselves.")
     return data, {"train": train_facts, "val": val_facts, **tally}
@@ -291,26 +291,17 @@ def _check_few_dropped(facts: dict[str, int], settings: WriterSettings, files: s
     check_few_too_long(files, too_long, too_long + facts.get("items", 0), settings.max_item_tokens, remedy)
 
 
-def _largest_id(data: Split[Groups]) -> int:
-    largest = 0
-    for part in data.parts():
-        for passage in itertools.chain(*part.groups):
-            written = [token for field in passage.fields for token in field.prompt + field.target]
-            largest = max(largest, *passage.context, *written)
-    return largest
-
-
 def grouped(
-    sets: RecordSets, prompt_format: PlainFormat, settings: WriterSettings, purpose: str, files: str
-) -> tuple[dict[str, Groups], dict[str, int]]:
+    contexts: Contexts, sets: RecordSets, settings: WriterSettings, purpose: str, files: str
+) -> tuple[dict[str, StoredGroups], dict[str, int]]:
     """Each source's groups, and counts of what was kept and dropped. `purpose` and `files` are for messages."""
     assert settings.max_item_tokens is not None
     tally = Counter(dict.fromkeys(("items", "target_tokens", *DROP_REASONS), 0))
     groups = {}
     for name, records in sets.items():
-        passages = tokenize(records, prompt_format, settings.max_item_tokens, settings.skip_bad_records, tally)
-        if passages:
-            groups[name] = Groups(group(passages, shaped(settings).seq_len))
+        fields = kept_fields(contexts, records, settings.max_item_tokens, settings.skip_bad_records, tally)
+        if len(fields):
+            groups[name] = StoredGroups(contexts, fields, shaped(settings).seq_len)
     drops = " and ".join(f"{tally[key]:,} {reason}" for key, reason in DROP_REASONS.items() if tally[key])
     if not groups:
         if purpose == "training":
@@ -325,16 +316,10 @@ def grouped(
     return groups, dict(tally)
 
 
-def _written_share(parts: dict[str, Groups]) -> float:
+def _written_share(parts: Sequence[StoredGroups]) -> float:
     """Of all slots, the share that runs through the writer."""
-    context_slots = 0
-    written_slots = 0
-    for part in parts.values():
-        for passages in part.groups:
-            for passage in passages:
-                context_slots += len(passage.context)
-                written_slots += sum(field.slots for field in passage.fields)
-    return written_slots / (written_slots + context_slots)
+    written_slots = sum(part.written_slots for part in parts)
+    return written_slots / (written_slots + sum(part.context_slots for part in parts))
 
 
 def _example(passage: Passage, loaded: Any) -> dict[str, Any]:

@@ -1,8 +1,7 @@
-"""Records of a context and its fields: which are held out, their tokens, and the groups in which they run."""
+"""Records of a context and its fields, as tokens and as batches."""
 
 import itertools
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,11 +15,8 @@ from treadle.data.stream import Rows
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.seeds import numpy_generator
-from treadle.storage.fingerprints import digest
 
 Ids = tuple[int, ...]
-RecordSets = dict[str, list[Record]]
-"""By source."""
 
 
 class Field(NamedTuple):
@@ -41,73 +37,6 @@ class Passage(NamedTuple):
     fields: tuple[Field, ...]
 
 
-def split_records(
-    sources: RecordSets, given: RecordSets, share: float, tally: Counter[str]
-) -> tuple[RecordSets, RecordSets]:
-    """Those to train on and those to evaluate on: the `given` ones, those marked val, or else a `share` of the rest."""
-    for records in (*sources.values(), *given.values()):
-        _check_ids(records)
-    everything = list(itertools.chain(*sources.values()))
-    held_out_contexts = set()
-    if share and not any(_split(record) == "val" for record in everything):
-        unmarked = [record for record in everything if record.split is None]
-        held_out_contexts = _held_out(unmarked, share)
-
-    train: RecordSets = {name: [] for name in sources}
-    val: RecordSets = {name: [] for name in [*sources, *given]}
-    tally["ignored_records"] = 0
-    for name, records in sources.items():
-        for record in records:
-            split = _split(record)
-            if not split:
-                split = "val" if record.fields["context"] in held_out_contexts else "train"
-            if split == "train":
-                train[name].append(record)
-            elif split == "val":
-                val[name].append(record)
-            else:
-                tally["ignored_records"] += 1
-    for name, records in given.items():
-        val[name] += [record for record in records if _split(record) != "train"]
-    _check_disjoint(train, val)
-    return train, val
-
-
-def _split(record: Record) -> str | None:
-    return record.split.strip().lower() if record.split else None
-
-
-def _check_disjoint(train: RecordSets, val: RecordSets) -> None:
-    trained = {record.fields["context"]: record for record in itertools.chain(*train.values())}
-    for record in itertools.chain(*val.values()):
-        twin = trained.get(record.fields["context"])
-        if twin is not None:
-            raise InputError(
-                f"{record.place}: this context is held out, and also trained on ({twin.place}). Put both in one split."
-            )
-
-
-def _check_ids(records: Iterable[Record]) -> None:
-    first: dict[str, Record] = {}
-    for record in records:
-        if record.id is not None and first.setdefault(record.id, record) is not record:
-            raise InputError(
-                f"{record.place}: the id {record.id!r} is repeated from {first[record.id].place}. "
-                "Give each record its own, or leave ids out."
-            )
-
-
-def _held_out(records: Sequence[Record], share: float) -> set[str]:
-    """Contexts, by a hash of the data alone. An article's paragraphs stay together if there are enough articles."""
-    units = {record.fields["context"]: record.group or record.fields["context"] for record in records}
-    if len(set(units.values())) * share < 1:
-        units = {context: context for context in units}
-    ranked = sorted(set(units.values()), key=digest)
-    count = min(max(1, round(share * len(ranked))), len(ranked) - 1)  # at least one, and never all
-    chosen = set(ranked[:count])
-    return {context for context, unit in units.items() if unit in chosen}
-
-
 class PlainFormat:
     """Context, prompt and target are tokenized apart, so a record's fields share exactly the same context ids."""
 
@@ -120,14 +49,38 @@ class PlainFormat:
         self.tokenizer = tokenizer
         self.end_id = tokenizer.eos_id
 
+    @property
+    def key(self) -> object:
+        """What decides the ids, beside the tokenizer."""
+        return "plain"
+
     def context(self, text: str) -> Ids:
-        return (*self.tokenizer.start_ids, *self.tokenizer.encode(text))
+        return self._contexts([text])[0]
 
     def prompt(self, text: str) -> Ids:
-        return tuple(self.tokenizer.encode(text))
+        return self._prompts([text])[0]
 
     def target(self, text: str) -> Ids:
-        return (*self.tokenizer.encode(text), self.end_id)
+        return self._targets([text])[0]
+
+    def passages(self, records: Sequence[Record]) -> Iterator[Passage]:
+        """With every field. They are tokenized together, on all cores."""
+        items = [item for record in records for item in record.fields["fields"]]
+        prompts = self._prompts([item["prompt"] for item in items])
+        targets = self._targets([item["target"] for item in items])
+        fields = map(Field, prompts, targets)
+        contexts = self._contexts([record.fields["context"] for record in records])
+        for record, context in zip(records, contexts, strict=True):
+            yield Passage(context, tuple(itertools.islice(fields, len(record.fields["fields"]))))
+
+    def _contexts(self, texts: Sequence[str]) -> list[Ids]:
+        return [(*self.tokenizer.start_ids, *ids) for ids in self.tokenizer.encode_many(texts)]
+
+    def _prompts(self, texts: Sequence[str]) -> list[Ids]:
+        return list(map(tuple, self.tokenizer.encode_many(texts)))
+
+    def _targets(self, texts: Sequence[str]) -> list[Ids]:
+        return [(*ids, self.end_id) for ids in self.tokenizer.encode_many(texts)]
 
 
 class ChatFormat(PlainFormat):
@@ -140,18 +93,21 @@ class ChatFormat(PlainFormat):
         self.tokenizer = self.template.tokenizer
         self.end_id = self.template.ending.first_id
 
-    def context(self, text: str) -> Ids:
-        return self._ids(self._rendered(text, "?").rpartition(self._CUT)[0])
+    @property
+    def key(self) -> object:
+        return self.template.sources, self.template.variables
 
-    def prompt(self, text: str) -> Ids:
-        return self._ids(self._rendered("?", text).partition(self._CUT)[2])
+    def _contexts(self, texts: Sequence[str]) -> list[Ids]:
+        return self._ids([self._rendered(text, "?").rpartition(self._CUT)[0] for text in texts])
+
+    def _prompts(self, texts: Sequence[str]) -> list[Ids]:
+        return self._ids([self._rendered("?", text).partition(self._CUT)[2] for text in texts])
 
     def _rendered(self, context: str, prompt: str) -> str:
         return self.template.render([{"role": "user", "content": f"{context}{self._CUT}\n\n{prompt}"}], prompt=True)
 
-    def _ids(self, rendered: str) -> Ids:
-        ids, _ = next(self.template.encode([rendered]))
-        return tuple(ids.tolist())
+    def _ids(self, rendered: Sequence[str]) -> list[Ids]:
+        return [tuple(ids.tolist()) for ids, _ in self.template.encode(rendered)]
 
 
 def make_prompt_format(name: str, tokenizer: Tokenizer) -> PlainFormat:
@@ -159,64 +115,10 @@ def make_prompt_format(name: str, tokenizer: Tokenizer) -> PlainFormat:
     return {"plain": PlainFormat, "chat": ChatFormat}[name](tokenizer)
 
 
-def tokenize(
-    records: Iterable[Record], prompt_format: PlainFormat, max_item_tokens: int, skip_bad: bool, tally: Counter[str]
-) -> list[Passage]:
-    """The fields that are kept and fit. None is cut short."""
-    passages = []
-    for record in records:
-        context = prompt_format.context(record.fields["context"])
-        fields = []
-        for number, texts in enumerate(record.fields["fields"], 1):
-            field = Field(prompt_format.prompt(texts["prompt"]), prompt_format.target(texts["target"]))
-            if not texts["keep"]:
-                tally["not_kept"] += 1
-            elif not context or not field.prompt:
-                if not skip_bad:
-                    empty = f"the prompt of field {number}" if context else "the context"
-                    raise InputError(
-                        f"{record.place}: {empty} is empty, and needs at least one token. "
-                        "Fill it in, or pass over such fields with --skip-bad-records."
-                    )
-                tally["empty"] += 1
-            elif len(context) + len(field.prompt) + len(field.target) > max_item_tokens:
-                tally["too_long"] += 1
-            else:
-                fields.append(field)
-                tally.update(items=1, target_tokens=len(field.target))
-        if fields:
-            passages.append(Passage(context, tuple(fields)))
-    return passages
-
-
 def cost(passages: Sequence[Passage]) -> int:
     """Slots, once contexts and rows are each padded to their longest."""
     rows = [field.slots for passage in passages for field in passage.fields]
     return len(passages) * max(len(passage.context) for passage in passages) + len(rows) * max(rows)
-
-
-def group(passages: Iterable[Passage], budget: int) -> list[list[Passage]]:
-    """Whole records of like length, as many as the budget allows. One that is over it runs by itself."""
-    merged: dict[Ids, list[Passage]] = {}
-    for passage in passages:  # a table with a line for each field repeats its contexts
-        same = merged.setdefault(passage.context, [])
-        if same:
-            both = Passage(passage.context, same[-1].fields + passage.fields)
-            if cost([both]) <= budget:
-                same[-1] = both
-                continue
-        same.append(passage)
-    groups: list[list[Passage]] = []
-    for passage in sorted(itertools.chain(*merged.values()), key=_lengths):
-        if groups and cost([*groups[-1], passage]) <= budget:
-            groups[-1].append(passage)
-        else:
-            groups.append([passage])
-    return groups
-
-
-def _lengths(passage: Passage) -> tuple[int, int]:
-    return len(passage.context), max(field.slots for field in passage.fields)
 
 
 def as_batch(passages: Sequence[Passage]) -> Batch:

@@ -11,7 +11,7 @@ from torch import Tensor
 from treadle.batch import Batch
 from treadle.data.read.datasets import sources_to_evaluate, sources_to_score
 from treadle.data.read.memory import as_patterns
-from treadle.data.read.records import ReadOptions, Record, read_records
+from treadle.data.read.records import ReadOptions, Record
 from treadle.errors import InputError, notice
 from treadle.generate.generator import Generator, Request
 from treadle.generate.rows import Prefix, continue_prefix
@@ -27,7 +27,8 @@ from treadle.ops.loss import log_probabilities
 from treadle.recipes.encoder.labelled import text_or_pair
 from treadle.recipes.encoder.special_tokens import TruncatingTokenizer
 from treadle.recipes.writer.build import LONGEST_DEFAULT_ITEM, grouped
-from treadle.recipes.writer.data import Passage, make_prompt_format
+from treadle.recipes.writer.contexts import Contexts, open_contexts
+from treadle.recipes.writer.data import Groups, Passage, make_prompt_format
 from treadle.recipes.writer.objective import WriterObjective
 from treadle.recipes.writer.settings import WriterSettings
 from treadle.settings.compute import Compute
@@ -114,10 +115,14 @@ class LoadedWriter(LoadedModel):
         longest = min(longest, self.model.context_length or longest)
         settings = changed(WriterSettings(), {**self.compute.as_settings(), "max_item_tokens": longest, **chosen})
         read_options = ReadOptions.of(settings, "contexts")
-        records = {}
+        stores = {}
         for source in sources_to_evaluate(settings):
-            records[source.name] = list(read_records(source.files, read_options.for_source(source)))
-        sets, counts = grouped(records, self.prompt_format, settings, "evaluation", ", ".join(settings.data))
+            options_here = read_options.for_source(source)
+            stores[source.name] = open_contexts(source, self.prompt_format, options_here, distinct_ids=False)
+        contexts = Contexts(list(stores.values()))
+        records = dict(zip(stores, contexts.by_store(), strict=True))
+        groups, counts = grouped(contexts, records, settings, "evaluation", ", ".join(settings.data))
+        sets = {name: Groups(part) for name, part in groups.items()}
         objective = WriterObjective(self.prompt_format.tokenizer.byte_lengths)
         figures = self._measure(objective, sets, shaped(replace(settings, batch_rows=1)), loops)
         if counts["too_long"]:
