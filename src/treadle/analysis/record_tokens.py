@@ -12,7 +12,7 @@ from treadle.data.chat import judged
 from treadle.data.chat.targets import examples_of, tokenize
 from treadle.data.chat.templates import Template
 from treadle.data.read.kinds import DIALOGUES
-from treadle.data.read.records import Record
+from treadle.data.read.records import ReadOptions, Record
 from treadle.data.tokens.encode import documents
 from treadle.data.tokens.special_text import reading_specials
 from treadle.data.tokens.tokenizer import Tokenizer
@@ -111,7 +111,8 @@ class RecordTokenizer:
     def _documents(self, records: Iterable[Record]) -> Iterator[Tokenized]:
         """Without a mask, every token is a target but the first."""
         document = None
-        for ids, ends_document, record in documents(records, self.tokenizer, self.special_ids):
+        options = ReadOptions(special_ids=self.special_ids)
+        for ids, ends_document, record in documents(records, self.tokenizer, options):
             trained = record.fields.get("trained") or [True] * len(ids)
             if document is None:
                 document = Tokenized(record, lengths=[0])

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from treadle.data.chat.templates import Message, Template
 from treadle.data.read.records import Record
+from treadle.data.tokens.cutting import encode_in_pieces
 from treadle.data.tokens.special_text import reading_specials
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, SettingsError
@@ -86,7 +87,7 @@ class Prompter:
         tokenizer = self._encoder
         if text.encode(errors="ignore").decode() != text:
             raise InputError("The prompt is not valid Unicode. Give it as UTF-8.")
-        return self.in_vocabulary(tokenizer.start_ids + tokenizer.encode(text))
+        return self.in_vocabulary(tokenizer.start_ids + encode_in_pieces(text, tokenizer))
 
     def in_vocabulary(self, ids: list[int]) -> list[int]:
         outside = [token for token in ids if not 0 <= token < self.vocab_size]

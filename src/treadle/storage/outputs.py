@@ -88,6 +88,14 @@ def changed_since_written(folder: Path, names: Iterable[str]) -> list[str]:
     return [name for name in names if name in written and file_digest(folder / name) not in written[name]]
 
 
+def is_as_written(folder: Path) -> bool:
+    """True if the folder was finished, and each file that was written into it is still there, unchanged."""
+    content = _read_list(folder)
+    if content is None or "unfinished" in content:
+        return False
+    return _unchanged(folder, written_files(folder, lambda unlisted: []), ()).keys() == content["files"].keys()
+
+
 def check_folder(folder: Path, what: str, is_own: Callable[[Path], bool]) -> None:
     """Before the work, refuse a folder that has files and is not `what`, such as "an earlier export"."""
     if not folder.exists():

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import treadle
 from treadle.data.read.records import ReadOptions, Record
 from treadle.data.read.sources import find_sources
-from treadle.data.tokens import encode, store
+from treadle.data.tokens import cutting, encode, store
 from treadle.data.tokens.tokenizer import Tokenizer
 
 from support import job, refused, run, story, write_jsonl
@@ -66,7 +66,7 @@ def test_each_document_is_closed_and_empty_ones_are_skipped(tmp_path):
 
 @pytest.mark.parametrize("kind", ["byte level", "metaspace", "prefix space"])
 def test_cutting_a_long_text_into_pieces_changes_no_id(kind, learned, tmp_path, monkeypatch):
-    monkeypatch.setattr(encode, "PIECE_CHARACTERS", 64)
+    monkeypatch.setattr(cutting, "PIECE_CHARACTERS", 64)
     monkeypatch.setattr(encode, "BATCH_CHARACTERS", 1000)
     words = ["The", " wool", " ", "  ", "\n", "\n\n", "\t", "'s", ".", "é", "語", "12"]
     text = "A" + "".join(random.Random(0).choices(words, k=3000)) + "."
@@ -85,9 +85,9 @@ def test_cutting_a_long_text_into_pieces_changes_no_id(kind, learned, tmp_path, 
 
 
 def test_paragraphs_without_spaces_are_cut_too(learned, monkeypatch):
-    monkeypatch.setattr(encode, "PIECE_CHARACTERS", 200)
+    monkeypatch.setattr(cutting, "PIECE_CHARACTERS", 200)
     text = ("日本語の文。" * 20 + "\n\n") * 9
-    runs = [ids for ids, _, _ in encode.documents([Record("text", {"text": text})], learned)]
+    runs = [ids for ids, _, _ in encode.documents([Record("text", {"text": text})], learned, ReadOptions())]
     assert len(runs) > 1
     assert [token for ids in runs for token in ids] == [*learned.encode(text), learned.eos_id]
 
@@ -158,7 +158,7 @@ def test_two_runs_fill_one_cache_at_once(cache, tmp_path):
 
 def test_a_refused_file_leaves_nothing_in_the_cache(cache, tmp_path):
     refused("train", "quick", "--tokenizer", "bytes", "--data", text_file(tmp_path / "a.jsonl", '{"text": "a"}\n{'))
-    assert not [path for path in cache.rglob("*") if path.is_file() and path.suffix != ".lock"]
+    assert not [path for path in cache.glob("[!.]*/**/*") if path.is_file() and path.suffix != ".lock"]
 
 
 def test_prepared_data_gives_the_same_rows_and_is_checked(tmp_path):

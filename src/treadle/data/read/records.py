@@ -30,6 +30,11 @@ from treadle.errors import InputError
 
 READER_VERSION = 2
 """Raise it when a file would give other records than before. Caches depend on it."""
+LONGEST_EXAMPLE = 2**22
+"""In characters, or about a million tokens. Tokenizing a longer one, only to drop it, would take gigabytes."""
+_TOO_LONG = f"more than {LONGEST_EXAMPLE:,} characters, which is too long for an example"
+_TOKENIZED_WHOLE = NEEDS.keys() - {"text", "ids", "labelled", *DIALOGUES}
+"""Texts are tokenized in pieces or cut, and conversations are measured against the limit of their run."""
 _EMPTY_FILE = "an empty file"
 
 
@@ -112,9 +117,18 @@ def read_records(files: Sequence[str], options: ReadOptions, tally: Tally | None
     if tally is None:
         tally = Tally()
     tally.files = list(map(str, files))
+    yield from records_of_files(range(len(files)), options, tally)
+    if not tally.read:
+        raise nothing_read(tally, options)
+    if is_own_tally:
+        tally.report()
+
+
+def records_of_files(numbers: range, options: ReadOptions, tally: Tally) -> Iterator[Record]:
+    """Those of some of `tally.files`, which may hold none."""
     tally.specials_are_ids = options.special_ids
     naming = Naming(options.columns)
-    readers = (_FileReader(number, options, naming, tally) for number in range(len(files)))
+    readers = (_FileReader(number, options, naming, tally) for number in numbers)
     for record in itertools.chain.from_iterable(reader.records() for reader in readers):
         if tally.read == options.limit:
             tally.stopped_at = options.limit
@@ -122,10 +136,6 @@ def read_records(files: Sequence[str], options: ReadOptions, tally: Tally | None
         if not record.continues:
             tally.read += 1
         yield record
-    if not tally.read:
-        raise _nothing_read(tally, options)
-    if is_own_tally:
-        tally.report()
 
 
 def read_rows(files: Sequence[str], options: ReadOptions) -> Iterator[Row]:
@@ -138,11 +148,11 @@ def read_rows(files: Sequence[str], options: ReadOptions) -> Iterator[Row]:
             tally.read += 1
             yield row
     if not tally.read:
-        raise _nothing_read(tally, options)
+        raise nothing_read(tally, options)
     tally.report()
 
 
-def _nothing_read(tally: Tally, options: ReadOptions) -> InputError:
+def nothing_read(tally: Tally, options: ReadOptions) -> InputError:
     if tally.splits_left and not tally.splits_taken:
         return InputError(
             f"{tally.source}: no record is of the split {options.split!r}; {tally.described_splits()}. Choose one "
@@ -410,6 +420,8 @@ class _FileReader:
             kind = "chat"
             if kind not in self.kinds:
                 raise Malformed("a pair cannot hold messages, a system prompt, reasoning or tools. Read it as chat")
+        if kind in _TOKENIZED_WHOLE and self.options.reader_version != 1 and _characters(fields) > LONGEST_EXAMPLE:
+            raise NothingToLearn(_TOO_LONG)
         if kind == "contexts":
             fields["fields"] = self.with_targets(fields["fields"], line)
         for remark in row.remarks:
@@ -433,6 +445,16 @@ class _FileReader:
             else:
                 self.tally.skip("no target", self.number, line)
         return kept
+
+
+def _characters(values: dict[str, Any] | list[Any]) -> int:
+    count = 0
+    for value in values.values() if isinstance(values, dict) else values:
+        if isinstance(value, str):
+            count += len(value)
+        elif isinstance(value, (dict, list)):
+            count += _characters(value)
+    return count
 
 
 def _note(value: Any) -> str | None:

@@ -11,6 +11,7 @@ from treadle.errors import notice
 MOST_NAMES = 1000
 """Of unused fields, and of splits. A file may make up new ones in every record, and memory must stay flat."""
 SHOWN_NAMES = 100
+_COUNTERS = ("skipped", "remarks", "splits_taken", "splits_left")
 
 # Remarks on how records were read. Each follows "3 records with".
 EMPTY_PROMPT = "an empty prompt"
@@ -74,13 +75,24 @@ class Tally:
         self.specials += count
         self.first_special = self.first_special or example
 
+    def add(self, later: "Tally") -> None:
+        """Count in what was read from later files of the same source."""
+        self.read += later.read
+        for name in _COUNTERS:
+            getattr(self, name).update(getattr(later, name))
+        for reason, place in later.first.items():
+            self.first.setdefault(reason, place)
+        self.leave_unused(later.unused)
+        self.passed_over += later.passed_over
+        self.count_specials(later.specials, later.first_special)
+
     def to_json(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "files"}
 
     @staticmethod
     def from_json(stored: dict[str, Any], files: Sequence[str]) -> "Tally":
         tally = Tally(files, **stored)
-        for name in ("skipped", "remarks", "splits_taken", "splits_left"):
+        for name in _COUNTERS:
             setattr(tally, name, Counter(stored[name]))
         return tally
 

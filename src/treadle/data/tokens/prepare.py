@@ -1,27 +1,33 @@
 """Tokenizing ahead of time, into a folder or an HDF5 file that --data takes as it is."""
 
+import functools
+import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from treadle.data.read.records import ReadOptions, read_records
+from treadle.data.read.records import ReadOptions
 from treadle.data.read.sources import Source, is_remote, total_bytes
 from treadle.data.read.tally import Tally
 from treadle.data.tokens.choose import GPT2_TOKENIZER, TokenizerRules, is_learned, learned_for_size, resolve_tokenizer
-from treadle.data.tokens.encode import documents
-from treadle.data.tokens.special_text import counting_specials
-from treadle.data.tokens.store import write_store
+from treadle.data.tokens.chunks import Part
+from treadle.data.tokens.parts import PART_FORMAT_VERSION
+from treadle.data.tokens.preparation import Encoding, Preparation
+from treadle.data.tokens.resumable import file_sizes
 from treadle.data.tokens.store_writer import MANIFEST
 from treadle.data.tokens.token_files import tokenizer_folder, vocabulary_digest, write_hdf5, written_here
-from treadle.data.tokens.tokenizer import TEMPLATE_FILE, Tokenizer
-from treadle.errors import InputError
-from treadle.storage.outputs import check_folder, writing_file, writing_folder, written_files
+from treadle.data.tokens.tokenizer import TEMPLATE_FILE
+from treadle.errors import InputError, SettingsError, notice
+from treadle.storage.files import read_json, remove, write_json
+from treadle.storage.outputs import check_folder, is_as_written, writing_file, writing_folder, written_files
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", TEMPLATE_FILE)
 WRITE_TOKENS = 1 << 20
 _EARLIER = "earlier prepared data"
+_PART_FOLDERS = "part-[0-9]*-of-[0-9]*"
 
 
 def prepare_tokens(
@@ -29,37 +35,82 @@ def prepare_tokens(
     out: Path,
     tokenizer_name: str | None,
     options: ReadOptions,
-    max_tokens: int | None,
+    max_tokens: int | None = None,
     name_for_size: Callable[[int], str] = learned_for_size,
+    part: Part | None = None,
 ) -> int:
     """Returns the number of tokens, having stopped after the document that reaches `max_tokens`.
 
-    `name_for_size` names a folder's default tokenizer, for data of so many bytes.
+    A `part` is written to a folder of its own within `out`.
     """
     is_hdf5 = out.suffix.lower() in (".h5", ".hdf5")
     options = replace(options, kinds=("text", "ids"), pieces=True)
+    if part is not None and is_hdf5:
+        raise SettingsError("--part cannot write a part of an HDF5 file. Make --out a folder.")
+    if part is not None and max_tokens is not None:
+        raise SettingsError("--part does not go with --max-tokens, which counts across all parts. Name fewer files.")
 
     def default(text_files: Sequence[str]) -> str:
         return GPT2_TOKENIZER if is_hdf5 else name_for_size(total_bytes(text_files))
 
-    def choose_tokenizer(inputs: Sequence[str]) -> Tokenizer | None:
+    def plan(inputs: Sequence[str], into: Path) -> Preparation:
         sources = [Source("data", tuple(inputs), options.split)]
-        return resolve_tokenizer(tokenizer_name, None, sources, options, TokenizerRules(default=default)).tokenizer
+        tokenizer = resolve_tokenizer(tokenizer_name, None, sources, options, TokenizerRules(default=default)).tokenizer
+        return Preparation(Encoding(tokenizer, options, max_tokens, takes_masks=not is_hdf5), inputs, into, part)
 
     if is_hdf5:
         files = without_outputs(files, [out, *tokenizer_folder(out).glob("*")])
         with writing_file(out, _EARLIER, written_here) as scratch:
-            return _prepare_hdf5(files, out, scratch, choose_tokenizer(files), options, max_tokens)
+            preparation = plan(files, out)
+            count = _write_hdf5(preparation, out, scratch)
+    else:
+        if part is not None:
+            check_folder(out, f"a folder of the parts of {part.total}", functools.partial(_holds_parts, part.total))
+            files = without_outputs(files, out.glob(f"{_PART_FOLDERS}/*"))
+            out /= part.folder_name
+        check_folder(out, _EARLIER, lambda folder: (folder / MANIFEST).exists())
+        files = without_outputs(files, [out / name for name in written_files(out, _prepared_by_release)])
+        preparation = plan(files, out)
+        count = _count_if_prepared(preparation, out)
+        if count is None:
+            with writing_folder(out, _prepared_by_release, inputs=files) as scratch:
+                count = _write_folder(preparation, part, scratch)
+    remove(preparation.work)
+    return count
 
-    check_folder(out, _EARLIER, lambda folder: (folder / MANIFEST).exists())
-    files = without_outputs(files, [out / name for name in written_files(out, _prepared_by_release)])
-    with writing_folder(out, _prepared_by_release, inputs=files) as scratch:
-        tokenizer = choose_tokenizer(files)
-        if tokenizer is not None:
-            tokenizer.save(scratch)
-        written = write_store(scratch, files, tokenizer, options, max_tokens)
-    written.tally.report()
-    return written.token_count
+
+def _holds_parts(total: int, folder: Path) -> bool:
+    """Beside a whole preparation, or one in other parts, the data would be trained on twice."""
+    totals = {other.name.rpartition("-")[2].lstrip("0") for other in folder.glob(_PART_FOLDERS)}
+    return totals == {str(total)} and not (folder / MANIFEST).exists()
+
+
+def _count_if_prepared(preparation: Preparation, out: Path) -> int | None:
+    if not is_as_written(out):
+        return None
+    manifest = read_json(out / MANIFEST)
+    if manifest.get("made_from") != preparation.key:
+        return None
+    notice(f"{out} is already prepared from these files.")
+    Tally.from_json(manifest["reading"], preparation.files).report()
+    return manifest["tokens"]
+
+
+def _write_folder(preparation: Preparation, part: Part | None, scratch: Path) -> int:
+    store, manifest = preparation.run()
+    for name in file_sizes(manifest):
+        try:
+            os.link(store / name, scratch / name)  # not moved, as a kill would then lose the work
+        except OSError:  # some file systems have no links
+            shutil.copyfile(store / name, scratch / name)
+    if preparation.encoding.tokenizer is not None:
+        preparation.encoding.tokenizer.save(scratch)
+    manifest["made_from"] = preparation.key
+    if part is not None:
+        manifest["format_version"] = PART_FORMAT_VERSION
+        manifest["part"] = {"number": part.number, "of": part.total, "whole": preparation.whole_key}
+    write_json(scratch / MANIFEST, manifest)
+    return manifest["tokens"]
 
 
 def without_outputs(files: Sequence[str], outputs: Iterable[Path]) -> Sequence[str]:
@@ -77,16 +128,10 @@ def _prepared_by_release(folder: Path) -> list[Path]:
     return [folder / name for name in (MANIFEST, "tokens.bin", "ends.bin", *TOKENIZER_FILES)]
 
 
-def _prepare_hdf5(
-    files: Sequence[str],
-    out: Path,
-    scratch: Path,
-    tokenizer: Tokenizer | None,
-    options: ReadOptions,
-    max_tokens: int | None,
-) -> int:
+def _write_hdf5(preparation: Preparation, out: Path, scratch: Path) -> int:
     """A tokenizer that its name might not find again, because it is learned or local, is kept beside the file."""
-    chunks = _chunks(files, tokenizer, options, max_tokens)
+    chunks = _ids_in_chunks(preparation)
+    tokenizer = preparation.encoding.tokenizer
     if tokenizer is None:
         return write_hdf5(scratch, chunks, None, None)
     vocabulary = vocabulary_digest(tokenizer)
@@ -104,22 +149,8 @@ def _prepare_hdf5(
         return write_hdf5(scratch, chunks, str(folder), tokenizer.eos_id, vocabulary)
 
 
-def _chunks(
-    files: Sequence[str], tokenizer: Tokenizer | None, options: ReadOptions, max_tokens: int | None
-) -> Iterator[np.ndarray]:
-    chunk: list[int] = []
-    count = 0
-    tally = Tally()
-    records = counting_specials(read_records(files, options, tally), tokenizer, tally)
-    for ids, ends_document, record in documents(records, tokenizer, options.special_ids):
-        if "trained" in record.fields:
-            raise InputError(f"{record.place} has a loss mask, which an HDF5 file cannot hold. Make --out a folder.")
-        chunk += ids
-        count += len(ids)
-        if ends_document and max_tokens is not None and count >= max_tokens:
-            break
-        if len(chunk) >= WRITE_TOKENS:
-            yield np.array(chunk, np.int32)
-            chunk = []
-    tally.report()
-    yield np.array(chunk, np.int32)
+def _ids_in_chunks(preparation: Preparation) -> Iterator[np.ndarray]:
+    store, manifest = preparation.run()
+    with (store / "tokens.bin").open("rb") as file:
+        while len(ids := np.fromfile(file, manifest["dtype"], WRITE_TOKENS)):
+            yield ids

@@ -21,6 +21,7 @@ from treadle.data.threads import open_all
 from treadle.data.tokens.encode import documents
 from treadle.data.tokens.file_array import FileArray, values_within
 from treadle.data.tokens.id_checks import UnscannedIds, largest_in, outside_vocabulary
+from treadle.data.tokens.parts import PART_FORMAT_VERSION, Concatenated, in_sets, write_joined_ends
 from treadle.data.tokens.store_writer import (
     DOCUMENT_DTYPE,
     FORMAT_VERSION,
@@ -105,7 +106,7 @@ def write_store(
 ) -> StoreWriter:
     """A store of plain text or ids. The document that reaches the limit is last."""
     with writing_store(folder, files, tokenizer) as writer:
-        for ids, ends_document, record in documents(writer.records(options), tokenizer, options.special_ids):
+        for ids, ends_document, record in documents(writer.records(options), tokenizer, options):
             writer.add_document_ids(ids, record)
             if ends_document:
                 writer.end_document()
@@ -161,7 +162,7 @@ def open_source(
 
     `by_ranges` is as for `open_token_file`. It suits a caller that may never read all of them.
     """
-    parts = [_open_prepared(folder, tokenizer) for folder in prepared_folders(source)]
+    parts = [_open_set(folders, tokenizer) for folders in in_sets(prepared_folders(source))]
     flat_files = []
     files = []
     for file in _unprepared_files(source):
@@ -180,7 +181,7 @@ def open_source(
 def _open_store(folder: Path, content: str, key: str, files: Sequence[str] = ()) -> Tokens:
     """`files` are those that it was written from, if they are known."""
     manifest = read_json(folder / MANIFEST)
-    check_format(manifest, FORMAT_VERSION, folder)
+    check_format(manifest, PART_FORMAT_VERSION, folder)
     missing = {"dtype", "tokens", "documents", "largest"} - manifest.keys()
     if missing:
         raise InputError(f"{folder / MANIFEST} lacks {min(missing)!r}. Delete {folder} and prepare the data again.")
@@ -218,6 +219,30 @@ def _open_column(folder: Path, name: str, dtype: str, count: int) -> FileArray:
     if not file.exists() or file.stat().st_size != count * np.dtype(dtype).itemsize:
         raise InputError(f"{file} is missing or cut off. Delete {folder} and prepare the data again.")
     return FileArray(LocalFile(file), dtype)
+
+
+def _open_set(folders: Sequence[Path], tokenizer: Tokenizer | None) -> Tokens:
+    """The parts of one preparation, as if it had been made whole."""
+    parts = [_open_prepared(folder, tokenizer) for folder in folders]
+    if len(parts) == 1:
+        return parts[0]
+    content = digest([part.content for part in parts])
+    lengths = [len(part.ids) for part in parts]
+    ends = [part.ends for part in parts]
+    joined = cached("ends", content, lambda into: write_joined_ends(into / "ends.bin", ends, lengths))
+    columns = {}
+    if any("trained" in part.columns for part in parts):
+        masks = [part.columns.get("trained", np.broadcast_to(True, len(part.ids))) for part in parts]
+        columns["trained"] = Concatenated(masks)
+    return Tokens(
+        ids=Concatenated([part.ids for part in parts]),
+        ends=_open_column(joined, "ends", DOCUMENT_DTYPE, sum(map(len, ends))),
+        place=str(folders[0].parent),
+        content=content,
+        key=content,
+        largest=max(part.largest for part in parts),
+        columns=columns,
+    )
 
 
 def _open_prepared(folder: Path, tokenizer: Tokenizer | None) -> Tokens:

@@ -66,9 +66,13 @@ class StoreWriter:
             self.add(ids, record)
             return
         if "trained" not in self.columns:
-            for start in range(0, self.token_count, SCAN_TOKENS):
-                self._write("trained", b"\1" * min(SCAN_TOKENS, self.token_count - start))
+            self.train_all(self.token_count)
         self.add(ids, record, trained=np.ones(len(ids), bool) if trained is None else np.array(trained))
+
+    def train_all(self, count: int) -> None:
+        """Extend the column "trained" for so many tokens that came without a mask."""
+        for start in range(0, count, SCAN_TOKENS):
+            self._write("trained", b"\1" * min(SCAN_TOKENS, count - start))
 
     def end_document(self, **document_columns: int) -> None:
         self._write("ends", self.token_count.to_bytes(8, "little"))
@@ -101,9 +105,12 @@ class StoreWriter:
         return manifest
 
     def _write(self, name: str, data: bytes) -> None:
+        self._output(name).write(data)
+
+    def _output(self, name: str) -> BinaryIO:
         if name not in self._outputs:
             self._outputs[name] = self._closing.enter_context((self._folder / f"{name}.bin").open("ab"))
-        self._outputs[name].write(data)
+        return self._outputs[name]
 
 
 @contextmanager

@@ -37,6 +37,10 @@ class Tokenizer:
         backend.no_padding()
         backend.encode_special_tokens = True  # text that spells a special token stays text
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.backend.encode_special_tokens = True  # the library does not pickle it
+
     @staticmethod
     def named(name: str, vocab_size: int | None = None, specials: Mapping[str, str] = END_OF_TEXT) -> Tokenizer:
         """`bytes`, a path or a Hub name. A vocabulary of exactly 256 has no room for a token that ends a text."""

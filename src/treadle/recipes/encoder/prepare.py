@@ -4,15 +4,18 @@ import functools
 import glob
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from treadle.data.read.records import ReadOptions, Record, read_records
 from treadle.data.read.sources import Source
 from treadle.data.read.tally import Tally
 from treadle.data.tokens.choose import resolve_tokenizer
+from treadle.data.tokens.preparation import Encoding, Preparation
 from treadle.data.tokens.prepare import without_outputs
-from treadle.data.tokens.special_text import counting_specials
+from treadle.data.tokens.store_writer import DOCUMENT_DTYPE, StoreWriter
 from treadle.data.tokens.tokenizer import TEMPLATE_FILE, Tokenizer
 from treadle.errors import InputError, SettingsError
 from treadle.recipes.encoder import bin_files
@@ -20,7 +23,7 @@ from treadle.recipes.encoder.bin_files import BESIDE, DOCUMENT_TOKENS, LABELS_FI
 from treadle.recipes.encoder.common import TOKENIZER_RULES, tokenizer_for_text
 from treadle.recipes.encoder.labelled import encode_records, in_order, report_cut
 from treadle.recipes.encoder.special_tokens import add_cls_sep
-from treadle.storage.files import write_json
+from treadle.storage.files import remove, write_json
 from treadle.storage.outputs import check_folder, writing_folder, written_files
 
 _PASSAGE = re.compile(r"(?s).{1,16000}\Z|.{1,15999}\n|.{1,16000}(?= )|.{1,16000}")
@@ -61,16 +64,16 @@ def prepare_shards(
         tokenizer = _tokenizer(tokenizer_name, files, options, out if other_splits else None)
         earlier_labels = bin_files.label_names(str(other_splits[0])) if other_splits else None
         labels = _labels(files, options, earlier_labels)
-        tally = Tally()
-        records = counting_specials(read_records(files, options, tally), tokenizer, tally)
-        documents = _documents(_in_passages(records), tokenizer, labels)
-        count = bin_files.write_bin_files(_until(documents, max_tokens), scratch, stem)
-        tally.report()
+        preparation = Preparation(_ShardEncoding(tokenizer, options, max_tokens, labels=labels), files, out)
+        store, manifest = preparation.run()
+        count = bin_files.write_bin_files(_documents_in(store, manifest["dtype"]), scratch, stem)
+        _report_cuts(store, files, _document_limit(labels))
         if not other_splits or not (out / "tokenizer.json").exists():
             tokenizer.save(scratch)
             (scratch / TEMPLATE_FILE).unlink(missing_ok=True)
         if labels:
             write_json(scratch / LABELS_FILE, {"format_version": bin_files.FORMAT_VERSION, "labels": labels})
+    remove(preparation.work)
     return count, f"{glob.escape(str(out))}/{stem}_*.bin"
 
 
@@ -129,38 +132,51 @@ def _labels(files: Sequence[str], options: ReadOptions, earlier: list[str] | Non
     return labels
 
 
-def _in_passages(records: Iterable[Record]) -> Iterator[Record]:
-    """A plain text file is one record, however long. As several documents, none of it is cut off."""
-    for record in records:
-        is_plain_text = record.raw is None
-        if is_plain_text and record.fields["text"]:
-            for passage in _PASSAGE.findall(record.fields["text"]):
-                yield replace(record, fields={"text": passage})
-        else:
-            yield record
+@dataclass(frozen=True)
+class _ShardEncoding(Encoding):
+    labels: list[str] | None = None
+
+    def pieces(self, records: Iterable[Record]) -> Iterator[Record]:
+        """A plain text file is one record, however long. As several documents, none of it is cut off."""
+        for record in records:
+            is_plain_text = record.raw is None
+            if is_plain_text and record.fields["text"]:
+                for passage in _PASSAGE.findall(record.fields["text"]):
+                    yield replace(record, fields={"text": passage})
+            else:
+                yield record
+
+    def write(self, pieces: Iterable[Record], writer: StoreWriter) -> Iterator[int]:
+        assert self.tokenizer is not None
+        numbers = {name: number for number, name in enumerate(self.labels or ())}
+        for record, ids, was_cut in encode_records(pieces, self.tokenizer, _document_limit(self.labels)):
+            if self.labels is not None:
+                label = numbers.get(record.fields.get("label", ""), MARK)
+                ids = [ids[0], label, MARK, *ids[1:]]
+            elif "label" in record.fields:
+                raise InputError(f"{record.place} has a label, and the first record has none. Label all or none.")
+            writer.add(ids, record)
+            writer.end_document(file=writer.file_numbers[record.path], cut_line=record.line if was_cut else 0)
+            if self.is_enough(writer):
+                return
+            yield 1
 
 
-def _documents(records: Iterable[Record], tokenizer: Tokenizer, labels: list[str] | None) -> Iterator[list[int]]:
-    numbers = {name: number for number, name in enumerate(labels or ())}
-    limit = DOCUMENT_TOKENS if labels is None else DOCUMENT_TOKENS - 2  # room for the label and its mark
-    cut_places = []
-    for record, ids, was_cut in encode_records(records, tokenizer, limit):
-        if was_cut:
-            cut_places.append(record.place)
-        if labels is not None:
-            label = numbers.get(record.fields.get("label", ""), MARK)
-            ids = [ids[0], label, MARK, *ids[1:]]
-        elif "label" in record.fields:
-            raise InputError(f"{record.place} has a label, and the first record has none. Label all or none.")
-        yield ids
-    if cut_places:
-        report_cut(len(cut_places), limit, cut_places[0])
+def _document_limit(labels: list[str] | None) -> int:
+    return DOCUMENT_TOKENS if labels is None else DOCUMENT_TOKENS - 2  # room for the label and its mark
 
 
-def _until(documents: Iterable[list[int]], max_tokens: int | None) -> Iterator[list[int]]:
-    count = 0
-    for ids in documents:
-        yield ids
-        count += len(ids)
-        if max_tokens is not None and count >= max_tokens:
-            return
+def _documents_in(store: Path, dtype: str) -> Iterator[np.ndarray]:
+    ids = np.asarray(np.memmap(store / "tokens.bin", dtype, "r"))
+    start = 0
+    for end in np.asarray(np.memmap(store / "ends.bin", DOCUMENT_DTYPE, "r")):
+        yield ids[start:end]
+        start = end
+
+
+def _report_cuts(store: Path, files: Sequence[str], limit: int) -> None:
+    lines = np.memmap(store / "cut_line.bin", DOCUMENT_DTYPE, "r")
+    cut = np.flatnonzero(lines)
+    if len(cut):
+        file = np.memmap(store / "file.bin", DOCUMENT_DTYPE, "r")[cut[0]]
+        report_cut(len(cut), limit, f"{files[file]}, line {lines[cut[0]]}")

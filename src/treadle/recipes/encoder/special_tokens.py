@@ -14,6 +14,8 @@ SPELLINGS = {"cls": ("[CLS]", "<s>"), "sep": ("[SEP]", "</s>"), "pad": ("[PAD]",
 """By role. Many tokenizers leave it to their Python class to say which token has which."""
 SPECIALS = {f"{role}_token": spellings[0] for role, spellings in SPELLINGS.items()}
 RESIDUES = "residues"
+_SHORTEN_ABOVE = 2**17
+"""Characters."""
 
 
 def residue_tokenizer() -> Tokenizer:
@@ -83,6 +85,7 @@ class TruncatingTokenizer:
     def encode(self, texts: Sequence[str | tuple[str, str]]) -> list[tuple[list[int], bool]]:
         """The ids of each, and whether it was cut."""
         self.backend.no_truncation()
+        texts = list(map(self._shortened_input, texts))
         whole = [encoding.ids for encoding in self.backend.encode_batch_fast(texts)]
         self.backend.enable_truncation(self.limit, direction=self.side)
         encoded = []
@@ -92,3 +95,17 @@ class TruncatingTokenizer:
                 ids = self.backend.encode_batch_fast([text])[0].ids
             encoded.append((ids or [self.eos_id], too_long))  # a decoder's tokenizer may add nothing to an empty text
         return encoded
+
+    def _shortened_input(self, text: str | tuple[str, str]) -> str | tuple[str, str]:
+        if isinstance(text, str):
+            return self._shortened(text)
+        return self._shortened(text[0]), self._shortened(text[1])
+
+    def _shortened(self, text: str) -> str:
+        """Without the far end of a very long text, which would be tokenized only to be cut off."""
+        length = max(_SHORTEN_ABOVE, 16 * self.limit)
+        if len(text) <= length:
+            return text
+        near = text[:length] if self.side == "right" else text[-length:]
+        has_plenty = len(self.backend.encode(near).ids) > 2 * self.limit
+        return near if has_plenty else text
