@@ -1,6 +1,8 @@
 """Kill runs at random moments, start them again, and compare the end with an unbroken run, bit for bit.
 
-The signals are SIGKILL, SIGTERM and SIGHUP. They fall while a run prepares its data, trains, saves, or branches.
+The signals are SIGKILL, SIGTERM and SIGHUP, in turn. They fall while a run prepares its data, trains, saves or
+branches, and while `treadle data prepare` works. One branch is made with `--ranks 2`, and there only the launcher gets
+the signal.
 
 python scripts/kill_and_resume.py --kills 100
 """
@@ -10,10 +12,12 @@ import itertools
 import os
 import random
 import signal
+import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
@@ -22,13 +26,29 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 from treadle.run.checkpoint_tensors import read_shards
 from treadle.run.metrics import read_metrics
 
-from support import tiny_runs
+from support import story, tiny_runs, write_jsonl
 from support.forking import Processes, command
 
 STEPS = 16
 FORK = 12
 SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP)
-PHASES = ("preparing", "preparing", "training", "saving", "training", "saving", "branching")
+PHASES = ("preparing", "training", "saving", "branching")
+POST_TRAINING = ("dpo", "kto", "rl", "distill")
+ON_TWO_RANKS = ("rl", "dpo", "moe")
+PREPARE_KILLS = 6
+PREPARE_FILES = 3
+PREPARE_FILE_BYTES = 9_000_000
+"""Enough that each file is a chunk of its own, for another process."""
+
+
+class SignalTurns:
+    """Each phase gets every signal in turn, from a random first one."""
+
+    def __init__(self, rng):
+        self._turns = defaultdict(lambda: itertools.cycle(rng.sample(SIGNALS, len(SIGNALS))))
+
+    def next_for(self, phase):
+        return next(self._turns[phase])
 
 
 def ending(run):
@@ -37,13 +57,16 @@ def ending(run):
     assert any(key.startswith("optimizer/") for key in state)
     keys = ("step", "loss", "grad_norm", "eval/loss")
     figures = [list(map(line.get, keys)) for line in read_metrics(run)]
-    model = {file.name: file.read_bytes() for file in run.glob("model/*")}
-    return {"metrics": figures} | state | model
+    return {"metrics": figures} | state | contents(run / "model")
 
 
 def differing(got, want):
     got, want = ending(got), ending(want)
     return sorted(key for key in got | want if got.get(key) != want.get(key))
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 def modified(path):
@@ -85,8 +108,10 @@ class Start:
 class Trial:
     """A recipe on some ranks: a run and a branch of it, first unbroken and then with kills."""
 
-    def __init__(self, name, ranks, folder, rng):
+    def __init__(self, name, ranks, folder, rng, turns=None, branch_flags=()):
         self.ranks = ranks
+        self.turns = turns or SignalTurns(rng)
+        self.branch_flags = branch_flags
         self.folder = Path(tempfile.mkdtemp(dir=folder))
         self.rng = rng
         self.kills = Counter()
@@ -94,9 +119,9 @@ class Trial:
         self.words = ["train", *tiny_runs.words(name, folder, STEPS), *cadence]
 
     def branch_words(self, parent):
-        return [*self.words[:2], "--from", parent / f"checkpoints/step-{FORK}", "--batch-rows", 2]
+        return [*self.words[:2], "--from", parent / f"checkpoints/step-{FORK}", "--batch-rows", 2, *self.branch_flags]
 
-    def run(self, phases):
+    def run(self, phases=PHASES):
         """Aim a kill at each of these phases, and return what differs at the end."""
         whole, broken = self.folder / "whole", self.folder / "broken"
         os.environ["TREADLE_CACHE"] = str(self.folder / "cache")
@@ -133,6 +158,9 @@ class Trial:
         self.kill(Start(words, broken, self.ranks), None, branching_seconds, is_branch=True)
         start = Start(words, broken, self.ranks)
         self.kill(start, start.has_claimed, 0.05, is_branch=True)
+        if self.branch_flags:
+            start = Start(words, broken, self.ranks)
+            self.kill(start, start.has_stepped, 0.02, is_branch=True)
         Start(words, broken, self.ranks).processes.succeed()
         return differing(broken, whole)
 
@@ -141,8 +169,8 @@ class Trial:
         if condition is not None:
             start.processes.wait_for(condition)
         time.sleep(self.rng.uniform(0, within_seconds))
-        number = self.rng.choice(SIGNALS)
         phase = start.phase(is_branch)
+        number = self.turns.next_for(phase)
         start.processes.send(number)
         statuses = start.processes.wait(timeout=120)
         assert statuses[0] in (0, -number, 128 + number) or self.ranks > 1, start.processes.output
@@ -151,33 +179,97 @@ class Trial:
             self.kills[phase, number.name] += 1
 
 
+class PrepareTrial:
+    """`treadle data prepare` in several processes, first unbroken and then with kills."""
+
+    def __init__(self, folder, rng, turns):
+        self.folder = Path(tempfile.mkdtemp(dir=folder))
+        self.rng = rng
+        self.turns = turns
+        self.kills = Counter()
+        texts = [story(20, seed) for seed in range(500)]
+        count = PREPARE_FILE_BYTES // min(map(len, texts))
+        (self.folder / "data").mkdir()
+        for number in range(PREPARE_FILES):
+            write_jsonl(self.folder / f"data/{number}.jsonl", ({"text": text} for text in rng.choices(texts, k=count)))
+
+    def start(self, out):
+        """Returns once the work has begun."""
+        words = [sys.executable, "-m", "treadle", "data", "prepare", "data", "--tokenizer", "bpe:300", "--out", out]
+        began = time.time()
+        process = subprocess.Popen(words, cwd=self.folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        while process.poll() is None and modified(self.folder / f".{out}.new.partial") < began:
+            time.sleep(0.005)
+        return process
+
+    def run(self):
+        os.environ["TREADLE_CACHE"] = str(self.folder / "cache")
+        process = self.start("whole")
+        began = time.time()
+        assert process.wait() == 0
+        seconds = time.time() - began
+        differences = []
+        while self.kills.total() < PREPARE_KILLS:
+            out = f"broken-{self.kills.total()}-{self.rng.random()}"
+            while not self.finishes(out, seconds):
+                pass
+            got, want = contents(self.folder / out), contents(self.folder / "whole")
+            differences += [name for name in got | want if got.get(name) != want.get(name)]
+        return differences + [f"the leftover {path.name}" for path in self.folder.glob(".*.partial")]
+
+    def finishes(self, out, within_seconds):
+        process = self.start(out)
+        if self.kills.total() < PREPARE_KILLS:
+            time.sleep(self.rng.uniform(0, 0.7 * within_seconds))
+            number = self.turns.next_for("data prepare")
+            process.send_signal(number)
+            if process.wait() == -number:
+                self.kills["data prepare", number.name] += 1
+                return False
+        assert process.wait() == 0
+        return True
+
+
+def every_trial(folder, rng):
+    """By name, a function that makes it."""
+    turns = SignalTurns(rng)
+    trials = {
+        "prepare": partial(PrepareTrial, folder, rng, turns),
+        "branch-with-ranks": partial(Trial, "dense", 1, folder, rng, turns, branch_flags=("--ranks", 2)),
+    }
+    for name in (*POST_TRAINING, *tiny_runs.RUNS):
+        trials[name] = partial(Trial, name, 1, folder, rng, turns)
+        if name in ON_TWO_RANKS:
+            trials[f"{name}-on-2"] = partial(Trial, name, 2, folder, rng, turns)
+    return trials
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--recipes", nargs="+", choices=list(tiny_runs.RUNS), default=list(tiny_runs.RUNS))
-    parser.add_argument("--ranks", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--kills", type=int, default=100, help="At least this many. Each trial runs at least once.")
+    parser.add_argument("--trials", nargs="+", choices=list(every_trial(None, None)), help="Default: all.")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    rng = random.Random(arguments.seed)
     kills = Counter()
-    trials = failures = 0
+    count = failures = 0
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TREADLE_CACHE"] = f"{scratch}/cache"
-        folder = tiny_runs.prepare(Path(scratch))
+        trials = every_trial(tiny_runs.prepare(Path(scratch)), random.Random(arguments.seed))
+        names = arguments.trials or list(trials)
         Processes(command, "--version").succeed()  # the first process also starts the server that forks them
-        for ranks, name in itertools.cycle(itertools.product(arguments.ranks, arguments.recipes)):
-            trial = Trial(name, ranks, folder, rng)
-            differences = trial.run(PHASES)
+        for count, name in enumerate(itertools.cycle(names), 1):
+            began = time.time()
+            trial = trials[name]()
+            differences = trial.run()
             kills += trial.kills
-            trials += 1
             failures += bool(differences)
             outcome = f"DIFFERS in {differences}" if differences else "identical"
-            print(f"{name} on {ranks}: {trial.kills.total()} kills, {outcome}", flush=True)
-            if kills.total() >= arguments.kills:
+            print(f"{name}: {trial.kills.total()} kills in {time.time() - began:.0f} s, {outcome}", flush=True)
+            if count >= len(names) and kills.total() >= arguments.kills:
                 break
     for (phase, name), count in sorted(kills.items()):
-        print(f"  {phase:10}{name:8}{count:4}")
-    print(f"{kills.total()} kills in {trials} runs with a branch, of which {failures} ended otherwise than unbroken.")
+        print(f"  {phase:14}{name:8}{count:4}")
+    print(f"{kills.total()} kills in {count} trials, of which {failures} ended otherwise than unbroken.")
     if failures:
         sys.exit(1)
 
