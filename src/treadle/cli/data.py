@@ -14,6 +14,7 @@ from treadle.cli.help import asks_for_help, wrapped
 from treadle.cli.parsing import ReadArguments, TokenizeArguments, parse
 from treadle.data.read.datasets import Dataset, check_config, find_datasets, parts_to_show, training_parts
 from treadle.data.read.records import Kind, ReadOptions, Record
+from treadle.data.tokens.chunks import Part
 from treadle.errors import SettingsError, notice, suggestion
 from treadle.settings.dialogue import Variables
 from treadle.settings.values import Size, flag, flatten
@@ -64,6 +65,8 @@ class Prepare(TokenizeArguments):
     one trained on the data."""
     max_tokens: Size | None = None
     """Stop after the document that brings the total to this many tokens."""
+    part: str | None = None
+    """With I/N, such as 1/4, prepare only that share of the data, so that N machines can divide the work."""
     format: Literal["bin"] | None = None
     """With bin, write shards for the encoder recipe, named NAME_SPLIT_000000.bin."""
     name: str | None = None
@@ -154,6 +157,9 @@ def _show_item(item: "Record | Tokenized", tokenizer: "RecordTokenizer | None", 
 
 def prepare(arguments: Prepare) -> None:
     out = local_output(arguments.out)
+    part = None if arguments.part is None else Part.parse(arguments.part)
+    if part is not None and arguments.format == "bin":
+        raise SettingsError("--part does not go with --format bin. Give each machine its own files and its own --name.")
     files, options = _to_prepare(arguments)
     naming = {}
     if arguments.name:
@@ -167,12 +173,15 @@ def prepare(arguments: Prepare) -> None:
     elif naming:
         raise SettingsError(f"--{next(iter(naming))} would have no effect without --format bin. Leave it out.")
     else:
-        from treadle.data.tokens.choose import learned_for_size
         from treadle.data.tokens.prepare import prepare_tokens
 
-        count = prepare_tokens(files, out, arguments.tokenizer, options, arguments.max_tokens, learned_for_size)
+        count = prepare_tokens(files, out, arguments.tokenizer, options, arguments.max_tokens, part)
         pattern = str(out)
-    show(f"Wrote {count:,} tokens to {out}. Train on them with --data {shlex.quote(pattern)}")
+    training = f"--data {shlex.quote(pattern)}"
+    if part is None:
+        show(f"Wrote {count:,} tokens to {out}. Train on them with {training}")
+    else:
+        show(f"Wrote {count:,} tokens to {out / part.folder_name}. Once all the parts are there, train with {training}")
 
 
 def _datasets(arguments: ReadArguments, options: ReadOptions) -> list[Dataset]:

@@ -3,7 +3,7 @@
 import functools
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -36,7 +36,6 @@ def prepare_tokens(
     tokenizer_name: str | None,
     options: ReadOptions,
     max_tokens: int | None = None,
-    name_for_size: Callable[[int], str] = learned_for_size,
     part: Part | None = None,
 ) -> int:
     """Returns the number of tokens, having stopped after the document that reaches `max_tokens`.
@@ -51,7 +50,7 @@ def prepare_tokens(
         raise SettingsError("--part does not go with --max-tokens, which counts across all parts. Name fewer files.")
 
     def default(text_files: Sequence[str]) -> str:
-        return GPT2_TOKENIZER if is_hdf5 else name_for_size(total_bytes(text_files))
+        return GPT2_TOKENIZER if is_hdf5 else learned_for_size(total_bytes(text_files))
 
     def plan(inputs: Sequence[str], into: Path) -> Preparation:
         sources = [Source("data", tuple(inputs), options.split)]
