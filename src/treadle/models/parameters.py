@@ -147,19 +147,6 @@ def adopt_linear_layers(model: nn.Module) -> None:
             layer.__class__ = AdoptedLinear
 
 
-def project(x: Tensor, *projections: Linear) -> list[Tensor]:
-    """Each layer's output for the same input. A CPU takes them together, unless one does more than project."""
-    if torch.compiler.is_compiling() or not all(map(_only_projects, projections)):
-        return [layer(x) for layer in projections]
-    return layers.linears(x, [layer.weight for layer in projections], [layer.bias for layer in projections])
-
-
-def _only_projects(layer: nn.Module) -> bool:
-    """An adapter, for one, adds its part in a hook."""
-    hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
-    return type(layer) is Linear and not any(hooks) and "forward" not in vars(layer)
-
-
 class Embedding(nn.Module):
     weight: Tensor
 
