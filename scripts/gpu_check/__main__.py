@@ -20,7 +20,9 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-FAMILIES = ("moe", "encoder", "looped", "dense", "lora", "transformers", "classifier", "writer", "ranks")
+FAMILIES = ("moe", "encoder", "dpo+reward", "distill+rl", "looped", "dense", "lora", "transformers", "classifier")
+FAMILIES += ("writer", "ranks")
+"""The slowest come first. Recipes that are joined by a + share a process, and so what it has compiled."""
 BENCHMARKS = ("bench-dense", "bench-transformers", "bench-moe")
 FAMILY_SECONDS = 220
 """By then the families must have ended, which leaves the rest to the benchmarks."""

@@ -10,14 +10,29 @@ import torch._dynamo
 
 from treadle.ops import kernels
 from treadle.ops.twins import slow_twins
-from treadle.step import Trainer
 
-from support import TESTS, attempt, chat, guide_data, job, logged, relative_error, run, spawn, summary, weights
+from support import (
+    TESTS,
+    attempt,
+    chat,
+    guide_data,
+    job,
+    logged,
+    relative_error,
+    run,
+    spawn,
+    summary,
+    tiny_runs,
+    weights,
+)
+from support.accelerator import first_step
 
 LOSS_LIMIT = 1e-2
 """Relative, between half precision and fp32."""
 GRADIENT_LIMIT = 0.1
 """Half precision can also flip a choice of expert."""
+SMALLEST_LOSS = 0.5
+"""A smaller one is compared on this scale, as that of reinforcement learning is about 0."""
 RESUME_LIMIT = 1e-3
 FALLBACKS = ("failed its trial", "Compiling the blocks failed", "ran out of memory")
 
@@ -61,11 +76,25 @@ def settings_of(family: str, device: str, folder: Path) -> dict:
         settings = {"recipe": "encoder-laptop", "data": "labels.csv", "model": encoder}
     elif family == "classifier":
         settings = {"recipe": "classifier", "data": "labels.csv", "model": encoder}
+    elif family in ("dpo", "reward", "distill", "rl"):
+        chat.write_decoder(base, **decoder(64), max_position_embeddings=512)
+        settings = post_training_settings(family, folder) | {"init": base}
     else:
         chat.write_decoder(base, **decoder(128), max_position_embeddings=512)
         settings = {"recipe": "writer", "data": "questions.json", "init": base, "kl_base": 0.5, "seq_len": 512}
     common = {"steps": 6, "seq_len": 256, "batch_rows": 4, "eval_every": 3, "eval_rows": 4, "log_every": 1}
     return common | settings | {"data": folder / settings["data"]}
+
+
+def post_training_settings(recipe: str, folder: Path) -> dict:
+    short = {"recipe": recipe, "steps": 4, "eval_every": 2}
+    if recipe == "distill":
+        teacher = chat.write_decoder(folder / "teacher", seed=1, head_dim=16)
+        return short | {"data": "chats.jsonl", "teacher": teacher}
+    if recipe == "rl":
+        drawing = {"reward": [tiny_runs.JUDGE], "group_size": 4, "max_tokens": 8, "kl_weight": 0.1}
+        return short | drawing | {"data": "chats.jsonl"}
+    return short | {"data": "pairs.jsonl"}
 
 
 class Family:
@@ -98,19 +127,11 @@ class Family:
 
     def gradients(self) -> dict:
         """Of the first step, against the slow twins in fp32 on the CPU."""
-        loss, gradients = self._first_step(compile=self.compile)
+        step = first_step(job(self.file, compile=self.compile))
         with slow_twins():
-            want_loss, want = self._first_step(device="cpu", precision="fp32")
-        losses = within(LOSS_LIMIT, loss=abs(loss / want_loss - 1))
-        return losses | within(GRADIENT_LIMIT, gradients=relative_error(gradients, want))
-
-    def _first_step(self, **changes: object) -> tuple[float, dict]:
-        trainer = Trainer(job(self.file, **changes))
-        result = trainer.backward(0)
-        while result.overflowed:
-            trainer.loss_scale.update(overflowed=True)
-            result = trainer.backward(0)
-        return result.loss, {name: grad.cpu() for name, grad in trainer.optimizer.gradients().items()}
+            want = first_step(job(self.file, device="cpu", precision="fp32"), like=step)
+        losses = within(LOSS_LIMIT, loss=abs(step.loss - want.loss) / max(abs(want.loss), SMALLEST_LOSS))
+        return losses | within(GRADIENT_LIMIT, gradients=relative_error(step.gradients, want.gradients))
 
     def evaluate(self) -> dict:
         """The loaded model, against the run's own figure and against the slow twins on the CPU."""
@@ -160,6 +181,16 @@ class Family:
         result = attempt("check", self.file, "--json")
         assert result.status == 0, result.out + result.err
         return {twin["name"]: twin["difference"] for twin in json.loads(result.out)}
+
+
+class PostTraining(Family):
+    """Its model is a decoder like the others, so only its training is checked."""
+
+    def checks(self) -> dict[str, Callable[[], dict]]:
+        checks = [self.train, self.gradients, self.check]
+        if self.name != "rl":  # on a GPU, rounding may change a completion, and with it the rest of the run
+            checks.append(self.resume)
+        return {check.__name__: check for check in checks}
 
 
 def two_ranks(device: str, folder: Path) -> dict:

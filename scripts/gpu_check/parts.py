@@ -42,7 +42,13 @@ def checks_of(part: str, device: str, folder: Path) -> dict[str, Callable[[], di
         return {"speed": partial(speed.BENCHMARKS[part], device, folder)}
     if part == "ranks":
         return {"two sharded ranks": partial(family_checks.two_ranks, device, folder)}
-    return family_checks.Family(part, device, folder).checks()
+    if "+" not in part:
+        return family_checks.Family(part, device, folder).checks()
+    checks = {}
+    for recipe in part.split("+"):
+        of_recipe = family_checks.PostTraining(recipe, device, folder / recipe).checks()
+        checks |= {f"{recipe} {name}": check for name, check in of_recipe.items()}
+    return checks
 
 
 def outcome(check: Callable[[], dict]) -> dict:

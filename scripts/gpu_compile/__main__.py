@@ -1,4 +1,4 @@
-"""Compile treadle's blocks, attention and loss for GPUs that are not here, and check that the kernels fit each card.
+"""Compile treadle's blocks, loss and optimizer for GPUs that are not here, and check that the kernels fit each card.
 
     python scripts/gpu_compile [--quick] [CARD ...]
 
@@ -17,16 +17,16 @@ import absent_card
 from absent_card import CARDS, Card
 
 MOST_BYTES_A_LOGIT = 15
+COUNTED_CARD = "H100"
+"""For this card, two of the fast paths are counted beside the plain ones."""
 
 
 def shared_memory(run: Callable[[], object], card: Card) -> int:
     """The most that any of the kernels needs."""
-    import cases
-
-    with absent_card.lowering() as kernels, cases.compiling_afresh():
+    with absent_card.lowering() as generated:
         run()
-    assert kernels, "no kernel was generated"
-    return max(absent_card.build(kernel, card) for kernel in kernels)
+    assert generated.kernels, "no kernel was generated"
+    return max(absent_card.build(kernel, card) for kernel in generated.kernels)
 
 
 def problem_of(run: Callable[[], object], card: Card) -> tuple[str | None, int]:
@@ -65,8 +65,9 @@ def check_card(name: str, quick: bool) -> tuple[str, bool]:
         line += f"; the loss moves {moved:.1f} bytes a logit"
         if moved > MOST_BYTES_A_LOGIT:
             problems.append(f"loss: more than {MOST_BYTES_A_LOGIT} bytes a logit")
+    counts = traffic.comparisons() if name == COUNTED_CARD and not quick else []
     verdict = "FAIL" if problems else "pass"
-    return "\n  ".join([f"{name:5} {verdict}  {line}", *problems]), not problems
+    return "\n  ".join([f"{name:5} {verdict}  {line}", *problems, *counts]), not problems
 
 
 def main() -> None:

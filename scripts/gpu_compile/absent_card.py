@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -54,6 +54,17 @@ CARDS = {
 class Kernel(NamedTuple):
     name: str
     source: str
+
+
+@dataclass
+class Generated:
+    """What the compiler has made of the graphs so far."""
+
+    kernels: list[Kernel] = field(default_factory=list)
+    operators: int = 0
+    """Its own kernels, and its calls of PyTorch's."""
+    bytes: int = 0
+    """What they read and write, by the compiler's own count."""
 
 
 def pretend(card: Card) -> None:
@@ -107,16 +118,21 @@ def _install_idle_device() -> None:
 
 
 @contextmanager
-def lowering() -> Iterator[list[Kernel]]:
-    """Tensors are fake in this block, and `torch.compile` adds the kernels that it generates to the yielded list."""
+def lowering() -> Iterator[Generated]:
+    """Tensors are fake in this block, and `torch.compile` only notes what it generates."""
     from torch._inductor.compile_fx import compile_fx
     from torch._inductor.graph import GraphLowering
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    kernels: list[Kernel] = []
+    from treadle.ops.kernels import compiled_operator
+
+    generated = Generated()
 
     def generate_only(graph: Any) -> Any:
-        kernels.extend(_kernels_in(graph.codegen()[0].value))
+        generated.kernels.extend(_kernels_in(graph.codegen()[0].value))
+        traffic = [node.get_read_write_buffers_sizes() for node in graph.scheduler.nodes]
+        generated.operators += sum(map(bool, traffic))
+        generated.bytes += sum(traffic)
         graph.cache_key, graph.cache_path, graph.cache_linemap = "none", __file__, []
         return SimpleNamespace(call=_always(None), __file__=__file__)
 
@@ -130,12 +146,13 @@ def lowering() -> Iterator[list[Kernel]]:
         return real_compile(function, backend=backend, fullgraph=True, **options)
 
     torch.compiler.reset()
+    compiled_operator.cache_clear()  # or an operator's kernels would go to the first case alone
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(GraphLowering, "_compile_to_module", generate_only))
         stack.enter_context(mock.patch.object(torch, "compile", compile_whole))
         stack.enter_context(mock.patch.object(F, "scaled_dot_product_attention", _fused_attention))
         stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
-        yield kernels
+        yield generated
 
 
 def _fused_attention(

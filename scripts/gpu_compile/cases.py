@@ -1,7 +1,6 @@
 """What is compiled for each card: treadle's own code, with the kernels that a long run would choose there."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,11 +25,16 @@ from treadle.models.looped.model import Looped
 from treadle.models.low_rank import attach_lora
 from treadle.models.moe.config import MoeModelSettings
 from treadle.models.moe.model import Moe
+from treadle.models.parameters import specs
 from treadle.models.precision import StepCasts, cast_down, matrices
 from treadle.models.shapes import kernel_shapes
 from treadle.ops import attention, kernels, loss
 from treadle.ops import device as devices
+from treadle.ops.logprobs import token_logprobs
+from treadle.optim.optimizer import Optimizer
+from treadle.optim.rules import update_dtype
 from treadle.parallel.blocks import compile_blocks
+from treadle.settings.optim import OptimSettings, ScheduleSettings
 
 HEAD_SIZES = (64, 96, 128, 256)
 ROWS = 2
@@ -51,24 +55,13 @@ def chosen(shapes: kernels.Shapes, precision: str | None = None) -> kernels.Kern
     return kernels.choose_kernels(CUDA, dtype, shapes, flops=kernels.COMPILING_PAYS_FLOPS)
 
 
-@contextmanager
-def compiling_afresh() -> Iterator[None]:
-    """treadle compiles these once in a process, and their kernels would go to the first case alone."""
-    with (
-        mock.patch.object(attention, "_compiled", kernels.compiled),
-        mock.patch.object(loss, "_compiled_softmax_gradient", kernels.compiled(loss.softmax_gradient)),
-        mock.patch.object(loss, "_compiled_plain_loss", kernels.compiled(loss._plain_loss)),
-    ):
-        yield
-
-
 def fake(*shape: int, dtype: torch.dtype, grad: bool = False) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=CUDA, requires_grad=grad)
 
 
-def fake_batch(length: int) -> Batch:
-    ids = {name: fake(ROWS, length, dtype=torch.long) for name in ("tokens", "targets", "documents", "positions")}
-    return Batch(weights=fake(ROWS, length, dtype=torch.float32), **ids)
+def fake_batch(length: int, rows: int = ROWS) -> Batch:
+    ids = {name: fake(rows, length, dtype=torch.long) for name in ("tokens", "targets", "documents", "positions")}
+    return Batch(weights=fake(rows, length, dtype=torch.float32), **ids)
 
 
 def attend(head_size: int, length: int, precision: str | None = None, forced: kernels.Kernels | None = None) -> None:
@@ -80,7 +73,7 @@ def attend(head_size: int, length: int, precision: str | None = None, forced: ke
         kernels.compiled(attention.attend)(q, k, v, mask)
 
 
-def blocks(make: Callable[[], Model], length: int = LENGTH, whole_rows: bool = False) -> None:
+def on_the_card(make: Callable[[], Model]) -> Model:
     with unset_fake_temporarily():
         model = make().train()
     for module in model.modules():
@@ -89,7 +82,15 @@ def blocks(make: Callable[[], Model], length: int = LENGTH, whole_rows: bool = F
             module.register_parameter(name, nn.Parameter(values, weight.requires_grad))
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, fake(*buffer.shape, dtype=buffer.dtype))
-    choice = chosen(kernel_shapes(model, length))
+    return model
+
+
+def blocks(
+    make: Callable[[], Model], shapes: Sequence[tuple[int, int]] = ((ROWS, LENGTH),), whole_rows: bool = False
+) -> None:
+    """A pass for each pair of rows and length. After a second pair, the compiler makes a graph for any size."""
+    model = on_the_card(make)
+    choice = chosen(kernel_shapes(model, seq_len=shapes[0][1]))
     compile_blocks(model.blocks())
     with (
         mock.patch.object(attention.Mask, "whole_rows", whole_rows),
@@ -97,7 +98,8 @@ def blocks(make: Callable[[], Model], length: int = LENGTH, whole_rows: bool = F
         StepCasts(model, choice.dtype).in_place(),
         choice.autocast(CUDA),
     ):
-        model(fake_batch(length))
+        for rows, length in shapes:
+            model(fake_batch(length, rows))
 
 
 def cross_entropy(cap: float | None = None, tokens: int = 4096, width: int = 1024, vocab: int = VOCAB_SIZE) -> Tensor:
@@ -107,6 +109,33 @@ def cross_entropy(cap: float | None = None, tokens: int = 4096, width: int = 102
     head = loss.Head(fake(vocab, width, dtype=choice.dtype, grad=True), cap=cap)
     with choice.active(), choice.autocast(CUDA):
         return loss.cross_entropy(hidden, head, batch.targets, batch.weights, z_weight=1e-4)[0]
+
+
+def log_probabilities() -> None:
+    """As post-training takes them. Only their backward pass has a compiled kernel."""
+    choice = chosen(kernels.Shapes())
+    hidden = fake(ROWS, LENGTH, 1024, dtype=choice.dtype, grad=True)
+    head = loss.Head(fake(VOCAB_SIZE, 1024, dtype=choice.dtype, grad=True))
+    with choice.active():
+        with choice.autocast(CUDA):
+            logprobs = token_logprobs(hidden, head, fake_batch(LENGTH).targets)
+        logprobs.sum().backward()
+
+
+def muonh(make: Callable[[], Model]) -> tuple[Optimizer, kernels.Kernels]:
+    """With gradients, ready for an update."""
+    model = on_the_card(make)
+    settings = OptimSettings(name="muonh", lr=0.01)
+    optimizer = Optimizer(settings, ScheduleSettings(), steps=10)
+    optimizer.bind(dict(model.named_parameters()), specs(model))
+    optimizer.gradients()
+    return optimizer, chosen(kernels.Shapes(update_dtype=update_dtype(settings, CUDA)))
+
+
+def update() -> None:
+    optimizer, choice = muonh(moe)
+    with choice.active():
+        optimizer.update(0)
 
 
 def llama(head_size: int) -> Model:
@@ -161,9 +190,12 @@ def all_cases() -> list[Case]:
         Case("attention, shortest rows for flex", partial(attend, 64, kernels.FLEX_MIN_LENGTH)),
         Case("loss", cross_entropy, EVERY_CARD),
         Case("loss, capped", partial(cross_entropy, 30.0)),
+        Case("log-probabilities", log_probabilities),
+        Case("MuonH", update, ("A100",)),
         Case("decoder, whole rows", partial(blocks, partial(llama, 64), whole_rows=True), ("T4",)),
         Case("decoder, packed rows", partial(blocks, partial(llama, 96))),
-        Case("decoder, short rows", partial(blocks, partial(llama, 128), SHORT_LENGTH)),
+        Case("decoder, short rows", partial(blocks, partial(llama, 128), [(ROWS, SHORT_LENGTH)])),
+        Case("decoder, shapes that vary", partial(blocks, partial(llama, 64), [(ROWS, LENGTH), (3, 640)])),
         Case("decoder with LoRA", partial(blocks, llama_with_lora)),
         Case("mixture of experts", partial(blocks, moe), ("H100",)),
         Case("encoder", partial(blocks, encoder)),
