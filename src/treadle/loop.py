@@ -236,7 +236,8 @@ class Run:
             notice(f"{error} Training goes on.")
 
     def write_summary(self, status: str) -> dict[str, Any]:
-        summary = make_summary(self.job, status, self.progress, self.trainer.layout.device, self.shipped)
+        trainer = self.trainer
+        summary = make_summary(self.job, status, self.progress, trainer.layout.device, self.shipped, trainer.head_size)
         collectives.on_first_rank(lambda: self.folder.write_summary(summary))
         return summary
 

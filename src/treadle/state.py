@@ -25,6 +25,7 @@ class TrainingState:
         self.job = job
         self.optimizer = job.optimizer
         roles = specs(job.model)  # sharding replaces the parameters that carry them
+        self.head_size = _head_size(job)  # a head that is computed from several parameters needs them unsharded
         self.layout = make_layout(job)
         self.layout.connect()
         self.setup_seconds = job.setup_seconds
@@ -101,3 +102,10 @@ class TrainingState:
 
         sums = {name: self.job.measure(self.layout, rows, adjust) for name, rows in evaluation.sets.items()}
         return summarize_sets(self.job.objective, sums, evaluation.tags)
+
+
+def _head_size(job: Job) -> int:
+    try:
+        return job.model.head().weight.numel()
+    except NotImplementedError:  # a model of the user's own, whose objective needs none
+        return 0

@@ -19,9 +19,9 @@ SUMMARY = "summary.json"
 
 
 def make_summary(
-    job: Job, status: str, progress: Progress, device: torch.device, shipped: Candidate | None
+    job: Job, status: str, progress: Progress, device: torch.device, shipped: Candidate | None, head_size: int
 ) -> dict[str, Any]:
-    """Every rank calls this."""
+    """Every rank calls this. `head_size` is the number of weights in the model's head."""
     model, results = None, None
     if shipped is not None:
         model = {"step": shipped.step, "weights": "ema" if ships_ema(job) else "live"}
@@ -32,7 +32,7 @@ def make_summary(
         "steps": progress.step,
         "tokens": progress.tokens,
         "flops": progress.flops,
-        "budget": progress.flops - 6 * _head_size(job) * progress.tokens,
+        "budget": progress.flops - 6 * head_size * progress.tokens,
         "parameters": job.model.parameter_count(),
         "active_parameters": job.model.active_parameter_count(),
         "train_seconds": progress.train_seconds,
@@ -50,10 +50,3 @@ def make_summary(
         "stopped_early": status == "done" and progress.step < job.steps,
     }
     return without_nan(summary)
-
-
-def _head_size(job: Job) -> int:
-    try:
-        return job.model.head().weight.numel()
-    except NotImplementedError:  # a model of the user's own, whose objective needs none
-        return 0

@@ -1,10 +1,11 @@
-"""Wrapped and adapted models on two ranks, against one process."""
+"""Wrapped, adapted and looped models on two ranks, against one process."""
 
 import pytest
 
 from support import logged, relative_error, run, weights
 from support.chat import GPT2, write_decoder, write_dialogues, write_foreign
 from support.forking import Processes, command
+from support.tiny_runs import LOOPED
 
 
 def each(commands):
@@ -20,6 +21,7 @@ def test_two_ranks_agree_with_one_even_with_fewer_held_out_rows_than_ranks(tmp_p
     common += ("--holdout", 0.01, "--sample-replies", 0, "--optim.eps", 1e-4)
     lora = ("--init", fused, "--adapter.rank", 2, "--adapter.tokens", 3, 4)
     cases = [(("--init", wrapped), "shard"), (lora, "shard"), (lora, "pipeline")]
+    cases.append((("--init", LOOPED / "model"), "shard"))
     spread = [
         (*common, *flags, f"--layout.{axis}", 2, "--out", tmp_path / f"two-{n}")
         for n, (flags, axis) in enumerate(cases)
