@@ -246,23 +246,28 @@ class ByEpoch(CyclingStream):
     def begin_at(self, step: int, place: int) -> None:
         super().begin_at(step, place)
         self._first_step = step
-        self._first_rows = [place]
+        self._first_place = place
 
     def first_row(self, step: int) -> int:
         if step < self._first_step:
             return super().first_row(step)
-        # Each step's start follows from the one before, so they are worked out in order and kept.
-        while self._first_step + len(self._first_rows) <= step:
-            known = len(self._first_rows) - 1
-            first = self._first_rows[known]
-            self._first_rows.append(first + self._size_at(self._first_step + known, first))
-        return self._first_rows[step - self._first_step]
+        place = self._first_place
+        changes = [start for start in self.sizes.starts if self._first_step < start < step]
+        for start, stop in itertools.pairwise([self._first_step, *changes, step]):
+            place = self._after(place, stop - start, self.sizes.size(start))
+        return place
+
+    def _after(self, place: int, steps: int, size: int) -> int:
+        """The place after so many further steps of one batch size."""
+        rows = len(self.data)
+        steps_left_in_epoch = math.ceil((rows - place % rows) / size)
+        if steps < steps_left_in_epoch:
+            return place + steps * size
+        whole_epochs, further_steps = divmod(steps - steps_left_in_epoch, math.ceil(rows / size))
+        return (place // rows + 1 + whole_epochs) * rows + further_steps * size
 
     def size(self, step: int) -> int:
-        return self._size_at(step, self.first_row(step))
-
-    def _size_at(self, step: int, first_row: int) -> int:
-        left_in_epoch = len(self.data) - first_row % len(self.data)
+        left_in_epoch = len(self.data) - self.first_row(step) % len(self.data)
         return min(self.sizes.size(step), left_in_epoch)
 
     def ends_epoch(self, step: int) -> bool:
@@ -277,10 +282,8 @@ class ByEpoch(CyclingStream):
         return max(1, whole_steps + part_steps)
 
     def _steps_in(self, epochs: int) -> int:
-        step = 0
-        while self.first_row(step) < epochs * len(self.data):
-            step += 1
-        return step
+        rows = epochs * len(self.data)
+        return bisect.bisect_left(range(self._first_step + rows + 1), rows, key=self.first_row)
 
 
 class ConcatRows(Rows):
