@@ -3,6 +3,7 @@
 A tensor is only ever sharded along its first axis: a matrix by rows, a stack of experts by expert.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -89,11 +90,14 @@ def add_up(values: Mapping[str, Tensor | float], group: Group = None) -> dict[st
     tensors = {name: _on_host(value) for name, value in values.items()}
     if ranks() == 1 or not tensors:
         return tensors
+    sums = {}
+    for name in sorted(name for name, tensor in tensors.items() if tensor.is_sparse):  # ranks hold different cells
+        sums[name] = functools.reduce(torch.add, gather(tensors.pop(name), group))
     names = sorted(tensors)
     flat = torch.cat([tensors[name].flatten() for name in names])
     dist.all_reduce(flat, group=group)
     parts = flat.split([tensors[name].numel() for name in names])
-    return {name: part.view_as(tensors[name]) for name, part in zip(names, parts, strict=True)}
+    return sums | {name: part.view_as(tensors[name]) for name, part in zip(names, parts, strict=True)}
 
 
 def _on_host(value: Tensor | float) -> Tensor:

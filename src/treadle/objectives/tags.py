@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from treadle.objectives.base import Objective
+from treadle.objectives.totals import add
 
 MAIN_TAG = "*"
 """If some sets have this tag, the figures of the whole are theirs alone."""
@@ -33,8 +34,8 @@ def summarize_sets(
 def _pooled(objective: Objective, sets: Sequence[Mapping[str, Tensor]]) -> dict[str, Any]:
     """Plain figures add the sets' sums up; macro ones give each set that has targets one vote."""
     totals: dict[str, Any] = {}
-    for key in sets[0]:
-        totals[key] = sum(set_sums[key] for set_sums in sets)
+    for set_sums in sets:
+        add(totals, set_sums)
     figures = objective.summarize(totals)
 
     by_set = [objective.summarize(set_sums) for set_sums in sets]

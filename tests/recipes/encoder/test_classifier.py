@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import treadle
+from treadle.objectives.tags import summarize_sets
 from treadle.recipes.encoder.classifier.objective import ClassObjective
 
 from support import TESTS, assert_identical, job, refused, run, summary, weights, write_jsonl
@@ -147,3 +148,14 @@ def test_defaults_follow_the_size_of_the_data(tmp_path):
     small, large = (job("classifier", data=write_csv(tmp_path / f"{n}.csv", tickets(n))) for n in (40, 2000))
     assert small.facts["epochs"] > 2 * large.facts["epochs"] and small.steps < large.steps
     assert small.settings.holdout > large.settings.holdout
+
+
+def test_very_many_classes_take_memory_in_proportion():
+    labels = [str(number) for number in range(100_000)]  # a full table of confusions would take 80 GB
+    model, objective = tiny(labels=labels), ClassObjective(labels)
+    batch = packed(documents([5, 9, 4]), 20, [7, 99_999, 7])
+    with torch.no_grad():
+        sums = objective.measure(model, batch, model(batch))
+    result = summarize_sets(objective, {"a": sums, "b": sums})
+    assert [result["classes"][label]["count"] for label in (7, 8, 99_999)] == [4, 0, 2]
+    assert sum(pair["count"] for pair in result["most_confused"]) == 6 * (1 - result["accuracy"])

@@ -42,27 +42,35 @@ class ClassObjective(Objective):
         slots = batch.weights > 0
         logits = model.head().logits(output.hidden[slots]).cpu()
         targets = batch.targets[slots].cpu()
-        confusion = torch.bincount(targets * classes + logits.argmax(-1), minlength=classes**2)
+        # Sparse, as a table for 10,000 classes would take 800 MB, and nearly all of it would be 0.
+        cells = torch.stack([targets, logits.argmax(-1)])
+        confusion = torch.sparse_coo_tensor(cells, torch.ones(len(targets)), (classes, classes), check_invariants=False)
         loss = F.cross_entropy(logits.double(), targets, reduction="sum")
-        return {"loss": loss, "weight": confusion.sum(), "confusion": confusion.view(classes, classes)}
+        return {"loss": loss, "weight": torch.tensor(len(targets)), "confusion": confusion.coalesce()}
 
     def summarize(self, sums: Mapping[str, Tensor]) -> dict[str, Any]:
-        confusion = sums["confusion"].double()  # [C true, C predicted]
-        figures = super().summarize(sums) | {"bpb": None, "accuracy": None, "macro_f1": None}
-        if confusion.any():
-            correct = confusion.diagonal()
-            true_and_predicted = confusion.sum(0) + confusion.sum(1)
-            f1 = 2 * correct / true_and_predicted
-            figures["accuracy"] = float(correct.sum() / confusion.sum())
-            # Over the classes that occur or are predicted, as scikit-learn has it.
-            figures["macro_f1"] = float(f1[true_and_predicted > 0].mean())
-        return figures | {"classes": self._by_class(confusion), "most_confused": self._most_confused(confusion)}
+        confusion = sums["confusion"].to_sparse().double().coalesce()  # [C true, C predicted]
+        rows, columns = confusion.indices()
+        counts = confusion.values()
+        classes = len(self.labels)
+        true = torch.bincount(rows, counts, classes)  # [C]
+        predicted = torch.bincount(columns, counts, classes)
+        correct = torch.bincount(rows, counts * (rows == columns), classes)
 
-    def _by_class(self, confusion: Tensor) -> list[dict[str, Any]]:
-        """A class that is never predicted has no precision, and one that never occurs has no recall."""
+        figures = super().summarize(sums) | {"bpb": None, "accuracy": None, "macro_f1": None}
+        if true.any():
+            f1 = 2 * correct / (true + predicted)
+            figures["accuracy"] = float(correct.sum() / true.sum())
+            # Over the classes that occur or are predicted, as scikit-learn has it.
+            figures["macro_f1"] = float(f1[true + predicted > 0].mean())
+        figures["classes"] = self._by_class(torch.stack([correct, predicted, true], 1))
+        figures["most_confused"] = self._most_confused(confusion)
+        return figures
+
+    def _by_class(self, counts: Tensor) -> list[dict[str, Any]]:
+        """counts [C, 3]. A class that is never predicted has no precision, and one that never occurs has no recall."""
         classes = []
-        counts = torch.stack([confusion.diagonal(), confusion.sum(0), confusion.sum(1)], 1).long().tolist()
-        for label, (correct, predicted, true) in zip(self.labels, counts, strict=True):
+        for label, (correct, predicted, true) in zip(self.labels, counts.long().tolist(), strict=True):
             precision = correct / predicted if predicted else None
             recall = correct / true if true else None
             f1 = 2 * correct / (predicted + true) if predicted + true else None
@@ -70,11 +78,11 @@ class ClassObjective(Objective):
         return classes
 
     def _most_confused(self, confusion: Tensor) -> list[dict[str, Any]]:
-        mistakes = confusion.clone().fill_diagonal_(0).flatten()
+        rows, columns = confusion.indices()
+        mistakes = confusion.values() * (rows != columns)
         pairs = []
         for cell in mistakes.argsort(descending=True, stable=True)[:MOST_CONFUSED].tolist():
             if mistakes[cell]:
-                true, predicted = divmod(cell, len(self.labels))
-                count = int(mistakes[cell])
-                pairs.append({"label": self.labels[true], "predicted": self.labels[predicted], "count": count})
+                true, predicted = self.labels[rows[cell]], self.labels[columns[cell]]
+                pairs.append({"label": true, "predicted": predicted, "count": int(mistakes[cell])})
         return pairs
