@@ -15,6 +15,7 @@ import torch
 
 from treadle.errors import RunFailed, SettingsError, notice
 from treadle.ops.cpu.allocator import keep_freed_memory
+from treadle.ops.cpu.memory_limits import host_memory
 
 PEAK_FLOPS = {"H100 80GB HBM3": 989.5e12, "H100 SXM": 989.5e12, "H200": 989.5e12, "A100": 312e12}
 """Dense bf16 peaks by a part of the device's name. The PCIe and NVL cards are slower, so they are unknown."""
@@ -200,18 +201,7 @@ def total_memory(device: torch.device, local_ranks: int = 1) -> int:
         return torch.cuda.get_device_properties(device).total_memory
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
-    total = psutil.virtual_memory().total
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists():
-        limit = container.read_text().strip()
-        if limit.isdigit():  # "max" if there is none
-            total = min(total, int(limit))
-    total //= local_ranks
-    if sys.platform == "linux":
-        address_space, _ = psutil.Process().rlimit(psutil.RLIMIT_AS)  # ulimit -v, which holds for each process
-        if address_space != psutil.RLIM_INFINITY:
-            total = min(total, address_space)
-    return total
+    return host_memory(local_ranks)
 
 
 def peak_memory_mb(device: torch.device) -> float:

@@ -32,6 +32,7 @@ from treadle.parallel.execution import Execution
 from treadle.parallel.grid import Grid
 from treadle.parallel.microbatch import (
     Read,
+    check_step_fits,
     choose_microbatching,
     frozen_bytes,
     is_stateless,
@@ -76,6 +77,8 @@ class Layout:
         state += frozen_bytes(unsharded, settings, self.device, sharded=False)
         cores = torch.get_num_threads() if training and is_stateless(objective) else 1
         self.micro = choose_microbatching(model, settings, self.device, memory, state, cores)
+        if training:
+            check_step_fits(settings, self.ranks, ranks_on_this_machine)
         self._spare_bytes = memory - state
         self.workers: Workers | None = None
         self.execution = Execution(settings, model, self.device, self.ranks, training)

@@ -26,6 +26,8 @@ SPARE_GRADIENT_BYTES = 2**27
 """Each further worker has gradients of its own. A model with more than this has operators that divide well."""
 LARGEST_STATE_SHARE = 0.5
 """Of a GPU's memory, for weights, gradients and optimizer state, before they are offloaded by default."""
+BATCH_BYTES_PER_TOKEN = 20
+"""At the least: a token, its target and its weight."""
 
 Read = Callable[[int, int], Batch]
 """Gives rows [start, stop)."""
@@ -63,6 +65,18 @@ class Microbatching:
                 yield batch.filled_up(rows)
             else:
                 yield batch
+
+
+def check_step_fits(settings: ShapedSettings, ranks: int, local_ranks: int) -> None:
+    """A rank reads all its rows of a step before it runs any, and those of the next step meanwhile."""
+    rows = max([settings.batch_rows, *(rows for _, rows in settings.batch_schedule)])
+    needed = 2 * math.ceil(rows / ranks) * settings.seq_len * BATCH_BYTES_PER_TOKEN
+    memory = devices.total_memory(torch.device("cpu"), local_ranks)
+    if needed > memory:
+        raise SettingsError(
+            f"A batch of {rows:,} rows of {settings.seq_len:,} tokens needs {needed / 2**30:,.1f} GB a rank just to "
+            f"be read, and there are {memory / 2**30:,.1f} GB. Lower --batch-rows or --seq-len, or use more ranks."
+        )
 
 
 def state_bytes(
