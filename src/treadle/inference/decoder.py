@@ -3,6 +3,7 @@
 import functools
 import itertools
 import sys
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -25,7 +26,7 @@ from treadle.inference.base import LoadedModel
 from treadle.inference.completing import Completer
 from treadle.inference.evaluating import evaluate_tasks
 from treadle.inference.prompts import Prompt, Prompter, Tools, check_takes_tools
-from treadle.inference.rows import Scored, every_row, scored_rows
+from treadle.inference.rows import Scored, every_row, scored_rows, with_lists
 from treadle.inference.tasks import Problems, Runtime, open_task
 from treadle.objectives.tokens import TokenObjective
 from treadle.settings.run import ShapedSettings
@@ -34,6 +35,8 @@ from treadle.settings.tasks import ProblemSettings
 from treadle.settings.values import changed, field_types, flag
 
 LONGEST_DEFAULT_ROW = 2048
+WINDOW_WITHOUT_CONTEXT = 2**15
+"""The tokens that are scored at once by a model that states no context length, unless it was trained on more."""
 KINDS: tuple[Kind, ...] = ("text", "ids", "chat", "pairs")
 
 
@@ -151,7 +154,11 @@ class LoadedDecoder(LoadedModel):
             figures["left_out"] = left_out
         return figures
 
+    def score(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[dict[str, Any]]:
+        return map(with_lists, super().score(*data, loops=loops, **options))
+
     def score_rows(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[Scored]:
+        """The log-probabilities come as an `array`, which takes a quarter of a list's memory."""
         self._check_loops(loops)
         settings = self._settings(data, options, seq_len=1)  # unused: each record is read whole
         rows = every_row(sources_to_score(settings), ReadOptions.of(settings, *KINDS))
@@ -164,7 +171,7 @@ class LoadedDecoder(LoadedModel):
         errors = {}
         for number, record in enumerate(records):
             try:
-                texts[number] = _ids(record, prompter)
+                texts[number] = array("I", _ids(record, prompter))
             except SettingsError:
                 raise
             except InputError as error:
@@ -175,13 +182,17 @@ class LoadedDecoder(LoadedModel):
 
     def logprobs(self, ids: Sequence[int], loops: int | None = None) -> list[float]:
         """Of each token after the first. A text longer than the context is read in windows that overlap by half."""
-        return next(self._logprobs([ids], loops))
+        return next(self._logprobs([ids], loops)).tolist()
 
-    def _logprobs(self, texts: Sequence[Sequence[int]], loops: int | None) -> Iterator[list[float]]:
-        windows = [list(_windows(ids, self.model.context_length or len(ids))) for ids in texts]
-        scores = self.likelihoods(itertools.chain.from_iterable(windows), loops)
-        for own in windows:
-            yield [value for score in itertools.islice(scores, len(own)) for value in score.logprobs]
+    def _logprobs(self, texts: Sequence[Sequence[int]], loops: int | None) -> Iterator[array]:
+        window = self.model.context_length or max(WINDOW_WITHOUT_CONTEXT, self.inference_defaults.get("seq_len") or 0)
+        windows = itertools.chain.from_iterable(_windows(ids, window) for ids in texts)
+        scores = self.likelihoods(windows, loops)
+        for ids in texts:
+            logprobs = array("d")
+            while len(logprobs) < len(ids) - 1:
+                logprobs.extend(next(scores).logprobs)
+            yield logprobs
 
     def likelihoods(self, continuations: Iterable[Continuation], loops: int | None = None) -> Iterator[Likelihood]:
         self._check_loops(loops)
@@ -237,7 +248,7 @@ def _windows(ids: Sequence[int], window: int) -> Iterator[Continuation]:
     done = 0  # tokens that are scored
     while done < len(ids) - 1:
         start = max(0, done - window // 2)
-        part = ids[start : start + window + 1]
+        part = list(ids[start : start + window + 1])
         yield Continuation(part, done - start + 1)
         done = start + len(part) - 1
 

@@ -1,6 +1,6 @@
 """Going through the rows of a user's files, so that each row has a result or a reason, in its place."""
 
-import itertools
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,10 +10,15 @@ from treadle.errors import InputError
 from treadle.inference.progress import Failures
 
 SCORED_AT_ONCE = 256
+CHARACTERS_AT_ONCE = 2**20
 MOST_HELD_BACK = 1000
 
 Scored = tuple[dict[str, Any], dict[str, Any]]
 """A row's own fields, and its results."""
+
+
+def with_lists(results: dict[str, Any]) -> dict[str, Any]:
+    return {name: value.tolist() if isinstance(value, array) else value for name, value in results.items()}
 
 
 def every_row(sources: Sequence[Source], options: ReadOptions) -> Iterator[Row]:
@@ -39,7 +44,7 @@ def scored_rows(
 ) -> Iterator[Scored]:
     """`score` gives each of some records the results in `names`, or else an `error`."""
     failures = Failures()
-    while chunk := list(itertools.islice(rows, SCORED_AT_ONCE)):
+    for chunk in _chunks(rows):
         results = score([row.record for row in chunk if row.record is not None])
         for row in chunk:
             result = {"error": row.reason} if row.record is None else next(results)
@@ -48,3 +53,17 @@ def scored_rows(
     if failures.count == failures.records:
         raise InputError(f"No record could be scored. The first: {failures.first}")
     failures.report("could not be scored, and have the reason as `error`")
+
+
+def _chunks(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    chunk = []
+    characters = 0
+    for row in rows:
+        chunk.append(row)
+        characters += len(str(row.raw))
+        if len(chunk) == SCORED_AT_ONCE or characters > CHARACTERS_AT_ONCE:
+            yield chunk
+            chunk = []
+            characters = 0
+    if chunk:
+        yield chunk
