@@ -171,3 +171,25 @@ def test_a_reply_that_the_template_cannot_write_after_its_prompt_is_put_together
 @pytest.mark.parametrize("name", ["phi3_5", "phi4_mini", "glm4moe", "llama3_1_v2"])
 def test_what_follows_the_stop_token_does_not_split_a_conversation(name):
     assert len(examples_of(record(TALK), Published(name).template)) == 1
+
+
+def long_conversations():
+    """Each has enough replies for the shortcut."""
+    yield [{"role": "system", "content": "SystemX"}, *TALK * 6], None
+    yield TALK * 5 + CASES["reasoning"], None
+    yield [TALK[0], *CASES["tools"][1:3] * 11, TALK[1]], TOOLS
+
+
+@pytest.mark.parametrize("name", NAMES[::8])
+def test_a_long_conversation_has_the_examples_of_the_definition(name, monkeypatch):
+    def outcomes():
+        for messages, tools in long_conversations():
+            try:
+                yield examples_of(record(messages, tools=tools), template)
+            except InputError as error:
+                yield str(error)
+
+    template = Published(name).template
+    quick = list(outcomes())
+    monkeypatch.setattr("treadle.data.chat.locating.FEW_REPLIES", 100)
+    assert quick == list(outcomes())

@@ -146,9 +146,13 @@ def _read(settings: ChatSettings, opened: ModelFiles, sources: Split[Source]) ->
     model = opened.model
     template = open_template(settings, opened)
     options = ReadOptions.of(settings, *KINDS, "ids")
-    everything = sources.map(lambda source: open_conversations(source, template, options))
+    most = settings.max_example_len or min(
+        settings.seq_len or LONGEST_DEFAULT_EXAMPLE, longest_example(settings, opened)
+    )
+    everything = sources.map(lambda source: open_conversations(source, template, options, most))
 
     lengths = np.concatenate([part.lengths for part in everything.parts()])
+    lengths = np.minimum(lengths, most + 1)  # the cache may or may not know by how much an example is too long
     seq_len, limit = _lengths(settings, opened, lengths)
     if settings.seq_len is None and settings.max_example_len is None:
         _check_few_dropped(everything, limit, opened)
