@@ -3,11 +3,13 @@
 import http.server
 import json
 import threading
+import traceback
 
 import numpy as np
 import pytest
 
 from treadle.data.read.sources import local_copy
+from treadle.errors import InputError
 from treadle.redaction import without_secrets
 
 from support import attempt, job, refused, run, story, tiny_runs
@@ -111,3 +113,11 @@ def test_a_name_with_an_ampersand_is_stored_and_compared_whole(tmp_path):
     record.write_text(record.read_text().replace("R&D=5", "R&***"))  # as 0.1 stored it
     assert "after step 1" in run("train", tmp_path / "run" / "config.toml").err
     assert json.loads(record.read_text())["definition"]["class_weights"] == ["R&D=5"]
+
+
+def test_no_traceback_shows_a_secret(host):
+    url = f"http://{host}/absent.txt?X-Amz-Signature=" + "SEKRET"
+    with pytest.raises(InputError) as raised:
+        job("dense-tiny", data=url)
+    shown = "".join(traceback.format_exception(raised.value))
+    assert "absent.txt" in shown and "403" in shown and "SEKRET" not in shown

@@ -39,7 +39,7 @@ from treadle.settings.override import override
 from treadle.settings.recipe_file import recipe_file_of
 from treadle.settings.run import Settings
 from treadle.settings.values import changed
-from treadle.storage.files import read_json, write_json
+from treadle.storage.files import check_is_utf8, read_json, write_json
 from treadle.storage.outputs import local_output
 from treadle.storage.pushing import push
 
@@ -221,6 +221,7 @@ def export(
 ) -> None:
     """Write a model folder, or a GGUF file if `out` ends in .gguf, a tensor at a time."""
     out = local_output(out).resolve()
+    check_is_utf8(out)
     if weights is None:
         refuse_unfinished(model)
     if is_gguf(out):

@@ -190,7 +190,7 @@ def report(*runs: str | Path, out: str | Path = "report.html", **method: Any) ->
     from treadle.analysis.page import render
 
     with writing_file(out, "an earlier report", _is_report) as scratch:
-        scratch.write_text(render(found, chosen), encoding="utf-8")
+        scratch.write_text(render(found, chosen), encoding="utf-8", errors="backslashreplace")
     return out
 
 

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple, cast
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from treadle.analysis.runs import LoggedRun
+from treadle.terminal import escaped
 
 PALETTE = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6b4c9a", "#555555", "#8c564b", "#9a9a00")
 STYLE = {
@@ -45,6 +47,8 @@ def figure_of(axes: Axes) -> Figure:
 
 def svg(axes: Axes, tooltips: Mapping[str, str] | None = None) -> str:
     """`tooltips` are by the gid of a line. A browser shows one when the pointer rests on that line."""
+    for label in figure_of(axes).findobj(Text):  # matplotlib fails on a name that is not UTF-8
+        label.set_text(escaped(label.get_text()))
     buffer = io.StringIO()
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     figure_of(axes).savefig(buffer, format="svg", metadata=no_metadata)

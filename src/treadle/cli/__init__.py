@@ -173,7 +173,7 @@ def main(argv: list[str] | None = None) -> None:
     except OSError as error:
         if error.filename == "stdout":
             mute(sys.__stdout__)
-        sys.exit(fit_to_show(f"treadle: {_described(error)} Then run the same command again."))
+        sys.exit(fit_to_show(f"treadle: {_described(error)}, and run the same command again."))
     except (MemoryError, RuntimeError) as error:
         if not _is_out_of_memory(error):
             raise
@@ -192,9 +192,9 @@ def _show_traceback(kind: type[BaseException], error: BaseException, place: Trac
 
 def _described(error: OSError) -> str:
     if error.errno in NO_ROOM and error.filename:
-        fix = "Make room there, or raise the quota or the limit on file size."
+        fix = "Make room there, or raise the quota or the limit on file size"
         return f"cannot write {error.filename}: {error.strerror}. {fix}"
-    return f"{error}. Mend that."
+    return f"{error}. Mend that"
 
 
 def _is_out_of_memory(error: Exception) -> bool:

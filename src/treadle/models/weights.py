@@ -1,5 +1,7 @@
 """Named tensors that are read only when asked for, so that no process has to hold a whole model."""
 
+import os
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -65,7 +67,13 @@ def write_file(path: Path, tensors: dict[str, Tensor], metadata: Mapping[str, st
     """With the permissions of any new file. The library would let only the owner read it."""
     path.touch()
     mode = path.stat().st_mode
-    save_file(tensors, path, {"format": "pt", **(metadata or {})})
+    try:
+        save_file(tensors, path, {"format": "pt", **(metadata or {})})
+    except SafetensorError as error:
+        code = re.search(r"os error (\d+)", str(error))  # the library keeps the system's error only as text
+        if code is None:
+            raise
+        raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from error
     with suppress(OSError):  # some file systems have no permissions
         path.chmod(mode)
 

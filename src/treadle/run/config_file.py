@@ -1,6 +1,9 @@
 """Settings as a TOML or JSON file, such as a run's config.toml."""
 
+import os
+import re
 import tomllib
+import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,8 @@ from treadle.storage.files import check_format, read_json, read_text
 
 CONFIG = "config.toml"
 _CODE_KEYS = (RECIPE_FILE, PYTHON_JOB)
+_RAW_NAME = "percent_encoded"
+"""TOML holds only Unicode, so a path that is not UTF-8 is a table with this one key."""
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -49,7 +54,7 @@ def _parse(path: Path) -> dict[str, Any]:
         stored = read_json(path) if path.suffix.lower() == ".json" else tomllib.loads(read_text(path))
     except (ValueError, RecursionError) as error:
         raise SettingsError(f"{path}: not valid TOML: {error}. Mend that line.") from error
-    return {key.lower(): value for key, value in stored.items()}
+    return {key.lower(): _decoded(value) for key, value in stored.items()}
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -68,8 +73,26 @@ def to_toml(settings: Settings, program: str | None = None) -> str:
         table = tables
         for section in sections:
             table = table.setdefault(section, {})
-        table[name] = "none" if value is None else value  # TOML has no null
+        table[name] = "none" if value is None else _encoded(value)  # TOML has no null
     return tomli_w.dumps(tables)
+
+
+def _encoded(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return [_encoded(item) for item in value]
+    if isinstance(value, str) and re.search("[\udc80-\udcff]", value):
+        return {_RAW_NAME: urllib.parse.quote(os.fsencode(value))}
+    return value
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decoded(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {_RAW_NAME}:
+        return os.fsdecode(urllib.parse.unquote_to_bytes(str(value[_RAW_NAME])))
+    return {key: _decoded(item) for key, item in value.items()}
 
 
 def _repeatable(settings: Settings) -> Mapping[str, Any]:

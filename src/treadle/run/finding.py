@@ -15,6 +15,7 @@ from treadle.run.best import judged_ema
 from treadle.run.checkpoint_tensors import read_shards
 from treadle.run.checkpoints import MANIFEST, PROGRESS, Checkpoints, damage
 from treadle.storage.cache import cached
+from treadle.storage.files import check_is_utf8
 from treadle.storage.fingerprints import digest
 from treadle.storage.hub import locate, without_scheme
 from treadle.storage.remote import Folder, download, exists, get_json, is_bucket, locate_folder, store_errors
@@ -30,6 +31,8 @@ _MODEL_FILES = ("config.json", "adapter_config.json", "writer.json")
 def find_model(name: str | Path, options: LoadOptions | None = None, which: Which | None = None) -> ModelFiles:
     """For a run, the default is its model/ if it has finished or was stopped as asked, else its newest checkpoint."""
     named = _locate(name)
+    if isinstance(named, Path):
+        check_is_utf8(named)
     try:
         path = _choose(name, named, which)
         if isinstance(path, Path) and not (path / MANIFEST).exists():

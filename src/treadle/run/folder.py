@@ -25,7 +25,7 @@ from treadle.settings.fork import TOKENIZER, Fork
 from treadle.settings.migration import SETTINGS_VERSION
 from treadle.settings.recipe_file import recipe_file_of
 from treadle.settings.run import Settings
-from treadle.storage.files import PARTIAL, read_json, replacing, write_json, write_text
+from treadle.storage.files import PARTIAL, check_is_utf8, read_json, replacing, write_json, write_text
 from treadle.storage.remote import Folder, delete, get_json, locate_folder, names_in, put_json
 
 
@@ -52,6 +52,7 @@ class RunFolder:
 
     def check(self) -> None:
         """Refuse a folder that is not this run's. It changes nothing."""
+        check_is_utf8(self.path)
         record = self.path / RECORD
         if self.path.is_file():
             raise InputError(f"--out {self.path} is a file. Give a folder.")

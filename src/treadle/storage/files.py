@@ -26,6 +26,16 @@ def cache_folder() -> Path:
     return Path(os.environ.get("TREADLE_CACHE") or platformdirs.user_cache_dir("treadle"))
 
 
+def check_is_utf8(path: Path) -> None:
+    """For where weights lie. Data may have any name, but the libraries that read weights take only UTF-8."""
+    try:
+        str(path.absolute()).encode()
+    except UnicodeEncodeError:
+        raise InputError(
+            f"{path.absolute()}: this path is not UTF-8, and a model cannot be read from such a place. Rename it."
+        ) from None
+
+
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)
@@ -39,6 +49,8 @@ def naming_full_disk(path: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno is None and "requested and" in str(error):  # numpy's words for it
+            raise OSError(errno.ENOSPC, f"it was cut short ({error})", str(path)) from error
         if error.errno in NO_ROOM and error.filename is None:
             error.filename = str(path)
         raise

@@ -1,6 +1,6 @@
 """The rows of a text table: CSV or TSV, with any usual separator and title."""
 
-import csv
+import importlib.util
 import io
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +27,19 @@ Recognise = Callable[[Sequence[str]], int]
 """How many of a header's names the reader knows; 0 if they do not make a record."""
 
 
+def _own_csv_module() -> Any:
+    """The limit on a field's size is a setting of the module, so raising it in `csv` would change the whole program."""
+    spec = importlib.util.find_spec("_csv")
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(MAX_RECORD)
+    return module
+
+
+csv = _own_csv_module()
+
+
 def column_names(header: Sequence[str]) -> list[str]:
     """Each is distinct, so that no cell vanishes in the row's dict. A repeated name gets trailing spaces."""
     names: dict[str, None] = {}
@@ -42,7 +55,6 @@ def table_rows(
     path: str, encoding: str | None, recognise: Recognise, remark: Callable[[str, int], None], keep_blank: bool
 ) -> NumberedRows:
     """`remark` is told of each line that is not read as a strict reader of CSV would."""
-    csv.field_size_limit(MAX_RECORD)
     rows = _Table(path, encoding, recognise, remark).rows()
     line, header = next(rows, (1, []))
     if is_undecodable("".join(header)):
