@@ -111,8 +111,8 @@ def try_updates(kernels: Kernels, shapes: Shapes, device: torch.device) -> float
         want_weight = weight.clone()
         updates.sphere_step(want_weight, grad.lerp(want_buffer, 0.8), lr=0.5)
         with kernels.active(), torch.no_grad():
-            direction = updates.compiled_look_ahead(grad, buffer, 0.9, 0.8, shapes.update_dtype)
-            updates.compiled_sphere_steps([weight], [direction], lr=0.5)
+            directions = updates.compiled_look_aheads([grad], [buffer], 0.9, 0.8, shapes.update_dtype)
+            updates.compiled_sphere_steps([weight], directions, lr=0.5)
         errors += [_relative_error(buffer, want_buffer), _relative_error(weight, want_weight)]
     return _worst(errors)
 

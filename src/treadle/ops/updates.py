@@ -43,10 +43,16 @@ def compiled_sphere_steps(weights: Sequence[Tensor], directions: Sequence[Tensor
         _run(_move_on_sphere, weight, direction, own_products.detach(), rate)
 
 
-def compiled_look_ahead(grad: Tensor, buffer: Tensor, momentum: float, share: float, dtype: torch.dtype) -> Tensor:
-    """Add the gradient to the momentum buffer. Returns a mix of the two in `dtype`, with this `share` of the buffer."""
-    scalars = (_scalar(momentum, like=buffer), _scalar(share, like=buffer))
-    return _run(_look_ahead, _matrices(grad), _matrices(buffer), *scalars, dtype=dtype).view(grad.shape)
+def compiled_look_aheads(
+    grads: Sequence[Tensor], buffers: Sequence[Tensor], momentum: float, share: float, dtype: torch.dtype
+) -> list[Tensor]:
+    """Add each gradient to its momentum buffer. Returns mixes of the two in `dtype`, with `share` of the buffer."""
+    scalars = (_scalar(momentum, like=buffers[0]), _scalar(share, like=buffers[0]))
+    mixes = []
+    for grad, buffer in zip(grads, buffers, strict=True):
+        mix = _run(_look_ahead, _matrices(grad), _matrices(buffer), *scalars, dtype=dtype)
+        mixes.append(mix.view(grad.shape))
+    return mixes
 
 
 def _look_ahead(grad: Tensor, buffer: Tensor, momentum: Tensor, share: Tensor, dtype: torch.dtype) -> Tensor:

@@ -106,31 +106,24 @@ class Muon(Rule):
 
     def update(self, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]], lr: float, t: int) -> None:
         momentum = self.momentum(t)
-        local_grads = _local_parts(grads)
-        buffers = _local_parts(state[0])
         # What is orthogonalised is Nesterov's look-ahead, or the buffer itself.
         buffer_share = momentum if self.settings.nesterov else 1.0
-        dtype = iteration_dtype(self.settings, local_grads[0].device)
+        dtype = iteration_dtype(self.settings, local(grads[0]).device)
         orthogonalize = partial(newton_schulz, rounds=self._rounds(), eps=self.eps(momentum), dtype=dtype)
-
-        def compiled_directions(indices: list[int]) -> list[Tensor]:
-            """They are in `dtype` from the first pass on, which halves what is read, written and sent."""
-            parts = []
-            for index in indices:
-                part = updates.compiled_look_ahead(local_grads[index], buffers[index], momentum, buffer_share, dtype)
-                parts.append(part)
-            return map_parts(orthogonalize, parts, grads[indices[0]], dtype)
-
-        def plain_directions(indices: list[int]) -> list[Tensor]:
-            own_grads = [local_grads[index] for index in indices]
-            own_buffers = [buffers[index] for index in indices]
-            torch._foreach_lerp_(own_buffers, own_grads, 1 - momentum)
-            torch._foreach_lerp_(own_grads, own_buffers, buffer_share)
-            return map_matrices(orthogonalize, [grads[index] for index in indices], dtype)
-
-        directions = compiled_directions if updates.are_compiled() else plain_directions
         for indices in _stacks(grads):
-            self.move([weights[index] for index in indices], directions(indices), lr)
+            stack = [grads[index] for index in indices]
+            local_grads = _local_parts(stack)
+            buffers = _local_parts([state[0][index] for index in indices])
+            if updates.are_compiled():
+                # In `dtype` from the first pass on, which halves what is read, written and sent.
+                directions = updates.compiled_look_aheads(local_grads, buffers, momentum, buffer_share, dtype)
+                directions = map_parts(orthogonalize, directions, stack[0], dtype)
+            else:
+                torch._foreach_lerp_(buffers, local_grads, 1 - momentum)
+                torch._foreach_lerp_(local_grads, buffers, buffer_share)
+                directions = map_matrices(orthogonalize, stack, dtype)
+            self.move([weights[index] for index in indices], directions, lr)
+            del directions  # so that the next stack can take their memory
 
     def momentum(self, t: int) -> float:
         settings = self.settings
