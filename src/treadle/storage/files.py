@@ -27,7 +27,7 @@ def cache_folder() -> Path:
 
 
 def check_is_utf8(path: Path) -> None:
-    """For where weights lie. Data may have any name, but the libraries that read weights take only UTF-8."""
+    """For where a model lies. Data may have any name, but the libraries that store models take only UTF-8."""
     try:
         str(path.absolute()).encode()
     except UnicodeEncodeError:

@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 
 from treadle.errors import InputError, notice
 from treadle.redaction import URL_START
-from treadle.storage.files import PARTIAL, check_format, read_json, remove, replacing, write_json
+from treadle.storage.files import PARTIAL, check_format, naming_full_disk, read_json, remove, replacing, write_json
 from treadle.storage.fingerprints import file_digest
 
 FORMAT_VERSION = 1
@@ -128,7 +128,8 @@ def writing_folder(
         remove(scratch)  # left by a process that was killed
         scratch.mkdir()
         try:
-            yield scratch
+            with naming_full_disk(folder):
+                yield scratch
             earlier = _unchanged(folder, written_files(folder, recognise), inputs)
             new = {name: [file_digest(scratch / name)] for name in _names_below(scratch)}
             for name in new.keys() - earlier.keys():

@@ -15,7 +15,7 @@ from treadle.data.read.sources import is_file, local_copy, open_binary, suffix
 from treadle.data.tokens.file_array import FileArray
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, import_extra
-from treadle.storage.files import check_format, replacing
+from treadle.storage.files import check_format, check_is_utf8, replacing
 from treadle.storage.fingerprints import digest
 from treadle.storage.ranges import BucketFile, LocalFile, RangeFile
 from treadle.storage.remote import is_object_store
@@ -249,19 +249,52 @@ def _check_dataset(path: str, dataset: Any, file_size: int) -> None:
         raise InputError(f"{path}: claims {len(dataset):,} tokens, but not all were written. Prepare it again.")
 
 
+class _DeferringFile(io.FileIO):
+    """HDF5 crashes the process after a write that fails. So the error is kept from it, and raised by `check`."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        size = len(rest)
+        try:
+            while rest:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return size
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = error
+            return 0
+
+    def check(self) -> None:
+        if self.error is not None:
+            raise self.error
+
+
 def write_hdf5(
     path: Path, chunks: Iterable[np.ndarray], tokenizer: str | None, eos_id: int | None, vocabulary: str | None = None
 ) -> int:
     """Returns the number of tokens."""
-    with replacing(path) as scratch, _h5py().File(scratch, "w") as file:
-        dataset = file.create_dataset("tokens", (0,), "<i4", maxshape=(None,), chunks=(1 << 14,))
-        for chunk in filter(len, chunks):
-            dataset.resize((len(dataset) + len(chunk),))
-            dataset[-len(chunk) :] = chunk
-        notes = {"format_version": FORMAT_VERSION, "tokenizer": tokenizer, "eos_id": eos_id, "vocabulary": vocabulary}
-        for holder in (file, dataset):
-            holder.attrs.update({key: value for key, value in notes.items() if value is not None})
-        return len(dataset)
+    if tokenizer is not None and Path(tokenizer).is_absolute():
+        check_is_utf8(Path(tokenizer))
+    notes = {"format_version": FORMAT_VERSION, "tokenizer": tokenizer, "eos_id": eos_id, "vocabulary": vocabulary}
+    with replacing(path) as scratch, _DeferringFile(scratch, "w+") as output:
+        with _h5py().File(output, "w") as file:
+            dataset = file.create_dataset("tokens", (0,), "<i4", maxshape=(None,), chunks=(1 << 14,))
+            for chunk in filter(len, chunks):
+                dataset.resize((len(dataset) + len(chunk),))
+                dataset[-len(chunk) :] = chunk
+                output.check()
+            for holder in (file, dataset):
+                holder.attrs.update({key: value for key, value in notes.items() if value is not None})
+            count = len(dataset)
+        output.check()
+    return count
 
 
 def written_here(path: Path) -> bool:
