@@ -17,6 +17,9 @@ REMEMBER_ABOVE = 1 << 15
 SETTLED_SECONDS = 2.0
 """Some file systems keep times this coarsely, so a file that is younger could change again and keep its times."""
 
+_known: dict[tuple, str] = {}
+"""A start asks about each file several times."""
+
 
 def digest(*parts: object) -> str:
     """A hash of values that JSON can hold."""
@@ -47,10 +50,12 @@ def remembered(kind: str, files: Sequence[Path], compute: Callable[[], str]) -> 
         return compute()
 
     # A program can put the modification time back, but not the change time.
-    stamps = [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses]
+    stamps = tuple((each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in statuses)
     # The path stands in for the device's number, which a shared file system has anew on each machine.
-    paths = [os.path.abspath(file) for file in files]
-    return remembered_under(digest(kind, paths, stamps), compute)
+    key = (kind, tuple(os.path.abspath(file) for file in files), stamps)
+    if key not in _known:
+        _known[key] = remembered_under(digest(*key), compute)
+    return _known[key]
 
 
 def remembered_under(key: str, compute: Callable[[], str]) -> str:

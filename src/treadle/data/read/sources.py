@@ -171,6 +171,7 @@ def absolute(pattern: str) -> str:
     return path if name is None else f"{name}={path}"
 
 
+@functools.lru_cache(2**16)  # a start asks many times for each of thousands of files
 def suffix(path: str) -> str:
     """In lower case, and apart from compression: ".jsonl" for part.JSONL.gz."""
     return _uncompressed(path).suffix.lower()
