@@ -6,11 +6,12 @@ import pytest
 import tokenizers
 from tokenizers import Regex, models, normalizers, pre_tokenizers, trainers
 
-from treadle.data.read.records import LONGEST_EXAMPLE, ReadOptions, Record, read_records
+from treadle.data.read.records import ReadOptions, Record, read_records
 from treadle.data.tokens import cutting
 from treadle.data.tokens.encode import TextEncoder, documents
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.recipes.encoder.special_tokens import SPECIALS, TruncatingTokenizer, add_cls_sep
+from treadle.settings.limits import MOST_EXAMPLE_CHARACTERS
 
 from support import story, write_jsonl
 
@@ -69,7 +70,9 @@ def test_a_run_of_the_release_cuts_only_between_words(short_pieces):
 
 
 def test_a_huge_example_is_skipped_and_counted(tmp_path, capsys):
-    records = [{"context": text, "prompt": "Who?", "target": "Ann"} for text in ("Ann ran.", "a" * LONGEST_EXAMPLE)]
+    records = [
+        {"context": text, "prompt": "Who?", "target": "Ann"} for text in ("Ann ran.", "a" * MOST_EXAMPLE_CHARACTERS)
+    ]
     data = write_jsonl(tmp_path / "contexts.jsonl", records)
     assert len(list(read_records([str(data)], ReadOptions()))) == 1
     assert "too long for an example (the first: " in capsys.readouterr().err

@@ -27,12 +27,11 @@ from treadle.data.read.tally import FASTA_BY_NAME, NEW_SINCE_VERSION_1, Tally
 from treadle.data.read.values import Fields, NothingToLearn, as_text, holds_something
 from treadle.data.read.wrappers import rows_within
 from treadle.errors import InputError
+from treadle.settings.limits import MOST_EXAMPLE_CHARACTERS
 
 READER_VERSION = 2
 """Raise it when a file would give other records than before. Caches depend on it."""
-LONGEST_EXAMPLE = 2**22
-"""In characters, or about a million tokens. Tokenizing a longer one, only to drop it, would take gigabytes."""
-_TOO_LONG = f"more than {LONGEST_EXAMPLE:,} characters, which is too long for an example"
+_TOO_LONG = f"more than {MOST_EXAMPLE_CHARACTERS:,} characters, which is too long for an example"
 _TOKENIZED_WHOLE = NEEDS.keys() - {"text", "ids", "labelled", *DIALOGUES}
 """Texts are tokenized in pieces or cut, and conversations are measured against the limit of their run."""
 _EMPTY_FILE = "an empty file"
@@ -420,7 +419,8 @@ class _FileReader:
             kind = "chat"
             if kind not in self.kinds:
                 raise Malformed("a pair cannot hold messages, a system prompt, reasoning or tools. Read it as chat")
-        if kind in _TOKENIZED_WHOLE and self.options.reader_version != 1 and _characters(fields) > LONGEST_EXAMPLE:
+        is_limited = kind in _TOKENIZED_WHOLE and self.options.reader_version != 1
+        if is_limited and _characters(fields) > MOST_EXAMPLE_CHARACTERS:
             raise NothingToLearn(_TOO_LONG)
         if kind == "contexts":
             fields["fields"] = self.with_targets(fields["fields"], line)
