@@ -6,6 +6,10 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT_TOKENS = 2048
 DOCUMENT = 80
 """Tokens in each document of `packed`."""
+RECORDS_A_STEP = {"dpo": 8, "grpo": 4}
+"""Pairs, and prompts."""
+GROUP_SIZE = 8
+MAX_TOKENS = 24
 
 
 class Shape(NamedTuple):
