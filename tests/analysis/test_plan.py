@@ -142,7 +142,7 @@ def test_a_mixture_is_shown_by_stage_and_source(tmp_path, data):
     mixture = ("--mixture.weights", "a=3", "b=1", "--mixture.stages", "50%", "a=1", "b=1", "--mixture.block-rows", 4)
     text = run("plan", *TINY, "--data", f"a={data}", f"b={data}", *mixture, "--verbose").out
     assert "stages begin after step 0, 3" in text
-    assert "3, then 2 rows a block; 480 tokens" in text
+    assert "3, then 2 sequences a block; 480 tokens" in text
     assert "model.embed_tokens.weight" in text and "optim.beta1" in text
 
 

@@ -145,7 +145,7 @@ def test_the_stated_learning_rate_of_fine_tuning_is_the_real_one(name, tmp_path)
     chat.write_decoder(tmp_path, hidden_size=256, num_hidden_layers=1)
     more = {"rl": {"max_tokens": 4}, "distill": {"teacher": tmp_path}}.get(name, {})
     for rank, rate in ((None, usual), (2, with_lora)):
-        built = job(name, init=tmp_path, seq_len=32, adapter={"rank": rank}, **more)
+        built = job(name, init=tmp_path, seq_len=32, steps=9, adapter={"rank": rank}, **more)
         assert built.settings.optim.lr == pytest.approx(rate * width / 256, rel=0.03)
 
 

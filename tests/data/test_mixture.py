@@ -132,7 +132,7 @@ def test_168_components_that_hold_ten_trillion_tokens():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"weights": {"a": 99, "b": 1}}, "'b'.*no rows.*--mixture.block-rows 100"),
+        ({"weights": {"a": 99, "b": 1}}, "'b'.*no sequences.*--mixture.block-rows 100"),
         ({"stages": {"5": {"a": 1}}}, "boundary.*--mixture.block-rows 5, or start it at step 4 or 6"),
         ({"stages": {"80%": {"a": 1}}, "block_rows": 2048}, "never begin.*--mixture.block-rows 64"),
         ({"stages": {"20": {"a": 1}}}, "never begin.*before step 20"),

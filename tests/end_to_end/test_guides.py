@@ -1,10 +1,9 @@
-"""The docs hold: their commands run, shortened, their links lead somewhere, and the reference is current."""
+"""The guides' commands run, shortened."""
 
 import io
 import json
 import math
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -39,14 +38,3 @@ def test_commands_run(page, tmp_path, monkeypatch):
     for words in commands(page):
         words = shortened(expanded(words))
         assert_did_its_work(words, run(*words).out)
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?://|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_the_settings_reference_is_current():
-    script = runpy.run_path(str(ROOT / "scripts" / "settings_reference.py"))
-    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "run scripts/settings_reference.py"

@@ -97,7 +97,7 @@ def test_the_memory_check_knows_of_shards():
         ("--ranks 8 --layout.pipeline 8", "8 stages, and the model only 4", "--ranks 8 --layout.pipeline 4"),
         ("--ranks 4 --layout.pipeline 4 --layout.schedule dualpipe-v", "8 stages", "--ranks 4 --layout.pipeline 4"),
         ("--ranks 2 --layout.pipeline 2 --layout.layers 1 2", "add up to 4", "--ranks 2 --layout.pipeline 2"),
-        ("--ranks 4 --layout.pipeline 2 --batch-rows 7", "7 rows cannot be cut", "--ranks 2 --layout.pipeline 2"),
+        ("--ranks 4 --layout.pipeline 2 --batch-rows 7", "7 sequences cannot be cut", "--ranks 2 --layout.pipeline 2"),
         ("--ranks 2 --layout.pipeline 2 --model.qb-group-rows 16", "balancing group", "--ranks 1"),
         ("--ranks 2 --layout.pipeline 2 --micro-rows 16", "(--micro-rows)", "--ranks 2"),
         ("--ranks 2 --model.qb-group-rows 16", "qb_group_rows", "--ranks 1"),

@@ -73,7 +73,9 @@ def test_data_show_gives_a_steps_rows_and_their_places(skipping, data):
     rows = [json.loads(line) for line in shown.splitlines()]
     assert [row["input_ids"] for row in rows] == [ids[row["start"] : row["stop"] - 1] for row in rows]
     assert [set(np.diff(row["input_ids"])) <= {1, -49} for row in rows] == [False, True]
-    assert f"Row 0: count, {data}, tokens {rows[0]['start']:,} to" in run("data", "show", skipping, "--step", 30).out
+    assert (
+        f"Sequence 0: count, {data}, tokens {rows[0]['start']:,} to" in run("data", "show", skipping, "--step", 30).out
+    )
     assert "has 36 steps" in refused("data", "show", skipping, "--step", 37)
     assert "not a run folder" in refused("data", "show", data, "--step", 1)
     assert "--kind would have no effect" in refused("data", "show", skipping, "--step", 1, "--kind", "text")

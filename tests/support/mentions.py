@@ -112,7 +112,7 @@ class Reader:
                 self._command(words[1:])
             elif program == "python":
                 self._script(words[1:])
-            elif program == "make" and len(words) > 1 and (is_inline or len(words) == 2):
+            elif program == "make" and len(words) > 1 and (is_inline or all("=" in word for word in words[2:])):
                 self._make(words[1])
             elif is_inline and program in (*RECIPE_OPTIONS, *ARGUMENTS, *presets(), "data") and FLAG.search(part):
                 self._shortened_command(words)
@@ -155,17 +155,17 @@ class Reader:
 
     def _shortened_command(self, words):
         """Such as `export --weights last`. `chat --init` could be of the command or of the recipe."""
+        words = [word for word in words if word not in self.own_flags]
         readings = []
         for full in (words, ["train", *words]):
             reader = Reader("")
-            reader.own_flags = self.own_flags
             reader._command(full)
             readings.append(reader.problems)
         if all(readings):
             self.problems += readings[words[0] in presets()]
 
     def _script(self, words):
-        if not words or not words[0].startswith(("examples/", "scripts/", "benchmarks/")):
+        if not words or not words[0].startswith(("examples/", "scripts/", "benchmarks/")) or "..." in words[0]:
             return
         path = ROOT / words[0]
         if not path.exists():

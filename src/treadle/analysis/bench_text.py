@@ -10,14 +10,14 @@ def bench_text(result: Mapping[str, Any]) -> str:
     if result["parameter_dtype"] == "bfloat16":
         parameters += " (training keeps float32)"
     source = "the data" if settings["data"] else "distinct seeded tokens"
-    microbatches = f"{result['microbatches']} of {result['micro_rows']} rows a rank"
+    microbatches = f"{result['microbatches']} of {result['micro_rows']} sequences on each rank"
     compiling = f"{result['compile_seconds']:.2f} s more in compiling and warming up"
     rows = {
         "Model": f"{settings['recipe']}, {result['parameters']:,} parameters, {result['optimizer']}",
         "Precision": f"{parameters}, {result['compute_dtype']} compute",
-        "Batch": f"{settings['batch_rows']} rows of {settings['seq_len']} from {source}",
+        "Batch": f"{settings['batch_rows']} sequences of {settings['seq_len']} tokens from {source}",
         "Layout": f"{result['layout']} on {result['device']}",
-        "Microbatches": f"{microbatches}, recompute {result['recompute']}",
+        "Microbatches": f"{microbatches}; activation checkpointing: {result['recompute']}",
         "Set-up": f"{result['setup_seconds']:.2f} s, then {compiling}",
     }
     for step in result["steps"]:

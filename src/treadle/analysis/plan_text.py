@@ -34,7 +34,7 @@ def plan_text(plan: Mapping[str, Any], verbose: bool) -> str:
 
 def _remedy(change: Mapping[str, Any] | None) -> str:
     if change is None:
-        return "No layout fits, even with short rows. Add devices, or choose a smaller model."
+        return "No layout fits, even with short sequences. Add devices, or choose a smaller model."
     return f"With {' '.join(change['flags'])} it fits, in {in_bytes(change['peak_memory_mb'] * 2**20)}."
 
 
@@ -46,9 +46,9 @@ def _run_rows(plan: Mapping[str, Any]) -> list[Row]:
     for role, group in plan["optimizer_groups"].items():
         text = f"{group['parameters']:,}"
         if "rule" in group:
-            text += f" by {group['rule']} at {group['lr']:.3g}"
+            text += f" by {group['rule']} at a learning rate of {group['lr']:.3g}"
         rows.append((f"  {role}", text))
-    batch = f"{counted(plan['batch_rows'], 'row')} of {plan['seq_len']:,}"
+    batch = f"{counted(plan['batch_rows'], 'sequence')} of {plan['seq_len']:,}"
     rows.append(("Length", f"{counted(plan['steps'], 'step')} of {batch}: {plan['tokens']:,} tokens"))
     drawing = plan["drawing"]
     if drawing:
@@ -56,7 +56,7 @@ def _run_rows(plan: Mapping[str, Any]) -> list[Row]:
         rows.append(("Drawing", f"{completions} a step, counted at their limit of {drawing['max_tokens']:,} tokens"))
     flops = f"{plan['flops']:.3g} nominal, {plan['flops_attended']:.3g} attended, {plan['budget']:.3g} without the head"
     rows.append(("FLOPs", flops))
-    rows.append(("Rate", _rate_curve(plan["rate_curve"])))
+    rows.append(("Learning rate", _rate_curve(plan["rate_curve"])))
     return rows
 
 
@@ -77,7 +77,7 @@ def _data_rows(plan: Mapping[str, Any], verbose: bool) -> list[Row]:
     if data is None:
         rows = [("Data", "none read")]
     else:
-        rows = [("Data", f"{data.get('rows', 0):,} rows, {data.get('epochs', 0):.3g} epochs")]
+        rows = [("Data", f"{data.get('rows', 0):,} sequences, {data.get('epochs', 0):.3g} epochs")]
     if plan["mixture"]:
         rows += _mixture_rows(plan["mixture"], verbose)
     return rows
@@ -85,12 +85,12 @@ def _data_rows(plan: Mapping[str, Any], verbose: bool) -> list[Row]:
 
 def _mixture_rows(mixture: Mapping[str, Any], verbose: bool) -> list[Row]:
     starts = ", ".join(f"{stage['first_step']:,}" for stage in mixture["stages"])
-    rows = [("Mixture", f"blocks of {mixture['block_rows']:,} rows; stages begin after step {starts}")]
+    rows = [("Mixture", f"blocks of {mixture['block_rows']:,} sequences; stages begin after step {starts}")]
     largest_first = sorted(mixture["components"].items(), key=lambda item: -item[1]["tokens"])
     shown = largest_first if verbose else largest_first[:_SHOWN_COMPONENTS]
     for name, figures in shown:
         counts = ", then ".join(str(stage["rows_per_block"][name]) for stage in mixture["stages"])
-        text = f"{counts} rows a block; {figures['tokens']:,} tokens"
+        text = f"{counts} sequences a block; {figures['tokens']:,} tokens"
         if "epochs" in figures:
             text += f", {figures['epochs']:.3g} epochs"
         rows.append((f"  {name}", text))
@@ -111,13 +111,13 @@ def _machine_rows(plan: Mapping[str, Any]) -> list[Row]:
         layers = brief(plan["layers_per_stage"])
         rows.append(("Pipeline", f"{plan['schedule']}, idle {plan['idle_share']:.1%}; layers {layers}"))
 
-    microbatches = f"{plan['microbatches']} of {counted(plan['micro_rows'], 'row')} on a rank"
+    microbatches = f"{plan['microbatches']} of {counted(plan['micro_rows'], 'sequence')} on each rank"
     if plan["workers"] > 1:
         microbatches += f", {plan['workers']} at a time"
     recompute = plan["recompute"]
     if 0 < plan["recomputed_share"] < 1:
         recompute = f"{plan['recomputed_share']:.0%} of the blocks"
-    rows.append(("Microbatches", f"{microbatches}; recompute {recompute}"))
+    rows.append(("Microbatches", f"{microbatches}; activation checkpointing: {recompute}"))
 
     needed = in_bytes(plan["peak_memory_mb"] * 2**20)
     available = in_bytes(hardware["memory_mb"] * 2**20)

@@ -57,10 +57,10 @@ def row_text(row: Mapping[str, Any]) -> str:
     if "file" in row:
         place = f", {row['file']}, tokens {row['start']:,} to {row['stop']:,}"
     elif "row" in row:
-        place = f", row {row['row']:,}"
+        place = f", sequence {row['row']:,}"
     if "documents" in row:
         place += f", documents {' '.join(map(str, row['documents']))}"
-    heading = f"Row {row['index']}: {row.get('source', 'a stream of your own')}{place}; {row['targets']:,} targets"
+    heading = f"Sequence {row['index']}: {row.get('source', 'a stream of your own')}{place}; {row['targets']:,} targets"
     text = row["text"] if "text" in row else " ".join(map(str, row["input_ids"]))
     return escaped(heading + "\n  " + text.replace("\n", "\n  ")) + "\n"
 

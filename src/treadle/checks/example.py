@@ -17,7 +17,7 @@ def check_example(checked: CheckedJob) -> CheckResult:
     batch = checked.batches()[0]
     trained = batch.weights > 0
     if not trained.any():
-        return failed("example", "no token of these rows is trained")
+        return failed("example", "no token of these sequences is trained")
     wrong = (trained & ~batch.real).sum()
     if job.model.causal and job.objective.targets_are_tokens:
         same_document = batch.documents[:, 1:] == batch.documents[:, :-1]

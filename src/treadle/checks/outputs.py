@@ -35,14 +35,14 @@ def check_outputs(checked: CheckedJob) -> Iterator[CheckResult]:
 def _packing(model: Model, batch: Batch) -> CheckResult:
     all_documents = list(documents(batch))
     if len(all_documents) == 1 and batch.real.all():
-        return skipped("packing", "there is one row, and it is one document")
+        return skipped("packing", "there is one sequence, and it is one document")
     stride = math.ceil(len(all_documents) / MOST_DOCUMENTS)
     sample = all_documents[::stride]
     hidden = model(batch).hidden
     packed = torch.cat([hidden[document.row, document.slots] for document in sample])
     alone = torch.cat([model(document.alone).hidden[0] for document in sample])
     whole_rows = (batch.documents == batch.documents[:, :1]).all()
-    what = "rows (each is one document) together" if whole_rows else "documents packed"
+    what = "sequences (each is one document) together" if whole_rows else "documents packed"
     return measured("packing", worst_distance(packed, alone), f"{len(sample)} {what}, and one at a time")
 
 

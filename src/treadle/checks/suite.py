@@ -26,7 +26,7 @@ def check_here(checked: CheckedJob) -> list[dict[str, Any]]:
     results: list[CheckResult] = []
     with tempfile.TemporaryDirectory(prefix="treadle-check-") as scratch:
         if checked.is_first_rank:
-            notice(f"Checking on {checked.rows} rows of up to {checked.seq_len:,} tokens.")
+            notice(f"Checking on {checked.rows} sequences of up to {checked.seq_len:,} tokens.")
             results += _single_process_checks(checked, Path(scratch))
         results += check_layout(checked, Path(scratch))
     report = [asdict(result) for result in results]

@@ -92,7 +92,7 @@ class History:
         by_content = {stretch.content: self.tracks.get(stretch.content, []) for stretch in track.stretches}
         earlier = {id(old): old for olds in by_content.values() for old in olds}
         if not earlier:
-            self.notes.append(f"The rows of {name} are new, so they are read from their beginning.")
+            self.notes.append(f"The sequences of {name} are new, so they are read from their beginning.")
             return track
         for old in earlier.values():
             is_alike = (old.stretches, old.period, old.shuffling) == (track.stretches, track.period, track.shuffling)
@@ -111,7 +111,7 @@ class History:
         passes = min(old.place // old.period for old in earlier.values())
         end = (passes + 1) * track.period
         self.notes.append(
-            f"Of the {track.period:,} rows of {name}, {len(unread):,} hold nothing that this epoch has read. "
+            f"Of the {track.period:,} sequences of {name}, {len(unread):,} hold nothing that this epoch has read. "
             "The next epoch begins after those."
         )
         return track._replace(order=UnreadFirst(track.order, unread, end), place=end - len(unread))

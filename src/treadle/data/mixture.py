@@ -85,8 +85,8 @@ def _off_boundary(
         cause = "would never begin"
         other_fix = "a longer run"
     return SettingsError(
-        f"mixture.stages: the stage at {start} {cause}: a stage starts with a block of {block_rows} rows, and "
-        f"step {wanted} of {steps} comes after {rows_before} rows. Use --mixture.block-rows {fitting_size}, "
+        f"mixture.stages: the stage at {start} {cause}: a stage starts with a block of {block_rows} sequences, "
+        f"and step {wanted} of {steps} comes after {rows_before}. Use --mixture.block-rows {fitting_size}, "
         f"or {other_fix}."
     )
 
@@ -203,14 +203,14 @@ class Mixture(CyclingStream):
             enough = math.ceil(1 / self.shares[self.shares > 0].min())
             raise SettingsError(
                 f"mixture: {self.names[component]!r} has {self.shares[stage, component]:.3g} of stage {stage}'s "
-                f"weight, which gets no rows in a block of {self.block_rows}. "
+                f"weight, which gets no sequences in a block of {self.block_rows}. "
                 f"Raise the weight, set it to 0, or use --mixture.block-rows {enough} or more."
             )
 
     def _rows_kept(self, target: int | None, tokens: int) -> np.ndarray:
         """Simulated epoching: components shrink, so that a run of `tokens` repeats them as one of `target` would."""
         if not self.lengths.all():
-            raise SettingsError(f"mixture: {self.names[self.lengths.argmin()]!r} has no rows. Give it more data.")
+            raise SettingsError(f"mixture: {self.names[self.lengths.argmin()]!r} has no sequences. Give it more data.")
         if target is None:
             return self.lengths
         if tokens > target:
@@ -223,7 +223,7 @@ class Mixture(CyclingStream):
             smallest = int(self.lengths.min())
             raise SettingsError(
                 f"mixture.target_tokens {target:,} would leave {self.names[self.lengths.argmin()]!r} empty: none of "
-                f"its {smallest:,} rows is kept. Make it {smallest * tokens} or less, or lengthen the run."
+                f"its {smallest:,} sequences is kept. Make it {smallest * tokens} or less, or lengthen the run."
             )
         return kept
 

@@ -106,7 +106,9 @@ def _rows_to_train(opened: ModelFiles, tokens: Sequence[int]) -> dict[str, Seque
         return {}
     layers = vocabulary_layers(opened.model)
     if not layers:
-        raise SettingsError("A head that is not a plain matrix has no rows to train. Drop --adapter.tokens.")
+        raise SettingsError(
+            "The output head is not a plain matrix, so its tokens cannot be trained. Drop --adapter.tokens."
+        )
     if max(tokens) >= opened.model.vocab_size:
         raise SettingsError(
             f"--adapter.tokens has {max(tokens)}. Give ids below the vocabulary size, {opened.model.vocab_size}."

@@ -78,7 +78,7 @@ class Kernels:
 
     def describe(self, shapes: Shapes) -> str:
         attention = {
-            "flex": "flex attention for packed rows and SDPA for whole rows",
+            "flex": "flex attention for packed sequences and SDPA for the others",
             "sdpa": "SDPA attention",
             "math": "unfused attention",
         }

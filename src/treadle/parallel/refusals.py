@@ -63,7 +63,7 @@ def _check_row_groups(settings: ShapedSettings, group: int) -> None:
     for flag, rows in sizes:
         if rows is not None and rows % group:
             raise SettingsError(
-                f"The model balances over groups of {group} rows (model.qb_group_rows), and {flag} {rows} "
+                f"The model balances over groups of {group} sequences (model.qb_group_rows), and {flag} {rows} "
                 f"would cut one. Give a multiple of {group}."
             )
 
@@ -85,7 +85,7 @@ def find_problem(grid: Grid, settings: ShapedSettings) -> str | None:
     smallest = min(_batch_sizes(settings))
     if grid.group > 1 and smallest < grid.group * grid.peers:
         return (
-            f"The model balances over groups of {grid.group} rows (model.qb_group_rows), and {smallest} rows on "
+            f"The model balances over groups of {grid.group} sequences (model.qb_group_rows), and {smallest} on "
             f"{grid.peers} ranks would cut one. Lower --model.qb-group-rows, or use fewer --ranks."
         )
     if layout.pipeline > 1:
@@ -123,11 +123,11 @@ def _microbatches_problem(grid: Grid, settings: ShapedSettings) -> str | None:
     units = ""
     if unit > 1:
         reason = "--micro-rows" if settings.micro_rows else "the model's balancing group"
-        units = f", in units of {unit} rows ({reason})"
+        units = f", in units of {unit} sequences ({reason})"
     for size in _batch_sizes(settings):
         if size % multiple or size < multiple * stages:
             return (
-                f"{size} rows cannot be cut into {stages} or more whole microbatches for each of the "
+                f"{size} sequences cannot be cut into {stages} or more whole microbatches for each of the "
                 f"{grid.peers} rank(s) of a stage{units}. "
                 f"That takes --batch-rows {multiple * stages} or more, in steps of {multiple}."
             )

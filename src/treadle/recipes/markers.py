@@ -54,7 +54,7 @@ def markers_to_train(markers: Markers, base: ModelFiles) -> tuple[int, ...]:
     if markers.targets.isdisjoint(untrained):
         return ()
     names = " ".join(markers.used[token] for token in untrained)
-    notice(f"The model never learned {names}, so the adapter also trains their rows of the embedding and head.")
+    notice(f"The model never learned {names}, so the adapter also trains their embeddings and output weights.")
     return tuple(untrained)
 
 

@@ -103,7 +103,8 @@ def _mixed(settings: ShapedSettings, parts: Mapping[str, Rows], ordering: Orderi
         if not isinstance(share, int) and first_step != int(share * steps):
             notice(
                 f"The mixture's stage at {start} begins after step {first_step:,} of {steps:,} "
-                f"({first_step / steps:.1%}), where a block of rows ends. A smaller --mixture.block-rows comes closer."
+                f"({first_step / steps:.1%}), where a block of sequences ends. "
+                "A smaller --mixture.block-rows comes closer."
             )
 
     facts = stream.facts()

@@ -110,7 +110,7 @@ def _unused_by_optimizer(job: Job, chosen: frozenset[str]) -> dict[str, str]:
 
     used = {key for key in RATES if _is_rate_used(job, key, roles)}
     for key in set(RATES) - used:
-        reasons[f"optim.{key}"] = f"no trained parameter takes this learning rate (their roles: {_listed(roles)})"
+        reasons[f"optim.{key}"] = f"no trained parameter takes this learning rate (trained: {_listed(roles)})"
     if any(f"optim.{key}" not in chosen for key in used):  # a rate that was not given scales with lr
         reasons.pop("optim.lr", None)
     return reasons

@@ -84,7 +84,7 @@ class DialogueSettings(TuningSettings):
         if self.max_example_len and self.seq_len and self.max_example_len > self.seq_len:
             raise SettingsError(
                 f"--max-example-len {self.max_example_len} is more than --seq-len {self.seq_len}, and an example "
-                "must fit in a row. Lower the first or raise the second."
+                "must fit in a sequence. Lower the first or raise the second."
             )
         if None in self.template_kwargs.values():
             raise SettingsError("--template-kwargs holds a null, which config.toml could not keep. Leave it out.")

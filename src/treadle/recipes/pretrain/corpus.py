@@ -205,7 +205,7 @@ def _windows(spans: Sequence[Span], seq_len: int, isolate: bool, self_contained:
     if not len(rows):
         raise InputError(
             f"{spans[0].tokens.place}: too little text. {sum(map(len, spans))} tokens are left to train on, and "
-            f"one row needs {seq_len + parts[0].overlap}. Add text, or lower --seq-len."
+            f"one sequence needs {seq_len + parts[0].overlap}. Add text, or lower --seq-len."
         )
     return rows
 

@@ -96,6 +96,6 @@ def outside_fit(settings: MoeSettings) -> str | None:
     if width in FITTED_WIDTHS and settings.seq_len == FITTED_SEQ_LEN:
         return None
     return (
-        f"The heuristic was fitted on widths {FITTED_WIDTHS[0]} to {FITTED_WIDTHS[-1]} with rows of {FITTED_SEQ_LEN}. "
-        f"This run, of width {width} with rows of {settings.seq_len}, lies outside that."
+        f"The heuristic was fitted on widths {FITTED_WIDTHS[0]} to {FITTED_WIDTHS[-1]} at a sequence length of "
+        f"{FITTED_SEQ_LEN}. This run, of width {width} and sequence length {settings.seq_len}, lies outside that."
     )

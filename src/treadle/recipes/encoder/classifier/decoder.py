@@ -23,7 +23,7 @@ def refuse_misfits(settings: ClassifierSettings, is_decoder: bool) -> None:
         if value:
             raise SettingsError(f"{name} is for encoders, and {settings.init} is a decoder. Set it to 0.")
     if settings.adapter.tokens:
-        raise SettingsError("A classifier's adapter trains no rows of the vocabulary. Leave out --adapter.tokens.")
+        raise SettingsError("A classifier's adapter trains no token embeddings. Leave out --adapter.tokens.")
     if settings.layout.pipeline > 1:
         raise SettingsError("A classifier cannot be pipelined. Use --layout.shard in place of --layout.pipeline.")
 
