@@ -116,6 +116,12 @@ def _status(words: list[str]) -> None:
     main(words)
 
 
+def _cache(words: list[str]) -> None:
+    from treadle.cli.cache import main
+
+    main(words)
+
+
 COMMANDS = {
     "train": Command(_train, "Pretrain or fine-tune a model. The same command again resumes."),
     "status": Command(_status, "Show whether runs are running, dead or done, and their warnings."),
@@ -132,6 +138,7 @@ COMMANDS = {
     "sweep": Command(_sweep, "Train a run for each combination of some settings."),
     "compare": Command(_compare, "Rank runs, with error bars from their seeds."),
     "report": Command(_report, "Write an HTML page of loss curves and other plots."),
+    "cache": Command(_cache, "List or clear cached tokenizers, tokens and downloads."),
 }
 
 HELP = """usage: treadle COMMAND [flags]
