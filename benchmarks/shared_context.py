@@ -17,8 +17,8 @@ from common import show, write_config
 
 from treadle.models.base import Output
 from treadle.models.writer.model import Writer
-from treadle.recipes import registry
-from treadle.recipes.loading import load_settings
+from treadle.recipes import building
+from treadle.recipes.load_settings import load_settings
 from treadle.step import Trainer
 
 LLAMA = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
@@ -51,7 +51,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         init = arguments.init or str(write_config(Path(scratch) / "reader", LLAMA))
         shape = {"seq_len": arguments.seq_len, "batch_rows": 1, "steps": arguments.steps + 1, "recompute": "none"}
-        trainer = Trainer(registry.build(load_settings("writer", {"init": init, "data": arguments.data, **shape})))
+        trainer = Trainer(building.build(load_settings("writer", {"init": init, "data": arguments.data, **shape})))
     model = trainer.job.model
     assert isinstance(model, Writer)
     shared = []

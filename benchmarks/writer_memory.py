@@ -21,8 +21,8 @@ from torch.utils.checkpoint import checkpoint
 from treadle.models.writer.state import follow, read
 from treadle.ops.divergence import divergence
 from treadle.ops.loss import cross_entropy
-from treadle.recipes import registry
-from treadle.recipes.loading import load_settings
+from treadle.recipes import building
+from treadle.recipes.load_settings import load_settings
 from treadle.recipes.writer.data import Field, Passage, as_batch, cost
 
 GIB = 2**30
@@ -76,7 +76,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         reader = str(write_config(Path(scratch) / "reader", QWEN))
         base = str(write_config(Path(scratch) / "base", QWEN))
-        model: Any = registry.build(load_settings("writer", {"init": reader, "base": base, "kl_base": 0.5})).model
+        model: Any = building.build(load_settings("writer", {"init": reader, "base": base, "kl_base": 0.5})).model
     model.to("meta", torch.bfloat16)
     counts = model.parameter_counts()
     weights = sum(p.nbytes for p in model.parameters()) / GIB

@@ -20,10 +20,11 @@ from treadle.ops import device as devices
 from treadle.ops.cpu.allocator import tuning_allowed
 from treadle.parallel import launch
 from treadle.parallel.choose import check_job
-from treadle.recipes import own_job, registry
-from treadle.recipes.changed_job import refuse_ignored_settings, remember_settings
-from treadle.recipes.held_out import evaluate_run
-from treadle.recipes.loading import load_settings
+from treadle.recipes import building, registry
+from treadle.recipes.custom import job as custom_job
+from treadle.recipes.custom.ignored_settings import refuse_ignored_settings, remember_settings
+from treadle.recipes.load_settings import load_settings
+from treadle.recipes.rebuilding import evaluate_run
 from treadle.run import log
 from treadle.run.exporting import check_export, write_export
 from treadle.run.finding import Which, find_model, refuse_unfinished
@@ -55,11 +56,11 @@ def train(recipe: str | Path | Settings | Job, **changes: Any) -> dict[str, Any]
     if isinstance(recipe, Job):
         if changes or launch.needs_launcher(recipe.settings):
             raise SettingsError("A job takes its settings from job.settings, and its ranks from torchrun.")
-        job = own_job.from_program(recipe)
+        job = custom_job.from_program(recipe)
         refuse_ignored_settings(job)
         settings: Settings = job.settings
     else:
-        settings = registry.with_parent(load_settings(recipe, changes))
+        settings = building.with_parent(load_settings(recipe, changes))
         if settings.save:
             settings = with_run_settings(settings)
         _require_data(settings)
@@ -76,15 +77,15 @@ def build(recipe: str | Path | Settings, **changes: Any) -> Job:
     If `out` names a run under way, the job has that run's settings wherever `changes` are silent.
     """
     settings = load_settings(recipe, changes)
-    if own_job.is_inside_build(settings):
-        return own_job.stock_job(settings)
-    settings = registry.with_parent(settings)
+    if custom_job.is_inside_build(settings):
+        return custom_job.stock_job(settings)
+    settings = building.with_parent(settings)
     if settings.out is not None and settings.save:
         settings = with_run_settings(settings)
     _require_data(settings)
     if settings.minutes is not None:
         raise SettingsError("--minutes times a recipe as it stands. Give a job its length in steps, epochs or tokens.")
-    return own_job.hand_over(remember_settings(registry.build(settings)))
+    return custom_job.hand_over(remember_settings(building.build(settings)))
 
 
 def _require_data(settings: Settings) -> None:
@@ -98,10 +99,10 @@ def _train(settings: Settings, job: Job | None) -> dict[str, Any]:
     if settings.minutes is not None:
         from treadle.analysis.minutes import choose_length
 
-        settings = choose_length(settings, out, registry.build)
+        settings = choose_length(settings, out, building.build)
     # Ranks join after reading the data, so that none waits in a collective while another fills the cache.
     if job is None:
-        job = registry.build(settings)
+        job = building.build(settings)
     check_named_steps(job)
     if launch.needs_launcher(settings):
         return _train_on_ranks(settings, job)
@@ -152,14 +153,14 @@ def check(recipe: str | Path | Settings | Callable[[], Job], **changes: Any) -> 
     from treadle import checks
 
     if not callable(recipe):
-        settings = registry.with_parent(load_settings(recipe, changes))
+        settings = building.with_parent(load_settings(recipe, changes))
         _require_data(settings)
         if settings.minutes is not None:  # no twin depends on the length
             settings = override(settings, {"steps": 100})
-        return checks.run(functools.partial(registry.build, settings))
+        return checks.run(functools.partial(building.build, settings))
     if changes:
         raise SettingsError("A job takes its settings from job.settings.")
-    return checks.run(lambda: own_job.from_program(recipe()), launchable=False)
+    return checks.run(lambda: custom_job.from_program(recipe()), launchable=False)
 
 
 def load(

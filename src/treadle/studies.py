@@ -14,9 +14,9 @@ from treadle.analysis.method import Method
 from treadle.analysis.runs import find_runs
 from treadle.analysis.sweep import SweepPoint, Values, recipes_on, sweep_axes, sweep_points
 from treadle.errors import InputError, SettingsError
-from treadle.recipes import registry
-from treadle.recipes.loading import load_settings
-from treadle.recipes.own_file import defaults_of
+from treadle.recipes import building, registry
+from treadle.recipes.custom.recipe_file import defaults_of
+from treadle.recipes.load_settings import load_settings
 from treadle.settings.override import override
 from treadle.settings.run import Settings
 from treadle.settings.values import changed, flatten
@@ -41,7 +41,7 @@ def plan(
     **changes: Any,
 ) -> dict[str, Any]:
     """What `train` would do with the same arguments, without doing it."""
-    settings = registry.with_parent(load_settings(recipe, changes))
+    settings = building.with_parent(load_settings(recipe, changes))
     if devices and (time or settings.minutes is not None):
         raise SettingsError("--minutes and --time measure this machine, and --devices names others. Give one.")
     if time and settings.ranks > 1:
@@ -54,7 +54,7 @@ def plan(
 
     defaults = defaults_of(settings)
     return plan_run(
-        settings, registry.build, defaults, devices=devices, device_memory=device_memory, mfu=mfu, timed=time
+        settings, building.build, defaults, devices=devices, device_memory=device_memory, mfu=mfu, timed=time
     )
 
 
@@ -77,7 +77,7 @@ def bench(
     from treadle.parallel import launch
     from treadle.parallel.choose import check_job
 
-    job = timing.job_to_bench(settings, registry.build, steps, bf16_parameters)
+    job = timing.job_to_bench(settings, building.build, steps, bf16_parameters)
     if launch.needs_launcher(settings):
         check_job(job)
         flags = [f"--warmup={warmup}"]  # the ranks get the settings in a file, and these as words
@@ -162,7 +162,7 @@ def _trust_of(changes: Mapping[str, Any]) -> dict[str, Any]:
 def cost_of_sweep(points: Sequence[SweepPoint]) -> dict[str, Any]:
     from treadle.analysis.sweep_cost import sweep_cost
 
-    return sweep_cost(points, plan, registry.build)
+    return sweep_cost(points, plan, building.build)
 
 
 def run_sweep(points: Sequence[SweepPoint]) -> tuple["SweepOutcome", dict[str, Any] | None]:
@@ -170,7 +170,7 @@ def run_sweep(points: Sequence[SweepPoint]) -> tuple["SweepOutcome", dict[str, A
     from treadle import api
     from treadle.analysis.sweep_training import train_sweep
 
-    outcome = train_sweep(points, api.train, registry.build)
+    outcome = train_sweep(points, api.train, building.build)
     return outcome, compare(*outcome.finished) if outcome.finished else None
 
 

@@ -8,8 +8,8 @@ import pytest
 from treadle import api
 from treadle.analysis import minutes
 from treadle.parallel import launch
-from treadle.recipes import registry
-from treadle.recipes.loading import load_settings
+from treadle.recipes import building
+from treadle.recipes.load_settings import load_settings
 from treadle.step import Trainer
 
 from support import assert_identical, run, story, summary, weights
@@ -86,7 +86,7 @@ def test_depth_grows_with_the_time_and_minds_the_data(monkeypatch, clock, tmp_pa
             return minutes.Pace(shaped, 600 * size / 5e10, 0, 0, size, tokens)
 
         monkeypatch.setattr(minutes, "measure_pace", pace)
-        chosen = minutes.choose_length(load_settings("quick", {"minutes": time, **given}), tmp_path, registry.build)
+        chosen = minutes.choose_length(load_settings("quick", {"minutes": time, **given}), tmp_path, building.build)
         return chosen.model.depth, round(chosen.steps * 1000 / tokens)
 
     assert [choose(time, 10**9)[0] for time in (0.2, 2, 20, 600)] == [2, 3, 4, 8]

@@ -6,7 +6,7 @@ import pytest
 
 import treadle
 from treadle.cli.flags import flags_of
-from treadle.recipes.loading import load_settings
+from treadle.recipes.load_settings import load_settings
 from treadle.recipes.registry import RECIPES, preset
 from treadle.settings.foreign import advice, equivalent_among
 from treadle.settings.foreign_names import COMMANDS, SETTINGS

@@ -4,7 +4,7 @@ import pytest
 
 from treadle.cli import compare
 from treadle.cli.parsing import parse, parse_recipe
-from treadle.recipes.loading import load_settings
+from treadle.recipes.load_settings import load_settings
 from treadle.settings.values import flatten
 
 from support import refused

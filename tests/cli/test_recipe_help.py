@@ -8,7 +8,7 @@ import pytest
 from treadle.cli.flags import flags_of, recipe_flags
 from treadle.cli.help import COMMON_FLAGS
 from treadle.cli.parsing import parse_recipe
-from treadle.recipes.loading import load_settings
+from treadle.recipes.load_settings import load_settings
 from treadle.recipes.registry import RECIPES, presets, recipe_of
 from treadle.settings.values import flag, flatten
 

@@ -12,7 +12,7 @@ from treadle.batch import Batch
 from treadle.data.mixture import BlockShuffle, Mixture, first_steps, rows_per_block
 from treadle.data.stream import BatchSizes, Rows
 from treadle.errors import SettingsError
-from treadle.recipes.loading import load_settings
+from treadle.recipes.load_settings import load_settings
 from treadle.settings.mixture import MixtureSettings
 
 from support import TESTS, assert_identical, guide_data, job, logged, refused, run, weights, write_jsonl

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from treadle.data.documents import Extents
 from treadle.data.packing import Packed, first_fit_decreasing
 from treadle.data.stream import Stream
-from treadle.recipes.loop_counts import LoopCounts
+from treadle.recipes.shared.loop_counts import LoopCounts
 
 
 def test_the_worked_example():

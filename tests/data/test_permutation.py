@@ -9,7 +9,7 @@ from treadle.data import history
 from treadle.data.history import StoredRows
 from treadle.data.permutation import MOST_STORED, KeyedPermutation, permutation
 from treadle.data.stream import Stretch
-from treadle.recipes.ordering import LEGS, Ordering, Past
+from treadle.recipes.shared.ordering import LEGS, Ordering, Past
 from treadle.seeds import derive, numpy_generator
 from treadle.settings.fork import Fork
 from treadle.settings.migration import upgrade

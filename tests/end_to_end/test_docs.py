@@ -7,7 +7,7 @@ import tomllib
 import pytest
 
 from treadle import cli
-from treadle.recipes.loading import load_settings
+from treadle.recipes.load_settings import load_settings
 
 from support import mentions
 from support.mentions import ROOT, broken_links, wrong_commands, wrong_commands_in_plain

@@ -13,7 +13,7 @@ from treadle.cli.parsing import parse_recipe
 from treadle.data import repeats
 from treadle.data.tokens.store import Tokens
 from treadle.data.windows import Span
-from treadle.recipes import registry
+from treadle.recipes import building
 
 from support import every_recipe, job, refused, run, story, summary, tiny_runs, write_jsonl
 
@@ -66,7 +66,7 @@ def test_no_held_out_record_is_trained_on_however_often_it_occurs(name, data, tm
         del words[words.index(flag) : words.index(flag) + 2]
     flags = ["--data", str(first), str(second), "--holdout", "0.11", "--epochs", "2"]
 
-    trained, evaluated = trained_and_evaluated(registry.build(parse_recipe("train", words + flags)[0]))
+    trained, evaluated = trained_and_evaluated(building.build(parse_recipe("train", words + flags)[0]))
     assert len(evaluated) >= 3 and len(trained) >= 40
     assert not trained & evaluated
 

@@ -10,8 +10,8 @@ import torch
 import treadle
 from treadle.analysis.figures import Mark, marks
 from treadle.analysis.runs import find_runs
-from treadle.recipes import registry
-from treadle.recipes.loading import load_settings
+from treadle.recipes import building
+from treadle.recipes.load_settings import load_settings
 from treadle.run.checkpoint_tensors import read_shards
 from treadle.storage.remote import locate_folder
 
@@ -219,7 +219,7 @@ class Counting:
         return out, self.read(first, last, out / "config.toml")
 
     def read(self, first, last, recipe="quick", **changes):
-        stream = registry.build(load_settings(recipe, changes)).stream
+        stream = building.build(load_settings(recipe, changes)).stream
         batches = [stream.rows(step, 0, stream.size(step)) for step in range(first, last)]
         return torch.cat([batch.tokens.flatten() for batch in batches]).tolist()
 

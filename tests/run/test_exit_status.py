@@ -7,7 +7,7 @@ import tomllib
 
 import pytest
 
-from treadle.recipes import registry
+from treadle.recipes import building
 from treadle.step import Trainer
 
 from support import attempt, refused, run, story, summary
@@ -73,12 +73,12 @@ def hang_up(handler, words):
 
 
 def ask_to_save_early(_, words):
-    def build(settings, real=registry.build):
+    def build(settings, real=building.build):
         signal.raise_signal(signal.SIGUSR1)
         return real(settings)
 
     signal.signal(signal.SIGUSR1, signal.SIG_DFL)
-    registry.build = build
+    building.build = build
     command(*words)
 
 

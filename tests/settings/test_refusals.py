@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from treadle.cli.parsing import parse_recipe
-from treadle.recipes.loading import load_settings
+from treadle.recipes.load_settings import load_settings
 
 from support import attempt, refused, run, story, write_ids
 

@@ -14,7 +14,7 @@ from treadle.data.windows import RandomRows
 from treadle.ops import device as devices
 from treadle.parallel.refusals import make_grid
 from treadle.recipes.encoder.masking import Limited
-from treadle.recipes.loop_counts import LoopCounts
+from treadle.recipes.shared.loop_counts import LoopCounts
 from treadle.settings.values import changed
 from treadle.step import Trainer
 

@@ -1,6 +1,6 @@
 """How a value from a file or a flag becomes a setting."""
 
-from treadle.recipes.loading import load_settings
+from treadle.recipes.load_settings import load_settings
 
 
 def test_none_is_a_choice_where_a_setting_has_it_and_otherwise_turns_the_setting_off():

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 from treadle import cli
-from treadle.recipes import registry
-from treadle.recipes.loading import load_settings
+from treadle.recipes import building
+from treadle.recipes.load_settings import load_settings
 from treadle.run.finding import find_model
 from treadle.run.metrics import read_metrics
 
@@ -81,7 +81,7 @@ def on_ranks(ranks, function, *arguments, timeout=600):
 
 
 def job(recipe, **changes):
-    return registry.build(load_settings(recipe, changes))
+    return building.build(load_settings(recipe, changes))
 
 
 def summary(run_folder):

@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 from treadle.cli import bench, chat, check, compare, data, export, harness, plan, report, sample, score, status, sweep
 from treadle.cli import eval as evaluate
 from treadle.cli.flags import flags_of
-from treadle.recipes.loading import load_settings
+from treadle.recipes.load_settings import load_settings
 from treadle.recipes.registry import presets
 from treadle.settings.values import flag
 

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from treadle.batch import Batch
 from treadle.models.weights import lazy_state_dict
-from treadle.recipes import registry
-from treadle.recipes.loading import load_settings
+from treadle.recipes import building
+from treadle.recipes.load_settings import load_settings
 
 from support import TESTS
 
@@ -57,7 +57,7 @@ def make_job(case, variant=None, **changes):
             **{"steps": optim["total_steps"], "batch_rows": data["rows"], "seq_len": data["seq_len"], "device": "cpu"},
         },
     )
-    job = registry.build(load_settings(settings, changes))
+    job = building.build(load_settings(settings, changes))
     batches = [batch(case, name) for name in ([chosen["batch"]] if variant else ["step1", "step2", "step3"])]
     job.stream.rows = lambda step, start, stop: batches[step % len(batches)][start:stop]
     return replace(job, weights=lazy_state_dict(tensors(case, "weights")))

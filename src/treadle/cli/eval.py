@@ -62,7 +62,7 @@ def _print_in_words(result: dict[str, Any]) -> None:
 
 
 def _on_given_data(arguments: Arguments) -> dict[str, Any]:
-    from treadle.recipes.held_out import trained_on
+    from treadle.recipes.rebuilding import trained_on
 
     options = values_of(arguments, TokenizeArguments)
     del options["data"]

@@ -13,7 +13,7 @@ import tyro
 from treadle.cli.flags import Flag, flags_of
 from treadle.cli.help import asks_for_help, print_all_flags, print_command_help, print_recipe_help, recipes_text
 from treadle.errors import SettingsError, suggestion
-from treadle.recipes.loading import load_settings
+from treadle.recipes.load_settings import load_settings
 from treadle.settings.compute import Compute
 from treadle.settings.foreign import GUIDE, advice, equivalent_among, find_foreign
 from treadle.settings.override import override

@@ -14,9 +14,9 @@ from treadle.job import Job
 from treadle.models.decoder.pt_import import read_pt_training
 from treadle.models.identity import model_digest
 from treadle.parallel.launch import is_worker
-from treadle.recipes.common import USUAL_RATES
-from treadle.recipes.ordering import LEGS
 from treadle.recipes.pretrain.settings import DenseSettings
+from treadle.recipes.shared.ordering import LEGS
+from treadle.recipes.shared.rates import USUAL_RATES
 from treadle.redaction import BLANK, values_without_secrets
 from treadle.run.checkpoints import MANIFEST
 from treadle.run.config_file import CONFIG, read_code_keys, read_config

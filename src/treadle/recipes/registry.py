@@ -2,23 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from treadle.errors import SettingsError, suggestion
-from treadle.recipes.base import Recipe
 from treadle.recipes.chat.recipe import CHAT
 from treadle.recipes.distill.recipe import DISTILL
 from treadle.recipes.encoder.recipe import CLASSIFIER, ENCODER
 from treadle.recipes.preference.recipe import PREFERENCE, REWARD
 from treadle.recipes.pretrain.recipe import DEMO, DENSE, MOE, QUICK
 from treadle.recipes.rl.recipe import RL
+from treadle.recipes.shared.recipe import Recipe
 from treadle.recipes.writer.recipe import WRITER
 from treadle.settings.foreign import GUIDE, command_for
-from treadle.settings.recipe_file import recipe_file_of
 from treadle.settings.run import Settings
-
-if TYPE_CHECKING:
-    from treadle.job import Job
 
 RECIPES = {
     recipe.name: recipe
@@ -56,35 +51,3 @@ def recipe_of(settings: Settings) -> Recipe:
         if settings.recipe in recipe.presets:
             return recipe
     raise SettingsError("These settings name no recipe. Use a recipe's class, such as QuickSettings, or a Job.")
-
-
-def build(settings: Settings) -> "Job":
-    from treadle.recipes.own_job import build_own
-    from treadle.run.forking import with_fork
-
-    settings = with_parent(settings)
-    if recipe_file_of(settings) is None:
-        return with_fork(_build_stock(settings))
-    return with_fork(build_own(settings, _build_stock))
-
-
-def with_parent(settings: Settings) -> Settings:
-    """With --from, the settings of the branch. Any others stay as they are."""
-    if settings.from_ is None:
-        return settings
-    from treadle.recipes.branching import with_own_tokenizer, with_parent_settings
-
-    return with_own_tokenizer(with_parent_settings(settings, preset, build))
-
-
-def _build_stock(settings: Settings) -> "Job":
-    from treadle.recipes.inputs import with_input_fingerprints
-    from treadle.recipes.mixing import with_sources_as_data
-    from treadle.recipes.precision import with_cpu_precision
-    from treadle.recipes.tasks import with_tasks
-    from treadle.recipes.unused import refuse_unused
-
-    job = recipe_of(settings).build(with_sources_as_data(settings))
-    job = with_tasks(job)
-    refuse_unused(job, preset(settings.recipe))
-    return with_input_fingerprints(with_cpu_precision(job))

@@ -7,7 +7,7 @@ from typing import Any
 from treadle.batch import Batch
 from treadle.errors import SettingsError
 from treadle.job import Job
-from treadle.recipes.held_out import build_again, run_of
+from treadle.recipes.rebuilding import build_again, run_of
 from treadle.settings.compute import Compute
 from treadle.settings.fork import Fork
 

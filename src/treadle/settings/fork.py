@@ -23,7 +23,7 @@ class Fork:
     definition: dict[str, Any] = field(default_factory=dict)
     """The parent's, as in record.json."""
     legs: list[dict[str, Any]] = field(default_factory=list)
-    """The order in which the runs before the fork read their data. See recipes/ordering.py."""
+    """The order in which the runs before the fork read their data. See recipes/shared/ordering.py."""
     given: list[str] = field(default_factory=list)
     """The settings that the user chose, for the parent or for the branch."""
     vocab_size: int | None = None

@@ -19,7 +19,7 @@ TRUSTED_FILE = "TREADLE_RECIPE_FILE"
 """In the environment of ranks: the recipe file that their launcher has already run."""
 NOT_THE_FILES = "This was raised by treadle.build, not by the code of the recipe file."
 MODEL_BUILDERS: dict[str, Callable[..., Any]] = {}
-"""recipes.loading lists here how to build a recipe file's model again, as models/ may not import the recipes."""
+"""recipes.load_settings lists here how to build a recipe file's model again, as models/ may not import the recipes."""
 
 
 @dataclass(frozen=True)

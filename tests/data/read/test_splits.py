@@ -8,7 +8,7 @@ import pytest
 
 from treadle.data.read.records import ReadOptions, read_records
 from treadle.errors import InputError
-from treadle.recipes.splitting import find_data
+from treadle.recipes.shared.splitting import find_data
 from treadle.settings.run import Settings
 
 from support import TESTS, job, refused, run, write_jsonl

@@ -13,7 +13,7 @@ from treadle.ops.device import peak_flops
 from treadle.ops.updates import sphere_step
 from treadle.optim.newton_schulz import MUONH_ROUNDS, newton_schulz
 from treadle.optim.rules import AdamH, AdamW, MuonH
-from treadle.recipes.loading import load_settings
+from treadle.recipes.load_settings import load_settings
 from treadle.recipes.pretrain.heuristic import derive_shape
 from treadle.run.config_file import to_toml
 from treadle.settings.values import flatten

@@ -10,7 +10,7 @@ import pytest
 from treadle.inference.rewards import Score
 from treadle.recipes.rl.advantages import advantages
 from treadle.recipes.rl.experience import Experience
-from treadle.recipes.rollouts import Rollout, Sampler
+from treadle.recipes.shared.rollouts import Rollout, Sampler
 from treadle.step import Trainer
 
 from support import job

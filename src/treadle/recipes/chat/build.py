@@ -22,8 +22,7 @@ from treadle.models.folder import ModelFiles
 from treadle.objectives.tokens import TokenObjective
 from treadle.recipes.chat.holdout import ConversationHoldout
 from treadle.recipes.chat.settings import ChatSettings
-from treadle.recipes.common import make_job, round_up
-from treadle.recipes.dialogue import (
+from treadle.recipes.shared.dialogue import (
     dialogue_defaults,
     dialogue_fingerprints,
     dialogue_rates,
@@ -35,12 +34,13 @@ from treadle.recipes.dialogue import (
     open_template,
     with_choices,
 )
-from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, USUAL_SEQ_LEN, check_few_too_long
-from treadle.recipes.loop_counts import with_loop_counts
-from treadle.recipes.markers import Markers, find_markers
-from treadle.recipes.mixing import make_stream
-from treadle.recipes.splitting import Split, find_data, hold_out, make_evaluations
-from treadle.recipes.tuning import balance_experts
+from treadle.recipes.shared.job import make_job, round_up
+from treadle.recipes.shared.length_limits import LONGEST_DEFAULT_EXAMPLE, USUAL_SEQ_LEN, check_few_too_long
+from treadle.recipes.shared.loop_counts import with_loop_counts
+from treadle.recipes.shared.markers import Markers, find_markers
+from treadle.recipes.shared.mixing import make_stream
+from treadle.recipes.shared.splitting import Split, find_data, hold_out, make_evaluations
+from treadle.recipes.shared.tuning import balance_experts
 
 LOOPED_SEQ_LEN = 16384
 LOOPED_EXAMPLE_LEN = 12288

@@ -1,7 +1,7 @@
 """The help of `chat`."""
 
 from treadle.recipes.chat.settings import ChatSettings
-from treadle.recipes.guide import EXAMPLE_MODEL, Guide, tuning_defaults
+from treadle.recipes.shared.guide import EXAMPLE_MODEL, Guide, tuning_defaults
 
 
 def chat_defaults(settings: ChatSettings) -> dict[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from treadle.data.chat.conversations import ChatExamples
-from treadle.recipes.splitting import HoldoutRule
+from treadle.recipes.shared.splitting import HoldoutRule
 
 
 class ConversationHoldout(HoldoutRule[ChatExamples]):

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from treadle.recipes.base import Recipe
 from treadle.recipes.chat.guide import CHAT_GUIDE
 from treadle.recipes.chat.settings import PRESETS, ChatSettings
+from treadle.recipes.shared.recipe import Recipe
 
 if TYPE_CHECKING:
     from treadle.job import Job

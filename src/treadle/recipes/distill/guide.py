@@ -2,7 +2,7 @@
 
 from treadle.recipes.chat.guide import chat_defaults
 from treadle.recipes.distill.settings import DistillSettings
-from treadle.recipes.guide import Guide
+from treadle.recipes.shared.guide import Guide
 
 
 def _defaults(settings: DistillSettings) -> dict[str, str]:

@@ -16,7 +16,7 @@ from treadle.objectives.totals import reported
 from treadle.ops.divergence import sum_in_chunks
 from treadle.ops.loss import Head
 from treadle.recipes.distill.settings import DistillSettings
-from treadle.recipes.rollouts import cut_head
+from treadle.recipes.shared.rollouts import cut_head
 
 
 def kl(first: Tensor, second: Tensor) -> Tensor:

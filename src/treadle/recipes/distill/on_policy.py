@@ -12,8 +12,8 @@ from treadle.data.repacking import repacked
 from treadle.data.stream import Rows
 from treadle.job import Job, Preparation, Prepared, Twin, Workload
 from treadle.parallel.layout import Layout
-from treadle.recipes.prompts import prompt_numbers
-from treadle.recipes.rollouts import Sampler, as_sample, drawing_figures, own_share, step_prompts
+from treadle.recipes.shared.prompts import prompt_numbers
+from treadle.recipes.shared.rollouts import Sampler, as_sample, drawing_figures, own_share, step_prompts
 
 
 @dataclass

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from treadle.recipes.base import Recipe
 from treadle.recipes.distill.guide import DISTILL_GUIDE
 from treadle.recipes.distill.settings import PRESETS, DistillSettings
+from treadle.recipes.shared.recipe import Recipe
 
 if TYPE_CHECKING:
     from treadle.job import Job

@@ -21,7 +21,6 @@ from treadle.errors import InputError, SettingsError
 from treadle.inference.base import LoadedModel
 from treadle.job import Job
 from treadle.models.encoder.model import Encoder
-from treadle.recipes.common import Rates, make_job, open_init
 from treadle.recipes.encoder.bin_files import bin_files_of, check_tokenizer, open_bin, read_bin
 from treadle.recipes.encoder.common import (
     encoder_fingerprints,
@@ -38,8 +37,11 @@ from treadle.recipes.encoder.labelled import read_examples
 from treadle.recipes.encoder.masking import MaskedRows, MaskedStream, Masker
 from treadle.recipes.encoder.objective import MaskedObjective
 from treadle.recipes.encoder.settings import EncoderSettings
-from treadle.recipes.mixing import has_length
-from treadle.recipes.splitting import Split, find_data, hold_out, make_evaluations
+from treadle.recipes.shared.init_model import open_init
+from treadle.recipes.shared.job import make_job
+from treadle.recipes.shared.mixing import has_length
+from treadle.recipes.shared.rates import Rates
+from treadle.recipes.shared.splitting import Split, find_data, hold_out, make_evaluations
 from treadle.settings.run import shaped
 from treadle.storage.cache import cached_array
 from treadle.storage.fingerprints import digest

@@ -14,7 +14,6 @@ from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import SettingsError, notice
 from treadle.models.encoder.config import MODERNBERT_ROWS, EncoderModelSettings
 from treadle.models.folder import ModelFiles
-from treadle.recipes.common import check_fits, make_fingerprints, round_up
 from treadle.recipes.encoder.bin_files import beside, bin_files_of, open_bin
 from treadle.recipes.encoder.masking import Masker
 from treadle.recipes.encoder.settings import MODERNBERT_TOKENIZER, DocumentSettings
@@ -26,8 +25,10 @@ from treadle.recipes.encoder.special_tokens import (
     residue_tokenizer,
     special_ids,
 )
-from treadle.recipes.mixing import DataPlan, make_stream
-from treadle.recipes.splitting import Split
+from treadle.recipes.shared.init_model import check_fits
+from treadle.recipes.shared.job import make_fingerprints, round_up
+from treadle.recipes.shared.mixing import DataPlan, make_stream
+from treadle.recipes.shared.splitting import Split
 from treadle.settings.values import changed, flag
 
 S = TypeVar("S", bound=DocumentSettings)

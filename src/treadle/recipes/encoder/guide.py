@@ -2,7 +2,7 @@
 
 from treadle.recipes.encoder.classifier.settings import ClassifierSettings
 from treadle.recipes.encoder.settings import DocumentSettings, EncoderSettings
-from treadle.recipes.guide import Guide, capped_steps
+from treadle.recipes.shared.guide import Guide, capped_steps
 
 
 def _tokenizer(settings: DocumentSettings) -> str:

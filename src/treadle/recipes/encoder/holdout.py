@@ -8,7 +8,7 @@ from treadle.data.documents import Extents, evenly_spaced
 from treadle.data.windows import MAX_HELD_OUT
 from treadle.errors import InputError, notice
 from treadle.recipes.encoder.labelled import stratified
-from treadle.recipes.splitting import HoldoutRule
+from treadle.recipes.shared.splitting import HoldoutRule
 
 
 class ClassHoldout(HoldoutRule[Extents]):

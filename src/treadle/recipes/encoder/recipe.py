@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from treadle.recipes.base import Recipe
 from treadle.recipes.encoder.classifier.settings import CLASSIFIER_PRESETS, ClassifierSettings
 from treadle.recipes.encoder.guide import CLASSIFIER_GUIDE, ENCODER_GUIDE
 from treadle.recipes.encoder.settings import ENCODER_PRESETS, EncoderSettings
+from treadle.recipes.shared.recipe import Recipe
 from treadle.settings.compute import Compute
 
 if TYPE_CHECKING:

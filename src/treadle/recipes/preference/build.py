@@ -8,8 +8,13 @@ from treadle.errors import SettingsError
 from treadle.inference.opening import can_stretch
 from treadle.job import Job
 from treadle.models.folder import ModelFiles
-from treadle.recipes.common import absolute_if_local, make_job
-from treadle.recipes.dialogue import (
+from treadle.recipes.preference.data import mean_row_length, read_data, stand_in
+from treadle.recipes.preference.losses import PAIR_LOSSES
+from treadle.recipes.preference.objective import KtoObjective, PairObjective
+from treadle.recipes.preference.preparation import KtoFirstPass, PackReplies
+from treadle.recipes.preference.reference import Reference
+from treadle.recipes.preference.settings import PreferenceSettings
+from treadle.recipes.shared.dialogue import (
     dialogue_defaults,
     dialogue_fingerprints,
     dialogue_rates,
@@ -20,15 +25,10 @@ from treadle.recipes.dialogue import (
     open_template,
     with_choices,
 )
-from treadle.recipes.markers import find_markers
-from treadle.recipes.mixing import make_stream
-from treadle.recipes.preference.data import mean_row_length, read_data, stand_in
-from treadle.recipes.preference.losses import PAIR_LOSSES
-from treadle.recipes.preference.objective import KtoObjective, PairObjective
-from treadle.recipes.preference.preparation import KtoFirstPass, PackReplies
-from treadle.recipes.preference.reference import Reference
-from treadle.recipes.preference.settings import PreferenceSettings
-from treadle.recipes.splitting import Split, find_data, make_evaluations
+from treadle.recipes.shared.job import absolute_if_local, make_job
+from treadle.recipes.shared.markers import find_markers
+from treadle.recipes.shared.mixing import make_stream
+from treadle.recipes.shared.splitting import Split, find_data, make_evaluations
 
 POLICY_RATE_FACTOR = 0.1
 """Of chat's learning rate. A reward model has a new head to learn, and takes all of it."""

@@ -14,11 +14,11 @@ from treadle.data.read.records import ReadOptions
 from treadle.data.read.sources import Source
 from treadle.errors import InputError, notice
 from treadle.models.folder import ModelFiles
-from treadle.recipes.common import round_up
-from treadle.recipes.dialogue import grown_holdout, longest_example
-from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, USUAL_SEQ_LEN, check_few_too_long
 from treadle.recipes.preference.settings import PreferenceSettings
-from treadle.recipes.splitting import HoldoutRule, Split, hold_out
+from treadle.recipes.shared.dialogue import grown_holdout, longest_example
+from treadle.recipes.shared.job import round_up
+from treadle.recipes.shared.length_limits import LONGEST_DEFAULT_EXAMPLE, USUAL_SEQ_LEN, check_few_too_long
+from treadle.recipes.shared.splitting import HoldoutRule, Split, hold_out
 from treadle.seeds import numpy_generator
 
 FEWEST_BATCH_ROWS = 8

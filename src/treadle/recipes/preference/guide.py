@@ -1,7 +1,7 @@
 """The help of `preference` and `reward`."""
 
-from treadle.recipes.guide import EXAMPLE_MODEL, Guide, tuning_defaults
 from treadle.recipes.preference.settings import DEFAULTS, PreferenceSettings
+from treadle.recipes.shared.guide import EXAMPLE_MODEL, Guide, tuning_defaults
 
 
 def _defaults(settings: PreferenceSettings) -> dict[str, str]:

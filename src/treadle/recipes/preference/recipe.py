@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from treadle.recipes.base import Recipe
 from treadle.recipes.preference.guide import PREFERENCE_GUIDE, REWARD_GUIDE
 from treadle.recipes.preference.settings import PRESETS, REWARD_PRESETS, PreferenceSettings
+from treadle.recipes.shared.recipe import Recipe
 from treadle.settings.compute import Compute
 
 if TYPE_CHECKING:

@@ -18,12 +18,14 @@ from treadle.job import Evaluation, Job
 from treadle.models.base import Model
 from treadle.models.folder import ModelFiles
 from treadle.objectives.tokens import TokenObjective
-from treadle.recipes.common import Rates, check_fits, make_fingerprints, make_job, round_up
-from treadle.recipes.mixing import make_stream
 from treadle.recipes.pretrain.holdout import TextHoldout
 from treadle.recipes.pretrain.settings import TextSettings
-from treadle.recipes.splitting import Split, find_data, hold_out, holdout_share, make_evaluations
-from treadle.recipes.tuning import balance_experts
+from treadle.recipes.shared.init_model import check_fits
+from treadle.recipes.shared.job import make_fingerprints, make_job, round_up
+from treadle.recipes.shared.mixing import make_stream
+from treadle.recipes.shared.rates import Rates
+from treadle.recipes.shared.splitting import Split, find_data, hold_out, holdout_share, make_evaluations
+from treadle.recipes.shared.tuning import balance_experts
 from treadle.settings.fork import Fork
 from treadle.settings.run import shaped
 

@@ -7,11 +7,13 @@ from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, notice
 from treadle.job import Job
 from treadle.models.decoder.model import Decoder
-from treadle.recipes.common import USUAL_RATES, Rates, open_init, round_up
-from treadle.recipes.loop_counts import with_loop_counts
 from treadle.recipes.pretrain.corpus import LARGEST_BYTE_VOCABULARY, VOCABULARY_MULTIPLE, Corpus, load_corpus, text_job
 from treadle.recipes.pretrain.settings import DenseSettings
-from treadle.recipes.tuning import rates_like, tuning_rate
+from treadle.recipes.shared.init_model import open_init
+from treadle.recipes.shared.job import round_up
+from treadle.recipes.shared.loop_counts import with_loop_counts
+from treadle.recipes.shared.rates import USUAL_RATES, Rates
+from treadle.recipes.shared.tuning import rates_like, tuning_rate
 from treadle.settings.run import shaped
 
 GPT2_VOCABULARY = 50257

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from treadle.recipes.guide import Guide, capped_steps
 from treadle.recipes.pretrain.moe_settings import MoeSettings
 from treadle.recipes.pretrain.settings import DenseSettings, QuickSettings
+from treadle.recipes.shared.guide import Guide, capped_steps
 
 _TRAINED_ON_DATA = "BPE trained on the data"
 _FROM_BUDGET = "derived from --budget"

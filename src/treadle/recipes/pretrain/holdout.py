@@ -9,7 +9,7 @@ from treadle.data.masked_copies import HeldOutDocuments
 from treadle.data.repeats import HeldOutText, cut_to
 from treadle.data.tokens.store_writer import SCAN_TOKENS
 from treadle.data.windows import Span
-from treadle.recipes.splitting import HoldoutRule
+from treadle.recipes.shared.splitting import HoldoutRule
 
 Text = list[Span]
 

@@ -9,10 +9,11 @@ from treadle.job import Job
 from treadle.models.decoder.config import check_divides
 from treadle.models.moe.config import LLAMA3_VOCABULARY
 from treadle.models.moe.model import Moe
-from treadle.recipes.common import Rates, open_init
 from treadle.recipes.pretrain import heuristic
 from treadle.recipes.pretrain.corpus import LARGEST_BYTE_VOCABULARY, load_corpus, text_job
 from treadle.recipes.pretrain.moe_settings import LLAMA3_TOKENIZER, HeuristicSettings, MoeSettings
+from treadle.recipes.shared.init_model import open_init
+from treadle.recipes.shared.rates import Rates
 from treadle.settings.run import shaped
 from treadle.settings.values import changed
 

@@ -7,11 +7,12 @@ from treadle.data.tokens.choose import learned_for_size
 from treadle.job import Job
 from treadle.models.decoder.config import DecoderSettings
 from treadle.models.decoder.model import Decoder
-from treadle.recipes.common import Rates, open_init
-from treadle.recipes.mixing import has_length
 from treadle.recipes.pretrain.corpus import load_corpus, text_job
 from treadle.recipes.pretrain.settings import QuickSettings
-from treadle.recipes.tuning import rates_like, tuning_rate, vocabulary_rates
+from treadle.recipes.shared.init_model import open_init
+from treadle.recipes.shared.mixing import has_length
+from treadle.recipes.shared.rates import Rates
+from treadle.recipes.shared.tuning import rates_like, tuning_rate, vocabulary_rates
 
 HEAD_SIZE = 32
 MOST_EPOCHS = 4

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from treadle.recipes.base import Recipe
 from treadle.recipes.pretrain.guide import DEMO_GUIDE, DENSE_GUIDE, MOE_GUIDE, QUICK_GUIDE
 from treadle.recipes.pretrain.moe_settings import MOE_PRESETS, MoeSettings
 from treadle.recipes.pretrain.settings import DEMO_PRESETS, DENSE_PRESETS, QUICK_PRESETS, DenseSettings, QuickSettings
+from treadle.recipes.shared.recipe import Recipe
 
 if TYPE_CHECKING:
     from treadle.job import Job

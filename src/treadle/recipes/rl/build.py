@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from treadle.errors import notice
 from treadle.job import Job
-from treadle.recipes.common import absolute_if_local, make_job
-from treadle.recipes.dialogue import dialogue_rates, make_tunable, open_decoder, open_frozen
-from treadle.recipes.mixing import make_stream
-from treadle.recipes.prompts import read_prompts
-from treadle.recipes.reward_files import open_rewards, reward_models, rewards_fingerprint, with_absolute_path
 from treadle.recipes.rl.experience import Experience
 from treadle.recipes.rl.objective import PolicyObjective
 from treadle.recipes.rl.settings import PRESETS, RLSettings
-from treadle.recipes.rollouts import Sampler
-from treadle.recipes.splitting import make_evaluations
+from treadle.recipes.shared.dialogue import dialogue_rates, make_tunable, open_decoder, open_frozen
+from treadle.recipes.shared.job import absolute_if_local, make_job
+from treadle.recipes.shared.mixing import make_stream
+from treadle.recipes.shared.prompts import read_prompts
+from treadle.recipes.shared.reward_files import open_rewards, reward_models, rewards_fingerprint, with_absolute_path
+from treadle.recipes.shared.rollouts import Sampler
+from treadle.recipes.shared.splitting import make_evaluations
 from treadle.settings.sampling import Sampling
 
 RATE_FACTOR = 0.1

@@ -20,10 +20,18 @@ from treadle.inference.rewards import Attempt, Rewards, Score
 from treadle.job import Job, Preparation, Prepared, Twin, Workload
 from treadle.models.base import Model
 from treadle.parallel.layout import Layout
-from treadle.recipes.prompts import prompt_numbers
 from treadle.recipes.rl.advantages import advantages, are_equal, scored
 from treadle.recipes.rl.settings import RLSettings
-from treadle.recipes.rollouts import Rollout, Sampler, as_sample, drawing_figures, own_share, side_by_side, step_prompts
+from treadle.recipes.shared.prompts import prompt_numbers
+from treadle.recipes.shared.rollouts import (
+    Rollout,
+    Sampler,
+    as_sample,
+    drawing_figures,
+    own_share,
+    side_by_side,
+    step_prompts,
+)
 from treadle.seeds import numpy_generator
 
 STEPS_BEFORE_WARNING = 10

@@ -1,6 +1,6 @@
 """The help of `rl`."""
 
-from treadle.recipes.guide import EXAMPLE_MODEL, Guide, tuning_defaults
+from treadle.recipes.shared.guide import EXAMPLE_MODEL, Guide, tuning_defaults
 
 RL_GUIDE = Guide(
     title="Reinforcement learning from rewards, with GRPO or a variant.",

@@ -24,7 +24,7 @@ from treadle.models.base import Model, Output
 from treadle.objectives.base import Objective
 from treadle.objectives.totals import reported
 from treadle.recipes.rl.settings import RLSettings
-from treadle.recipes.rollouts import Sampler
+from treadle.recipes.shared.rollouts import Sampler
 
 
 def clipped_loss(ratio: Tensor, advantage: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:

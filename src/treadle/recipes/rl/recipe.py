@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from treadle.recipes.base import Recipe
 from treadle.recipes.rl.guide import RL_GUIDE
 from treadle.recipes.rl.settings import PRESETS, RLSettings
+from treadle.recipes.shared.recipe import Recipe
 
 if TYPE_CHECKING:
     from treadle.job import Job

@@ -19,10 +19,12 @@ from treadle.models.identity import weights_digest
 from treadle.models.own_files import model_files_in
 from treadle.models.writer.model import Writer
 from treadle.models.writer.origin import Frozen, Origin
-from treadle.recipes.common import Rates, check_ids_fit, make_job, model_tokenizer
-from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, check_few_too_long
-from treadle.recipes.mixing import make_stream
-from treadle.recipes.splitting import Split, find_data, holdout_share, make_evaluations
+from treadle.recipes.shared.init_model import check_ids_fit, model_tokenizer
+from treadle.recipes.shared.job import make_job
+from treadle.recipes.shared.length_limits import LONGEST_DEFAULT_EXAMPLE, check_few_too_long
+from treadle.recipes.shared.mixing import make_stream
+from treadle.recipes.shared.rates import Rates
+from treadle.recipes.shared.splitting import Split, find_data, holdout_share, make_evaluations
 from treadle.recipes.writer.contexts import Contexts, Mark, RecordSets, open_contexts, split_records
 from treadle.recipes.writer.data import Groups, Passage, PlainFormat, make_prompt_format, random_groups
 from treadle.recipes.writer.grouping import StoredGroups, kept_fields, survey

@@ -1,6 +1,6 @@
 """The help of `writer`."""
 
-from treadle.recipes.guide import EXAMPLE_MODEL, Guide
+from treadle.recipes.shared.guide import EXAMPLE_MODEL, Guide
 
 WRITER_GUIDE = Guide(
     title="Add weights for generating answers to a frozen model.",

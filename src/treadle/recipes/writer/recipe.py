@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from treadle.recipes.base import Recipe
+from treadle.recipes.shared.recipe import Recipe
 from treadle.recipes.writer.guide import WRITER_GUIDE
 from treadle.recipes.writer.settings import PRESETS, WriterSettings
 from treadle.settings.compute import Compute

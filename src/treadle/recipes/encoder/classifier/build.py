@@ -22,7 +22,6 @@ from treadle.job import Job
 from treadle.models.encoder.model import Encoder
 from treadle.models.folder import ModelFiles
 from treadle.models.hf.encoder import HFEncoder
-from treadle.recipes.common import ENLARGE, Rates, check_fits, check_ids_fit, make_job, open_init, round_up
 from treadle.recipes.encoder.classifier.decoder import decoder_rates, decoder_tokenizer, refuse_misfits
 from treadle.recipes.encoder.classifier.label_checks import check_are_classes
 from treadle.recipes.encoder.classifier.objective import ClassObjective
@@ -42,9 +41,12 @@ from treadle.recipes.encoder.holdout import ClassHoldout
 from treadle.recipes.encoder.labelled import LabelledExamples, in_order, read_examples
 from treadle.recipes.encoder.masking import TokenDropout
 from treadle.recipes.encoder.special_tokens import truncation_side
-from treadle.recipes.limits import check_few_too_long
-from treadle.recipes.mixing import has_length
-from treadle.recipes.splitting import Split, find_data, hold_out, make_evaluations
+from treadle.recipes.shared.init_model import ENLARGE, check_fits, check_ids_fit, open_init
+from treadle.recipes.shared.job import make_job, round_up
+from treadle.recipes.shared.length_limits import check_few_too_long
+from treadle.recipes.shared.mixing import has_length
+from treadle.recipes.shared.rates import Rates
+from treadle.recipes.shared.splitting import Split, find_data, hold_out, make_evaluations
 from treadle.settings.run import shaped
 from treadle.settings.values import Amount, changed, convert
 

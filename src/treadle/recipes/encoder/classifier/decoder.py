@@ -6,9 +6,10 @@ from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import SettingsError
 from treadle.models.base import Model
 from treadle.models.folder import ModelFiles
-from treadle.recipes.common import Rates, model_tokenizer
 from treadle.recipes.encoder.classifier.settings import ClassifierSettings
-from treadle.recipes.tuning import rates_like, tuning_rate
+from treadle.recipes.shared.init_model import model_tokenizer
+from treadle.recipes.shared.rates import Rates
+from treadle.recipes.shared.tuning import rates_like, tuning_rate
 
 ADAPTER_RATE = 5e-4
 

@@ -17,8 +17,8 @@ from treadle.models.registry import open_model
 from treadle.models.weights import LazyStateDict, read_weights
 from treadle.objectives.tokens import TokenObjective
 from treadle.optim.optimizer import Optimizer
-from treadle.recipes.own_file import load_recipe_file
-from treadle.recipes.own_job import BuildCall, call_build, original_model
+from treadle.recipes.custom.job import BuildCall, call_build, original_model
+from treadle.recipes.custom.recipe_file import load_recipe_file
 from treadle.settings.override import override
 from treadle.settings.run import Settings, resolved
 from treadle.settings.values import flag

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from treadle.recipes.guide import Guide
+from treadle.recipes.shared.guide import Guide
 from treadle.settings.compute import Compute
 from treadle.settings.run import Settings
 

@@ -17,16 +17,16 @@ from treadle.errors import InputError, SettingsError, notice
 from treadle.inference.prompts import Prompter, prompt_of
 from treadle.inference.rewards import Problem
 from treadle.models.folder import ModelFiles
-from treadle.recipes.common import round_up
-from treadle.recipes.dialogue import (
+from treadle.recipes.shared.dialogue import (
     dialogue_defaults,
     dialogue_fingerprints,
     grown_holdout,
     open_template,
     with_choices,
 )
-from treadle.recipes.limits import LONGEST_DEFAULT_EXAMPLE, USUAL_SEQ_LEN, check_few_too_long
-from treadle.recipes.splitting import HoldoutRule, Split, find_data, hold_out
+from treadle.recipes.shared.job import round_up
+from treadle.recipes.shared.length_limits import LONGEST_DEFAULT_EXAMPLE, USUAL_SEQ_LEN, check_few_too_long
+from treadle.recipes.shared.splitting import HoldoutRule, Split, find_data, hold_out
 from treadle.seeds import numpy_generator
 from treadle.settings.dialogue import DialogueSettings
 from treadle.storage.fingerprints import digest

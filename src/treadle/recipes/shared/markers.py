@@ -10,7 +10,7 @@ from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import notice
 from treadle.models.folder import ModelFiles
 from treadle.models.token_rows import untrained_tokens
-from treadle.recipes.common import check_ids_fit
+from treadle.recipes.shared.init_model import check_ids_fit
 
 BLOCK_TOKENS = 2**22
 """A store may be larger than memory, so it is read in blocks."""

@@ -28,7 +28,7 @@ from treadle.data.tokens.store import prepared_folders
 from treadle.errors import InputError, SettingsError, notice, suggestion
 from treadle.job import Evaluation
 from treadle.objectives.tags import MAIN_TAG
-from treadle.recipes.mixing import with_sources_as_data
+from treadle.recipes.shared.mixing import with_sources_as_data
 from treadle.settings.run import Settings
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from typing import Any
 
 from treadle.data.read.memory import as_patterns
 from treadle.errors import SettingsError
-from treadle.recipes.own_file import defaults_of, load_recipe_file
+from treadle.recipes.custom.recipe_file import defaults_of, load_recipe_file
 from treadle.recipes.registry import RECIPES, preset
 from treadle.run.config_file import CONFIG, is_written_by_treadle, read_code_keys, read_config
 from treadle.run.record import RECORD
@@ -88,7 +88,7 @@ def _from_file(path: Path, trusted: bool) -> Settings:
 
 
 def _build_model_again(*arguments: Any) -> Any:
-    from treadle.recipes.own_model import build_again  # it needs torch
+    from treadle.recipes.custom.model import build_again  # it needs torch
 
     return build_again(*arguments)
 

@@ -21,7 +21,7 @@ from treadle.models.base import Model
 from treadle.ops.logprobs import token_logprobs
 from treadle.ops.loss import Head
 from treadle.parallel.layout import Layout
-from treadle.recipes.prompts import Prompt, prompt_numbers
+from treadle.recipes.shared.prompts import Prompt, prompt_numbers
 from treadle.settings.sampling import Sampling
 
 T = TypeVar("T")

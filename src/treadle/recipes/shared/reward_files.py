@@ -7,7 +7,7 @@ from treadle.errors import SettingsError
 from treadle.inference.rewards import Rewards, names_a_model
 from treadle.models.base import Model
 from treadle.parallel.launch import has_launcher
-from treadle.recipes.common import absolute_if_local
+from treadle.recipes.shared.job import absolute_if_local
 from treadle.settings.run import Settings
 from treadle.storage.fingerprints import digest
 

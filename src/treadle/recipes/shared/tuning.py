@@ -6,7 +6,7 @@ from treadle.models.folder import ModelFiles
 from treadle.models.hf.balancing import configured_weight
 from treadle.models.hf.causal import HFCausalLM
 from treadle.models.token_rows import vocabulary_layers
-from treadle.recipes.common import Rates
+from treadle.recipes.shared.rates import Rates
 
 USUAL_ENTRY_SIZE = 0.02
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from treadle.data.read.sources import split_name
 from treadle.data.stream import CyclingStream, Rows
 from treadle.errors import notice
-from treadle.recipes.ordering import Ordering
+from treadle.recipes.shared.ordering import Ordering
 from treadle.settings.mixture import stage_start
 from treadle.settings.override import LENGTHS
 from treadle.settings.run import Settings, ShapedSettings, shaped

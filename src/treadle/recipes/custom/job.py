@@ -19,7 +19,7 @@ from treadle.models.counting import CountedFlops
 from treadle.models.folder import LoadOptions
 from treadle.models.registry import open_model
 from treadle.models.weights import model_tensors
-from treadle.recipes.changed_job import refuse_ignored_settings, remember_settings
+from treadle.recipes.custom.ignored_settings import refuse_ignored_settings, remember_settings
 from treadle.seeds import derive
 from treadle.settings.recipe_file import NOT_THE_FILES, RECIPE_FILE, blaming, recipe_file_of
 from treadle.settings.run import Settings

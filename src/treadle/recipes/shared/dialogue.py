@@ -16,10 +16,12 @@ from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.lora import Adapted
 from treadle.models.new_tokens import add_tokens
 from treadle.models.quantizing import quantize
-from treadle.recipes.common import Rates, make_fingerprints, model_tokenizer
-from treadle.recipes.markers import Markers, markers_to_train
-from treadle.recipes.splitting import Split, holdout_share
-from treadle.recipes.tuning import rates_like, tuning_rate
+from treadle.recipes.shared.init_model import model_tokenizer
+from treadle.recipes.shared.job import make_fingerprints
+from treadle.recipes.shared.markers import Markers, markers_to_train
+from treadle.recipes.shared.rates import Rates
+from treadle.recipes.shared.splitting import Split, holdout_share
+from treadle.recipes.shared.tuning import rates_like, tuning_rate
 from treadle.run.finding import find_model
 from treadle.settings.dialogue import DialogueSettings
 from treadle.storage.hub import may_lack_weights

@@ -10,7 +10,7 @@ from treadle.data.read.formats import format_of
 from treadle.data.read.sources import Source
 from treadle.data.tokens.store import record_files
 from treadle.job import Job
-from treadle.recipes.splitting import Split, find_data
+from treadle.recipes.shared.splitting import Split, find_data
 from treadle.run.finding import stored_digest
 from treadle.settings.run import Settings
 from treadle.storage.files import read_text

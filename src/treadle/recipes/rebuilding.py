@@ -17,9 +17,9 @@ from treadle.job import Job
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.objectives.tags import summarize_sets
 from treadle.parallel.layout import Layout
-from treadle.recipes import registry
-from treadle.recipes.inputs import find_data_again
-from treadle.recipes.loading import load_settings
+from treadle.recipes import building, registry
+from treadle.recipes.load_settings import load_settings
+from treadle.recipes.shared.input_fingerprints import find_data_again
 from treadle.run.config_file import CONFIG
 from treadle.run.finding import Which, find_model
 from treadle.run.own_code import with_code_fingerprint
@@ -93,7 +93,7 @@ def build_again(run: Path, compute: Compute, trust_remote_code: bool, wanted: st
         settings = replace(settings, task=(), given=settings.given - _FOR_TASKS)
         if not registry.recipe_of(settings).needs_data and "data" not in record.get("given", ()):
             settings = replace(settings, data=())  # the recipe brings its own, and the cache may have been cleared
-        job = registry.build(settings)
+        job = building.build(settings)
     except InputError as error:
         raise InputError(
             f"The {wanted} of {run} cannot be rebuilt: {error}\n"

@@ -9,7 +9,7 @@ from treadle.errors import SettingsError
 from treadle.inference.prompts import Prompter
 from treadle.inference.tasks import Problems, open_task
 from treadle.job import Job
-from treadle.recipes.reward_files import check_trusted
+from treadle.recipes.shared.reward_files import check_trusted
 from treadle.settings.tasks import ProblemSettings
 from treadle.storage.fingerprints import digest
 

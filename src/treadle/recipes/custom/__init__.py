@@ -1,0 +1,1 @@
+"""The user's own code: recipe files, and jobs that a Python program has changed."""
