@@ -60,6 +60,6 @@ def test_a_damaged_memo_is_worked_out_again(tmp_path, monkeypatch):
     monkeypatch.setenv("TREADLE_CACHE", str(tmp_path))
     key = fingerprints.digest("key")
     assert fingerprints.remembered_under(key, lambda: "12") == fingerprints.remembered_under(key, lambda: "no") == "12"
-    memo = tmp_path / "digests" / key[:32]
+    memo = tmp_path / "digests" / f"treadle-{key[:32]}"
     memo.write_bytes(memo.read_bytes()[:-1])
     assert fingerprints.remembered_under(key, lambda: "12") == "12"

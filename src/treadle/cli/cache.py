@@ -49,11 +49,14 @@ def list_entries(arguments: List) -> None:
     for entry in entries:
         by_kind.setdefault(entry.kind, []).append(entry)
     for kind, own in sorted(by_kind.items(), key=lambda item: -_size(item[1])):
-        folder = kernels_folder() if kind == KERNELS else cache_folder() / kind
+        if kind == KERNELS:
+            folder, description = kernels_folder(), "compiled CPU kernels"
+        else:
+            folder, description = cache_folder() / kind, KINDS[kind]
         if arguments.json:
             show(to_json({"kind": kind, "entries": _count(own), "bytes": _size(own), "folder": str(folder)}))
         else:
-            show(f"{kind:14}{decimal(_size(own)):>10}{_entries(_count(own)):>16}  {KINDS.get(kind, '')}")
+            show(f"{kind:14}{decimal(_size(own)):>10}{_entries(_count(own)):>16}  {description}")
     if not arguments.json:
         show(f"In all, {_described(entries)}. The cache is {cache_folder()}, and kernels are in {kernels_folder()}.")
 

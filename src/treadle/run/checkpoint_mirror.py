@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from treadle.storage.cache_use import mark_in_use
-from treadle.storage.files import cache_folder
+from treadle.storage.files import cache_path
 from treadle.storage.remote import download, names_in, store_errors
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Mirror:
 
     def __init__(self, checkpoint: "UPath", headers: list[Header]) -> None:
         self.checkpoint = checkpoint
-        self.folder = cache_folder() / "mirrors" / secrets.token_hex(16)
+        self.folder = cache_path("mirrors", secrets.token_hex(16))
         mark_in_use(self.folder)
         self.folder.mkdir(mode=0o700, parents=True)
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)

@@ -1,6 +1,9 @@
-"""Listing and clearing the cache. Its folder may hold other things, so entries are told by what treadle leaves."""
+"""Listing and clearing the cache.
 
-import glob
+The folder may also hold the user's files, and other programs name things by hashes too. So a name alone never shows
+that treadle wrote something, unless it has treadle's prefix.
+"""
+
 import os
 import re
 from collections.abc import Iterator
@@ -11,7 +14,7 @@ from pathlib import Path
 from treadle.errors import InputError
 from treadle.storage.cache import CONTENTS, kernels_folder
 from treadle.storage.cache_use import entries_in_use
-from treadle.storage.files import PARTIAL, cache_folder, read_json
+from treadle.storage.files import CACHE_PREFIX, PARTIAL, cache_folder, read_json
 
 KERNELS = "kernels"
 KINDS = {
@@ -24,7 +27,6 @@ KINDS = {
     "ends": "where the documents of prepared parts end",
     "groups": "hashes of a writer's groups",
     "held-out": "hashes of held-out documents",
-    KERNELS: "compiled CPU kernels",
     "mirrors": "checkpoints being read from a bucket",
     "models": "copies of models in buckets",
     "ranges": "parts of token shards in buckets",
@@ -41,9 +43,11 @@ KINDS = {
     "weights": "converted weights",
     "windows": "where rows of evaluation begin",
 }
-_NAME = re.compile(r"\.?(?P<key>[0-9a-f]{32,}|[0-9a-f]{16}-\d+)(?P<ending>(\.[\w-]+)*)")
+"""The folders of the cache, and what each holds."""
+_KINDS_OF_RELEASE = ("conversations", "demo", "descriptions", "scans", "tokenizers", "tokens", "weights")
+"""In these, treadle 0.1 wrote folders with no list of contents, each beside its lock."""
+_NAME = re.compile(rf"\.?(?P<key>[0-9a-f]{{32}}|{CACHE_PREFIX}[0-9a-f-]{{16,}})(\.lock|\.old|\{PARTIAL})?")
 _KERNEL = re.compile(r"[0-9a-f]{24}\.so")
-_KINDS_WITHOUT_MARK = ("digests", "ranges", "mirrors", "uploads")
 
 
 @dataclass(frozen=True)
@@ -58,14 +62,14 @@ class Entry:
 
 def find_entries() -> Iterator[Entry]:
     """Locks and what a killed process left are entries too, with the key of the entry that they belong to."""
-    for folder in filter(_is_kind, _children(cache_folder())):
-        kind = folder.name
-        for path in _children(folder):
+    for kind in KINDS:
+        for path in _children(cache_folder() / kind):
             name = _NAME.fullmatch(path.name)
-            if name and not path.is_symlink():
-                files = _written_files(path, kind, name["ending"])
-                if files is not None:
-                    yield Entry(kind, name["key"], path, files, sum(map(_size, files)))
+            if name is None:
+                continue
+            files = _written_files(path)
+            if files is not None:
+                yield Entry(kind, name["key"], path, files, sum(map(_size, files)))
     for path in _children(kernels_folder()):
         if _KERNEL.fullmatch(path.name):
             yield Entry(KERNELS, path.stem, path, [path], _size(path))
@@ -88,24 +92,31 @@ def clear() -> tuple[list[Entry], list[Entry]]:
     return removed, kept
 
 
-def _is_kind(folder: Path) -> bool:
-    """Another version of treadle may have further kinds."""
-    return folder.name in KINDS or any(glob.iglob(f"{glob.escape(str(folder))}/*/{CONTENTS}"))
-
-
-def _written_files(path: Path, kind: str, ending: str) -> list[Path] | None:
-    """None if it is not treadle's. Other programs name things by hashes too, so that alone does not tell."""
+def _written_files(path: Path) -> list[Path] | None:
+    """The files at `path` that treadle wrote. None if it is not treadle's."""
+    if path.is_symlink():
+        return None
+    is_scratch = path.name.startswith(".") and path.suffix in (PARTIAL, ".old")
+    if is_scratch or path.name.startswith(CACHE_PREFIX):
+        return _files_at(path)
+    if path.suffix == ".lock":
+        guarded = path.with_suffix("")
+        guards_ours = not os.path.lexists(guarded) or _written_files(guarded) is not None
+        return [path] if guards_ours and _size(path) == 0 else None
     if (path / CONTENTS).exists():
-        with suppress(InputError, KeyError):
-            listed = read_json(path / CONTENTS)["files"]
-            files = [file for file in _files_at(path) if file.relative_to(path).as_posix() in listed]
-            return [*files, path / CONTENTS]
-    is_lock = ending.endswith(".lock") and _size(path) == 0
-    is_scratch = path.name.startswith(".") and ending.endswith((PARTIAL, ".old"))
-    has_lock = path.with_name(f"{path.name}.lock").exists()  # 0.1 wrote no list of contents
-    if is_lock or is_scratch or has_lock or kind in _KINDS_WITHOUT_MARK:
+        return _listed_files(path)
+    if path.parent.name in _KINDS_OF_RELEASE and path.is_dir() and path.with_suffix(".lock").exists():
         return _files_at(path)
     return None
+
+
+def _listed_files(folder: Path) -> list[Path]:
+    """The list comes last, so that a `clear` that is killed can be run again."""
+    files = [file for file in _files_at(folder) if file != folder / CONTENTS]
+    with suppress(InputError, KeyError):  # with a damaged list, the next use would replace the whole folder too
+        listed = read_json(folder / CONTENTS)["files"]
+        files = [file for file in files if file.relative_to(folder).as_posix() in listed]
+    return [*files, folder / CONTENTS]
 
 
 def _children(folder: Path) -> list[Path]:

@@ -18,12 +18,18 @@ import platformdirs
 from treadle.errors import InputError
 
 PARTIAL = ".partial"
+CACHE_PREFIX = "treadle-"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 """A full disk, a quota, and a limit on the size of a file."""
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("TREADLE_CACHE") or platformdirs.user_cache_dir("treadle"))
+
+
+def cache_path(kind: str, name: str) -> Path:
+    """For a file or scratch folder that `cached` does not manage. `cache clear` knows it as ours by the prefix."""
+    return cache_folder() / kind / f"{CACHE_PREFIX}{name}"
 
 
 def check_is_utf8(path: Path) -> None:

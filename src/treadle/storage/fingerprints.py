@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from treadle.storage.files import cache_folder
+from treadle.storage.files import cache_path
 
 REMEMBER_ABOVE = 1 << 15
 """Bytes. Less than this is hashed in about the time that looking it up would take."""
@@ -42,7 +42,7 @@ def file_digest(path: Path) -> str:
 
 
 def remembered(kind: str, files: Sequence[Path], compute: Callable[[], str]) -> str:
-    """What `compute` works out from these files. `kind` tells the things that are worked out apart."""
+    """The result of `compute`, cached until one of the files changes. `kind` names the computation."""
     statuses = [file.stat() for file in files]
     if sum(status.st_size for status in statuses) <= REMEMBER_ABOVE:
         return compute()
@@ -59,26 +59,25 @@ def remembered(kind: str, files: Sequence[Path], compute: Callable[[], str]) -> 
 
 
 def remembered_under(key: str, compute: Callable[[], str]) -> str:
-    """A short text that `key` decides. Of several ranks one works it out, and the others wait."""
-    memo = os.path.join(cache_folder(), "digests", key[:32])
+    """The short result of `compute`, cached under `key`. Of several ranks one computes it, and the others wait."""
+    memo = cache_path("digests", key[:32])
     known = _read_memo(memo, key)
     if known is not None:
         return known
     with suppress(OSError):  # a cache that cannot be written to only costs time
-        os.makedirs(os.path.dirname(memo), exist_ok=True)
+        memo.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{memo}.lock"):
             known = _read_memo(memo, key)
             if known is None:
                 known = compute()
-                Path(memo).write_bytes(f"{digest(key, known)} {known}".encode())
+                memo.write_bytes(f"{digest(key, known)} {known}".encode())
     return compute() if known is None else known
 
 
-def _read_memo(memo: str, key: str) -> str | None:
+def _read_memo(memo: Path, key: str) -> str | None:
     """It begins with a checksum, so one that is half written or damaged counts as absent."""
     try:
-        with open(memo, "rb") as file:
-            checksum, _, known = file.read().decode(errors="replace").partition(" ")
+        checksum, _, known = memo.read_bytes().decode(errors="replace").partition(" ")
     except OSError:
         return None
     return known if checksum == digest(key, known) else None

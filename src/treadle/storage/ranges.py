@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.storage.files import cache_folder
+from treadle.storage.files import cache_path
 from treadle.storage.fingerprints import as_number, digest, file_digest, remembered_under
 from treadle.storage.remote import checksum_in, patiently, reading, remote_info
 
@@ -132,7 +132,7 @@ class BucketFile(RangeFile):
     def _through_cache(self, start: int, stop: int) -> bytes:
         """A range has one slot, and replaces what was there. So the cache needs no index, no cleaner and no lock."""
         key = f"{self.name} {self.checksum} {start} {stop}".encode()
-        slot = cache_folder() / "ranges" / f"{as_number(key) % CACHED_RANGES:032x}"
+        slot = cache_path("ranges", f"{as_number(key) % CACHED_RANGES:032x}")
         with suppress(OSError):
             stored = slot.read_bytes()
             if stored == _sealed(key, stored[: stop - start]):
