@@ -44,7 +44,7 @@ class Model(nn.Module):
     """The longest document that the model can take."""
     causal: bool = True
     task: str = "decoder"
-    """What serves it in `sample`, `eval` and `score`: decoder, encoder, classifier or writer."""
+    """What serves it in `sample`, `eval` and `score`: decoder, encoder, classifier, reward or writer."""
     looped: bool = False
     """It honours `Batch.loops`."""
     stateless: bool = False

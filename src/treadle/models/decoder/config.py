@@ -93,7 +93,12 @@ class DecoderSettings:
     def inner_size(self) -> int:
         return self.intermediate_size or 4 * self.hidden_size
 
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self.embed_dropout or self.attention_dropout or self.residual_dropout)
+
     def window(self, layer: int) -> int | None:
+        """The layer's sliding window, or None for full attention."""
         return None if layer in self.full_attention_layers else self.sliding_window
 
     def check(self) -> None:

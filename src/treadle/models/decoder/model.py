@@ -1,4 +1,7 @@
-"""The dense decoder. B rows, T slots, D width. Parameter names are Llama's."""
+"""The dense decoder. Parameter names are Llama's.
+
+B batch, T sequence length, D hidden size, H attention heads, G key and value heads, E head size.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -42,11 +45,12 @@ class AttentionContext(NamedTuple):
     """What the blocks of one forward pass share."""
 
     masks: dict[int | None, Mask]
-    """By window."""
+    """By sliding window. None is full attention."""
     rotation: Rotation | None
+    """The angles of the rotary position embeddings (RoPE)."""
     cache: Cache | None
     prefix: SharedPrefix | None = None
-    """If set, the blocks run on the batch's distinct tokens."""
+    """If the documents share a prefix, the blocks run on the batch's U distinct tokens, as [1, U, D]."""
 
     def attend(
         self,
@@ -94,14 +98,17 @@ class Attention(JointProjections):
             self.k_norm = RMSNorm(size, config.norm_eps)
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
-        heads = (-1, self.config.head_size)
-        q, k, v = (part.unflatten(-1, heads) for part in self.project(x))  # [B, T, heads, head size]
+        """x [B, T, D] -> [B, T, D]"""
+        q, k, v = self.project(x)  # q_proj(x), k_proj(x) and v_proj(x)
+        q = q.unflatten(-1, (-1, self.config.head_size))  # [B, T, H, E]
+        k = k.unflatten(-1, (-1, self.config.head_size))  # [B, T, G, E]
+        v = v.unflatten(-1, (-1, self.config.head_size))  # [B, T, G, E]
         if self.config.qk_norm:
             q = self.q_norm(q)
             k = self.k_norm(k)
         dropout = self.config.attention_dropout if self.training else 0.0
-        mixed = context.attend(self, q, k, v, window=self.window, dropout=dropout)
-        return self.o_proj(mixed.flatten(2))
+        y = context.attend(self, q, k, v, window=self.window, dropout=dropout)  # [B, T, H, E]
+        return self.o_proj(y.flatten(2))
 
 
 class MLP(JointProjections):
@@ -117,10 +124,11 @@ class MLP(JointProjections):
         self.down_proj = _linear(config, inner, width, config.mlp_bias, output=True)
 
     def forward(self, x: Tensor) -> Tensor:
+        """x [B, T, D] -> [B, T, D]"""
         activate = ACTIVATIONS[self.config.activation]
         if not self.config.gated_mlp:
             return self.down_proj(activate(self.up_proj(x)))
-        gate, up = self.project(x)
+        gate, up = self.project(x)  # gate_proj(x) and up_proj(x)
         if self.config.activation == "silu":
             return self.down_proj(swiglu(gate, up))
         return self.down_proj(activate(gate) * up)
@@ -136,12 +144,18 @@ class Block(nn.Module):
         self.dropout = config.residual_dropout
 
     def forward(self, x: Tensor, context: AttentionContext) -> Tensor:
+        """x [B, T, D] -> [B, T, D]"""
         with profile_range("attention"):
-            x = x + F.dropout(self.self_attn(self.input_layernorm(x), context), self.dropout, self.training)
-        return x + F.dropout(self.mlp(self.post_attention_layernorm(x)), self.dropout, self.training)
+            x = x + self._dropout(self.self_attn(self.input_layernorm(x), context))
+        return x + self._dropout(self.mlp(self.post_attention_layernorm(x)))
+
+    def _dropout(self, x: Tensor) -> Tensor:
+        return F.dropout(x, self.dropout, self.training)
 
 
 class Body(nn.Module):
+    """Holds all but the head, so that the parameters' names begin with `model.`, as in transformers."""
+
     def __init__(self, config: DecoderSettings, vocab_size: int) -> None:
         super().__init__()
         init = normal(1.0 if config.init == "torch" else config.initializer_range)
@@ -164,25 +178,31 @@ class Decoder(PipelineModel):
         self.vocab_size = config.vocab_size
         self.context_length = config.context_length
         self.model = Body(config, config.vocab_size)
-        if config.embed_dropout or config.attention_dropout or config.residual_dropout:
+        if config.has_dropout:
             self.stateless = False  # workers would race for the random numbers
         if not config.tie_word_embeddings:
             self.lm_head = _linear(config, config.hidden_size, config.vocab_size, config.head_bias, role=Role.HEAD)
 
     def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
+        """Tokens [B, T] -> hidden states [B, T, D]. The objective applies `head`, a chunk of tokens at a time."""
+        # Where documents begin alike, as with one system prompt, the tokens that they share run only once.
         prefix = self._shared_prefix(batch, cache)
         if prefix is None:
-            return super().forward(batch, cache)
-        # The documents begin alike, as with one system prompt, so the tokens that they share run only once.
-        distinct = prefix.inputs(batch)
-        context = self.context(distinct, None)._replace(prefix=prefix)
-        hidden = run_blocks(self.blocks(), Output(self.enter(distinct)), context).hidden
-        return Output(prefix.expand(self.leave(hidden)))
+            context = self.context(batch, cache)
+        else:
+            batch = prefix.inputs(batch)  # [B, T] -> [1, U]
+            context = self.context(batch, cache)._replace(prefix=prefix)
+
+        x = self.enter(batch)  # the embeddings, [B, T, D]
+        output = run_blocks(self.blocks(), Output(x), context)  # x = block(x, context), for each block
+        x = self.leave(output.hidden)  # the final norm
+
+        if prefix is not None:
+            x = prefix.expand(x)  # [1, U, D] -> [B, T, D]
+        return output._replace(hidden=x)
 
     def _shared_prefix(self, batch: Batch, cache: Cache | None) -> SharedPrefix | None:
-        config = self.config
-        has_dropout = config.embed_dropout or config.attention_dropout or config.residual_dropout
-        if self.training and has_dropout:  # each copy of a token needs a draw of its own
+        if self.training and self.config.has_dropout:  # each copy of a token needs a draw of its own
             return None
         return shared_prefix(self, batch, cache)
 
@@ -247,7 +267,7 @@ class Decoder(PipelineModel):
         write_weights(folder, weights)
 
     def frequencies(self, device: torch.device) -> Tensor:
-        """Of the rotary positions, for each pair of a head's channels."""
+        """[E / 2] RoPE's inverse frequencies, one for each pair of a head's channels, with Llama 3's scaling."""
         frequencies = rotary_frequencies(self.config.head_size // 2, self.config.rope_theta, device)
         if self.config.rope_llama3 is None:
             return frequencies

@@ -1,4 +1,4 @@
-"""The bidirectional encoder, after KBERT. B rows, T slots, D width, H heads, E head size."""
+"""The bidirectional encoder, after KBERT. B batch, T sequence length, D hidden size, H heads, E head size."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -31,6 +31,7 @@ ROTARY_BASE = 1024
 
 
 def norm(x: Tensor) -> Tensor:
+    """RMSNorm without a weight."""
     return rms_norm(x, None, 2**-23)
 
 
@@ -61,7 +62,7 @@ class Block(JointProjections):
         """x, embedded [B, T, D], earlier values [B, T, H, E] -> the next x, and this layer's values."""
         x = self.residual_mix[0] * x + self.residual_mix[1] * embedded
         with profile_range("attention"):
-            q, k, v = (part.unflatten(-1, (-1, self.head_size)) for part in self.project(norm(x)))
+            q, k, v = (part.unflatten(-1, (-1, self.head_size)) for part in self.project(norm(x)))  # [B, T, H, E]
             if earlier is None:
                 v = self.value_mix.sum() * v
             else:
@@ -69,7 +70,8 @@ class Block(JointProjections):
             q = rotate(norm(q), rotation)
             k = rotate(norm(k), rotation)
             x = x + self.o_proj(attend(q, k, v, mask).flatten(2))
-        return x + self.down_proj(F.relu(self.up_proj(norm(x))).square()), v
+        x = x + self.down_proj(F.relu(self.up_proj(norm(x))).square())  # an MLP with squared ReLU
+        return x, v
 
 
 class Encoder(Model):
@@ -100,11 +102,13 @@ class Encoder(Model):
             self.classifier = Linear(width, len(labels), _fan_in(width), Role.HEAD)
 
     def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
+        """Tokens [B, T] -> hidden states [B, T, D]."""
         mask = Mask(batch.documents, causal=False, window=batch.window or self.window)
         rotation = Rotation(batch.positions, self._frequencies(batch.tokens.device))
         embedded = norm(self.embed_tokens(batch.tokens))
         x = embedded
-        # The second half adds the first half's outputs, last first. The last quarter mixes in the first's values.
+        # U-Net skips: the second half of the layers adds the first half's outputs, last first.
+        # Value residuals: the last quarter mixes in the first quarter's values.
         quarter = len(self.layers) // 4
         outputs: list[Tensor] = []
         values: list[Tensor] = []

@@ -1,6 +1,7 @@
 """The looped model: a normalised transformer whose middle layers run several times with the same weights.
 
-B rows, T slots, D width. Parameter names are those that transformers gives Dory in memory.
+It follows nGPT (Loshchilov et al. 2024). Parameter names are those that transformers gives Dory in memory.
+B batch, T sequence length, D hidden size, H attention heads, G key and value heads, E head size.
 """
 
 from collections.abc import Mapping, Sequence
@@ -37,13 +38,15 @@ UNIT_TOLERANCE = 0.02
 
 
 class Context(NamedTuple):
+    """What the blocks of one forward pass share."""
+
     masks: dict[int | None, Mask]
-    """By window."""
+    """By sliding window. None is full attention."""
     rotations: dict[int | None, Rotation]
     """By window: sliding and full layers have rotary bases of their own."""
     cache: Cache | None
     prefix: SharedPrefix | None
-    """If set, the blocks run on the batch's distinct tokens."""
+    """If the documents share a prefix, the blocks run on the batch's U distinct tokens, as [1, U, D]."""
     loop: int = 0
     """Each pass through a layer has keys and values of its own."""
 
@@ -73,19 +76,24 @@ class Attention(JointProjections):
         _declare_scales(self, ("sqk", "s_gate"), queries, config.initializer_range)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        """x [B, T, D] -> [B, T, D]"""
         size = self.config.head_dim
         sigma = self.config.initializer_range  # the scales are stored as multiples of it
         rotation = context.rotations[self.window]
-        *projected, gates = self.project(x)
-        q, k, v = (part.unflatten(-1, (-1, size)) for part in projected)  # [B, T, heads, head size]
-        q = rotate(unit(q), rotation) * (self.sqk.view(-1, size) * (size**0.5 / sigma)).square()
+        q, k, v, gates = self.project(x)  # q_proj(x), k_proj(x), v_proj(x) and gate_proj(x)
+        q = q.unflatten(-1, (-1, size))  # [B, T, H, E]
+        k = k.unflatten(-1, (-1, size))  # [B, T, G, E]
+        v = v.unflatten(-1, (-1, size))  # [B, T, G, E]
+        query_scale = (self.sqk.view(-1, size) * (size**0.5 / sigma)).square()  # [H, E]
+        q = rotate(unit(q), rotation) * query_scale
         k = rotate(unit(k), rotation)
         if context.cache is not None:
             k = context.cache.extend((self, context.loop, "k"), k)
             v = context.cache.extend((self, context.loop, "v"), v)
-        gates = gates * (self.s_gate * (x.shape[-1] ** 0.25 / sigma)).square()
-        mixed = attend_shared(q, k, v, context.masks[self.window], context.prefix).flatten(2)
-        return self.o_proj(unit(mixed * gates.sigmoid()))
+        y = attend_shared(q, k, v, context.masks[self.window], context.prefix).flatten(2)  # [B, T, H*E]
+        gate_scale = (self.s_gate * (x.shape[-1] ** 0.25 / sigma)).square()  # [H*E]
+        y = y * (gates * gate_scale).sigmoid()
+        return self.o_proj(unit(y))
 
 
 class MLP(JointProjections):
@@ -103,6 +111,7 @@ class MLP(JointProjections):
         _declare_scales(self, ("suv_gate", "suv_up"), inner, 1)
 
     def forward(self, x: Tensor) -> Tensor:
+        """x [B, T, D] -> [B, T, D]"""
         root = x.shape[-1] ** 0.5
         gate, up = self.project(x)
         gate = gate * (self.suv_gate * root)
@@ -122,6 +131,7 @@ class Block(nn.Module):
         _declare_scales(self, ("lambda_1", "lambda_2"), config.hidden_size, config.initializer_range)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        """x [B, T, D] -> [B, T, D]"""
         x = unit(x)
         with profile_range("attention"):
             x = unit(self._towards(x, self.self_attn(x, context), self.lambda_1))
@@ -157,10 +167,32 @@ class Looped(Model):
         _declare_scales(self.lm_head, ("logit_scale",), config.vocab_size, config.initializer_range)
 
     def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
-        config = self.config
+        """Tokens [B, T] -> hidden states [B, T, D]."""
         prefix = shared_prefix(self, batch, cache)
         if prefix is not None:
-            batch = prefix.inputs(batch)
+            batch = prefix.inputs(batch)  # [B, T] -> [1, U]
+        context = self._context(batch, cache, prefix)
+        layers = self.model.layers
+        input_layers, recurrent_layers, output_layers = self._sections()
+
+        x = at_least_fp32(self.model.embed_tokens(batch.tokens))  # [B, T, D]
+        for layer in input_layers:
+            x = layers[layer](x, context)
+        injected = unit(x)  # every loop sees the input layers' output again
+        for loop in range(batch.loops or self.config.n_recurrent_loops):
+            x = unit(x) + injected
+            for layer in recurrent_layers:
+                x = layers[layer](x, context._replace(loop=loop))
+        for layer in output_layers:
+            x = layers[layer](x, context)
+        x = unit(x)
+
+        if prefix is not None:
+            x = prefix.expand(x)  # [1, U, D] -> [B, T, D]
+        return Output(x)
+
+    def _context(self, batch: Batch, cache: Cache | None, prefix: SharedPrefix | None) -> Context:
+        config = self.config
         starts = None if cache is None else cache.begin(batch)
         masks = {}
         rotations = {}
@@ -169,19 +201,7 @@ class Looped(Model):
             frequencies = rotary_frequencies(config.head_dim // 2, theta, batch.tokens.device)
             masks[window] = Mask(batch.documents, window=window, starts=starts)
             rotations[window] = Rotation(batch.positions, frequencies)
-
-        def through(layers: range, x: Tensor, loop: int = 0) -> Tensor:
-            for layer in layers:
-                x = self.model.layers[layer](x, Context(masks, rotations, cache, prefix, loop))
-            return x
-
-        first, recurrent, last = self._sections()
-        x = through(first, at_least_fp32(self.model.embed_tokens(batch.tokens)))
-        entry = unit(x)
-        for loop in range(batch.loops or config.n_recurrent_loops):
-            x = through(recurrent, unit(x) + entry, loop)
-        hidden = unit(through(last, x))
-        return Output(hidden if prefix is None else prefix.expand(hidden))
+        return Context(masks, rotations, cache, prefix)
 
     def head(self) -> Head:
         scales = cast(Tensor, self.lm_head.logit_scale) / self.config.initializer_range

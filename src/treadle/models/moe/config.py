@@ -83,7 +83,7 @@ class MoeModelSettings:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     def window(self, layer: int) -> int | None:
-        """None on a long layer."""
+        """The layer's sliding window, or None for full attention."""
         is_long = (layer + 1) % self.long_every == 0 or layer == self.num_hidden_layers - 1
         return None if is_long else self.sliding_window
 

@@ -1,4 +1,8 @@
-"""The mixture-of-experts decoder. B rows, T slots, D width. Parameter names are those of Marin's checkpoints."""
+"""The mixture-of-experts decoder. Parameter names are those of Marin's checkpoints.
+
+B batch, T sequence length, D hidden size, H attention heads, G key and value heads, E head size, K experts a token.
+A "long" layer has full attention, and the others a sliding window.
+"""
 
 import re
 from collections import defaultdict
@@ -44,8 +48,10 @@ _INERT = re.compile(
 
 
 class Context(NamedTuple):
+    """What the blocks of one forward pass share."""
+
     masks: dict[int | None, Mask]
-    """By window."""
+    """By sliding window. None is full attention."""
     rotation: Rotation
     copies: Tensor
     """[B, T] how many tokens each slot stands for: none at padding, and several in a shared prefix."""
@@ -53,7 +59,7 @@ class Context(NamedTuple):
     """[B, T, 1, 1] False at a document's first token."""
     cache: Cache | None
     prefix: SharedPrefix | None = None
-    """If set, the blocks run on the batch's distinct tokens."""
+    """If the documents share a prefix, the blocks run on the batch's U distinct tokens, as [1, U, D]."""
 
 
 class NormGate(nn.Module):
@@ -86,13 +92,17 @@ class Attention(JointProjections):
         self.attn_gate = Linear(width, heads, constant(0), Role.GATE)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        """x [B, T, D] -> [B, T, D]"""
         config = self.config
         size = config.head_size
         is_long = self.window is None
-        q, k, v = (part.unflatten(-1, (-1, size)) for part in self.project(x))  # [B, T, heads, head size]
+        q, k, v = self.project(x)  # q_proj(x), k_proj(x) and v_proj(x)
+        q = q.unflatten(-1, (-1, size))  # [B, T, H, E]
+        k = k.unflatten(-1, (-1, size))  # [B, T, G, E]
+        v = v.unflatten(-1, (-1, size))  # [B, T, G, E]
         if is_long and config.pko:
             k = self._offset_keys(k, context)
-        q = rms_norm(q, None, HEAD_EPS)
+        q = rms_norm(q, None, HEAD_EPS)  # QK-norm, without a weight
         k = rms_norm(k, None, HEAD_EPS)
         if config.long_rope or not is_long:
             q = rotate(q, context.rotation)
@@ -101,16 +111,18 @@ class Attention(JointProjections):
         if context.cache is not None:
             k = context.cache.extend((self, "k"), k)
             v = context.cache.extend((self, "v"), v)
-        mixed = attend_shared(q, k, v, context.masks[self.window], context.prefix, scale=config.qk_mult / size**0.5)
+        scale = config.qk_mult / size**0.5
+        y = attend_shared(q, k, v, context.masks[self.window], context.prefix, scale=scale)  # [B, T, H, E]
 
         # Exclusive self-attention: a head passes on only what the token's own value does not already say.
-        mixed = mixed.unflatten(2, (own_values.shape[2], -1))  # [B, T, key heads, their queries, head size]
-        own_values = own_values[:, :, :, None]
-        gates = 2 * self.attn_gate(x).sigmoid().view(*mixed.shape[:-1], 1)
-        return self.o_proj(gated_rejection(mixed, own_values, gates, HEAD_EPS).flatten(2))
+        y = y.unflatten(2, (own_values.shape[2], -1))  # [B, T, G, H / G, E]
+        own_values = own_values[:, :, :, None]  # [B, T, G, 1, E]
+        gates = 2 * self.attn_gate(x).sigmoid().view(*y.shape[:-1], 1)  # one for each head
+        y = gated_rejection(y, own_values, gates, HEAD_EPS)  # gates * (y - its projection on own_values)
+        return self.o_proj(y.flatten(2))
 
     def _offset_keys(self, k: Tensor, context: Context) -> Tensor:
-        """The second half of each key becomes that of the token before, or zeros at a document's first token."""
+        """Partial key offset: each key takes its second half from the token before, or zeros in a document's first."""
         first_half, second_half = k.chunk(2, -1)
         if context.prefix is not None:  # only in the rows do tokens lie beside those before them
             second_half = context.prefix.expand(second_half)
@@ -166,13 +178,14 @@ class RoutedMLP(nn.Module):
         self.experts = Experts(config)
 
     def forward(self, x: Tensor, copies: Tensor) -> Output:
-        routing = self.router(x, copies.bool())
-        mixed = self.experts(x.flatten(0, 1), routing.choices.flatten(0, 1), routing.weights.flatten(0, 1))
+        """x [B, T, D] -> [B, T, D], with the router's statistics and z-loss. `copies` is that of the `Context`."""
+        routing = self.router(x, copies.bool())  # choices and weights, each [B, T, K]
+        y = self.experts(x.flatten(0, 1), routing.choices.flatten(0, 1), routing.weights.flatten(0, 1))  # [B*T, D]
         z_loss = None
         if self.config.router_z_loss_weight:
             z_loss = squared_logsumexp(routing.scores, copies) / self.config.num_hidden_layers
         statistics = self.router.sums(routing, copies) if self.training else {}
-        return Output(mixed.view_as(x), statistics, z_loss)
+        return Output(y.view_as(x), statistics, z_loss)
 
 
 class SharedExpert(JointProjections):
@@ -195,7 +208,7 @@ class SharedExpert(JointProjections):
 class Block(nn.Module):
     def __init__(self, config: MoeModelSettings, layer: int) -> None:
         super().__init__()
-        self.prefix = f"router/{layer}/"
+        self.metric_prefix = f"router/{layer}/"
         self.input_layernorm = _norm(config)
         self.attn_gated_norm = NormGate(config)
         self.self_attn = Attention(config, layer)
@@ -205,6 +218,7 @@ class Block(nn.Module):
         self.shared_expert = SharedExpert(config) if config.shared_expert_intermediate_size else None
 
     def forward(self, x: Tensor, context: Context) -> Output:
+        """x [B, T, D] -> [B, T, D]"""
         with profile_range("attention"):
             x = x + self.self_attn(self.attn_gated_norm(self.input_layernorm(x)), context)
         normed = self.mlp_gated_norm(self.post_attention_layernorm(x))
@@ -218,7 +232,8 @@ class Block(nn.Module):
     def __call__(self, *arguments: Any, **keywords: Any) -> Output:
         # The layer's number joins the keys out here, so that all layers share one compiled forward pass.
         output = super().__call__(*arguments, **keywords)
-        return output._replace(statistics={self.prefix + name: value for name, value in output.statistics.items()})
+        statistics = {self.metric_prefix + name: value for name, value in output.statistics.items()}
+        return output._replace(statistics=statistics)
 
 
 class Body(nn.Module):
@@ -245,20 +260,29 @@ class Moe(PipelineModel):
         self.lm_head = Linear(config.hidden_size, config.vocab_size, _init(config), Role.HEAD)
 
     def forward(self, batch: Batch, cache: Cache | None = None) -> Output:
-        # Routers that rebalance take their quantiles over whole rows, so only frozen ones can share.
+        """Tokens [B, T] -> hidden states [B, T, D], with the routers' statistics and z-loss."""
+        # Routers that rebalance take their quantiles over whole rows, so only frozen ones can share a prefix.
         prefix = shared_prefix(self, batch, cache) if self.config.freeze_bias else None
         if prefix is None:
-            return super().forward(batch, cache)
-        distinct = prefix.inputs(batch)
-        context = self.context(distinct, None)._replace(copies=prefix.copies, prefix=prefix)
-        output = run_blocks(self.blocks(), Output(self.enter(distinct)), context)
-        return output._replace(hidden=prefix.expand(self.leave(output.hidden)))
+            context = self.context(batch, cache)
+        else:
+            batch = prefix.inputs(batch)  # [B, T] -> [1, U]
+            context = self.context(batch, cache)._replace(copies=prefix.copies, prefix=prefix)
+
+        x = self.enter(batch)  # the normalised embeddings, [B, T, D]
+        output = run_blocks(self.blocks(), Output(x), context)  # x = block(x, context), for each block
+        x = self.leave(output.hidden)  # the final norm
+
+        if prefix is not None:
+            x = prefix.expand(x)  # [1, U, D] -> [B, T, D]
+        return output._replace(hidden=x)
 
     def context(self, batch: Batch, cache: Cache | None) -> Context:
         config = self.config
         documents = batch.documents
         starts = None if cache is None else cache.begin(batch)
         masks = {window: Mask(documents, window=window, starts=starts) for window in set(_windows(config))}
+        # Partial RoPE: only the first half of each head turns.
         frequencies = rotary_frequencies(config.head_size // 4, config.rope_theta, documents.device)
         rotation = Rotation(batch.positions, frequencies)
         # True at a row's first slot: what comes before it is the cache's last token, or else zeros.
@@ -290,7 +314,7 @@ class Moe(PipelineModel):
         for block in self.modules():
             if not isinstance(block, Block):
                 continue
-            prefix = block.prefix
+            prefix = block.metric_prefix
             sums = {key.removeprefix(prefix): value for key, value in statistics.items() if key.startswith(prefix)}
             if not sums:
                 continue

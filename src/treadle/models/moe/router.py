@@ -38,17 +38,18 @@ class Router(nn.Module):
 
     def forward(self, x: Tensor, real: Tensor) -> Routing:
         """x [B, T, D], real [B, T]. In fp32 throughout: in bf16, near ties would be ties."""
-        scores = exact_product(x, self.weight)
-        remaining = scores.detach() + self.bias
+        scores = exact_product(x, self.weight)  # [B, T, E]
+        remaining = scores.detach() + self.bias  # the bias takes part only in the choice
         best = []
         for _ in range(self.config.num_experts_per_tok):  # as quick as topk, which may break ties either way
             expert = remaining.max(-1, keepdim=True).indices
             remaining.scatter_(-1, expert, -torch.inf)
             best.append(expert)
-        choices = torch.cat(best, -1)
+        choices = torch.cat(best, -1)  # [B, T, K]
         gates = scores.gather(-1, choices).sigmoid()
         weights = self.config.routing_sum * gates / (gates.sum(-1, keepdim=True) + 1e-9)
-        return Routing(scores, choices.where(real[..., None], NONE), weights, remaining.amax(-1, keepdim=True))
+        cutoffs = remaining.amax(-1, keepdim=True)
+        return Routing(scores, choices.where(real[..., None], NONE), weights, cutoffs)
 
     @torch.no_grad()
     def sums(self, routing: Routing, copies: Tensor) -> dict[str, Tensor]:
