@@ -6,6 +6,9 @@ from torch import Tensor, nn
 from treadle.models.parameters import Linear
 from treadle.ops import layers
 
+_PLAIN_FORWARD = Linear.forward
+"""A recipe file may put another in its place, on one layer or on the class."""
+
 
 class JointProjections(nn.Module):
     """A module with such layers. Each keeps its own weight, so no stored tensor changes its name or shape."""
@@ -20,10 +23,13 @@ class JointProjections(nn.Module):
 
     def can_join(self) -> bool:
         group = self.joint_layers()
-        return all(map(_only_projects, group)) and len({layer.bias is None for layer in group}) == 1
+        if not all(map(_only_projects, group)):
+            return False
+        has_bias = [layer.bias is not None for layer in group]
+        return all(has_bias) or not any(has_bias)
 
     def project(self, x: Tensor) -> list[Tensor]:
-        """Each layer's output."""
+        """The same as `[layer(x) for layer in self.joint_layers()]`, in one product where that is possible."""
         group: list = self.joint_layers()
         if self.joined is not None:
             bias = None if group[0].bias is None else torch.cat([layer.bias for layer in group])
@@ -35,6 +41,7 @@ class JointProjections(nn.Module):
 
 
 def _only_projects(layer: nn.Module) -> bool:
-    """An adapter, for one, adds its part in a hook."""
+    """Whether calling it does nothing but multiply and add a bias. An adapter, for one, adds its part in a hook."""
     hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
-    return type(layer) is Linear and not any(hooks) and "forward" not in vars(layer)
+    has_own_forward = "forward" in vars(layer) or Linear.forward is not _PLAIN_FORWARD
+    return type(layer) is Linear and not any(hooks) and not has_own_forward
