@@ -21,13 +21,11 @@ from support.ops import packed
 LENGTHS = [9, 2, 12]
 SIZES = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4, "pad_token_id": 0}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8, "initializer_range": 0.2}
-WINDOWED = ("gemma3_text", "mistral", "mixtral", "olmo3", "phi3", "qwen2", "qwen3", "qwen3_moe", "starcoder2")
 
 
 def tiny(family):
-    changes = {}
-    if family in WINDOWED:
-        changes |= {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 2}
+    """A family without sliding windows must ignore these keys, as transformers does."""
+    changes = {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 2}
     if family in packing.EXPERT_FAMILIES:
         changes |= {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     torch.manual_seed(0)

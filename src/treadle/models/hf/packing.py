@@ -32,6 +32,8 @@ DENSE_FAMILIES = (
 )
 EXPERT_FAMILIES = ("mixtral", "olmoe", "qwen3_moe")
 """In these and the dense families, tokens meet only in plain softmax attention. The tests run each of them."""
+_WINDOW_IN_EVERY_LAYER = ("mistral", "mixtral", "phi3", "qwen3_moe", "starcoder2")
+_WINDOW_BY_LAYER_TYPE = ("gemma3_text", "olmo3", "qwen2", "qwen3", "smollm3")
 IMPLEMENTATION = "treadle_packed"
 
 
@@ -53,18 +55,25 @@ def packed_inputs(config: Any, batch: Batch, prefix: SharedPrefix | None) -> dic
     """
     if config._attn_implementation != IMPLEMENTATION:
         _switch_attention(config)
-    window = getattr(config, "sliding_window", None)
-    layer_types = getattr(config, "layer_types", None)
-    windows = {window}
-    if layer_types:
-        windows = {window if kind == "sliding_attention" else None for kind in layer_types}
     return {
         "position_ids": batch.positions,
         # transformers takes a mask of four axes for ready-made, and so builds none of its own.
         "attention_mask": torch.ones_like(batch.tokens, dtype=torch.bool)[:, None, None, :],
-        "packed_masks": {window: Mask(batch.documents, window=window) for window in windows},
+        "packed_masks": _masks(config, batch.documents),
         "shared_prefix": prefix,
     }
+
+
+def _masks(config: Any, documents: Tensor) -> dict[int | None, Mask]:
+    """By the `sliding_window` that a layer hands to its attention function."""
+    window = getattr(config, "sliding_window", None)
+    if config.model_type in _WINDOW_IN_EVERY_LAYER:
+        return {window: Mask(documents, window=window)}
+    if config.model_type in _WINDOW_BY_LAYER_TYPE:
+        windows = {window if kind == "sliding_attention" else None for kind in config.layer_types}
+        return {window: Mask(documents, window=window) for window in windows}
+    # The other families have no window, even if their config.json has kept one from the model that it was made from.
+    return dict.fromkeys((None, window), Mask(documents))
 
 
 def _switch_attention(config: Any) -> None:
