@@ -10,7 +10,7 @@ import treadle
 from treadle.ops.cpu import processor
 from treadle.settings.migration import upgrade_file
 
-from support import job
+from support import chat, job
 from support.processors import pretend
 
 
@@ -34,6 +34,14 @@ def test_bf16_is_the_default_where_it_is_faster(name, changes, precision, monkey
     pretend(monkeypatch, name)
     settings = job("quick", **{"device": "cpu", "model.depth": 2, **changes}).settings
     assert (settings.precision or "fp32") == settings.cpu_precision == precision
+
+
+@pytest.mark.parametrize(("width", "precision"), [(32, "fp32"), (64, "bf16")])
+def test_a_base_in_4_bits_has_the_width_of_its_matrices(width, precision, monkeypatch, tmp_path):
+    pretend(monkeypatch, "amd-bf16")
+    base = chat.write_decoder(tmp_path / "base", hidden_size=width)
+    changes = {"init": base, "data": chat.write_dialogues(tmp_path), "quantize": "nf4", "adapter.rank": 2}
+    assert job("chat", **changes).settings.cpu_precision == precision
 
 
 @pytest.mark.parametrize(("name", "precision"), [("amd-bf16", "bf16"), ("amd", "fp32")])

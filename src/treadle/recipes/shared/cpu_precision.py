@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from treadle.job import Job
 from treadle.models.base import Model
-from treadle.models.parameters import Role, specs
+from treadle.models.parameters import Role, dense_shapes, specs
 from treadle.ops import device as devices
 from treadle.ops.cpu import processor
 
@@ -23,5 +23,6 @@ def with_cpu_precision(job: Job) -> Job:
 
 def _width(model: Model) -> int:
     """The shorter side of the model's largest hidden matrix."""
-    hidden = [model.get_parameter(name) for name, spec in specs(model).items() if spec.role is Role.MATRIX]
-    return max((min(matrix.shape) for matrix in hidden), default=0)
+    shapes = dense_shapes(model)  # a matrix in 4 bits is held as one long row of bytes
+    sides = [min(shapes[name]) for name, spec in specs(model).items() if spec.role is Role.MATRIX]
+    return max(sides, default=0)
