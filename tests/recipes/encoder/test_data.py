@@ -234,3 +234,15 @@ def test_shards_give_the_rows_that_their_table_gives(tmp_path):
         assert all(torch.equal(getattr(read(direct), n), getattr(read(sharded), n)) for n in ("tokens", "targets"))
     whole = job("classifier", data=out, holdout=0.5)
     assert (whole.facts["examples"], len(whole.evaluations[0].sets["shards"])) == (sharded.facts["examples"], 1)
+
+
+def test_the_splits_of_one_file_do_not_share_what_is_cached_of_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("treadle.storage.cache.QUICK_TOKENS", 0)
+    ids = [[CLS, 10 + n, 7, SEP] for n in range(8)]
+    records = [{"input_ids": document, "split": "train"} for document in ids[:6]]
+    records += [{"input_ids": document, "split": "val"} for document in ids[5:]]
+    data = write_jsonl(tmp_path / "splits.jsonl", records)
+    built = job("encoder-laptop", data=data, model=SHAPE | IDS, steps=1)
+    rows = built.stream.source.data
+    trained = real_tokens(rows.take(np.arange(len(rows))))
+    assert sorted(trained[1::4]) == [10, 11, 12, 13, 14]  # 15 is also held out

@@ -11,7 +11,7 @@ import numpy as np
 from treadle.batch import Batch
 from treadle.data.documents import Extents
 from treadle.data.packing import DocumentRows
-from treadle.data.read.records import ReadOptions, read_records
+from treadle.data.read.records import READER_VERSION, ReadOptions, read_records
 from treadle.data.read.sources import Source, cache_key
 from treadle.data.stream import ConcatRows, Rows, SubsampledRows
 from treadle.data.tokens.store import open_source
@@ -85,7 +85,11 @@ def build(settings: EncoderSettings) -> Job:
 
     def read(source: Source) -> Extents:
         documents = read_documents(source, model, tokenizer, options)
-        key = digest(cache_key(source.files), tokenizer and tokenizer.fingerprint, model.config.cls_token_id, options)
+        vocabulary = tokenizer.fingerprint if tokenizer else None
+        # One file may hold several splits, so the files alone do not tell which documents these are.
+        key = digest(
+            cache_key(source.files), options.for_source(source), READER_VERSION, vocabulary, model.config.cls_token_id
+        )
         keys = cached_array("documents", key, int(documents.lengths.sum()), documents.content_keys)
         return replace(documents, keys=keys)
 
