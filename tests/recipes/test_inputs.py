@@ -1,6 +1,8 @@
 """What a run depends on is known by its content: a change is refused, and a move is not."""
 
+import datetime
 import json
+import os
 import re
 import shutil
 from contextlib import contextmanager
@@ -166,3 +168,41 @@ def test_shards_are_refused_by_a_model_of_another_tokenizer(inputs):
     run(*prepare, words[-1] / "model")
     on_shards, on_text = (run("eval", words[-1], "--data", inputs / data).out for data in ("shards", "labels.csv"))
     assert on_shards.splitlines()[0] + " (includes training data)" == on_text.splitlines()[0]
+
+
+def set_today(monkeypatch, day):
+    class Clock(datetime.datetime):
+        @classmethod
+        def now(cls):
+            return cls(2026, 1, day)
+
+        @classmethod
+        def today(cls):
+            return datetime.date(2026, 1, day)
+
+    monkeypatch.setattr("treadle.data.chat.templates.datetime", Clock)
+    monkeypatch.setattr("treadle.recipes.building.date", Clock)
+
+
+@pytest.mark.parametrize("name", ["chat", "dpo", "rl", "writer"])
+def test_a_template_that_writes_the_date_keeps_the_day_on_which_the_run_began(name, inputs, monkeypatch):
+    shutil.rmtree(inputs / "base")
+    chat.write_decoder(inputs / "base", words=chat.tokenizer("{{ strftime_now('%b %d') }}" + chat.CHATML))
+    words = command(name, inputs)
+    if name == "writer":
+        words += ["--item-layout", "chat"]
+    set_today(monkeypatch, 30)
+    run(*words, "--stop-after", 1)
+
+    set_today(monkeypatch, 31)
+    assert "Jan 31" in run("data", "show", inputs / "chats.jsonl", "--init", inputs / "base").out
+    monkeypatch.setenv("TREADLE_CACHE", str(inputs.parent / "empty cache"))
+    assert "Resuming" in run(*words).err
+    assert "Jan 30" in run("data", "show", inputs.parent / "run", "--step", 2).out
+
+
+def test_a_file_whose_name_is_not_utf8_can_be_mixed(inputs):
+    file = (inputs / "lines.jsonl").rename(inputs / os.fsdecode(b"caf\xe9.jsonl"))
+    words = ["train", "dense-tiny", "--data", file, inputs / "story.txt", "--steps", 1, "--batch-rows", 4]
+    run(*words, "--mixture.weights", r"caf\xe9=1", "story=1", "--out", inputs.parent / "run")
+    assert summary(inputs.parent / "run")["eval"]["sources"].keys() == {r"caf\xe9", "story"}

@@ -60,7 +60,8 @@ class Prompter:
         """The chat template, with these variables beside those that the model was trained with."""
         if self.tokenizer is None:
             raise SettingsError("Conversations are text, and the model has no tokenizer. Name one with --tokenizer.")
-        template = Template(self.tokenizer, {**self.inference_defaults.get("template_kwargs", {}), **variables})
+        variables = {**self.inference_defaults.get("template_kwargs", {}), **variables}
+        template = Template(self.tokenizer, variables, date=self.inference_defaults.get("template_date"))
         return template.reading_specials() if self._special_ids else template
 
     @property

@@ -1,5 +1,9 @@
 """From settings to a job: the recipe's own `build`, and then the steps that all recipes share."""
 
+from dataclasses import replace
+from datetime import date
+
+from treadle.data.chat.templates import writes_date
 from treadle.job import Job
 from treadle.recipes.branching import with_own_tokenizer, with_parent_settings
 from treadle.recipes.custom.job import build_own
@@ -29,7 +33,11 @@ def with_parent(settings: Settings) -> Settings:
 
 
 def _build_stock(settings: Settings) -> Job:
-    job = recipe_of(settings).build(with_sources_as_data(settings))
+    settings = with_sources_as_data(settings)
+    settings = replace(settings, template_date=settings.template_date or date.today().isoformat())
+    job = recipe_of(settings).build(settings)
+    if job.tokenizer is None or not writes_date(job.tokenizer):  # the run then has no date to keep
+        job = replace(job, settings=replace(job.settings, template_date=None))
     job = with_tasks(job)
     refuse_unused(job, preset(settings.recipe))
     return with_input_fingerprints(with_cpu_precision(job))

@@ -88,6 +88,8 @@ class Settings:
     id."""
     reader_version: Hidden[Literal[1, 2]] = 2
     """1 in a run of treadle 0.1, which keeps all splits of its data, and stops if its records would now differ."""
+    template_date: Hidden[str | None] = None
+    """The day on which the run began, if its chat template writes today's date. Its data then stays the same."""
     holdout: Proportion = 0.05
     """The fraction of the data that is held out for validation when there is no --eval-data. 0 turns evaluation off."""
     holdout_by: Literal["content", "position"] = "content"
@@ -248,13 +250,13 @@ class Settings:
         | {"tensorboard", "wandb", "watch", "profile", "peak_flops"}
         | {"device", "precision", "ranks", "max_restarts", "layout", "micro_rows", "recompute", "compile"}
         | {"from_", "fork"}  # the parent too is compared by content
-        | {"attention", "recompute_blocks", "cpu_precision"}
+        | {"attention", "recompute_blocks", "cpu_precision", "template_date"}
         | {"task", "optim.offload", "optim.ns_dtype", "mixture.sources", "mixture.tags"}
     )
     """Keys and sections that say where and how visibly a run happens. The others define the run."""
     KEPT_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         {"data", "eval_data", "task", "tokenizer", "mixture.tags", "eval_rows", "eval_weights"}
-        | {"keep_last", "keep_every", "keep_steps", "cpu_precision", "from_", "fork"}
+        | {"keep_last", "keep_every", "keep_steps", "cpu_precision", "template_date", "from_", "fork"}
     )
     """Those of them that a resume takes from the run unless the command gives them."""
 

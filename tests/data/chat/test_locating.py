@@ -57,7 +57,7 @@ def test_the_shortcut_gives_what_the_definition_does(source, monkeypatch):
     quick = examples_of(record(messages), template)
     monkeypatch.setattr(locating, "FEW_REPLIES", 100)
     assert quick == examples_of(record(messages), template)
-    assert len(quick) == (21 if source in (FORGETFUL, STRIPPING) else 1)
+    assert len(quick) == {FORGETFUL: 22, STRIPPING: 21}.get(source, 1)  # one for each trained reply, or one in all
 
 
 def test_the_work_follows_the_turns(work):

@@ -297,3 +297,17 @@ def test_a_cached_source_packs_as_its_examples(tmp_path):
     ids, trained = map(np.concatenate, zip(*(encoded(d["messages"], template)[0] for d in dialogues(2)), strict=True))
     assert batch.tokens[batch.real].tolist() == ids.tolist()
     assert batch.targets[batch.weights > 0].tolist() == ids[trained].tolist()
+
+
+def test_records_with_variables_of_their_own_share_one_copy_of_the_tokenizer(monkeypatch):
+    template = Template(tokenizer())
+    copies = []
+
+    def add_tokens(backend, tokens, real=tokenizers.Tokenizer.add_tokens):
+        copies.append(backend)
+        return real(backend, tokens)
+
+    monkeypatch.setattr(tokenizers.Tokenizer, "add_tokens", add_tokens)
+    for mood in ("calm", "curt"):
+        template.with_variables({"mood": mood}).ids(turns("Hello"), prompt=True)
+    assert len(copies) == 1

@@ -258,3 +258,9 @@ def test_pieces_of_a_long_text_join_to_the_whole(text, save, monkeypatch):
     assert [piece.continues for piece in pieces] == [True] * (len(pieces) - 1) + [False]
     assert len(pieces) > 1
     assert "".join(piece.fields["text"] for piece in pieces) == read(path)[0]["text"] == text.replace("\r\n", "\n")
+
+
+def test_an_id_or_a_title_of_nan_is_missing(tmp_path):
+    path = tmp_path / "frame.jsonl"
+    path.write_text('{"text": "a", "id": NaN, "title": NaN}\n{"text": "b", "id": 0, "title": "B"}\n')
+    assert [(record.id, record.group) for record in read_records([path], ReadOptions())] == [(None, None), ("0", "B")]

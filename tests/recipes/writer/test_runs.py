@@ -323,6 +323,13 @@ def test_bad_data_is_refused_with_its_place(home, tmp_path, line, change, messag
     assert not (tmp_path / "run").exists()
 
 
+def test_a_repeated_id_can_be_skipped(home, tmp_path):
+    data = records()
+    data[3]["id"] = "r0"
+    words = command(home, tmp_path / "run", "--skip-bad-records", data=write_jsonl(tmp_path / "twice.jsonl", data))
+    assert "Skipped 1 record with a repeated id" in run("plan", *words[1:]).err
+
+
 def test_unsuitable_models_and_settings_are_refused(home, trained, tmp_path):
     out, context = tmp_path / "run", tmp_path / "context.txt"
     saved(tiny("llama", intermediate_size=64), tmp_path / "wider")

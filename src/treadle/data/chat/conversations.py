@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.data.chat.targets import TOO_LONG, Example, examples_within, messages_of, tokenize
+from treadle.data.chat.targets import TARGETS_VERSION, TOO_LONG, Example, examples_within, messages_of, tokenize
 from treadle.data.chat.templates import Template
 from treadle.data.documents import Extents
-from treadle.data.read.records import Kind, ReadOptions, Record
+from treadle.data.read.records import Kind, ReadOptions, Record, with_distinct_ids
 from treadle.data.read.sources import Source
 from treadle.data.read.tally import Tally
 from treadle.data.tokens.store import Tokens, cached_store
@@ -30,8 +30,6 @@ LEAST_LIMIT = 1024
 _UNTOKENIZED = -1
 """In place of the number of targets, for an example that is far too long. It has no tokens in the store."""
 _BEYOND_ANY_LIMIT = 2**31
-TARGETS_VERSION = 2
-"""Raise it when a conversation would give other ids or targets, so that the cache is filled again."""
 _THINKS_NOTHING = (
     "a reply without reasoning where the template's prompt asks for it, which teaches the model to skip reasoning. "
     "If the template has a switch, such as --template-kwargs enable_thinking=false, consider it"
@@ -112,7 +110,7 @@ def open_conversations(
             template.tokenizer,
             options,
             lambda into: _write(into, source.files, template, options, limit),
-            depends_on=(template.sources, template.variables, _COLUMNS, TARGETS_VERSION, *also),
+            depends_on=(template.cache_key, _COLUMNS, TARGETS_VERSION, *also),
         )
 
     # One store serves every limit, unless it has left out examples that this one may keep.
@@ -150,7 +148,7 @@ def _write(folder: Path, files: Sequence[str], template: Template, options: Read
     last_number = -1
     prefixes: list[int] = []
     with writing_store(folder, files, template.tokenizer) as writer:
-        records = _with_distinct_ids(writer.records(options), options, writer.tally)
+        records = with_distinct_ids(writer.records(options), options, writer.tally)
         for number, record, ids, trained, targets in _tokenized(records, template, writer.tally, limit):
             if targets == _UNTOKENIZED:
                 writer.notes["limit"] = limit
@@ -230,20 +228,3 @@ def _prefix_hashes(record: Record) -> list[int]:
 def _as_number(hex_digest: str) -> int:
     """As much of it as fits in a signed 64-bit column."""
     return int(hex_digest[:15], 16)
-
-
-def _with_distinct_ids(records: Iterable[Record], options: ReadOptions, tally: Tally) -> Iterator[Record]:
-    first_places: dict[str, str] = {}
-    for record in records:
-        if record.id is None:
-            yield record
-        elif record.id not in first_places:
-            first_places[record.id] = record.place
-            yield record
-        elif options.skip_bad_records:
-            tally.skip("a repeated id", tally.files.index(record.path), record.line)
-        else:
-            raise InputError(
-                f"{record.place}: the id {record.id!r} is repeated from {first_places[record.id]}. Give each record "
-                "its own or none, or pass over the later ones with --skip-bad-records."
-            )

@@ -14,7 +14,7 @@ import torch
 
 from treadle.batch import Batch
 from treadle.data.chat.judged import Tokenized, reply_examples, tokenize_replies
-from treadle.data.chat.targets import Example
+from treadle.data.chat.targets import TARGETS_VERSION, Example
 from treadle.data.chat.templates import Template, TooLong
 from treadle.data.documents import Extents
 from treadle.data.packing import Packed
@@ -104,7 +104,7 @@ def open_replies(source: Source, template: Template, options: ReadOptions) -> Re
         template.tokenizer,
         options,
         lambda into: _write(into, source.files, template, options),
-        depends_on=(template.sources, template.variables, _COLUMNS),
+        depends_on=(template.cache_key, _COLUMNS, TARGETS_VERSION),
     )
     columns = {name: store.columns[name] for name in _COLUMNS}
     return Replies(store.documents(), columns, source.files, paired=store.notes["kind"] == "preference")

@@ -8,8 +8,8 @@ must be the next stretch of the whole text. Where it is not, the definition deci
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from treadle.data.chat.endings import Message
 from treadle.data.chat.replies import Reply, ReplyWriter
-from treadle.data.chat.templates import Message
 from treadle.errors import InputError
 
 FEW_REPLIES = 8
@@ -17,6 +17,8 @@ FEW_REPLIES = 8
 
 
 class Located(NamedTuple):
+    """The characters of a reply within the whole text."""
+
     start: int
     stop: int
     thinks_nothing: bool
@@ -37,19 +39,20 @@ class Locator:
     def locate(self, trained: Sequence[int], whole: str, reach: int) -> Iterator[Located | None]:
         """For each trained message, its place in `whole`, or None if the template has rewritten it there.
 
-        The conversation is known to be too long from message `reach` on, so there it ends rather than be quadratic.
+        The conversation is too long from message `reach` on, and will be dropped. If the shortcut fails there, the
+        search ends early.
         """
         found = None
         for count, n in enumerate(trained):
-            is_spot_check = count.bit_count() == 1
-            by_shortcut = count > FEW_REPLIES and not is_spot_check and found is not None
-            if by_shortcut:
-                assert found is not None
-                found = self._after_previous(trained[count - 1], n, whole, found.stop)
-            if not by_shortcut or found is None:
+            is_spot_check = count.bit_count() == 1  # the 16th, the 32nd and so on
+            if found is None or count <= FEW_REPLIES or is_spot_check:
                 found = self._by_definition(n, whole)
-                if by_shortcut and found is not None and n >= reach:
-                    return
+            else:
+                found = self._after_previous(trained[count - 1], n, whole, found.stop)
+                if found is None:
+                    found = self._by_definition(n, whole)
+                    if found is not None and n >= reach:
+                        return
             yield found
 
     def _by_definition(self, n: int, whole: str) -> Located | None:
@@ -59,6 +62,7 @@ class Locator:
         return Located(len(reply.prompt), len(reply.prompt) + len(reply.text), reply.thinks_nothing)
 
     def _after_previous(self, previous: int, n: int, whole: str, previous_stop: int) -> Located | None:
+        """The shortcut: render message n after only the conversation's opening and the previous reply."""
         first_reply = next(number for number, message in enumerate(self.messages) if message["role"] == "assistant")
         opening = self.messages[:first_reply]
         try:

@@ -63,16 +63,16 @@ _budget: ContextVar[Budget] = ContextVar("budget")
 
 
 class Program:
-    """A compiled template. `name` begins the messages about it."""
+    """A compiled template. `name` begins the messages about it, and `now` is what its strftime_now formats."""
 
-    def __init__(self, source: str, name: str) -> None:
+    def __init__(self, source: str, name: str, now: datetime) -> None:
         if len(source) > limits.MOST_TEMPLATE_CHARACTERS:
             raise InputError(
                 f"{name} has {len(source):,} characters, and the limit is {limits.MOST_TEMPLATE_CHARACTERS:,}. "
                 "Check that it is a template."
             )
         self._source = source
-        self._environment = _Environment()
+        self._environment = _Environment(now)
         try:
             tree = _Counting().visit(self._environment.parse(source))
             with _spending(Budget()):  # Jinja works out constants while it compiles
@@ -117,7 +117,7 @@ class _Counting(NodeTransformer):
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        node.iter = _filtered(node.iter, "_turns")
+        node.iter = _filtered(node.iter, "_counted_loop")
         return node
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
@@ -132,14 +132,13 @@ def _filtered(value: nodes.Expr, name: str) -> nodes.Filter:
 class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
 
-    def __init__(self) -> None:
+    def __init__(self, now: datetime) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
         self.filters["tojson"] = _to_json  # Jinja's own escapes HTML
         self.filters = {name: _counting_filter(name, function) for name, function in self.filters.items()}
-        self.filters |= {"_turns": _turns, "_counted": _counted}
+        self.filters |= {"_counted_loop": _counted_loop, "_counted": _counted}
         del self.globals["lipsum"]
-        # One moment for all renderings, or midnight could fall between a prompt and its reply.
-        self.globals |= {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
+        self.globals |= {"raise_exception": _refuse, "strftime_now": now.strftime}
 
     def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
         """Jinja joins all output with this, that of macros and blocks too."""
@@ -163,7 +162,7 @@ class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
             if bits > _MOST_BITS:
                 raise jinja2.TemplateError(f"it computes a number of more than {_MOST_BITS:,} bits")
-        elif isinstance(right, int):
+        elif isinstance(right, int):  # a text or a list is repeated
             _budget.get().spend(_size(left) * abs(right))
         elif isinstance(left, int):
             _budget.get().spend(abs(left) * _size(right))
@@ -214,8 +213,8 @@ def _counted(value: Any) -> Any:
 
 
 @jinja2.pass_context  # or Jinja would run it only once, while compiling, for a loop over a constant
-def _turns(context: Context, items: Any) -> Any:
-    """A loop pays for all its turns at the start. What a filter yields one by one is made of a value that has paid."""
+def _counted_loop(context: Context, items: Any) -> Any:
+    """A loop pays for all its iterations at the start, so an iterator is first made into a list."""
     if isinstance(items, Iterator):
         items = list(items)
     budget = _budget.get()

@@ -8,15 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from treadle.data.chat.endings import Message
 from treadle.data.chat.locating import Located, Locator
 from treadle.data.chat.replies import Reply, ReplyWriter
-from treadle.data.chat.templates import Message, Template, too_long
+from treadle.data.chat.templates import Template, too_long
 from treadle.data.read.dialogues import pair_as_messages
 from treadle.data.read.messages import MessageWithFurtherKeys
 from treadle.data.read.records import Record
 from treadle.errors import InputError
 from treadle.settings.limits import MOST_EXAMPLE_CHARACTERS, MOST_MESSAGES
 
+TARGETS_VERSION = 2
+"""Raise it when a conversation would give other ids or targets, so that the cache is filled again."""
 _JOINING_REACH = 64
 """This many characters on each side of a prompt's end show whether a token spans it."""
 _BATCH_CHARACTERS = 2**20
@@ -73,27 +76,33 @@ def examples_within(record: Record, template: Template, most_tokens: int) -> lis
     writer = ReplyWriter(template, record.fields.get("tools"), place)
     trained = []
     for n, message in enumerate(messages):
-        if message["role"] == "assistant" and message.get("weight") != 0 and (n > 0 or _prompts_at_once(writer)):
+        is_wanted = message["role"] == "assistant" and message.get("weight") != 0
+        if is_wanted and (n > 0 or _prompts_at_once(writer)):
             trained.append(n)
     # Templates drop earlier reasoning, but keep the rest of each message.
-    reach = _count_within([message["content"].rpartition("</think>")[2] for message in messages], template, most_tokens)
+    kept_texts = [message["content"].rpartition("</think>")[2] for message in messages]
+    reach = _count_within(kept_texts, template, most_tokens)
     locator = Locator(writer, messages)
 
     whole = _as_one_example(locator, trained, reach)
     if whole is not None:
-        if reach < len(messages) or not _count_within([whole.text], template, most_tokens):
+        if reach < len(messages) or _is_far_too_long(whole, template, most_tokens):
             return [TOO_LONG]
         _refuse_dropped_parts(messages, set(trained), writer)
         return [whole]
     examples = []
     for n in trained:
         example = _example_of(locator.reply(n), template) if n < reach else TOO_LONG
-        if example is not TOO_LONG and _count_within([example.text], template, most_tokens):
+        if example is TOO_LONG or _is_far_too_long(example, template, most_tokens):
+            examples.append(TOO_LONG)
+        else:
             _refuse_dropped_parts(messages[: n + 1], {n}, writer)
             examples.append(example)
-        else:
-            examples.append(TOO_LONG)
     return examples
+
+
+def _is_far_too_long(example: Example, template: Template, most_tokens: int) -> bool:
+    return _count_within([example.text], template, most_tokens) == 0
 
 
 def _count_within(texts: Sequence[str], template: Template, most_tokens: int) -> int:
@@ -152,7 +161,7 @@ def _example_of(reply: Reply, template: Template) -> Example:
 
 
 def _joins_prompt(text: str, start: int, stop: int, template: Template) -> bool:
-    """For the reply text[start:stop]."""
+    """Whether the reply text[start:stop] would change the last tokens of its prompt."""
     if template.targets_of_version_1:
         return False
     prompt_end = template.from_last_special(text[max(0, start - _JOINING_REACH) : start])

@@ -6,20 +6,19 @@ import json
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tokenizers
 
-from treadle.data.chat.endings import QUESTION, Ending, EndingFinder, Marker
+from treadle.data.chat.endings import QUESTION, Ending, EndingFinder, Marker, Message
 from treadle.data.chat.sandbox import Program
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, notice
 from treadle.settings.limits import MOST_EXAMPLE_CHARACTERS, MOST_MESSAGES
 from treadle.storage.files import read_text
-
-Message = dict[str, Any]
 
 DEFAULT_TEMPLATE = r"""
 {%- set opening = '<|im_start|>' if eos_token == '<|im_end|>' else '### ' %}
@@ -75,17 +74,27 @@ def variables_read(tokenizer: Tokenizer) -> set[str]:
     """The names that a caller can set and the tokenizer's chat templates look at."""
     names: set[str] = set()
     for source in _by_name(tokenizer.config["chat_template"]).values():
-        names |= Program(source, f"The chat template of {tokenizer.name}").variables_read()
+        names |= Program(source, f"The chat template of {tokenizer.name}", datetime.now()).variables_read()
     return names - {"messages", "add_generation_prompt"}
+
+
+def writes_date(tokenizer: Tokenizer) -> bool:
+    """Whether its chat template asks for today's date, as Llama 3.2's and SmolLM3's do."""
+    sources = _by_name(tokenizer.config.get("chat_template") or {})
+    return any("strftime_now" in source for source in sources.values())
 
 
 class Template:
     """A tokenizer's chat template. Only what the template itself writes can become a special token."""
 
     def __init__(
-        self, tokenizer: Tokenizer, variables: Mapping[str, Any] | None = None, file: str | None = None
+        self,
+        tokenizer: Tokenizer,
+        variables: Mapping[str, Any] | None = None,
+        file: str | None = None,
+        date: str | None = None,
     ) -> None:
-        """`file` and the default are as for `with_template`."""
+        """`file` and the default are as for `with_template`. `date` stands in for today, as in 2026-01-31."""
         tokenizer = with_template(tokenizer, file)
         self.tokenizer = tokenizer
         self.name = f"The chat template {file}" if file else f"The chat template of {tokenizer.name}"
@@ -96,7 +105,9 @@ class Template:
                 raise InputError(f"--template-kwargs cannot set {name}, which comes from the data. Leave it out.")
         roles = tokenizer.named_specials()
         self.variables = {"tools": None, "documents": None, **roles, **variables}
-        self._compiled = {name: Program(source, self.name) for name, source in self.sources.items()}
+        # One moment for all renderings, or midnight could fall between a prompt and its reply.
+        self._now = datetime.now() if date is None else _parsed_date(date)
+        self._compiled = {name: Program(source, self.name, self._now) for name, source in self.sources.items()}
         self._added = tokenizer.backend.get_added_tokens_decoder()
         self._specials = {token.content: index for index, token in self._added.items() if token.special}
         for token in roles.values():
@@ -106,10 +117,17 @@ class Template:
         longest_first = sorted(self._specials, key=len, reverse=True)
         spelled = "|".join(map(re.escape, longest_first)) or "(?!)"  # without any, a pattern that never matches
         self._special = re.compile(spelled)
+        self._encoder = _StandInEncoder(tokenizer, self._specials)
         self._quotes_specials = True
         self._endings: dict[str, Ending] = {}
         self.targets_of_version_1 = False
         self._quoted_or_special = re.compile(rf"{_QUOTED}(?P<quoted>\d{{8}})|{spelled}")
+
+    @property
+    def cache_key(self) -> tuple[object, ...]:
+        """What decides a conversation's text, beside the conversation."""
+        day = self._now.date() if writes_date(self.tokenizer) else None
+        return self.sources, self.variables, day
 
     def reading_specials(self) -> "Template":
         """For --special-tokens ids: a message that spells a special token gets that token."""
@@ -182,9 +200,7 @@ class Template:
 
     def encode(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each rendered text, its ids [N] and the characters that each covers [N, 2]. Nothing is added."""
-        backend, real_ids = self._encoder
-        for encoding in backend.encode_batch(texts, add_special_tokens=False):
-            yield real_ids[encoding.ids], np.array(encoding.offsets, np.int64).reshape(-1, 2)
+        return self._encoder.encode(texts)
 
     def ids(
         self, messages: Sequence[Message], tools: Any = None, *, prompt: bool = False, place: str = ""
@@ -222,10 +238,10 @@ class Template:
     @property
     def stop_ids(self) -> tuple[int, ...]:
         """That token, and the one that ends a tool call if it is another."""
-        if self.ending.call_stop_id in (None, self.end_id):
+        call_stop_id = self.ending.call_stop_id
+        if call_stop_id is None or call_stop_id == self.end_id:
             return (self.end_id,)
-        assert self.ending.call_stop_id is not None
-        return (self.end_id, self.ending.call_stop_id)
+        return (self.end_id, call_stop_id)
 
     def _markers(self, text: str) -> list[Marker]:
         ids, spans = next(self.encode([text]))
@@ -250,23 +266,40 @@ class Template:
             return [self._quoted(item) for item in value]
         return value
 
+
+class _StandInEncoder:
+    """A copy of the tokenizer that knows special tokens only by their stand-ins.
+
+    Making it takes about a second for a large vocabulary, so that waits until it is used, and the copies of a template
+    share it.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, specials: Mapping[str, int]) -> None:
+        self.tokenizer = tokenizer
+        self.specials = specials
+
+    def encode(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        backend, real_ids = self._backend_and_real_ids
+        for encoding in backend.encode_batch(texts, add_special_tokens=False):
+            yield real_ids[encoding.ids], np.array(encoding.offsets, np.int64).reshape(-1, 2)
+
     @functools.cached_property
-    def _encoder(self) -> tuple[tokenizers.Tokenizer, np.ndarray]:
-        """A copy of the tokenizer that knows special tokens only by their stand-ins, and the true id of each id."""
+    def _backend_and_real_ids(self) -> tuple[tokenizers.Tokenizer, np.ndarray]:
         serialized = self.tokenizer.backend.to_str()
         if isinstance(self.tokenizer.backend.model, tokenizers.models.Unigram):
             # Unigram finds any piece that is spelled out, so the special ones get a score that never wins.
             described = json.loads(serialized)
             for entry in described["model"]["vocab"]:  # [piece, score]
-                if entry[0] in self._specials:
+                if entry[0] in self.specials:
                     entry[1] = -1e6
             serialized = json.dumps(described)
         backend = tokenizers.Tokenizer.from_str(serialized)
         backend.post_processor = tokenizers.processors.Sequence([])  # some trim the spaces from a token's span
+        added = self.tokenizer.backend.get_added_tokens_decoder()
         stand_ins = {}
         originals = []
-        for text, index in self._specials.items():
-            token = self._added.get(index, tokenizers.AddedToken(text, normalized=False))
+        for text, index in self.specials.items():
+            token = added.get(index, tokenizers.AddedToken(text, normalized=False))
             options = {key: getattr(token, key) for key in ("lstrip", "rstrip", "single_word", "normalized")}
             stand_ins[index] = tokenizers.AddedToken(f"{_CONTROL}{index:08}", **options)
             originals.append(tokenizers.AddedToken(text, special=True, **options))
@@ -289,6 +322,13 @@ def too_long(place: str) -> TooLong:
         f"{where}The conversation has more than {MOST_MESSAGES:,} messages or {MOST_EXAMPLE_CHARACTERS:,} characters, "
         "which is the limit. Shorten it."
     )
+
+
+def _parsed_date(date: str) -> datetime:
+    try:
+        return datetime.fromisoformat(date)
+    except ValueError:
+        raise InputError(f"template_date is {date!r}. Write it as YEAR-MONTH-DAY, such as 2026-01-31.") from None
 
 
 def _by_name(chat_template: Any) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -137,6 +137,24 @@ def records_of_files(numbers: range, options: ReadOptions, tally: Tally) -> Iter
         yield record
 
 
+def with_distinct_ids(records: Iterable[Record], options: ReadOptions, tally: Tally) -> Iterator[Record]:
+    """A record that repeats an earlier one's id is a bad record."""
+    first_places: dict[str, str] = {}
+    for record in records:
+        if record.id is None:
+            yield record
+        elif record.id not in first_places:
+            first_places[record.id] = record.place
+            yield record
+        elif options.skip_bad_records:
+            tally.skip("a repeated id", tally.files.index(record.path), record.line)
+        else:
+            raise InputError(
+                f"{record.place}: the id {record.id!r} is repeated from {first_places[record.id]}. Give each record "
+                "its own or none, or pass over the later ones with --skip-bad-records."
+            )
+
+
 def read_rows(files: Sequence[str], options: ReadOptions) -> Iterator[Row]:
     """Every row of the files, in order: blank, empty and malformed ones too. Only a damaged file is refused."""
     options = dataclasses.replace(options, further_fields=True, pieces=False)
@@ -253,7 +271,8 @@ class _FileReader:
             return
         for _, row in self.rows(file_format):
             if isinstance(row, dict):
-                split = _note(Account(self.naming.flattened(row), self.naming, self.naming.record).peek("split"))
+                account = Account(self.naming.flattened(row), self.naming, self.naming.record)
+                split = _optional_text(account.peek("split"))
                 yield split and split.strip()
 
     def file_format(self) -> formats.Format | None:
@@ -429,8 +448,8 @@ class _FileReader:
 
         record = Record(kind, fields, self.path, line, split=split, raw=stored)
         if row.rest:
-            record.id = _note(row.peek("id"))
-            record.group = _note(row.peek("group"))
+            record.id = _optional_text(row.peek("id"))
+            record.group = _optional_text(row.peek("group"))
         if self.is_fasta:
             row.take("id")  # the name of a sequence is part of the format, not a field that the user added
         if (row.rest or row.inner) and not self.options.further_fields:
@@ -457,5 +476,6 @@ def _characters(values: dict[str, Any] | list[Any]) -> int:
     return count
 
 
-def _note(value: Any) -> str | None:
-    return None if value is None or value == "" else str(value)
+def _optional_text(value: Any) -> str | None:
+    """An id, a split or a title. A data frame writes NaN where one is missing."""
+    return str(value) if holds_something(value) else None

@@ -85,6 +85,8 @@ def find_listings(patterns: Sequence[str]) -> list[Listing]:
         if name is None:
             name = _unused_name(_default_name(path), names)
             names.add(name)
+        # A file's name may be any bytes, but a source's is a key in config.toml and part of a seed.
+        name = name.encode(errors="surrogateescape").decode(errors="backslashreplace")
         if _is_hub_name(path):
             files, root = _hub_files(path)
         elif is_remote(path):

@@ -56,7 +56,8 @@ def _with_added_tokens(settings: DialogueSettings, files: ModelFiles) -> ModelFi
 
 def open_template(settings: DialogueSettings, opened: ModelFiles) -> Template:
     tokenizer = opened.tokenizer if opened.new_rows else None  # that of --tokenizer lacks the new tokens
-    template = Template(tokenizer or model_tokenizer(settings, opened), settings.template_kwargs, settings.template)
+    tokenizer = tokenizer or model_tokenizer(settings, opened)
+    template = Template(tokenizer, settings.template_kwargs, settings.template, settings.template_date)
     template.end_id  # noqa: B018 (a template that ends no reply is refused before the data is read)
     return template
 

@@ -154,7 +154,11 @@ def read_prompts(
         return _as_rows(settings, Split({"random": stand_ins}), completions, limit)
 
     template = open_template(settings, opened)
-    defaults = {"template_kwargs": settings.template_kwargs, "special_tokens": settings.special_tokens}
+    defaults = {
+        "template_kwargs": settings.template_kwargs,
+        "special_tokens": settings.special_tokens,
+        "template_date": settings.template_date,
+    }
     prompter = Prompter(template.tokenizer, defaults, opened.model.vocab_size, context_length=None)
     sources = find_data(settings)
     everything = sources.map(lambda source: _read(settings, source, prompter, lacks))

@@ -77,7 +77,9 @@ def build(settings: WriterSettings) -> Job:
     fingerprints = {}
     epilogue = None
     if settings.has_data:
-        prompt_format = make_prompt_format(settings.item_layout, model_tokenizer(settings, init))
+        prompt_format = make_prompt_format(
+            settings.item_layout, model_tokenizer(settings, init), settings.template_date
+        )
         tokenizer = prompt_format.tokenizer
         stop_ids = [prompt_format.end_id]
         stored, facts = _read(settings, prompt_format, reader.model.vocab_size)

@@ -3,14 +3,14 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from pathlib import Path
 
 import numpy as np
 
 from treadle.data.documents import Extents
-from treadle.data.read.records import ReadOptions, Record, read_records
+from treadle.data.read.records import ReadOptions, Record, read_records, with_distinct_ids
 from treadle.data.read.sources import Source
 from treadle.data.tokens.store import Tokens, cached_store
 from treadle.data.tokens.store_writer import StoreWriter, writing_store
@@ -49,7 +49,7 @@ def open_contexts(source: Source, prompt_format: PlainFormat, options: ReadOptio
         with writing_store(folder, source.files, prompt_format.tokenizer) as writer:
             records = read_records(source.files, options, writer.tally)
             if distinct_ids:
-                records = _with_distinct_ids(records)
+                records = with_distinct_ids(records, options, writer.tally)
             while batch := list(itertools.islice(records, BATCH_RECORDS)):
                 for record, passage in zip(batch, prompt_format.passages(batch), strict=True):
                     _add(writer, record, passage)
@@ -80,19 +80,6 @@ def _add(writer: StoreWriter, record: Record, passage: Passage) -> None:
 def _rank(text: str) -> int:
     """Sorts as the text's digest does."""
     return int(digest(text)[:15], 16)
-
-
-def _with_distinct_ids(records: Iterable[Record]) -> Iterator[Record]:
-    first_places: dict[str, str] = {}
-    for record in records:
-        if record.id in first_places:
-            raise InputError(
-                f"{record.place}: the id {record.id!r} is repeated from {first_places[record.id]}. "
-                "Give each record its own, or leave ids out."
-            )
-        if record.id is not None:
-            first_places[record.id] = record.place
-        yield record
 
 
 class Contexts:

@@ -88,14 +88,14 @@ class ChatFormat(PlainFormat):
 
     _CUT = "90817263545362718090"  # digits pass through a template's filters unchanged
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.template = Template(tokenizer)
+    def __init__(self, tokenizer: Tokenizer, date: str | None = None) -> None:
+        self.template = Template(tokenizer, date=date)
         self.tokenizer = self.template.tokenizer
         self.end_id = self.template.ending.first_id
 
     @property
     def key(self) -> object:
-        return self.template.sources, self.template.variables
+        return self.template.cache_key
 
     def _contexts(self, texts: Sequence[str]) -> list[Ids]:
         return self._ids([self._rendered(text, "?").rpartition(self._CUT)[0] for text in texts])
@@ -110,9 +110,11 @@ class ChatFormat(PlainFormat):
         return [tuple(ids.tolist()) for ids, _ in self.template.encode(rendered)]
 
 
-def make_prompt_format(name: str, tokenizer: Tokenizer) -> PlainFormat:
-    """`name` is a value of --item-layout."""
-    return {"plain": PlainFormat, "chat": ChatFormat}[name](tokenizer)
+def make_prompt_format(name: str, tokenizer: Tokenizer, date: str | None = None) -> PlainFormat:
+    """`name` is a value of --item-layout, and `date` is as for Template."""
+    if name == "chat":
+        return ChatFormat(tokenizer, date)
+    return PlainFormat(tokenizer)
 
 
 def cost(passages: Sequence[Passage]) -> int:
