@@ -125,6 +125,9 @@ def test_what_llama_cpp_would_run_wrongly_is_refused(llama, tmp_path):
     foreign = write_foreign(tmp_path / "neox", "gpt_neox", hidden_size=32, num_hidden_layers=1, num_attention_heads=4)
     assert "convert_hf_to_gguf.py" in refused("export", foreign, *out)
     assert "model.activation is relu" in refused("export", write_decoder(tmp_path / "relu", hidden_act="relu"), *out)
+    own = {"model_type": "treadle_decoder", "hidden_size": 32, "num_hidden_layers": 1, "context_length": 64}
+    windowed = write_decoder(tmp_path / "windowed", own, activation="gelu_new", sliding_window=8)
+    assert "model.sliding_window is 8" in refused("export", windowed, *out)
     lower_case = write_decoder(tmp_path / "lower", words=Tokenizer.learn([story()], 300, lowercase=True))
     assert "lower case" in refused("export", lower_case, *out)
     assert "--no-merge" in refused("export", llama, *out, "--no-merge")

@@ -30,9 +30,10 @@ def modelfile(
 ) -> str:
     """`start_token` is what Ollama itself puts before a prompt, if anything."""
     lines = [f'FROM "./{file_name}"' if " " in file_name else f"FROM ./{file_name}"]
+    separators = None if template is None else find_separators(template)
     if template is None:
         lines.append('TEMPLATE """{{ .Prompt }}"""')
-    elif separators := find_separators(template):
+    elif separators is not None:
         lines.append(f'TEMPLATE """{_go_template(separators, start_token)}"""')
     else:
         notice(

@@ -17,8 +17,15 @@ from treadle.models.weights import LazyStateDict, lazy_apply
 from treadle.ops.layers import rotary_frequencies
 
 _LIKE_LLAMA = {"norm": "rms", "gated_mlp": True, "activation": "silu", "head_bias": False}
-_LIKE_GPT2 = {"norm": "layer", "gated_mlp": False, "activation": "gelu_new", "qk_norm": False}
-_LIKE_GPT2 |= {"out_bias": True, "mlp_bias": True}
+_LIKE_GPT2 = {
+    "norm": "layer",
+    "gated_mlp": False,
+    "activation": "gelu_new",
+    "qk_norm": False,
+    "out_bias": True,
+    "mlp_bias": True,
+    "sliding_window": None,
+}
 _LIKE_QWEN3 = {"qkv_bias": False, "out_bias": False, "mlp_bias": False, "rope_llama3": None}
 _VOCABULARY_TENSORS = ("token_embd.weight", "output.weight")
 
