@@ -20,6 +20,10 @@ Fields = Mapping[str, Any]
 
 LAST_COLUMN = "error"
 """Every row of results ends with it, which is also how an earlier output is told from a file of the user's."""
+_TELLING_COLUMNS = ("logprob", "probability", "place")
+"""The results of a decoder, a classifier and a task have one of these too."""
+_REWARD_COLUMNS = ("score", "rejected_score")
+"""A reward model's have one of these, just before the last."""
 MOST_SHEET_ROWS = 2**20 - 1
 MOST_SHEET_COLUMNS = 2**14
 MOST_CELL_CHARACTERS = 2**15 - 1
@@ -160,14 +164,16 @@ def _check_fits_a_sheet(table: _Table, values: Sequence[Any]) -> None:
 
 
 def _is_results(path: Path) -> bool:
-    with suppress(ValueError, KeyError, TypeError, StopIteration, csv.Error, zipfile.BadZipFile):
+    with suppress(ValueError, LookupError, TypeError, StopIteration, csv.Error, zipfile.BadZipFile):
         if path.suffix.lower() == ".xlsx":
             with zipfile.ZipFile(path) as workbook:
                 return _WORKBOOK_NOTE.encode() in workbook.read("docProps/core.xml")
         with path.open(encoding="utf-8-sig", newline="") as file:
             names = next(csv.reader(file)) if path.suffix.lower() == ".csv" else list(json.loads(file.readline()))
         names = [str(name).replace("result_", "") for name in names]
-        return names[-1:] == [LAST_COLUMN] and bool({"logprob", "probability", "place"} & set(names))
+        if names[-1:] != [LAST_COLUMN]:
+            return False
+        return names[-2] in _REWARD_COLUMNS or any(name in names for name in _TELLING_COLUMNS)
     return False
 
 

@@ -54,6 +54,15 @@ def test_fault_42_scores_are_equal_packed_alone_and_in_transformers(pairs, tmp_p
     assert treadle.load(tmp_path / "run/checkpoints" / checkpoint(tmp_path)).rewards(CONVERSATIONS) == packed
 
 
+def test_scoring_again_replaces_the_earlier_results(pairs, tmp_path):
+    folder = train(chat.write_decoder(tmp_path / "base"), pairs, tmp_path / "run") / "model"
+    chats = write_jsonl(tmp_path / "chats.jsonl", ({"messages": messages} for messages in CONVERSATIONS))
+    out = tmp_path / "scores.csv"
+    for data, columns in ((pairs, "rejected_score,error"), (chats, ",score,error"), (pairs, "rejected_score,error")):
+        run("score", folder, "--data", data, "--out", out)
+        assert out.read_text().splitlines()[0].endswith(columns)
+
+
 def checkpoint(tmp_path):
     return max(path.name for path in (tmp_path / "run/checkpoints").iterdir() if path.is_dir())
 
