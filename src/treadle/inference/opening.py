@@ -8,7 +8,8 @@ from typing import Any
 
 from treadle.errors import SettingsError, notice
 from treadle.models.folder import LoadOptions, ModelFiles
-from treadle.models.lora import Adapted, Adapter, adapt, targets_that_peft_takes
+from treadle.models.lora import Adapted, Adapter, adapt
+from treadle.models.lora_targets import targets_that_peft_takes
 from treadle.models.new_tokens import with_new_rows
 from treadle.models.quantizing import quantize
 from treadle.models.reward import has_score_head, with_score_head
@@ -81,7 +82,7 @@ def _with_adapter(
         if rank is not None:
             rows = _rows_to_train(opened, [*tokens, *opened.new_rows])
             if not targets and not settings.adapter.targets_out_proj:
-                targets = tuple(targets_that_peft_takes(opened))
+                targets = tuple(targets_that_peft_takes(opened.model))
             adapt(opened, Adapter(rank, alpha, lasting_name(name, opened), changes, rows), targets)
         return opened
     if rank is None:

@@ -1,10 +1,9 @@
-"""A LoRA adapter on any model: choosing its layers, PEFT's folder format, and merging."""
+"""A LoRA adapter on any model: attaching it, PEFT's folder format, and merging."""
 
 from __future__ import annotations
 
 import copy
 import hashlib
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,14 +14,14 @@ import torch
 from torch import Tensor
 
 from treadle.data.tokens.tokenizer import Tokenizer
-from treadle.errors import InputError, SettingsError, suggestion
+from treadle.errors import InputError, SettingsError
 from treadle.models import token_rows
 from treadle.models.base import Model
 from treadle.models.folder import LoadOptions, ModelFiles, OpenModel
 from treadle.models.identity import model_digest
-from treadle.models.low_rank import attach_lora, is_linear, is_transposed
+from treadle.models.lora_targets import choose_modules, is_named, name_in_peft
+from treadle.models.low_rank import attach_lora, is_transposed
 from treadle.models.new_tokens import NewRows, with_new_rows
-from treadle.models.parameters import Role, specs
 from treadle.models.peft_config import check_plain_lora
 from treadle.models.quantizing import layers_to_quantize
 from treadle.models.reward import SCORE, has_score_head, with_score_head
@@ -47,16 +46,7 @@ WEIGHTS_FILE = "adapter_model.safetensors"
 BASE_FILE = "adapter_base.json"
 LORA_CHILD = "low_rank"
 """The name of a layer's LoRA, and so a part of the tensors' names in checkpoints."""
-_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 PEFT_SCORE = f"base_model.model.{SCORE}"
-_GPT2_NAMES = {
-    "model.embed_tokens": "transformer.wte",
-    "model.layers": "transformer.h",
-    r"self_attn.[qkv]_proj": "attn.c_attn",
-    "self_attn.o_proj": "attn.c_proj",
-    "mlp.up_proj": "mlp.c_fc",
-    "mlp.down_proj": "mlp.c_proj",
-}
 
 
 @dataclass(frozen=True)
@@ -193,13 +183,18 @@ def adapt(base: ModelFiles, adapter: Adapter, targets: Sequence[str] = ()) -> Ad
             "Write one with `treadle export RUN --out DIR`, and give that."
         )
     is_gpt2 = _is_gpt2(base)
-    modules = _choose_modules(model, targets, is_gpt2)
-    fingerprint = _base_fingerprint(base.weights, modules) if base.weights else ""
-    adapter = replace(adapter, base=copy.deepcopy(model), base_fingerprint=fingerprint, modules=modules)
-    adapter = replace(adapter, base_digest=model_digest(base.path))
-    adapter = replace(adapter, base_tokenizer=base.tokenizer, is_gpt2=is_gpt2, new_rows=base.new_rows)
-    if adapter.tokens:
-        adapter = replace(adapter, head_layer=vocabulary_layers(model)[-1])
+    modules = choose_modules(model, targets, is_gpt2)
+    adapter = replace(
+        adapter,
+        base=copy.deepcopy(model),
+        base_tokenizer=base.tokenizer,
+        new_rows=base.new_rows,
+        is_gpt2=is_gpt2,
+        head_layer=vocabulary_layers(model)[-1] if adapter.tokens else "",
+        base_fingerprint=_base_fingerprint(base.weights, modules) if base.weights else "",
+        base_digest=model_digest(base.path),
+        modules=modules,
+    )
 
     model.requires_grad_(False)
     if has_score_head(model):
@@ -232,7 +227,8 @@ def open_folder(
         base_name += f"@{config['revision']}"
     rank = config["r"]
     alpha = config.get("lora_alpha", 8)
-    if config.get("use_rslora"):
+    rank_stabilised = bool(config.get("use_rslora"))
+    if rank_stabilised:
         alpha *= rank**0.5  # its scale is alpha / sqrt(rank)
 
     changes = {**base_record.get("changes", {}), **options.changes}
@@ -252,9 +248,8 @@ def open_folder(
         base = with_score_head(base, options.trust_remote_code, base_record.get("labels", ()))
     targets = _modules_in(peft_weights) or config["target_modules"]
     tokens = _tokens_in(config, base.model, _is_gpt2(base), folder / CONFIG_FILE)
-    model = adapt(base, Adapter(rank, alpha, base_name, changes, tokens, bool(config.get("use_rslora"))), targets)
-    found = {"fingerprint": model.adapter.base_fingerprint, "content": model.adapter.base_digest}
-    if base.weights and any(base_record.get(key, value) != value for key, value in found.items()):
+    model = adapt(base, Adapter(rank, alpha, base_name, changes, tokens, rank_stabilised), targets)
+    if base.weights and not _is_recorded_base(model.adapter, base_record):
         raise InputError(
             f"{base_name} has other weights or settings than when the adapter in {folder} was trained on it. "
             f"Restore them, or name their new place in {CONFIG_FILE}."
@@ -267,6 +262,12 @@ def open_folder(
     return model, base.weights | _from_peft(model.adapter, peft_weights, base.weights, folder / WEIGHTS_FILE)
 
 
+def _is_recorded_base(adapter: Adapter, base_record: Mapping[str, Any]) -> bool:
+    """PEFT records no hash of the base, and 0.1 only the fingerprint."""
+    found = {"fingerprint": adapter.base_fingerprint, "content": adapter.base_digest}
+    return all(base_record[key] == value for key, value in found.items() if key in base_record)
+
+
 def _tokens_in(config: Mapping[str, Any], model: Model, is_gpt2: bool, file: Path) -> dict[str, list[int]]:
     """For `Adapter.tokens`. PEFT takes a list for the embedding, or lists by the ends of the layers' names."""
     chosen = config.get("trainable_token_indices")
@@ -277,7 +278,7 @@ def _tokens_in(config: Mapping[str, Any], model: Model, is_gpt2: bool, file: Pat
         chosen = {next(iter(layers), "embed_tokens"): chosen}
     tokens = {}
     for target, ids in chosen.items():
-        named = [layer for module, layer in layers.items() if _is_named(module, target)]
+        named = [layer for module, layer in layers.items() if is_named(module, target)]
         if not named:
             raise InputError(f"{file}: treadle cannot apply trainable_token_indices to {target}. Merge it with PEFT.")
         tokens[named[0]] = ids
@@ -322,62 +323,6 @@ def _from_peft(adapter: Adapter, peft_weights: LazyStateDict, base_weights: Lazy
         rows = peft_weights[_peft_rows(layer, adapter.is_gpt2)]
         weights[_own_rows(layer)] = lazy_apply(partial(_change_of_rows, ids), rows, base_weights[f"{layer}.weight"])
     return weights
-
-
-def targets_that_peft_takes(base: ModelFiles) -> list[str]:
-    """The default targets of a model with Mamba layers, whose out_proj PEFT refuses. Empty for any other model."""
-    config = base.model.attention_config()
-    if getattr(config, "model_type", None) not in _MAMBA_TYPES:
-        return []
-    return [module for module in _choose_modules(base.model, (), False) if not _is_named(module, "out_proj")]
-
-
-def _choose_modules(model: Model, targets: Sequence[str], is_gpt2: bool) -> dict[str, list[str]]:
-    """For `Adapter.modules`: the linear layers that `targets` name, or without targets all but routers and gates."""
-    linear_layers = _linear_layers(model, is_gpt2)
-    parameter_specs = specs(model)
-    by_default = {}
-    for module, layers in linear_layers.items():
-        is_gate = layers[0].endswith((".gate", ".router")) or parameter_specs[f"{layers[0]}.weight"].role is Role.GATE
-        if not is_gate:
-            by_default[module] = layers
-    if not targets:
-        if not by_default:
-            raise SettingsError("The model's blocks have no matrix for an adapter to target. Train it in full.")
-        return by_default
-
-    chosen = {}
-    for module, layers in linear_layers.items():
-        if any(_is_named(module, target) for target in targets):
-            chosen[module] = layers
-    for target in targets:
-        if not any(_is_named(module, target) for module in chosen):
-            known = {module.rpartition(".")[2] for module in by_default}
-            advice = suggestion(target, known) or "Train it in full."
-            raise SettingsError(f"The model's blocks have no matrix {target} for an adapter to target. {advice}")
-    return chosen
-
-
-def _linear_layers(model: Model, is_gpt2: bool) -> dict[str, list[str]]:
-    """The names of the blocks' linear layers, by their module's name in PEFT."""
-    in_blocks = {module for block in model.blocks() for module in block.modules()}
-    layers: dict[str, list[str]] = {}
-    for name, layer in model.named_modules():
-        if is_linear(layer) and layer in in_blocks:
-            layers.setdefault(name_in_peft(name, is_gpt2), []).append(name)
-    return layers
-
-
-def name_in_peft(name: str, is_gpt2: bool) -> str:
-    if not is_gpt2:
-        return name
-    for ours, theirs in _GPT2_NAMES.items():
-        name = re.sub(ours, theirs, name)
-    return name
-
-
-def _is_named(module: str, target: str) -> bool:
-    return module == target or module.endswith(f".{target}")
 
 
 def _merge(scale: float, transposed: bool, matrix: Tensor, a: Tensor, b: Tensor) -> Tensor:

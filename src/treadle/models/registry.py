@@ -27,6 +27,7 @@ from treadle.models.folder import (
 )
 from treadle.models.hf import formats as hf
 from treadle.models.looped import model as looped
+from treadle.models.lora_targets import name_in_peft
 from treadle.models.moe import model as moe
 from treadle.models.prequantized import is_bitsandbytes, nf4_layers
 from treadle.models.quantizing import quantizable_layers
@@ -121,7 +122,7 @@ def _published_layers(model: Model, folder: Path, model_type: str) -> tuple[str,
     stored = {within_blocks(name) for name in nf4_layers(read_stored(folder))}
     layers = []
     for name in quantizable_layers(model):
-        if within_blocks(lora.name_in_peft(name, is_gpt2=model_type == "gpt2")) in stored:
+        if within_blocks(name_in_peft(name, is_gpt2=model_type == "gpt2")) in stored:
             layers.append(name)
     return tuple(layers)
 
