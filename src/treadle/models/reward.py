@@ -8,6 +8,7 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.models.base import Flops, Model
 from treadle.models.folder import ModelFiles
+from treadle.models.hf.base import CLASSIFIER_SUFFIX
 from treadle.models.hf.causal import HFCausalLM
 from treadle.models.hf.reward import HFRewardModel
 from treadle.models.parameters import Linear, Role, constant
@@ -17,7 +18,6 @@ from treadle.storage.files import read_json, write_json
 
 SCORE = "score.weight"
 """The head's name, here and in transformers."""
-_CLASSIFIER = "ForSequenceClassification"
 _KEEPS_LM_HEAD = "_keeps_lm_head"
 """In a checkpoint's config.json, which has no weights beside it to show that."""
 
@@ -52,12 +52,12 @@ class Scoring(Model):
         config["label2id"] = {name: number for number, name in enumerate(names)}
         if not is_classifier(config):  # `write` may have called `write_config`
             family = config.get("architectures", ["Treadle"])[0].removesuffix("ForCausalLM").removesuffix("LMHeadModel")
-            config["architectures"] = [family + _CLASSIFIER]
+            config["architectures"] = [family + CLASSIFIER_SUFFIX]
         write_json(folder / "config.json", config | dict(notes))
 
 
 def is_classifier(config: Mapping[str, Any]) -> bool:
-    return any(name.endswith(_CLASSIFIER) for name in config.get("architectures") or ())
+    return any(name.endswith(CLASSIFIER_SUFFIX) for name in config.get("architectures") or ())
 
 
 def has_score_head(model: Model, labels: Sequence[str] | None = None) -> bool:
@@ -80,7 +80,9 @@ def labels_in(config: Mapping[str, Any], weights: LazyStateDict) -> tuple[str, .
 
 def open_with_score_head(model: Model, config: Mapping[str, Any], weights: LazyStateDict) -> None:
     """For one of treadle's own decoders, whose folder says that it is a classifier."""
-    keeps_lm_head = "lm_head.weight" in weights if weights else bool(config.get(_KEEPS_LM_HEAD))
+    keeps_lm_head = "lm_head.weight" in weights
+    if not weights:
+        keeps_lm_head = bool(config.get(_KEEPS_LM_HEAD))
     add_score_head(model, labels_in(config, weights), keeps_lm_head)
 
 
@@ -121,6 +123,5 @@ def with_score_head(decoder: ModelFiles, trusted: bool, labels: Sequence[str] = 
     names = model_tensors(model).keys() - {SCORE}
     if decoder.weights and not names <= decoder.weights.keys():
         raise InputError(f"{decoder.path}: its classifier in transformers has other weights. Choose another model.")
-    return replace(
-        decoder, model=model, weights={name: read for name, read in decoder.weights.items() if name in names}
-    )
+    weights = {name: read for name, read in decoder.weights.items() if name in names}
+    return replace(decoder, model=model, weights=weights)

@@ -25,6 +25,8 @@ from treadle.storage.cache import cached
 from treadle.storage.files import read_json
 from treadle.storage.fingerprints import digest
 
+CLASSIFIER_SUFFIX = "ForSequenceClassification"
+
 
 class HFModel(Model):
     """It shares the children of transformers' module, `inner`, so every tensor has the name that it has there."""
@@ -58,6 +60,7 @@ class HFModel(Model):
         return model
 
     def _role(self, name: str, by_shape: Role) -> Role:
+        """Experts, routers and the head are known by their names. `by_shape` is the role of any other parameter."""
         if self.get_parameter(name).ndim == 3 and "expert" in name:
             return Role.EXPERT
         if by_shape is Role.MATRIX:
@@ -132,6 +135,11 @@ def open_config(folder: Path, options: LoadOptions) -> Any:
         opened = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
     vars(opened).pop("quantization_config", None)  # `read_weights` dequantizes
     return opened
+
+
+def has_class_head(config: Any) -> bool:
+    """Whether transformers' configuration object is that of a sequence classifier or a reward model."""
+    return any(name.endswith(CLASSIFIER_SUFFIX) for name in config.architectures or ())
 
 
 def empty_module(auto_class: str, config: Any, trusted: bool) -> Any:

@@ -71,6 +71,7 @@ def _passes_trial(runner: Runner, run: Run, inner: Any) -> bool:
 
 
 def run_batched(run: Run, inner: Any, batch: Batch, cache: Cache) -> Tensor:
+    """All rows in one pass, or for a recurrent model in as few as their shapes allow."""
     if not any(hasattr(layer, "recurrent_states") for layer in _empty_cache(inner).layers):
         return _run_rows(run, inner, batch, cache, cache.rows or range(len(batch)))
     # Padding would enter a recurrent state. So only rows of one shape run together, as all do that take one token.
@@ -112,6 +113,7 @@ def _run_parts(run: Run, inner: Any, batch: Batch, cache: Cache, parts: Mapping[
 
 
 def _run_rows(run: Run, inner: Any, batch: Batch, cache: Cache, rows: Sequence[int]) -> Tensor:
+    """One pass. `theirs` is a transformers cache, filled with these rows' past, that passes on what it is given."""
     starts = cache.begin(batch, rows)
     theirs = _empty_cache(inner)
     arguments = inspect.signature(inner.forward).parameters

@@ -57,31 +57,11 @@ class HFCausalLM(HFModel):
             if self.cached_runner is None:
                 self.cached_runner = caching.choose_runner(self._run, self.inner)
             return Output(self.cached_runner(self._run, self.inner, batch, cache))
-        device = batch.tokens.device
         if packing.takes_packed_rows(self.inner) and not slow():
             prefix = None if batch.groups is None else shared_prefix(self, batch, cache)
-            if prefix is not None or devices.is_accelerator(device):
+            if prefix is not None or devices.is_accelerator(batch.tokens.device):
                 return self._run_packed(batch, prefix)
-        documents = host_copy(batch.documents)
-        if documents is None:
-            documents = batch.documents.cpu()
-        if (documents == PADDING).all():  # a rank with a blank batch must run the model too
-            documents = torch.zeros_like(documents)
-        # Documents of like length form a bucket, and run together as its rows.
-        slots, places, lengths = Mask(documents).buckets
-        shapes = [(len(bucket), int(bucket[0])) for bucket in lengths]
-        pieces = batch.tokens.flatten()[devices.send(slots, device)].split([rows * width for rows, width in shapes])
-        buckets = [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
-        if self.is_sharded():
-            states, penalty = self._run_together(buckets, torch.cat(lengths))
-        else:
-            results = [self._run_rows(*bucket) for bucket in zip(buckets, lengths, strict=True)]
-            states = [state for state, _ in results]
-            penalty = torch.stack([loss for _, loss in results]).sum()
-        hidden = torch.cat([state.flatten(0, 1) for state in states]).index_select(0, devices.send(places, device))
-        if not self.balances_experts:
-            return Output(hidden.unflatten(0, batch.tokens.shape))
-        return Output(hidden.unflatten(0, batch.tokens.shape), penalty=penalty * batch.real.any())
+        return self._run_unpacked(batch)
 
     def has_fixed_shapes(self) -> bool:
         return packing.takes_packed_rows(self.inner) and self.inner.config.model_type in packing.DENSE_FAMILIES
@@ -100,6 +80,7 @@ class HFCausalLM(HFModel):
         return super().train(False)
 
     def _run_packed(self, batch: Batch, prefix: SharedPrefix | None) -> Output:
+        """One pass over the rows as they are, with treadle's attention."""
         inputs = batch if prefix is None else prefix.inputs(batch)
         options = packing.packed_inputs(self.inner.config, inputs, prefix)
         if self.balances_experts:
@@ -112,9 +93,38 @@ class HFCausalLM(HFModel):
         router_logits = output.router_logits
         if prefix is not None:
             router_logits = [prefix.expand(logits[None]) for logits in router_logits]
+        # For each flat slot, the number of its document in the whole batch.
         begins = F.pad(batch.documents[:, 1:] != batch.documents[:, :-1], (1, 0), value=True).flatten()
         documents = (begins.cumsum(0) - 1).where(batch.real.flatten(), PADDING)
         return Output(hidden, penalty=balancing_loss(router_logits, documents, self.inner.num_experts_per_tok))
+
+    def _run_unpacked(self, batch: Batch) -> Output:
+        """Each document runs as a row of its own. Documents of like length form a bucket, and run together."""
+        device = batch.tokens.device
+        documents = host_copy(batch.documents)
+        if documents is None:
+            documents = batch.documents.cpu()
+        if (documents == PADDING).all():  # a rank with a blank batch must run the model too
+            documents = torch.zeros_like(documents)
+
+        slots, places, lengths = Mask(documents).buckets
+        shapes = [(len(bucket), int(bucket[0])) for bucket in lengths]  # its documents, and the longest one's length
+        tokens = batch.tokens.flatten()[devices.send(slots, device)]
+        pieces = tokens.split([rows * width for rows, width in shapes])
+        buckets = [piece.view(shape) for piece, shape in zip(pieces, shapes, strict=True)]
+
+        if self.is_sharded():
+            states, penalty = self._run_together(buckets, torch.cat(lengths))
+        else:
+            results = [self._run_rows(*bucket) for bucket in zip(buckets, lengths, strict=True)]
+            states = [state for state, _ in results]
+            penalty = torch.stack([loss for _, loss in results]).sum()
+
+        hidden = torch.cat([state.flatten(0, 1) for state in states])  # [all the buckets' slots, D]
+        hidden = hidden.index_select(0, devices.send(places, device)).unflatten(0, batch.tokens.shape)  # [B, T, D]
+        if not self.balances_experts:
+            return Output(hidden)
+        return Output(hidden, penalty=penalty * batch.real.any())
 
     def _run_together(self, buckets: list[Tensor], lengths: Tensor) -> tuple[list[Tensor], Tensor]:
         """Each bucket's hidden states, from one pass over all of them, padded to the width of the first."""

@@ -13,13 +13,12 @@ from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.models.base import Model, Output
 from treadle.models.cache import Cache
 from treadle.models.folder import LoadOptions, read_tokenizer
-from treadle.models.hf.base import HFModel, empty_module, read_hf_weights
+from treadle.models.hf.base import HFModel, empty_module, has_class_head, read_hf_weights
 from treadle.models.parameters import Role, Spec, set_spec, specs
 from treadle.models.weights import LazyStateDict, model_tensors, read_weights
 from treadle.ops.attention import Mask, attend
 from treadle.ops.loss import Head
 
-CLASSIFYING = "ForSequenceClassification"
 PACKED = ("bert", "distilbert", "electra", "roberta", "xlm-roberta", "camembert")
 """Families that take a packed row as it is, with treadle's attention. The others get a padded row a document."""
 BLIND_TO_PADDING = (*PACKED, "albert", "deberta", "deberta-v2", "modernbert", "mpnet")
@@ -34,7 +33,6 @@ class HFEncoder(HFModel):
     def __init__(self, inner: Any, folder: Path, trusted: bool, dropout: float = 0.0) -> None:
         super().__init__(inner, folder, trusted)
         self.config = inner.config
-        self.folder = folder
         self.trusted = trusted
         self.task = "encoder"
         self.labels: tuple[str, ...] = ()
@@ -79,6 +77,7 @@ class HFEncoder(HFModel):
         return Output(self._padded(batch, inputs, begins))
 
     def _packed(self, batch: Batch, inputs: dict[str, Tensor], begins: Tensor) -> Tensor:
+        """One pass over the rows as they are. `begins` [B, T] is True at each document's first token."""
         packing = {"position_ids": batch.positions + self.first_position, "mask": Mask(batch.documents, causal=False)}
         if not self.labels:
             return self.inner(**inputs, **packing).last_hidden_state
@@ -97,11 +96,12 @@ class HFEncoder(HFModel):
         starts = begins.flatten().nonzero()[:, 0]  # [N]
         document_of_slot = begins.flatten().cumsum(0) - 1
         lengths = document_of_slot[batch.real.flatten()].bincount(minlength=1).clamp(min=1)  # [N]
-        buckets = (1.5 * lengths.log2()).long()
         if not self.blind_to_padding:
             buckets = lengths
         elif self.is_sharded():
-            buckets = torch.zeros_like(buckets)
+            buckets = torch.zeros_like(lengths)
+        else:
+            buckets = (1.5 * lengths.log2()).long()  # lengths within a factor of 1.6
         places = []
         results = []
         for bucket in buckets.unique():
@@ -139,7 +139,7 @@ class HFEncoder(HFModel):
         config.id2label = dict(enumerate(labels))
         config.label2id = {name: number for number, name in enumerate(labels)}
         config.problem_type = "single_label_classification"
-        inner = empty_module(f"AutoModel{CLASSIFYING}", config, self.trusted)
+        inner = empty_module("AutoModelForSequenceClassification", config, self.trusted)
         inner.config.architectures = [type(inner).__name__]
         model = HFEncoder(inner, self.folder, self.trusted, dropout)
         prefix = f"{inner.base_model_prefix}."
@@ -160,9 +160,8 @@ class HFEncoder(HFModel):
 
 
 def open_encoder(folder: Path, config: Any, options: LoadOptions) -> tuple[Model, LazyStateDict]:
-    has_class_head = any(name.endswith(CLASSIFYING) for name in config.architectures or ())
-    if has_class_head:
-        inner = empty_module(f"AutoModel{CLASSIFYING}", config, options.trust_remote_code)
+    if has_class_head(config):
+        inner = empty_module("AutoModelForSequenceClassification", config, options.trust_remote_code)
     else:
         inner = empty_module("AutoModel", config, options.trust_remote_code)
         if getattr(inner, "pooler", None) and not any("pooler." in name for name in read_weights(folder)):

@@ -6,9 +6,9 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.models.base import Model
 from treadle.models.folder import LoadOptions
-from treadle.models.hf.base import open_config
+from treadle.models.hf.base import has_class_head, open_config
 from treadle.models.hf.causal import open_causal
-from treadle.models.hf.encoder import CLASSIFYING, open_encoder
+from treadle.models.hf.encoder import open_encoder
 from treadle.models.hf.reward import open_reward_model
 from treadle.models.weights import LazyStateDict
 
@@ -19,7 +19,7 @@ def open_folder(folder: Path, options: LoadOptions) -> tuple[Model, LazyStateDic
         raise InputError(f"{folder} is an encoder-decoder ({config.model_type}). Give a decoder or an encoder.")
     if _is_encoder(config):
         return open_encoder(folder, config, options)
-    if not options.task_heads and any(name.endswith(CLASSIFYING) for name in config.architectures or ()):
+    if has_class_head(config) and not options.task_heads:
         return open_reward_model(folder, config, options)
     return open_causal(folder, config, options)
 
