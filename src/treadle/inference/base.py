@@ -83,6 +83,10 @@ class LoadedModel:
         """The text that follows the prompt. Takes the flags of `sample`: max_tokens, temperature, top_p and so on."""
         return "".join(self.stream(prompt, **sampling))
 
+    def stream(self, prompt: str, **sampling: Any) -> Iterator[str]:
+        """The same, piece by piece."""
+        raise InputError(f"This {self.model.task} model does not generate text. Use `treadle score` or `treadle eval`.")
+
     def complete(self, prompts: Iterable[Any], **sampling: Any) -> list[dict[str, Any]]:
         """For each text or list of messages, its `completion` and whether it `finished`, or else an `error`.
 
@@ -95,21 +99,18 @@ class LoadedModel:
 
     def complete_files(self, *data: str | Path, **options: Any) -> Iterator[dict[str, Any]]:
         """The same for each record of the files, with its own fields, as they become ready."""
-        sampling = {*field_types(Sampling), "samples", "tools", "context"}
-        completer = self._completer(**{key: value for key, value in options.items() if key in sampling})
-        rows = self.prompt_rows(data, {key: value for key, value in options.items() if key not in sampling})
-        return completer.results(map(Asked.of_row, rows))
+        sampling_keys = {*field_types(Sampling), "samples", "tools", "context"}
+        sampling = {key: value for key, value in options.items() if key in sampling_keys}
+        reading = {key: value for key, value in options.items() if key not in sampling_keys}
+        completer = self._completer(**sampling)
+        return completer.results(map(Asked.of_row, self.prompt_rows(data, reading)))
 
     def prompt_rows(self, data: Sequence[str | Path], options: Mapping[str, Any]) -> Iterator[Row]:
         settings = self._settings(data, options, seq_len=1)  # unused: each record is read whole
         return every_row(sources_to_score(settings), ReadOptions.of(settings, *PROMPT_KINDS))
 
     def _completer(self, **sampling: Any) -> Completer:
-        raise InputError(f"This {self.model.task} does not complete prompts. Use `treadle score` or `treadle eval`.")
-
-    def stream(self, prompt: str, **sampling: Any) -> Iterator[str]:
-        """The same, piece by piece."""
-        raise InputError(f"A {self.model.task} does not generate text. Use `treadle score` or `treadle eval`.")
+        raise InputError(f"This {self.model.task} model does not generate text. Use `treadle score` or `treadle eval`.")
 
     def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
         """One pass over all the data."""
@@ -121,9 +122,10 @@ class LoadedModel:
 
     def score_rows(self, *data: str | Path, loops: int | None = None, **options: Any) -> Iterator[Scored]:
         """The same, each after its row's own fields."""
-        raise InputError(f"A {self.model.task} does not score records. Use `treadle eval`.")
+        raise InputError(f"This {self.model.task} model does not score records. Use `treadle eval`.")
 
     def _settings(self, data: Sequence[str | Path], options: Mapping[str, Any], seq_len: int) -> ShapedSettings:
+        """A command's options as the settings of a run, which are what the readers and the layout take."""
         defaults = Settings(seq_len=seq_len, batch_rows=1)
         chosen = {"data": as_patterns(data, "data"), **self.compute.as_settings(), **options}
         if chosen.get("special_tokens") is None:

@@ -8,11 +8,8 @@ from treadle.data.chat.templates import Message
 from treadle.errors import InputError, notice
 from treadle.generate.generator import Completion
 from treadle.inference.decoder import LoadedDecoder
-from treadle.inference.prompts import Tools, check_takes_tools
+from treadle.inference.prompts import Tools, check_takes_system_prompt, check_takes_tools
 from treadle.inference.tools import Call, split_calls
-
-_MARKER = "zqz"
-"""Text that no template would write by itself."""
 
 
 class Conversation:
@@ -31,9 +28,7 @@ class Conversation:
         if tools:
             check_takes_tools(self.template)
         if system:
-            trial = [{"role": "system", "content": _MARKER}, {"role": "user", "content": "Hello"}]
-            if _MARKER not in self.template.render(trial, prompt=True):
-                raise InputError(f"{self.template.name} drops a system prompt. Put it in your first message instead.")
+            check_takes_system_prompt(self.template)
             self.messages.append({"role": "system", "content": system})
         self._never_forgotten = len(self.messages)
 

@@ -17,6 +17,8 @@ PROMPT_KINDS: tuple[Kind, ...] = ("problems", "text", "ids")
 
 
 class Asked(NamedTuple):
+    """One prompt as the user gave it, or the reason why a record is none."""
+
     place: str
     prompt: Prompt | None
     reason: str | None = None
@@ -75,6 +77,7 @@ class Completer:
     def _requests(
         self, asked: Iterable[Asked], waiting: deque[tuple[Asked, int]], failures: Failures
     ) -> Iterator[Request]:
+        """Every prompt joins `waiting` as the generator reads on, but only a usable one gives requests."""
         context_length = self.generator.model.context_length
         cut = Failures()
         for number, one in enumerate(asked):
@@ -113,12 +116,15 @@ class Completer:
             if isinstance(asked.prompt, Chat) and asked.prompt.tools:
                 result["completion"], calls = split_calls(completion.text, asked.prompt.tools)
                 result["tool_calls"] = [call.as_stored() for call in calls]
+        return _beside_own_fields(result, asked.fields or {})
 
-        own = asked.fields or {}
-        kept = {}
-        for name, value in own.items():
-            new_name = name
-            while new_name in result or (new_name != name and new_name in own):
-                new_name = f"original_{new_name}"
-            kept[new_name] = value
-        return kept | result
+
+def _beside_own_fields(result: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """A record's field that has the name of a result is kept under another: `completion` as `original_completion`."""
+    kept = {}
+    for name, value in own.items():
+        new_name = name
+        while new_name in result or (new_name != name and new_name in own):
+            new_name = f"original_{new_name}"
+        kept[new_name] = value
+    return kept | result

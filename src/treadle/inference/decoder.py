@@ -55,9 +55,8 @@ class LoadedDecoder(LoadedModel):
         return Prompter(self.tokenizer, self.inference_defaults, self.model.vocab_size, self.model.context_length)
 
     def _prompter_for(self, settings: ShapedSettings) -> Prompter:
-        return replace(
-            self.prompter, inference_defaults=self.inference_defaults | {"special_tokens": settings.special_tokens}
-        )
+        defaults = self.inference_defaults | {"special_tokens": settings.special_tokens}
+        return replace(self.prompter, inference_defaults=defaults)
 
     def stream(self, prompt: str, **sampling: Any) -> Iterator[str]:
         """Without a tokenizer, the prompt and the result are ids with spaces between them."""
@@ -162,9 +161,8 @@ class LoadedDecoder(LoadedModel):
         self._check_loops(loops)
         settings = self._settings(data, options, seq_len=1)  # unused: each record is read whole
         rows = every_row(sources_to_score(settings), ReadOptions.of(settings, *KINDS))
-        return scored_rows(
-            rows, functools.partial(self._score, self._prompter_for(settings), loops=loops), ["logprobs"]
-        )
+        score = functools.partial(self._score, self._prompter_for(settings), loops=loops)
+        return scored_rows(rows, score, ["logprobs"])
 
     def _score(self, prompter: Prompter, records: Sequence[Record], loops: int | None) -> Iterator[dict[str, Any]]:
         texts = {}
@@ -178,14 +176,19 @@ class LoadedDecoder(LoadedModel):
                 errors[number] = str(error)
         logprobs = self._logprobs(list(texts.values()), loops)
         for number in range(len(records)):
-            yield {"logprobs": next(logprobs)} if number in texts else {"error": errors[number]}
+            if number in errors:
+                yield {"error": errors[number]}
+            else:
+                yield {"logprobs": next(logprobs)}
 
     def logprobs(self, ids: Sequence[int], loops: int | None = None) -> list[float]:
         """Of each token after the first. A text longer than the context is read in windows that overlap by half."""
         return next(self._logprobs([ids], loops)).tolist()
 
     def _logprobs(self, texts: Sequence[Sequence[int]], loops: int | None) -> Iterator[array]:
-        window = self.model.context_length or max(WINDOW_WITHOUT_CONTEXT, self.inference_defaults.get("seq_len") or 0)
+        window = self.model.context_length
+        if window is None:
+            window = max(WINDOW_WITHOUT_CONTEXT, self.inference_defaults.get("seq_len") or 0)
         windows = itertools.chain.from_iterable(_windows(ids, window) for ids in texts)
         scores = self.likelihoods(windows, loops)
         for ids in texts:
@@ -245,6 +248,7 @@ def _ids(record: Record, prompter: Prompter) -> list[int]:
 
 
 def _windows(ids: Sequence[int], window: int) -> Iterator[Continuation]:
+    """Sliding windows that score each token once. All but the first begin with half a window of context."""
     done = 0  # tokens that are scored
     while done < len(ids) - 1:
         start = max(0, done - window // 2)

@@ -78,7 +78,11 @@ class HarnessModel(TemplateLM):
             windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1)
             texts.append([make_disjoint_window(window) for window in windows])
         scores = iter(self._likelihoods([window for windows in texts for window in windows]))
-        return [sum(sum(next(scores).logprobs) for _ in windows) for windows in texts]
+        totals = []
+        for windows in texts:
+            by_window = [sum(next(scores).logprobs) for _ in windows]
+            totals.append(sum(by_window))
+        return totals
 
     def _likelihoods(self, pairs: Sequence[tuple[list[int], list[int]]]) -> list[Likelihood]:
         continuations = []

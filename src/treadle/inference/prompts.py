@@ -15,6 +15,8 @@ from treadle.generate.generator import Request
 
 Tools = Sequence[Mapping[str, Any]]
 """JSON schemas of the functions that a model may call."""
+_MARKER = "zqz"
+"""Text that no template would write by itself."""
 
 
 class Chat(NamedTuple):
@@ -123,11 +125,16 @@ class Prompter:
         return Request(self.in_vocabulary(ids), max_tokens=max_tokens, stop_ids=template.stop_ids)
 
 
+def check_takes_system_prompt(template: Template) -> None:
+    messages = [{"role": "system", "content": _MARKER}, {"role": "user", "content": "Hello"}]
+    if _MARKER not in template.render(messages, prompt=True):
+        raise InputError(f"{template.name} drops a system prompt. Put it in your first message instead.")
+
+
 def check_takes_tools(template: Template) -> None:
-    marker = "zqz"  # no template would write this by itself
     parameters = {"type": "object", "properties": {}, "required": []}
-    tool = {"type": "function", "function": {"name": marker, "description": marker, "parameters": parameters}}
-    if marker not in template.render([{"role": "user", "content": "Hello"}], [tool], prompt=True):
+    tool = {"type": "function", "function": {"name": _MARKER, "description": _MARKER, "parameters": parameters}}
+    if _MARKER not in template.render([{"role": "user", "content": "Hello"}], [tool], prompt=True):
         raise InputError(
             f"{template.name} does not show tools to the model. Leave them out, or use a model that was tuned on tools."
         )

@@ -18,6 +18,7 @@ Scored = tuple[dict[str, Any], dict[str, Any]]
 
 
 def with_lists(results: dict[str, Any]) -> dict[str, Any]:
+    """With each `array` as a list, which JSON and users expect."""
     return {name: value.tolist() if isinstance(value, array) else value for name, value in results.items()}
 
 

@@ -203,13 +203,14 @@ class Problems(Task):
         figures = {"reward": statistics.fmean(totals)}
         if len(self.rewards.rewards) > 1:
             for name in self.rewards.rewards:
-                values = [value for score in scores if (value := score.parts[name]) is not None]
+                parts = [score.parts[name] for score in scores]
+                values = [value for value in parts if value is not None]
                 if values:
                     figures[f"reward/{name}"] = statistics.fmean(values)
         if self.samples > 1:
             details["rewards"] = [score.total for score in scores]
             right = sum(score.is_right for score in scores)
-            for k in _attempt_counts(self.samples):
+            for k in _attempt_counts(self.samples):  # the unbiased estimate of Chen et al. 2021
                 figures[f"pass@{k}"] = 1 - math.comb(self.samples - right, k) / math.comb(self.samples, k)
         figures["finished"] = statistics.fmean(attempt.finished for attempt in attempts)
         return Outcome(record, figures, details)
