@@ -14,7 +14,7 @@ from treadle.errors import InputError
 from treadle.parallel import failure
 from treadle.run.checkpoints import Checkpoints
 from treadle.step import Trainer
-from treadle.storage.remote import Url
+from treadle.storage.remote import locate_folder
 
 from support import TESTS, attempt, logged, relative_error, run, story, summary, weights
 from support.bucket import s3_server
@@ -157,7 +157,8 @@ def test_two_machines_train_from_a_bucket_and_survive_a_kill(words, bucket, tmp_
             machine.terminate()
     assert "Resuming after step 4" in (tmp_path / "log").read_text()
     assert_same_run(tmp_path / "two", tmp_path / "one", 1e-5)
-    assert not (tmp_path / "two/checkpoints").exists() and Checkpoints(Url("s3://loom/run")).steps() == [6, 8]
+    assert not (tmp_path / "two/checkpoints").exists()
+    assert Checkpoints(locate_folder("s3://loom/run")).steps() == [6, 8]
     run("export", "s3://loom/run/step-8", "--out", tmp_path / "export")
     assert relative_error(weights(tmp_path / "export"), weights(tmp_path / "two")) == 0
 

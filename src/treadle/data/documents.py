@@ -93,7 +93,7 @@ class Extents:
             return self.keys
         keys = np.empty(len(self), np.int64)
         for number, (start, length) in enumerate(zip(self.starts.tolist(), self.lengths.tolist(), strict=True)):
-            keys[number] = as_number(self.ids[start : start + length].astype("<u4").tobytes())
+            keys[number] = hash_of_ids(self.ids[start : start + length])
         return keys
 
     def distinct(self) -> Extents:
@@ -142,6 +142,11 @@ class _JoinedArrays:
     def __getitem__(self, span: slice) -> np.ndarray:
         number, start = divmod(span.start, _ARRAY_SPAN)
         return self.arrays[number][start : start + span.stop - span.start]
+
+
+def hash_of_ids(ids: np.ndarray) -> int:
+    """The same for equal ids, whatever type they are stored in."""
+    return as_number(ids.astype("<u4").tobytes())
 
 
 def evenly_spaced(count: int, share: float) -> np.ndarray:

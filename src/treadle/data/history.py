@@ -1,7 +1,7 @@
 """What the runs before a branch have read, so that it goes on where they were.
 
-Rows that are still the same, in the same order, go on at their place. Otherwise the pass in hand is finished with
-those rows that hold nothing of what it has read.
+Rows that are still the same, in the same order, go on at their place. Otherwise the current epoch is finished with
+those rows that overlap nothing that it has read.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +29,7 @@ class Track(NamedTuple):
     stretches: tuple[Stretch, ...]
     order: Order
     period: int
-    """The rows in one pass."""
+    """The rows in one epoch."""
     shuffling: tuple[object, ...]
     """All else that decides the order."""
     place: int = 0
@@ -50,7 +50,7 @@ class StoredRows(Rows):
 
 
 class UnreadFirst:
-    """An `Order` in which the pass that ends at the place `end` ends with the given rows, which are read in slices."""
+    """An `Order` whose epoch up to the place `end` has the `unread` rows last. They are read in slices."""
 
     def __init__(self, order: Order, unread: Any, end: int) -> None:
         self.order = order
@@ -59,12 +59,12 @@ class UnreadFirst:
 
     def __call__(self, places: np.ndarray) -> np.ndarray:
         indices = np.empty_like(places)
-        in_pass = (self.end - len(self.unread) <= places) & (places < self.end)
-        if in_pass.any():
-            numbers = places[in_pass] - (self.end - len(self.unread))
+        in_epoch = (self.end - len(self.unread) <= places) & (places < self.end)
+        if in_epoch.any():
+            numbers = places[in_epoch] - (self.end - len(self.unread))
             first = numbers.min()
-            indices[in_pass] = self.unread[first : numbers.max() + 1][numbers - first]
-        indices[~in_pass] = self.order(places[~in_pass])
+            indices[in_epoch] = self.unread[first : numbers.max() + 1][numbers - first]
+        indices[~in_epoch] = self.order(places[~in_epoch])
         return indices
 
 
@@ -90,13 +90,16 @@ class History:
     def go_on(self, name: str, track: Track) -> Track:
         """The track, with the order and the place at which the branch takes it up."""
         by_content = {stretch.content: self.tracks.get(stretch.content, []) for stretch in track.stretches}
-        earlier = {id(old): old for olds in by_content.values() for old in olds}
+        earlier = {}  # by identity, as one track may hold several contents
+        for old_tracks in by_content.values():
+            for old in old_tracks:
+                earlier[id(old)] = old
         if not earlier:
             self.notes.append(f"The sequences of {name} are new, so they are read from their beginning.")
             return track
         for old in earlier.values():
             is_alike = (old.stretches, old.period, old.shuffling) == (track.stretches, track.period, track.shuffling)
-            if is_alike and all(_is_among(old, olds) for olds in by_content.values()):
+            if is_alike and all(_is_among(old, old_tracks) for old_tracks in by_content.values()):
                 return old
 
         def find_unread() -> Iterator[np.ndarray]:
@@ -108,8 +111,8 @@ class History:
             return _unread_rows(track, read)
 
         unread = self._joined(track, find_unread)
-        passes = min(old.place // old.period for old in earlier.values())
-        end = (passes + 1) * track.period
+        epochs = min(old.place // old.period for old in earlier.values())
+        end = (epochs + 1) * track.period
         self.notes.append(
             f"Of the {track.period:,} sequences of {name}, {len(unread):,} hold nothing that this epoch has read. "
             "The next epoch begins after those."
@@ -117,7 +120,7 @@ class History:
         return track._replace(order=UnreadFirst(track.order, unread, end), place=end - len(unread))
 
     def _joined(self, track: Track, find_rows: Callable[[], Iterator[np.ndarray]]) -> Any:
-        """Those of a large track are found once, by one rank, and stay in the cache."""
+        """The rows as one array. Those of a large track are found once, by one rank, and stay in the cache."""
         if track.period <= CHUNK_ROWS:
             return np.concatenate(list(find_rows()))
         dtype = np.min_scalar_type(sum(stretch.rows for stretch in track.stretches))
@@ -147,13 +150,13 @@ def _by_stretch(track: Track, flags: np.ndarray) -> Iterator[tuple[Stretch, np.n
 
 
 def _read_rows(track: Track) -> np.ndarray:
-    """For each row, whether the pass in hand has read it."""
+    """For each row, whether the current epoch has read it."""
     is_read = np.zeros(sum(stretch.rows for stretch in track.stretches), bool)
-    pass_end = (track.place // track.period + 1) * track.period
-    # All but what is left, as an earlier run may have begun the pass in another order.
+    epoch_end = (track.place // track.period + 1) * track.period
+    # All but what is left, as an earlier run may have begun the epoch in another order.
     for indices in _in_chunks(_whole_order(track.order), 0, track.period):
         is_read[indices] = True
-    for indices in _in_chunks(track.order, track.place, pass_end):
+    for indices in _in_chunks(track.order, track.place, epoch_end):
         is_read[indices] = False
     return is_read
 

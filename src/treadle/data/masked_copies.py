@@ -9,20 +9,22 @@ from dataclasses import replace
 
 import numpy as np
 
+from treadle.data.documents import hash_of_ids
 from treadle.data.tokens.store import Tokens
 from treadle.data.windows import Span
 from treadle.errors import notice
 from treadle.storage.cache import cached_array
-from treadle.storage.fingerprints import as_number, digest
+from treadle.storage.fingerprints import digest
 
 LONGEST_DOCUMENT = 2**18
 """Tokens. A row is read together with the whole of its documents, so there has to be a limit."""
 FIRST_MARGIN = 2**12
+"""At first, at most so many tokens are read on each side of a row, to find where its documents end."""
 CHUNK_TOKENS = 2**20
 
 
 class HeldOutDocuments:
-    """Each span reaches to the end of its tokens, and may begin within a document."""
+    """Their hashes. Each span reaches to the end of its tokens, and may begin within a document."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
         self.spans = spans
@@ -36,7 +38,7 @@ class HeldOutDocuments:
         self._has_told = False
 
     def masked_in(self, span: Span) -> Span:
-        """`span` starts at 0. A file that is the same as a held-out one loses the same end."""
+        """The span, which starts at 0, with copies masked. A file equal to a held-out one loses the same end."""
         tokens = span.tokens
         stop = min(span.stop, self._start_by_content.get(tokens.content, span.stop))
         if tokens.eos_id is not None and self._load():
@@ -45,10 +47,10 @@ class HeldOutDocuments:
         return Span(tokens, 0, stop)
 
     def copies_in(self, tokens: Tokens, start: int, stop: int) -> np.ndarray:
-        """[stop - start] True for a token that is held out. A copy of a document that is so in part has that part."""
+        """[stop - start] True for a token that is held out. If only a document's end is, so is only its copy's."""
         is_copy = np.zeros(stop - start, bool)
         for first, ids in _documents_over(tokens, start, stop, self._load()):
-            content = _hash(ids)
+            content = hash_of_ids(ids)
             index = np.searchsorted(self._hashes, content)
             if index < len(self._hashes) and self._hashes[index] == content:
                 held_out_from = first + self._offsets[index]
@@ -60,7 +62,7 @@ class HeldOutDocuments:
         return is_copy
 
     def _load(self) -> int:
-        """Returns the length of the longest document."""
+        """Loads the hashes on first use, and returns the length of the longest document."""
         if self._longest is None:
             table = cached_array("held-out", self.key, sum(map(len, self.spans)), self._list_documents)
             self._hashes, self._offsets, lengths = table.T.copy()
@@ -75,7 +77,7 @@ class HeldOutDocuments:
                 stop = min(start + CHUNK_TOKENS, span.stop)
                 if not span.tokens.is_flat or len(span.tokens.ends_within(start, stop)):
                     documents = _documents_over(span.tokens, start, stop, LONGEST_DOCUMENT)
-                    rows = [(_hash(ids), max(0, span.start - first), len(ids)) for first, ids in documents]
+                    rows = [(hash_of_ids(ids), max(0, span.start - first), len(ids)) for first, ids in documents]
                     tables.append(np.array(rows, np.int64).reshape(-1, 3))
         return np.unique(np.concatenate(tables), axis=0)
 
@@ -119,7 +121,3 @@ def _documents_over(tokens: Tokens, start: int, stop: int, longest: int) -> Iter
     for first, last in itertools.pairwise(bounds):
         if first < stop and start < last and 0 < last - first <= longest:
             yield first, ids[first - low : last - low]
-
-
-def _hash(ids: np.ndarray) -> int:
-    return as_number(ids.astype("<u4").tobytes())

@@ -23,7 +23,7 @@ class HeldOutText:
     spans: Sequence[Span]
 
     def removed_from(self, span: Span) -> Span:
-        """`span` starts at 0. A copy of a document that is held out in part loses the same part."""
+        """The span, which starts at 0, without the copies. If only a document's end is held out, a copy loses that."""
         tokens = span.tokens
         key = digest(tokens.key, tokens.eos_id, self._key)
         gaps = cached_array("repeats", key, len(tokens.ids), lambda: self._find_in(tokens))  # [N, 2] start and stop
@@ -57,6 +57,7 @@ class HeldOutText:
         return np.sort(np.concatenate(checksums)), offsets
 
     def _find_in(self, tokens: Tokens) -> np.ndarray:
+        """[N, 2] start and stop of the copies. Neighbouring ones are merged."""
         checksums, offsets = self._documents
         gaps: list[list[int]] = []
         for starts, stops, sums in _checksums(tokens):
@@ -94,7 +95,8 @@ def _checksums(tokens: Tokens) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndar
             continue
         starts = np.append(last_stop, stops[:-1])
         sums_at_stops = running[stops - first - 1]
-        yield starts, stops, (np.diff(sums_at_stops, prepend=sum_at_last_stop) << 20) + (stops - starts)
+        sums = np.diff(sums_at_stops, prepend=sum_at_last_stop)
+        yield starts, stops, (sums << 20) + (stops - starts)
         last_stop = stops[-1]
         sum_at_last_stop = sums_at_stops[-1]
 
@@ -116,6 +118,7 @@ def cut_to(span: Span) -> Span:
 
 
 def _without(tokens: Tokens, gaps: np.ndarray, key: str) -> Tokens:
+    """A view of the tokens that skips the `gaps`, [N, 2] start and stop."""
     ids = _ArrayWithout(tokens.ids, gaps)
     ends = None if tokens.ends is None else _MovedEnds(tokens.ends, ids)
     columns: dict[str, Any] = {}
@@ -138,6 +141,7 @@ class _ArrayWithout:
         return int(self.new_starts[-1] + self.lengths[-1])
 
     def new_places(self, places: np.ndarray) -> np.ndarray:
+        """From places in the whole array to places in this one."""
         stretches = np.searchsorted(self.starts, places, side="right") - 1
         return self.new_starts[stretches] + np.minimum(places - self.starts[stretches], self.lengths[stretches])
 

@@ -23,6 +23,12 @@ _pending: dict[Hashable, AsyncResult] = {}
 _pending_lock = threading.Lock()
 
 
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):  # which knows what Slurm or taskset allows
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
 @functools.cache
 def _pool(threads: int, process: int) -> ThreadPool:
     """Unlike an executor's, these threads do not keep a process from ending. A forked process needs its own."""
@@ -42,6 +48,7 @@ def start_reading(key: Hashable, read: Callable[[], object]) -> None:
 
 
 def finish_reading(key: Hashable, read: Callable[[], T]) -> T:
+    """The result of the read that was started under `key`. If there is none, or it failed, this reads now."""
     with _pending_lock:
         pending = _pending.pop(key, None)
     if pending is not None:
@@ -51,10 +58,10 @@ def finish_reading(key: Hashable, read: Callable[[], T]) -> T:
 
 
 def open_all(open_one: Callable[[str], T], files: Sequence[str], remote: bool) -> list[T]:
-    """Several at a time, as a file that is new has to be hashed, or asked for."""
+    """Opens several files at a time, as a new one has to be hashed, or requested from its bucket."""
     if len(files) < 2:
         return [open_one(file) for file in files]
-    threads = REQUEST_THREADS if remote else min(MOST_HASHING_THREADS, os.cpu_count() or 1)
+    threads = REQUEST_THREADS if remote else min(MOST_HASHING_THREADS, usable_cores())
     opened = []
     told = time.monotonic()
     with ThreadPool(threads) as pool:

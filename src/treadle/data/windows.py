@@ -27,6 +27,8 @@ CHUNK_TOKENS = 2**20
 
 @dataclass(frozen=True)
 class Span:
+    """The tokens from `start` up to `stop`."""
+
     tokens: Tokens
     start: int
     stop: int

@@ -58,7 +58,7 @@ def find_cached(kind: str, key: str) -> Path | None:
 
 
 def cached_array(kind: str, key: str, tokens: int, compute: Callable[[], np.ndarray]) -> np.ndarray:
-    """The result of a pass over so many tokens."""
+    """The result of `compute`, which reads so many tokens. It is cached unless they are few."""
     if tokens <= QUICK_TOKENS:
         return compute()
     folder = cached(kind, key, lambda into: np.save(into / "array.npy", compute()))
@@ -66,6 +66,7 @@ def cached_array(kind: str, key: str, tokens: int, compute: Callable[[], np.ndar
 
 
 def _is_sound(folder: Path) -> bool:
+    """True if the entry is complete, and each of its files has the hash that was listed."""
     try:
         hashes = read_json(folder / CONTENTS)["files"]
         return all(file_digest(folder / name) == sha256 for name, sha256 in hashes.items())

@@ -49,6 +49,13 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:  # some file systems have no links
+        shutil.copyfile(source, target)
+
+
 @contextmanager
 def naming_full_disk(path: object) -> Iterator[None]:
     """Around writing to `path`. The system's error for a write that finds no room does not say which file it was."""

@@ -148,7 +148,7 @@ def _names_below(folder: Path) -> list[str]:
 
 
 def _unchanged(folder: Path, written: dict[str, list[str]], inputs: Iterable[str]) -> dict[str, list[str]]:
-    """A file that has been edited, or that the command reads, is the user's now."""
+    """Those that may be replaced. A file that has been edited, or that the command reads, is the user's now."""
     input_paths = {Path(file).resolve() for file in inputs}
     unchanged = {}
     for name, hashes in written.items():
@@ -159,6 +159,7 @@ def _unchanged(folder: Path, written: dict[str, list[str]], inputs: Iterable[str
 
 
 def _make_room(file: Path, new_hashes: list[str], set_aside: bool) -> None:
+    """If a file of the user's has the name of a new one, refuse, or with `set_aside` rename it."""
     if not os.path.lexists(file) or (file.is_file() and file_digest(file) in new_hashes):
         return
     if not set_aside:

@@ -1,6 +1,5 @@
 """Uploading a model folder to the Hugging Face Hub."""
 
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError, TreadleError, notice
-from treadle.storage.files import read_json, write_text
+from treadle.storage.files import link_or_copy, read_json, write_text
 from treadle.storage.hub import CARD_FILE, first_line, split_revision
 from treadle.storage.local_paths import remove_local_paths
 from treadle.storage.outputs import written_files
@@ -92,10 +91,7 @@ def _copy_to_push(folder: Path) -> Iterator[Path]:
         for name in written_files(folder, lambda unlisted: unlisted.glob("[!.]*")):
             target = Path(scratch, name)
             target.parent.mkdir(exist_ok=True)
-            try:
-                target.hardlink_to(folder / name)
-            except OSError:  # some file systems have no links
-                shutil.copyfile(folder / name, target)
+            link_or_copy(folder / name, target)
         remove_local_paths(Path(scratch))  # it replaces a file, so the original behind a link stays as it is
         yield Path(scratch)
 

@@ -24,10 +24,11 @@ LONGEST_CACHED_RANGE = 2**16
 """Bytes. So the cache of ranges never holds more than 1 GiB."""
 
 _last_read = threading.local()
+"""Each thread's latest range from a bucket."""
 
 
 class RangeFile:
-    """Any thread may read from it. What it gives is always of the file as it was at first."""
+    """A file that any thread may read parts of. A read fails if the file has changed since it was opened."""
 
     name: str
     size: int
@@ -135,19 +136,19 @@ class BucketFile(RangeFile):
         slot = cache_path("ranges", f"{as_number(key) % CACHED_RANGES:032x}")
         with suppress(OSError):
             stored = slot.read_bytes()
-            if stored == _sealed(key, stored[: stop - start]):
+            if stored == _with_checksum(key, stored[: stop - start]):
                 return stored[: stop - start]
         data = self._request(start, stop)
         with suppress(OSError):  # a cache that cannot be written to only costs time
             slot.parent.mkdir(parents=True, exist_ok=True)
-            slot.write_bytes(_sealed(key, data))
+            slot.write_bytes(_with_checksum(key, data))
         return data
 
     def _request(self, start: int, stop: int) -> bytes:
         if not self.size:
             return b""
         with reading(self.name) as path:
-            data = patiently(functools.partial(self._request_once, path, start, stop), self.name, _may_pass)
+            data = patiently(functools.partial(self._request_once, path, start, stop), self.name, _is_transient)
         if len(data) != stop - start:
             raise self._changed()
         return data
@@ -166,11 +167,11 @@ class BucketFile(RangeFile):
             raise
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     """The store has answered before, so a timeout or a lost connection is worth waiting out too."""
     return not isinstance(error, FileNotFoundError | PermissionError | InputError)
 
 
-def _sealed(key: bytes, data: bytes) -> bytes:
-    """With a checksum, which tells a range from any other and from one that is damaged or half written."""
+def _with_checksum(key: bytes, data: bytes) -> bytes:
+    """The checksum tells a range from any other and from one that is damaged or half written."""
     return data + hashlib.sha256(key + data).digest()

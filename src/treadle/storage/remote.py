@@ -89,15 +89,18 @@ def is_busy(error: Exception) -> bool:
     return getattr(error, "errno", None) == errno.EBUSY
 
 
-def patiently(request: Callable[[], T], url: str, may_pass: Callable[[Exception], bool] = is_busy) -> T:
-    """A store's own library gives up after three tries in a few seconds, which would soon end a run of weeks."""
+def patiently(request: Callable[[], T], url: str, is_transient: Callable[[Exception], bool] = is_busy) -> T:
+    """Retry a request with exponential backoff, for as long as its errors are transient.
+
+    A store's own library gives up after three tries in a few seconds, which would soon end a run of weeks.
+    """
     deadline = time.monotonic() + PATIENCE_SECONDS
     pause = FIRST_PAUSE_SECONDS
     while True:
         try:
             return request()
         except Exception as error:
-            if not may_pass(error) or time.monotonic() > deadline:
+            if not is_transient(error) or time.monotonic() > deadline:
                 raise
             if pause < LONGEST_PAUSE_SECONDS <= 2 * pause:
                 notice(f"{url} cannot be read ({error}). Trying again, for up to {PATIENCE_SECONDS} seconds in all.")
@@ -122,7 +125,7 @@ def remote_info(url: str) -> dict[str, Any]:
 
 
 def checksum_in(info: dict[str, Any]) -> str | None:
-    """The store's own, which saves a download."""
+    """The checksum that the store itself reports for a file, which saves a download."""
     for key in ("md5Hash", "crc32c", "ETag", "blob_id"):
         if info.get(key):
             return f"{info['size']}:{info[key]}"
@@ -130,6 +133,7 @@ def checksum_in(info: dict[str, Any]) -> str | None:
 
 
 def locate_folder(name: str | Path) -> Folder:
+    """A path on a disk or in a bucket, from what the user typed."""
     name = str(name).removeprefix("file://")
     if not is_remote(name):
         return Path(name).expanduser().absolute()
@@ -137,9 +141,6 @@ def locate_folder(name: str | Path) -> Folder:
         return remote_path(name.rstrip("/"), use_listings_cache=False)  # other ranks write here too
     except ValueError as error:
         raise InputError(f"{name} cannot be reached ({error}). Check the address.") from error
-
-
-Url = locate_folder
 
 
 def exists(path: Folder) -> bool:

@@ -190,3 +190,14 @@ def test_a_missing_extra_is_named(monkeypatch, tmp_path):
         find_sources(["s3://bucket/data"])
     with pytest.raises(InputError, match=r"\[hdf5\]"):
         write_hdf5(tmp_path / "a.h5", [IDS], None, None)
+
+
+def test_an_hdf5_file_that_changes_while_it_is_open_is_refused(tmp_path):
+    path = tmp_path / "a.h5"
+    write_hdf5(path, [IDS], None, None)
+    tokens = open_token_file(str(path)).tokens
+    assert np.array_equal(tokens[:10], IDS[:10])
+    path.write_bytes(path.read_bytes().replace(IDS.astype("<i4").tobytes(), IDS[::-1].astype("<i4").tobytes()))
+    os.utime(path, (1, 1))
+    with pytest.raises(InputError, match=r"a\.h5 was changed"):
+        tokens[:10]

@@ -99,10 +99,11 @@ def learned_for_size(size: int, most_ids: int = 32768) -> str:
 def prepared_with(sources: Sequence[Source]) -> str | None:
     """The tokenizer that a prepared folder holds, or that a flat token file names."""
     for source in sources:
-        for folder in prepared_folders(source):
+        folders = prepared_folders(source)
+        for folder in folders:
             if (folder / "tokenizer.json").exists():
                 return str(folder)
-        if not prepared_folders(source) and is_token_file(source.files[0]):
+        if not folders and is_token_file(source.files[0]):
             name = open_token_file(source.files[0], by_ranges=True).tokenizer
             beside = tokenizer_folder(Path(source.files[0]))
             if name and name.endswith(beside.suffix) and beside.is_dir():  # the two may have moved together

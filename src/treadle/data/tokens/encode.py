@@ -25,15 +25,14 @@ class Piece(NamedTuple):
     """So many of its first ids belong to the piece before it."""
 
 
-class Run(NamedTuple):
-    """The ids of a piece."""
-
+class EncodedPiece(NamedTuple):
     ids: list[int]
     ends_document: bool
     record: Record
 
 
-def documents(records: Iterable[Record], tokenizer: Tokenizer | None, options: ReadOptions) -> Iterator[Run]:
+def documents(records: Iterable[Record], tokenizer: Tokenizer | None, options: ReadOptions) -> Iterator[EncodedPiece]:
+    """The ids of each record. Those of a long text come in several pieces."""
     encoder = TextEncoder(tokenizer, options)
     for batch in encoder.batches(encoder.pieces(records)):
         yield from batch
@@ -51,6 +50,7 @@ class TextEncoder:
         self.find_cut = cut_between_words if options.reader_version == 1 else find_cut
 
     def pieces(self, records: Iterable[Record]) -> Iterator[Piece]:
+        """Cuts long texts. A plain file comes as several records, which are joined first."""
         if self.special_ids and self.tokenizer is not None:
             records = split_at_end_of_text(records, self.tokenizer)
         text = ""
@@ -76,10 +76,10 @@ class TextEncoder:
                 begins_document = True
                 dropped_ids = 0
 
-    def batches(self, pieces: Iterable[Piece]) -> Iterator[list[Run]]:
-        """A run for each piece, in order. The library works on the next batch while Python reads and writes."""
+    def batches(self, pieces: Iterable[Piece]) -> Iterator[list[EncodedPiece]]:
+        """The pieces' ids, in order. The library works on the next batch while Python reads and writes."""
         with ThreadPoolExecutor(2, "tokenize") as threads:
-            pending: deque[Future[list[Run]]] = deque()
+            pending: deque[Future[list[EncodedPiece]]] = deque()
             for batch in _in_batches(pieces):
                 pending.append(threads.submit(self._encode, batch))
                 if len(pending) > 2:
@@ -87,16 +87,20 @@ class TextEncoder:
             for future in pending:
                 yield future.result()
 
-    def _encode(self, batch: list[Piece]) -> list[Run]:
+    def _encode(self, batch: list[Piece]) -> list[EncodedPiece]:
         texts = [piece.content for piece in batch if isinstance(piece.content, str)]
         encoded = iter(self.tokenizer.encode_many(texts) if self.tokenizer else ())
-        runs = []
+        encoded_pieces = []
         for piece in batch:
-            ids = self._framed(piece, next(encoded)) if isinstance(piece.content, str) else piece.content
-            runs.append(Run(ids, piece.ends_document, piece.record))
-        return runs
+            if isinstance(piece.content, str):
+                ids = self._with_special_ids(piece, next(encoded))
+            else:
+                ids = piece.content
+            encoded_pieces.append(EncodedPiece(ids, piece.ends_document, piece.record))
+        return encoded_pieces
 
-    def _framed(self, piece: Piece, ids: list[int]) -> list[int]:
+    def _with_special_ids(self, piece: Piece, ids: list[int]) -> list[int]:
+        """Drops the overlap with the piece before, and adds the ids that begin and end a document."""
         assert self.tokenizer is not None
         start_ids = self.tokenizer.start_ids
         del ids[: piece.dropped_ids]

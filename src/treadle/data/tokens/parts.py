@@ -16,7 +16,7 @@ PART_FORMAT_VERSION = 3
 _SHOWN_PARTS = 20
 
 
-def in_sets(folders: Sequence[Path]) -> list[list[Path]]:
+def group_parts(folders: Sequence[Path]) -> list[list[Path]]:
     """Each whole prepared folder alone, and the parts of one preparation together and in order."""
     sets: dict[object, dict[Part, Path]] = {}
     for folder in dict.fromkeys(folders):
@@ -30,7 +30,7 @@ def in_sets(folders: Sequence[Path]) -> list[list[Path]]:
             raise InputError(f"{first} and {folder} are both part {part.number} of one preparation. Leave one out.")
     incomplete = [parts for parts in sets.values() if len(parts) < next(iter(parts)).total]
     if incomplete:
-        raise _refusal(incomplete)
+        raise _missing_parts_error(incomplete)
     return [[parts[part] for part in sorted(parts)] for parts in sets.values()]
 
 
@@ -41,7 +41,7 @@ def _part_of(described: Any, folder: Path) -> tuple[Part, str]:
     raise InputError(f"{folder / MANIFEST} does not say which part it is. Delete {folder} and prepare it again.")
 
 
-def _refusal(incomplete: list[dict[Part, Path]]) -> InputError:
+def _missing_parts_error(incomplete: list[dict[Part, Path]]) -> InputError:
     parts = incomplete[0]
     first, folder = next(iter(parts.items()))
     missing = [f"{number}/{first.total}" for number in range(1, first.total + 1) if (number, first.total) not in parts]

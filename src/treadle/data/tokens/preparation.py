@@ -43,7 +43,7 @@ class Encoding:
 
     @property
     def key(self) -> str:
-        """Of all that decides the result, apart from the files."""
+        """A hash of all that decides the result, apart from the files."""
         tokenizer = (self.tokenizer.fingerprint, self.tokenizer.config) if self.tokenizer else None
         fields = vars(self) | {"tokenizer": tokenizer}
         return digest(FORMAT_VERSION, READER_VERSION, type(self).__name__, fields)
@@ -89,7 +89,7 @@ class Preparation:
             content = cache_key([files[number] for number in chunk.files])
             self.folders.append(self.work / digest(encoding_key, chunk, content)[:32])
         self._keys = list(itertools.accumulate((folder.name for folder in self.folders), digest))
-        """For each chunk, of the result up to and with it."""
+        """For each chunk, a hash of the result once that chunk has been joined."""
         self.key = self._keys[-1]
         names = [os.path.basename(file).partition("?")[0] for file in files]
         self.whole_key = digest(encoding_key, names, sizes)
@@ -115,7 +115,7 @@ class Preparation:
         return self.folders[0], manifest
 
     def _tokenize_and_join(self) -> dict[str, Any]:
-        joined = self._take_stock()
+        joined = self._keep_usable_work()
         jobs = list(zip(self.chunks, self.folders, strict=True))[joined:]
         sizes = [chunk.size for chunk, _ in jobs]
         reported = time.monotonic()
@@ -130,7 +130,7 @@ class Preparation:
         del manifest["done"], manifest["joined"]
         return manifest
 
-    def _take_stock(self) -> int:
+    def _keep_usable_work(self) -> int:
         """Deletes earlier work that is of no use. Returns the number of chunks that the result already holds."""
         progress = saved_progress(self.folders[0])
         joined = 0
@@ -186,6 +186,7 @@ class _ChunkWriter:
             writer.save(done=True)
 
     def _bounds(self, chunk: Chunk) -> tuple[int, int | None]:
+        """Which pieces of its files belong to the chunk. A file that parts share is read once more, to count them."""
         if chunk.is_whole:
             return 0, None
         count = sum(1 for _ in self._pieces(chunk, Tally(self.files)))

@@ -1,8 +1,6 @@
 """Tokenizing ahead of time, into a folder or an HDF5 file that --data takes as it is."""
 
 import functools
-import os
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from treadle.data.read.records import ReadOptions
-from treadle.data.read.sources import Source, is_remote, total_bytes
+from treadle.data.read.sources import Source, total_bytes
 from treadle.data.read.tally import Tally
 from treadle.data.tokens.choose import GPT2_TOKENIZER, TokenizerRules, is_learned, learned_for_size, resolve_tokenizer
 from treadle.data.tokens.chunks import Part
@@ -21,8 +19,9 @@ from treadle.data.tokens.store_writer import MANIFEST
 from treadle.data.tokens.token_files import tokenizer_folder, vocabulary_digest, write_hdf5, written_here
 from treadle.data.tokens.tokenizer import TEMPLATE_FILE
 from treadle.errors import InputError, SettingsError, notice
-from treadle.storage.files import read_json, remove, write_json
+from treadle.storage.files import link_or_copy, read_json, remove, write_json
 from treadle.storage.outputs import check_folder, is_as_written, writing_file, writing_folder, written_files
+from treadle.storage.remote import is_remote
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", TEMPLATE_FILE)
 WRITE_TOKENS = 1 << 20
@@ -79,12 +78,13 @@ def prepare_tokens(
 
 
 def _holds_parts(total: int, folder: Path) -> bool:
-    """Beside a whole preparation, or one in other parts, the data would be trained on twice."""
+    """True if it holds only parts of `total`. Beside any other preparation, the data would be trained on twice."""
     totals = {other.name.rpartition("-")[2].lstrip("0") for other in folder.glob(_PART_FOLDERS)}
     return totals == {str(total)} and not (folder / MANIFEST).exists()
 
 
 def _count_if_prepared(preparation: Preparation, out: Path) -> int | None:
+    """The number of tokens in `out`, if it already holds the result of this preparation."""
     if not is_as_written(out):
         return None
     manifest = read_json(out / MANIFEST)
@@ -98,10 +98,7 @@ def _count_if_prepared(preparation: Preparation, out: Path) -> int | None:
 def _write_folder(preparation: Preparation, part: Part | None, scratch: Path) -> int:
     store, manifest = preparation.run()
     for name in file_sizes(manifest):
-        try:
-            os.link(store / name, scratch / name)  # not moved, as a kill would then lose the work
-        except OSError:  # some file systems have no links
-            shutil.copyfile(store / name, scratch / name)
+        link_or_copy(store / name, scratch / name)  # not moved, as a kill would then lose the work
     if preparation.encoding.tokenizer is not None:
         preparation.encoding.tokenizer.save(scratch)
     manifest["made_from"] = preparation.key
@@ -122,6 +119,7 @@ def without_outputs(files: Sequence[str], outputs: Iterable[Path]) -> Sequence[s
 
 
 def _prepared_by_release(folder: Path) -> list[Path]:
+    """The files of a folder that treadle 0.1 prepared, which has no list of them."""
     if not (folder / MANIFEST).exists():
         return []
     return [folder / name for name in (MANIFEST, "tokens.bin", "ends.bin", *TOKENIZER_FILES)]

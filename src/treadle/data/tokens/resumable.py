@@ -31,6 +31,7 @@ def saved_progress(folder: Path) -> dict[str, Any]:
 
 
 def file_sizes(manifest: Mapping[str, Any]) -> dict[str, int]:
+    """By name, the bytes that each of a store's files must have."""
     columns = {"tokens": (manifest["dtype"], "tokens"), "ends": (DOCUMENT_DTYPE, "documents")}
     columns |= manifest.get("columns", {})
     return {f"{name}.bin": manifest[counted] * np.dtype(dtype).itemsize for name, (dtype, counted) in columns.items()}
@@ -54,9 +55,10 @@ class ResumableWriter(StoreWriter):
             (folder / name).touch()
             os.truncate(folder / name, size)
         if self.progress:
-            self._count_in(self.progress)
+            self._add_counts(self.progress)
 
     def save(self, **progress: Any) -> None:
+        """Make all that has been written survive a kill. `progress` is given back when the store is reopened."""
         for output in self._outputs.values():
             output.flush()
             os.fsync(output.fileno())
@@ -77,10 +79,10 @@ class ResumableWriter(StoreWriter):
             while block := file.read(SCAN_TOKENS):
                 ends = np.frombuffer(block, DOCUMENT_DTYPE) + self.token_count
                 self._write("ends", ends.astype(DOCUMENT_DTYPE).tobytes())
-        self._count_in(other)
+        self._add_counts(other)
         self.tally.add(Tally.from_json(other["reading"], self.tally.files))
 
-    def _count_in(self, manifest: Mapping[str, Any]) -> None:
+    def _add_counts(self, manifest: Mapping[str, Any]) -> None:
         self.token_count += manifest["tokens"]
         self.document_count += manifest["documents"]
         self.columns |= manifest.get("columns", {})

@@ -6,6 +6,7 @@ such as its label. Plain text needs none.
 """
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,14 +22,8 @@ from treadle.data.threads import open_all
 from treadle.data.tokens.encode import documents
 from treadle.data.tokens.file_array import FileArray, values_within
 from treadle.data.tokens.id_checks import UnscannedIds, largest_in, outside_vocabulary
-from treadle.data.tokens.parts import PART_FORMAT_VERSION, Concatenated, in_sets, write_joined_ends
-from treadle.data.tokens.store_writer import (
-    DOCUMENT_DTYPE,
-    FORMAT_VERSION,
-    MANIFEST,
-    StoreWriter,
-    writing_store,
-)
+from treadle.data.tokens.parts import PART_FORMAT_VERSION, Concatenated, group_parts, write_joined_ends
+from treadle.data.tokens.store_writer import DOCUMENT_DTYPE, FORMAT_VERSION, MANIFEST, writing_store
 from treadle.data.tokens.token_files import is_token_file, megatron_index, open_token_file, vocabulary_digest
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
@@ -101,18 +96,13 @@ class Tokens:
             self.unscanned.vocab_size = size
 
 
-def write_store(
-    folder: Path, files: Sequence[str], tokenizer: Tokenizer | None, options: ReadOptions, max_tokens: int | None = None
-) -> StoreWriter:
-    """A store of plain text or ids. The document that reaches the limit is last."""
+def write_store(folder: Path, files: Sequence[str], tokenizer: Tokenizer | None, options: ReadOptions) -> None:
+    """A store of plain text or ids."""
     with writing_store(folder, files, tokenizer) as writer:
         for ids, ends_document, record in documents(writer.records(options), tokenizer, options):
             writer.add_document_ids(ids, record)
             if ends_document:
                 writer.end_document()
-                if max_tokens is not None and writer.token_count >= max_tokens:
-                    break
-    return writer
 
 
 def cached_store(
@@ -134,17 +124,23 @@ def cached_store(
 
 
 def prepared_folders(source: Source) -> list[Path]:
-    manifests = [file for file in source.files if Path(file).name == MANIFEST]
-    for file in filter(is_remote, manifests):
-        raise InputError(
-            f"{file.rpartition('/')[0]} is a prepared folder, which is read from a disk and not from a bucket. "
-            "Copy it to a disk and give that folder, or prepare a single file with --out NAME.h5."
-        )
-    return [Path(file).parent for file in manifests]
+    """The folders of the source that `treadle data prepare` wrote."""
+    folders = []
+    for file in source.files:
+        if os.path.basename(file) != MANIFEST:
+            continue
+        if is_remote(file):
+            raise InputError(
+                f"{file.rpartition('/')[0]} is a prepared folder, which is read from a disk and not from a bucket. "
+                "Copy it to a disk and give that folder, or prepare a single file with --out NAME.h5."
+            )
+        folders.append(Path(file).parent)
+    return folders
 
 
 def _unprepared_files(source: Source) -> list[str]:
-    folders = prepared_folders(source)
+    """Those outside prepared folders, apart from Megatron's indexes."""
+    folders = set(prepared_folders(source))
     files = [file for file in source.files if Path(file).parent not in folders]
     indexes = set(map(megatron_index, files))
     return [file for file in files if file not in indexes]
@@ -162,7 +158,7 @@ def open_source(
 
     `by_ranges` is as for `open_token_file`. It suits a caller that may never read all of them.
     """
-    parts = [_open_set(folders, tokenizer) for folders in in_sets(prepared_folders(source))]
+    parts = [_open_parts(folders, tokenizer) for folders in group_parts(prepared_folders(source))]
     flat_files = []
     files = []
     for file in _unprepared_files(source):
@@ -221,7 +217,7 @@ def _open_column(folder: Path, name: str, dtype: str, count: int) -> FileArray:
     return FileArray(LocalFile(file), dtype)
 
 
-def _open_set(folders: Sequence[Path], tokenizer: Tokenizer | None) -> Tokens:
+def _open_parts(folders: Sequence[Path], tokenizer: Tokenizer | None) -> Tokens:
     """The parts of one preparation, as if it had been made whole."""
     parts = [_open_prepared(folder, tokenizer) for folder in folders]
     if len(parts) == 1:

@@ -87,9 +87,10 @@ def open_token_file(path: str, by_ranges: bool = False) -> TokenFile:
     if start.startswith(MEGATRON_MAGIC):
         raise InputError(f"{path} is the index of a Megatron dataset. Give the .bin file beside it.")
     if start.startswith(b"\x93NUMPY") or suffix(path) == ".npy":
-        return TokenFile(path, _open_array(path, file))
+        return TokenFile(path, _open_npy(path, file))
     has_header = int.from_bytes(start[:4], "little") in BIN_VARIANTS
-    if not has_header and (dtype := _megatron_dtype(path)):
+    dtype = None if has_header else _megatron_dtype(path)
+    if dtype is not None:
         if file.size % np.dtype(dtype).itemsize:
             raise InputError(f"{path}: its size does not fit the type that its index names. Copy it again.")
         return TokenFile(path, FileArray(file, dtype))
@@ -113,7 +114,7 @@ def _megatron_dtype(path: str) -> str | None:
     return MEGATRON_DTYPES[header[17]]
 
 
-def _open_array(path: str, file: RangeFile) -> FileArray:
+def _open_npy(path: str, file: RangeFile) -> FileArray:
     header = io.BytesIO(file.head())
     try:
         if np.lib.format.read_magic(header) == (1, 0):
@@ -132,6 +133,7 @@ def _open_array(path: str, file: RangeFile) -> FileArray:
 
 
 def _open_bin(path: str, file: RangeFile, start: bytes) -> FileArray:
+    """With llm.c's header, or else as bare uint16 ids. `start` is the file's first bytes."""
     size = file.size
     magic, version, count = map(int, np.frombuffer(start.ljust(12, b"\0")[:12], "<i4"))
     if magic == LLMC_EVALUATION_MAGIC:
@@ -161,7 +163,7 @@ def _open_bin(path: str, file: RangeFile, start: bytes) -> FileArray:
 
 
 class _Hdf5Tokens:
-    """The dataset `tokens`."""
+    """The dataset `tokens` of a chunked or compressed file, which only h5py can read."""
 
     def __init__(self, path: str, local: LocalFile, length: int) -> None:
         self.path = path
@@ -173,9 +175,12 @@ class _Hdf5Tokens:
 
     def __getitem__(self, index: Any) -> np.ndarray:
         try:
-            return _hdf5_dataset(self.local, os.getpid())[index]
+            dataset = _hdf5_dataset(self.local, os.getpid())
+            ids = dataset[index]
+            self.local.check_unchanged(os.fstat(dataset.file.id.get_vfd_handle()))
         except (OSError, RuntimeError) as error:
             raise _damaged(self.path, error) from error
+        return ids
 
 
 @functools.lru_cache(MOST_OPEN_HDF5_FILES)
@@ -231,6 +236,7 @@ def _load_filters(path: str, dataset: Any) -> None:
 
 
 def _check_dataset(path: str, dataset: Any, file_size: int) -> None:
+    """Refuse one that is not a list of ids, or that is not all in this file."""
     if dataset.ndim != 1 or dataset.dtype.kind not in "iu" or not dataset.size:
         raise InputError(
             f"{path}: 'tokens' is {dataset.dtype} of shape {dataset.shape}. "
@@ -307,6 +313,7 @@ def written_here(path: Path) -> bool:
 
 
 def write_bin(path: Path, tokens: np.ndarray) -> None:
+    """A shard in llm.c's format: a header, and then uint16 ids."""
     ids_fit = len(tokens) == 0 or (tokens.min() >= 0 and tokens.max() < 2**16)
     if len(tokens) >= 2**31 or not ids_fit:
         raise InputError(f"{path}: a shard holds fewer than 2**31 ids, each from 0 to 65,535. Use HDF5 for others.")

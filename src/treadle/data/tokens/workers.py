@@ -12,16 +12,11 @@ from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any
 
+from treadle.data.threads import usable_cores
 from treadle.errors import InputError, TreadleError
 
 _function: Callable[[Any], None]
 """In a worker. It is sent once, as it holds a tokenizer."""
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):  # which knows what Slurm or taskset allows
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 @contextmanager
