@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from treadle.models.hf.base import HFModel, empty_module, has_class_head, read_h
 from treadle.models.parameters import Role, Spec, set_spec, specs
 from treadle.models.weights import LazyStateDict, model_tensors, read_weights
 from treadle.ops.attention import Mask, attend
+from treadle.ops.layers import product_dtype
 from treadle.ops.loss import Head
 
 PACKED = ("bert", "distilbert", "electra", "roberta", "xlm-roberta", "camembert")
@@ -48,6 +50,8 @@ class HFEncoder(HFModel):
         for module in self.modules():
             if isinstance(module, nn.Dropout):
                 module.p = dropout
+            if self.config.model_type == "deberta" and hasattr(module, "q_bias"):
+                module.transpose_for_scores = partial(_heads_in_compute_dtype, module)  # type: ignore[assignment]
         if self.config.model_type in PACKED:
             from transformers import AttentionInterface
 
@@ -176,6 +180,14 @@ def _attention(
     """q, k, v [B, H, T, E] -> [B, T, H, E]"""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     return attend(q, k, v, mask, scale=scaling, dropout=dropout), None
+
+
+def _heads_in_compute_dtype(attention: Any, x: Tensor) -> Tensor:
+    """The first DeBERTa masks its scores with the lowest value of its queries' dtype, which must be theirs too.
+
+    Under autocast, adding its fp32 `q_bias` would make the queries fp32, and that value would overflow.
+    """
+    return type(attention).transpose_for_scores(attention, x.to(product_dtype(x)))
 
 
 def _first_position(base_model: Any) -> int:
