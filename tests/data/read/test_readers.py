@@ -264,3 +264,10 @@ def test_an_id_or_a_title_of_nan_is_missing(tmp_path):
     path = tmp_path / "frame.jsonl"
     path.write_text('{"text": "a", "id": NaN, "title": NaN}\n{"text": "b", "id": 0, "title": "B"}\n')
     assert [(record.id, record.group) for record in read_records([path], ReadOptions())] == [(None, None), ("0", "B")]
+
+
+def test_a_stray_nul_is_named_with_its_line(tmp_path):
+    path = tmp_path / "export.csv"
+    path.write_text("text,label\nfine,a\npadded\0,b\n")
+    with pytest.raises(InputError, match="Line 3 has a NUL"):
+        list(read_records([path], ReadOptions()))

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,7 +35,6 @@ _THINKS_NOTHING = (
     "a reply without reasoning where the template's prompt asks for it, which teaches the model to skip reasoning. "
     "If the template has a switch, such as --template-kwargs enable_thinking=false, consider it"
 )
-_Tokenized = tuple[int, Record, np.ndarray, np.ndarray, int]
 _COLUMNS = (
     "targets",  # how many tokens are trained
     "hash",  # of the tokens and targets
@@ -44,6 +44,14 @@ _COLUMNS = (
     "file",
     "line",
 )
+
+
+class _Tokenized(NamedTuple):
+    record_number: int
+    record: Record
+    ids: np.ndarray
+    trained: np.ndarray
+    target_count: int
 
 
 @dataclass(frozen=True)
@@ -178,7 +186,7 @@ def _write(folder: Path, files: Sequence[str], template: Template, options: Read
 
 
 def _tokenized(records: Iterable[Record], template: Template, tally: Tally, limit: int) -> Iterator[_Tokenized]:
-    """For each example: its record's number, the record, its ids, which of them are trained, and how many."""
+    """The records' examples, which are tokenized in batches."""
     waiting: list[tuple[int, Record, Example]] = []
     characters = 0
     for number, record in enumerate(records):
@@ -188,7 +196,7 @@ def _tokenized(records: Iterable[Record], template: Template, tally: Tally, limi
             characters = 0
         if record.kind == "ids":
             ids, trained = _as_tokenized(record)
-            yield number, record, ids, trained, int(trained.sum())
+            yield _Tokenized(number, record, ids, trained, int(trained.sum()))
             continue
         examples = examples_within(record, template, limit)
         if any(example.thinks_nothing for example in examples):
@@ -203,7 +211,8 @@ def _tokenized(records: Iterable[Record], template: Template, tally: Tally, limi
 def _encoded(waiting: list[tuple[int, Record, Example]], template: Template) -> Iterator[_Tokenized]:
     tokenized = tokenize([example for _, _, example in waiting], template)
     for (number, record, example), (ids, trained) in zip(waiting, tokenized, strict=True):
-        yield number, record, ids, trained, _UNTOKENIZED if example is TOO_LONG else int(trained.sum())
+        target_count = _UNTOKENIZED if example is TOO_LONG else int(trained.sum())
+        yield _Tokenized(number, record, ids, trained, target_count)
 
 
 def _as_tokenized(record: Record) -> tuple[np.ndarray, np.ndarray]:

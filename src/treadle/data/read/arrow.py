@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from treadle.data.read.decoding import MAX_EXPANSION, MAX_RECORD, NumberedRows, too_expansive
+from treadle.data.read.decoding import NumberedRows, check_growth
 from treadle.data.read.sources import open_binary, total_bytes
 from treadle.data.read.values import NO_CLASS, ClassName
 from treadle.errors import InputError
@@ -25,7 +25,7 @@ def parquet_rows(path: str, wanted: Wanted) -> NumberedRows:
     with _opened(path, "Parquet") as file, parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as table:
         groups = [table.metadata.row_group(n) for n in range(table.num_row_groups)]
         claimed = sum(max(group.total_byte_size, group.num_rows) for group in groups)
-        _check_growth(path, claimed, size)
+        check_growth(path, claimed, size)
         # A value that is stored once may stand in every row, so the claim is not all: `_rows` counts what comes out.
         batch_rows = BATCH_ROWS if claimed < 20 * size else 1
         columns = wanted(table.schema_arrow.names)
@@ -85,11 +85,6 @@ def _opened(path: str, format_name: str) -> Iterator[BinaryIO]:
         ) from error
 
 
-def _check_growth(path: str, expanded: int, size: int) -> None:
-    if expanded > max(MAX_RECORD, MAX_EXPANSION * size):
-        raise too_expansive(path)
-
-
 def _rows(path: str, size: int, schema: Any, batches: Iterator[tuple[Any, list[str]]]) -> NumberedRows:
     """Each batch comes with the names of the columns that were not read."""
     classes = _class_names(schema)
@@ -98,7 +93,7 @@ def _rows(path: str, size: int, schema: Any, batches: Iterator[tuple[Any, list[s
     expanded = 0
     for batch, unread in batches:
         expanded += batch.nbytes
-        _check_growth(path, expanded, size)
+        check_growth(path, expanded, size)
         placeholders = dict.fromkeys(unread, UNREAD)
         for row in batch.to_pylist():
             for name in nested.intersection(row):

@@ -51,6 +51,12 @@ def too_expansive(path: str) -> InputError:
     )
 
 
+def check_growth(path: str, expanded: int, size: int) -> None:
+    """Refuses a file of `size` bytes that expands to far more."""
+    if expanded > max(MAX_RECORD, MAX_EXPANSION * size):
+        raise too_expansive(path)
+
+
 def undecodable(encoding: str | None) -> str:
     return (
         f"the bytes are not {encoding or 'UTF-8'} text. Save the file as UTF-8, or state its encoding, "
@@ -146,8 +152,10 @@ def check_is_text(path: str, head: str) -> None:
     if known is not None:
         advice = "Unpack it if it is an archive, or save it as CSV or text."
         raise NotText(path, f"a {known.extension} file, not text", advice)
+    line = start.partition("\0")[0].count("\n") + 1
     raise NotText(
         path,
         "a binary file, or UTF-16 text without a byte order mark",
-        "Give a text file, or state the encoding, such as --encoding utf-16-le.",
+        f"Line {line} has a NUL character. Remove it if the file is text, or state the encoding, "
+        "such as --encoding utf-16-le.",
     )

@@ -203,6 +203,8 @@ def splits_named_in(path: str, options: ReadOptions) -> Iterator[str | None]:
 
 
 class _FileReader:
+    """Parses one of `tally.files` into rows, and each row into a record."""
+
     def __init__(self, number: int, options: ReadOptions, naming: Naming, tally: Tally) -> None:
         self.number = number
         self.path = tally.files[number]

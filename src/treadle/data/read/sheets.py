@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from treadle.data.read.decoding import MAX_EXPANSION, MAX_RECORD, NumberedRows, too_expansive
+from treadle.data.read.decoding import NumberedRows, check_growth
 from treadle.data.read.names import folded
 from treadle.data.read.sources import local_copy
 from treadle.data.read.split_names import ROLE_OF_WORD
@@ -22,8 +22,7 @@ def sheet_rows(path: str, recognise: Recognise, pass_over: Callable[[str], None]
         if zipfile.is_zipfile(local):
             with zipfile.ZipFile(local) as archive:
                 expanded = sum(member.file_size for member in archive.infolist())
-            if expanded > max(MAX_RECORD, MAX_EXPANSION * local.stat().st_size):
-                raise too_expansive(path)
+            check_growth(path, expanded, local.stat().st_size)
         with local.open("rb") as file:
             workbook = calamine.CalamineWorkbook.from_filelike(file)
         sheets = [workbook.get_sheet_by_index(index) for index in range(len(workbook.sheet_names))]

@@ -123,7 +123,7 @@ def _relative(files: Sequence[str]) -> dict[str, str]:
 
 def _by_name(files: Mapping[str, str]) -> Splits:
     """`files` are by their relative paths."""
-    marks = {name: _mark(name) for name in files}
+    marks = {name: _split_in_path(name) for name in files}
     if not _is_divided(marks):
         return {}
     has_training_files = any(mark and role_of(mark) == TRAIN for mark in marks.values())
@@ -153,7 +153,7 @@ def _words(name: str) -> list[str]:
     return re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-def _mark(name: str) -> str | None:
+def _split_in_path(name: str) -> str | None:
     """The split that a file's path speaks of: a folder that is named for one, else a word of the file's own name."""
     *folders, last = name.split("/")
     for folder in folders:
@@ -169,7 +169,10 @@ def _mark(name: str) -> str | None:
 
 
 def _is_divided(marks: Mapping[str, str | None]) -> bool:
-    """A word is not enough, or a folder of books would lose "The Acid Test". The rest of the name must agree."""
+    """Whether the files are a dataset's splits. `marks` has the split that each one's path speaks of.
+
+    A word is not enough, or a folder of books would lose "The Acid Test". The rest of the name must agree.
+    """
     data = {name: mark for name, mark in marks.items() if suffix(name) in (*_RECORD_SUFFIXES, *_TEXT_SUFFIXES)}
     roles = {name: role_of(mark) if mark else None for name, mark in data.items()}
     if len(set(roles.values())) < 2 or set(roles.values()) == {TRAIN, None}:
@@ -182,7 +185,7 @@ def _is_divided(marks: Mapping[str, str | None]) -> bool:
         words = _words(name.rpartition(suffix(name))[0] or name)
         rest = tuple(word for word in words if word not in ROLE_OF_WORD)
         is_held_out = role not in (TRAIN, None)
-        is_named_for_split = not rest or _mark(posixpath.dirname(name) + "/") or _HUB_SHARD.search(name)
+        is_named_for_split = not rest or _split_in_path(posixpath.dirname(name) + "/") or _HUB_SHARD.search(name)
         if is_held_out and is_named_for_split and suffix(name) in _RECORD_SUFFIXES:
             return True
         roles_by_rest[rest].add(role)

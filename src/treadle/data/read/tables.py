@@ -190,6 +190,7 @@ class _Table:
         return True
 
     def _is_proper_row(self, line: str, rest: Iterator[str]) -> bool:
+        """False if the quotes of the row that begins here make no sense, or would join several whole rows into one."""
         try:
             next(csv.reader(itertools.chain([line], rest), delimiter="\t", strict=True))
         except csv.Error:
