@@ -14,7 +14,7 @@ from treadle.data.tokens.token_files import write_bin
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.recipes.encoder import bin_files
-from treadle.recipes.encoder.labelled import stratified
+from treadle.recipes.encoder.holdout import stratified
 from treadle.recipes.encoder.masking import Masker
 
 from support import job, refused, run, story, write_jsonl

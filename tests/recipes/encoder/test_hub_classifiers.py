@@ -135,9 +135,12 @@ def test_after_short_training_texts_a_long_one_is_read_whole(tmp_path):
     assert_as_pipeline(tmp_path / "run" / "model", texts, results)
 
 
-def test_labels_that_differ_only_in_case_must_be_confirmed(tmp_path):
-    data = write_csv(tmp_path / "labels.csv", [*tickets(5), ("my invoice", "Billing")])
-    with pytest.raises(InputError, match=r"differ only in case.* --num-labels 4"):
+@pytest.mark.parametrize(
+    ("label", "cause"), [("Billing", "case"), ("billing.", "a full stop"), ("\uff42illing", "a full")]
+)
+def test_labels_that_are_spelled_nearly_alike_must_be_confirmed(label, cause, tmp_path):
+    data = write_csv(tmp_path / "labels.csv", [*tickets(5), ("my invoice", label)])
+    with pytest.raises(InputError, match=f"differ only in {cause}.* --num-labels 4"):
         job("classifier", data=data, model=SHAPE)
     assert job("classifier", data=data, model=SHAPE, num_labels=4).facts["labels"] == 4
 

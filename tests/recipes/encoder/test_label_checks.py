@@ -6,7 +6,7 @@ from treadle.data.read.records import ReadOptions
 from treadle.data.read.sources import Source
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.recipes.encoder.classifier.label_checks import check_are_classes
+from treadle.recipes.encoder.classifier.labels import check_are_classes
 from treadle.recipes.encoder.labelled import read_examples
 from treadle.recipes.encoder.special_tokens import add_cls_sep
 

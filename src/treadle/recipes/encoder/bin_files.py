@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from treadle.data.documents import NO_LABEL, Extents
-from treadle.data.read.sources import Source, is_remote
+from treadle.data.read.sources import Source
+from treadle.data.read.split_files import COMPANIONS
 from treadle.data.tokens.file_array import FileArray
 from treadle.data.tokens.store import prepared_folders
 from treadle.data.tokens.token_files import BIN_MAGIC, HEADER_BYTES, open_token_file, vocabulary_digest, write_bin
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.storage.files import check_format, read_json
+from treadle.storage.remote import is_remote
 
 FORMAT_VERSION = 1
 MARK = 65535
@@ -23,8 +25,6 @@ MARK = 65535
 FILE_TOKENS = 10**8
 DOCUMENT_TOKENS = 2**16
 LABELS_FILE = "labels.json"
-BESIDE = {"tokenizer.json", "tokenizer_config.json", LABELS_FILE}
-"""What a folder of .bin files may also hold."""
 _NAME = re.compile(r".+_(?P<split>[a-z]+)_\d{6}\.bin")
 _EVALUATION_SPLITS = {"val", "valid", "validation", "dev", "test"}
 
@@ -40,7 +40,7 @@ def bin_files_of(source: Source) -> list[str]:
     splits = set()
     for file in source.files:
         name = Path(file).name
-        if not name.lower().endswith(".bin") and name not in BESIDE:
+        if not name.lower().endswith(".bin") and name not in COMPANIONS:
             raise InputError(
                 f"{file} is not a shard, and {bin_files[0]} is. Give them as two patterns, such as '*.bin'."
             )

@@ -22,21 +22,13 @@ from treadle.inference.base import LoadedModel
 from treadle.job import Job
 from treadle.models.encoder.model import Encoder
 from treadle.recipes.encoder.bin_files import bin_files_of, check_tokenizer, open_bin, read_bin
-from treadle.recipes.encoder.common import (
-    encoder_fingerprints,
-    encoder_tokenizer,
-    make_masker,
-    order_rows,
-    planned_ids,
-    training_rows,
-    with_momentum_warmup,
-    with_vocabulary,
-)
 from treadle.recipes.encoder.holdout import DocumentHoldout
 from treadle.recipes.encoder.labelled import read_examples
 from treadle.recipes.encoder.masking import MaskedRows, MaskedStream, Masker
 from treadle.recipes.encoder.objective import MaskedObjective
 from treadle.recipes.encoder.settings import EncoderSettings
+from treadle.recipes.encoder.training import encoder_fingerprints, order_rows, training_rows, with_momentum_warmup
+from treadle.recipes.encoder.vocabulary import encoder_tokenizer, make_masker, planned_ids, with_vocabulary
 from treadle.recipes.shared.init_model import open_init
 from treadle.recipes.shared.job import make_job
 from treadle.recipes.shared.mixing import has_length
@@ -87,9 +79,8 @@ def build(settings: EncoderSettings) -> Job:
         documents = read_documents(source, model, tokenizer, options)
         vocabulary = tokenizer.fingerprint if tokenizer else None
         # One file may hold several splits, so the files alone do not tell which documents these are.
-        key = digest(
-            cache_key(source.files), options.for_source(source), READER_VERSION, vocabulary, model.config.cls_token_id
-        )
+        records = (cache_key(source.files), options.for_source(source), READER_VERSION)
+        key = digest(records, vocabulary, model.config.cls_token_id)
         keys = cached_array("documents", key, int(documents.lengths.sum()), documents.content_keys)
         return replace(documents, keys=keys)
 

@@ -7,8 +7,20 @@ import numpy as np
 from treadle.data.documents import Extents, evenly_spaced
 from treadle.data.windows import MAX_HELD_OUT
 from treadle.errors import InputError, notice
-from treadle.recipes.encoder.labelled import stratified
 from treadle.recipes.shared.splitting import HoldoutRule
+from treadle.seeds import numpy_generator
+
+
+def stratified(labels: np.ndarray, share: float) -> np.ndarray:
+    """True for the examples to hold out: `share` of each class to within one, but never the last of a class."""
+    by_class = np.lexsort((numpy_generator(0, "holdout").random(len(labels)), labels))  # shuffled within each
+    held_out = np.zeros(len(labels), bool)
+    held_out[by_class] = evenly_spaced(len(labels), share)
+    # A class that would be held out whole gets its first example back.
+    of_emptied_classes = np.flatnonzero(~np.isin(labels, labels[~held_out]))
+    _, firsts = np.unique(labels[of_emptied_classes], return_index=True)
+    held_out[of_emptied_classes[firsts]] = False
+    return held_out
 
 
 class ClassHoldout(HoldoutRule[Extents]):
@@ -38,6 +50,8 @@ class ClassHoldout(HoldoutRule[Extents]):
 
 
 class DocumentHoldout(HoldoutRule[Extents]):
+    """Copies are found among the pieces of `seq_len` tokens into which training cuts the documents."""
+
     unit = "tokens"
 
     def __init__(self, seq_len: int) -> None:

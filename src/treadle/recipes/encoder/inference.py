@@ -1,5 +1,6 @@
 """Using an encoder: filling masks, embedding texts, and the loss at masked tokens."""
 
+import functools
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -24,9 +25,9 @@ from treadle.models.encoder.model import Encoder
 from treadle.models.folder import ModelFiles
 from treadle.models.hf.encoder import HFEncoder
 from treadle.recipes.encoder.build import masked_rows, read_documents
-from treadle.recipes.encoder.common import make_masker
 from treadle.recipes.encoder.objective import MaskedObjective
 from treadle.recipes.encoder.special_tokens import SPELLINGS, TruncatingTokenizer, add_cls_sep
+from treadle.recipes.encoder.vocabulary import make_masker
 from treadle.settings.compute import Compute
 from treadle.settings.sampling import Sampling
 from treadle.settings.values import changed
@@ -44,6 +45,8 @@ class LoadedBidirectional(LoadedModel):
         if isinstance(files.model, HFEncoder):
             files.model.use_tokenizer(files.tokenizer)  # the user may have named another than the folder's
         super().__init__(files, compute)
+        self._truncating: dict[int, TruncatingTokenizer] = {}
+        """By limit. Each copies the tokenizer, which takes far longer than labelling a text does."""
 
     @property
     def seq_len(self) -> int:
@@ -55,14 +58,17 @@ class LoadedBidirectional(LoadedModel):
             limit = min(limit, self.tokenizer.config.get("model_max_length") or limit)
         return int(limit)
 
+    @functools.cached_property
     def _text_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
             raise InputError("This model has no tokenizer, so it cannot read text. Name one with --tokenizer.")
         return self.tokenizer if self.model.causal else add_cls_sep(self.tokenizer)
 
     def _documents(self, texts: Sequence[str | tuple[str, str]], limit: int) -> Extents:
-        encoded = TruncatingTokenizer(self._text_tokenizer(), limit).encode(texts)
-        cut = len([ids for ids, was_cut in encoded if was_cut])
+        if limit not in self._truncating:
+            self._truncating[limit] = TruncatingTokenizer(self._text_tokenizer, limit)
+        encoded = self._truncating[limit].encode(texts)
+        cut = sum(was_cut for _, was_cut in encoded)
         if cut:
             notice(f"Cut {cut:,} of the texts to the limit of {limit:,} tokens.")
         return Extents.of([ids for ids, _ in encoded])
@@ -99,7 +105,7 @@ class LoadedEncoder(LoadedBidirectional):
         """The prompt with the likeliest token in place of each [MASK]. The surest is filled first."""
         self._check_sampling(changed(Sampling(), sampling))
         model = self._native_model("fill masks")
-        tokenizer = self._text_tokenizer()
+        tokenizer = self._text_tokenizer
         masker = make_masker(model, tokenizer)
         spellings = {*SPELLINGS["mask"], str(tokenizer.special("mask"))}
         texts = re.split("|".join(map(re.escape, spellings)), prompt)
@@ -135,7 +141,7 @@ class LoadedEncoder(LoadedBidirectional):
     def evaluate(self, *data: str | Path, loops: int | None = None, **options: Any) -> dict[str, Any]:
         model = self._native_model("predict tokens")
         settings = self._settings(data, options, self.seq_len)
-        tokenizer = self._text_tokenizer() if self.tokenizer else None
+        tokenizer = self._text_tokenizer if self.tokenizer else None
         read_options = ReadOptions.of(settings, "text", "ids", pieces=True)
         masker = make_masker(model, tokenizer)
         sets = {}

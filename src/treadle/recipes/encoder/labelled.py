@@ -1,13 +1,15 @@
-"""Texts and pairs with labels, from tables, JSON lines and .bin files; label names; a stratified held-out part."""
+"""Texts and pairs with labels, from tables, JSON lines and .bin files, and the names of the labels."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from treadle.data.documents import NO_LABEL, Extents, evenly_spaced
+from treadle.data.documents import NO_LABEL, Extents
 from treadle.data.read.records import ReadOptions, Record
 from treadle.data.read.sources import Source
 from treadle.data.read.values import ClassName
@@ -17,10 +19,12 @@ from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.errors import InputError, notice, suggestion
 from treadle.recipes.encoder.bin_files import bin_files_of, check_tokenizer, label_names, read_bin
 from treadle.recipes.encoder.special_tokens import TruncatingTokenizer, truncation_side
-from treadle.seeds import numpy_generator
+from treadle.recipes.shared.init_model import check_ids_fit
 from treadle.storage.fingerprints import as_number
 
 BATCH_RECORDS = 1024
+STORE_VERSION = 2
+"""Raise it when the store gets other columns or notes, so that the cache is filled again."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,30 @@ class LabelledExamples:
         return self.documents.with_labels(numbers)
 
 
+def numbered(parts: Sequence[LabelledExamples], labels: Sequence[str]) -> Extents:
+    """All the parts' documents, with each label's number among `labels`."""
+    return Extents.join([part.numbered(labels) for part in parts])
+
+
+def read_labelled(
+    source: Source, model: Any, tokenizer: Tokenizer | None, options: ReadOptions, limit: int
+) -> list[LabelledExamples]:
+    """Texts are cut to `limit` tokens, or to the model's context."""
+    if tokenizer is not None:
+        cls_id = tokenizer.special_id("cls")
+    else:
+        cls_id = getattr(model.config, "cls_token_id", None)
+    limit = min(limit, model.context_length or sys.maxsize)
+    parts = read_examples(source, tokenizer, cls_id, model.vocab_size, options, limit)
+    if tokenizer is not None and tokenizer.size > model.vocab_size:
+        for part in parts:
+            documents = part.documents
+            for index, (start, length) in enumerate(zip(documents.starts, documents.lengths, strict=True)):
+                largest_id = int(documents.ids[start : start + length].max())
+                check_ids_fit(largest_id, part.place(index), tokenizer, model.vocab_size)
+    return parts
+
+
 def read_examples(
     source: Source, tokenizer: Tokenizer | None, cls_id: int | None, vocab_size: int, options: ReadOptions, limit: int
 ) -> list[LabelledExamples]:
@@ -74,11 +102,9 @@ def read_examples(
 
 
 def encode_records(
-    records: Iterable[Record], tokenizer: Tokenizer, limit: int, special_ids: bool = False
+    records: Iterable[Record], truncating: TruncatingTokenizer
 ) -> Iterator[tuple[Record, list[int], bool]]:
-    """Each record with its ids, the tokenizer's special ones included, and whether they were cut to `limit`."""
-    truncating = TruncatingTokenizer(tokenizer, limit)
-    truncating.backend.encode_special_tokens = not special_ids
+    """Each record with its ids, the tokenizer's special ones included, and whether they were cut."""
     records = iter(records)
     while batch := list(itertools.islice(records, BATCH_RECORDS)):
         encoded = truncating.encode([text_or_pair(record) for record in batch])
@@ -107,8 +133,9 @@ def _of_records(files: Sequence[str], tokenizer: Tokenizer, options: ReadOptions
     def write(folder: Path) -> None:
         numbers: dict[str, int] = {}
         stored_numbers = {}
+        truncating = TruncatingTokenizer(tokenizer, limit, options.special_ids)
         with writing_store(folder, files, tokenizer) as writer:
-            for record, ids, was_cut in encode_records(writer.records(options), tokenizer, limit, options.special_ids):
+            for record, ids, was_cut in encode_records(writer.records(options), truncating):
                 label = NO_LABEL
                 if "label" in record.fields:
                     label = numbers.setdefault(record.fields["label"], len(numbers))
@@ -119,8 +146,8 @@ def _of_records(files: Sequence[str], tokenizer: Tokenizer, options: ReadOptions
                 writer.end_document(label=label, cut=was_cut, text=_text_hash(record), file=file, line=record.line)
             writer.notes.update(labels=list(numbers), stored_numbers=stored_numbers)
 
-    depends_on = (limit, truncation_side(tokenizer), "text", "stored_numbers")
-    store = cached_store(files, tokenizer, options, write, depends_on=depends_on)
+    depends_on = (limit, truncation_side(tokenizer), STORE_VERSION)
+    store = cached_store(files, tokenizer, options, write, depends_on)
 
     def place(index: int) -> str:
         return f"{files[store.columns['file'][index]]}, line {store.columns['line'][index]}"
@@ -157,15 +184,3 @@ def in_order(names: Iterable[str]) -> list[str]:
     numbers = sorted(filter(str.isdecimal, distinct), key=lambda name: (len(name), name))
     words = sorted(distinct.difference(numbers))
     return numbers + words
-
-
-def stratified(labels: np.ndarray, share: float) -> np.ndarray:
-    """True for the examples to hold out: `share` of each class to within one, but never the last of a class."""
-    by_class = np.lexsort((numpy_generator(0, "holdout").random(len(labels)), labels))  # shuffled within each
-    held_out = np.zeros(len(labels), bool)
-    held_out[by_class] = evenly_spaced(len(labels), share)
-    # A class that would be held out whole gets its first example back.
-    of_emptied_classes = np.flatnonzero(~np.isin(labels, labels[~held_out]))
-    _, firsts = np.unique(labels[of_emptied_classes], return_index=True)
-    held_out[of_emptied_classes[firsts]] = False
-    return held_out

@@ -11,6 +11,7 @@ import numpy as np
 
 from treadle.data.read.records import ReadOptions, Record, read_records
 from treadle.data.read.sources import Source
+from treadle.data.read.split_files import COMPANIONS
 from treadle.data.read.tally import Tally
 from treadle.data.tokens.choose import resolve_tokenizer
 from treadle.data.tokens.preparation import Encoding, Preparation
@@ -19,10 +20,10 @@ from treadle.data.tokens.store_writer import DOCUMENT_DTYPE, StoreWriter
 from treadle.data.tokens.tokenizer import TEMPLATE_FILE, Tokenizer
 from treadle.errors import InputError, SettingsError
 from treadle.recipes.encoder import bin_files
-from treadle.recipes.encoder.bin_files import BESIDE, DOCUMENT_TOKENS, LABELS_FILE, MARK
-from treadle.recipes.encoder.common import TOKENIZER_RULES, tokenizer_for_text
+from treadle.recipes.encoder.bin_files import DOCUMENT_TOKENS, LABELS_FILE, MARK
 from treadle.recipes.encoder.labelled import encode_records, in_order, report_cut
-from treadle.recipes.encoder.special_tokens import add_cls_sep
+from treadle.recipes.encoder.special_tokens import TruncatingTokenizer, add_cls_sep
+from treadle.recipes.encoder.vocabulary import TOKENIZER_RULES, tokenizer_for_text
 from treadle.storage.files import remove, write_json
 from treadle.storage.outputs import check_folder, writing_folder, written_files
 
@@ -53,11 +54,11 @@ def prepare_shards(
     check_folder(out, "a folder of shards", lambda folder: any(folder.glob("*.bin")))
     same_split = re.compile(rf"{re.escape(stem)}_\d{{6}}\.bin")
     options = replace(options, kinds=("labelled", "text"), labels_optional=True)
-    files = without_outputs(files, [out / name for name in written_files(out, _shards_of_release)])
+    files = without_outputs(files, [out / file for file in written_files(out, _shards_of_release)])
     other_splits: list[Path] = []
 
-    def stays(name: str) -> bool:
-        return bool(other_splits) and not same_split.fullmatch(name)
+    def stays(file: str) -> bool:
+        return bool(other_splits) and not same_split.fullmatch(file)
 
     with writing_folder(out, _shards_of_release, inputs=files, stays=stays) as scratch:
         other_splits += sorted(path for path in out.glob("*.bin") if not same_split.fullmatch(path.name))
@@ -78,10 +79,11 @@ def prepare_shards(
 
 
 def _shards_of_release(folder: Path) -> list[Path]:
+    """The files that treadle 0.1 wrote there. It left no list of them."""
     shards = list(folder.glob("*_" + "[0-9]" * 6 + ".bin"))
     if not shards or not (folder / "tokenizer.json").exists():
         return []
-    return shards + [folder / name for name in BESIDE]
+    return shards + [folder / name for name in COMPANIONS]
 
 
 def _tokenizer(name: str | None, files: Sequence[str], options: ReadOptions, shared: Path | None) -> Tokenizer:
@@ -90,9 +92,8 @@ def _tokenizer(name: str | None, files: Sequence[str], options: ReadOptions, sha
     if shared is not None and (shared / "tokenizer.json").exists():
         earlier = add_cls_sep(Tokenizer.load(shared))
     rules = replace(TOKENIZER_RULES, default=functools.partial(tokenizer_for_text, learned=True))
-    tokenizer = resolve_tokenizer(
-        name, earlier, [Source("data", tuple(files), options.split)], options, rules
-    ).tokenizer
+    source = Source("data", tuple(files), options.split)
+    tokenizer = resolve_tokenizer(name, earlier, [source], options, rules).tokenizer
     if tokenizer is None:
         raise InputError(f"{files[0]} holds ids, and --format bin needs text. Give the text itself.")
     tokenizer = add_cls_sep(tokenizer)
@@ -149,7 +150,8 @@ class _ShardEncoding(Encoding):
     def write(self, pieces: Iterable[Record], writer: StoreWriter) -> Iterator[int]:
         assert self.tokenizer is not None
         numbers = {name: number for number, name in enumerate(self.labels or ())}
-        for record, ids, was_cut in encode_records(pieces, self.tokenizer, _document_limit(self.labels)):
+        truncating = TruncatingTokenizer(self.tokenizer, _document_limit(self.labels))
+        for record, ids, was_cut in encode_records(pieces, truncating):
             if self.labels is not None:
                 label = numbers.get(record.fields.get("label", ""), MARK)
                 ids = [ids[0], label, MARK, *ids[1:]]

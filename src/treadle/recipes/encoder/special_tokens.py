@@ -72,9 +72,10 @@ class TruncatingTokenizer:
     The end of a text is cut off, unless the tokenizer's `truncation_side` is "left".
     """
 
-    def __init__(self, tokenizer: Tokenizer, limit: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, limit: int, special_ids: bool = False) -> None:
+        """With `special_ids`, text that spells a special token is that token."""
         self.backend = copy.deepcopy(tokenizer.backend)  # truncation is a state of the backend
-        self.backend.encode_special_tokens = True
+        self.backend.encode_special_tokens = not special_ids
         self.eos_id = tokenizer.eos_id or 0
         self.limit = limit
         self.side = truncation_side(tokenizer)

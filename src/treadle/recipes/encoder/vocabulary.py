@@ -1,17 +1,14 @@
-"""What the encoder and classifier recipes share: the tokenizer, the vocabulary, and the order of the rows."""
+"""An encoder's tokenizer, and the vocabulary size and special ids that follow from it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
-from treadle.data.documents import Extents
-from treadle.data.packing import DocumentRows
 from treadle.data.read.records import ReadOptions, is_fasta
-from treadle.data.read.sources import Source, fingerprint, total_bytes
-from treadle.data.stream import Rows
+from treadle.data.read.sources import Source, total_bytes
 from treadle.data.tokens.choose import ChosenTokenizer, TokenizerRules, learned_for_size, resolve_tokenizer
 from treadle.data.tokens.tokenizer import Tokenizer
-from treadle.errors import SettingsError, notice
+from treadle.errors import SettingsError
 from treadle.models.encoder.config import MODERNBERT_ROWS, EncoderModelSettings
 from treadle.models.folder import ModelFiles
 from treadle.recipes.encoder.bin_files import beside, bin_files_of, open_bin
@@ -26,12 +23,9 @@ from treadle.recipes.encoder.special_tokens import (
     special_ids,
 )
 from treadle.recipes.shared.init_model import check_fits
-from treadle.recipes.shared.job import make_fingerprints, round_up
-from treadle.recipes.shared.mixing import DataPlan, make_stream
+from treadle.recipes.shared.job import round_up
 from treadle.recipes.shared.splitting import Split
-from treadle.settings.values import changed, flag
-
-S = TypeVar("S", bound=DocumentSettings)
+from treadle.settings.values import flag
 
 VOCABULARY_MULTIPLE = 256
 MODERNBERT_MASK = 50_284
@@ -40,11 +34,8 @@ PLANNED_IDS = 4000
 TOKENIZER_RULES = TokenizerRules(specials=SPECIALS, further_names={RESIDUES: residue_tokenizer}, lowercase=True)
 
 
-def unless_given(settings: S, defaults: Mapping[str, Any]) -> S:
-    return changed(settings, {key: value for key, value in defaults.items() if key not in settings.given})
-
-
 def tokenizer_for_text(files: Sequence[str], learned: bool) -> str:
+    """The name of the default tokenizer."""
     if all(map(is_fasta, files)):
         return RESIDUES
     return learned_for_size(total_bytes(files)) if learned else MODERNBERT_TOKENIZER
@@ -130,53 +121,3 @@ def make_masker(model: Any, tokenizer: Tokenizer | None) -> Masker:
     by_role = {role: getattr(model.config, f"{role}_token_id", None) for role in SPELLINGS}
     mask_id = model.vocab_size - 1 if by_role["mask"] is None else by_role["mask"]
     return Masker(mask_id, {token for token in by_role.values() if token is not None}, model.vocab_size)
-
-
-def training_rows(
-    settings: DocumentSettings,
-    train: Mapping[str, Extents],
-    seq_len: int,
-    most_documents: int = 0,
-    causal: bool = False,
-) -> dict[str, Rows]:
-    rows: dict[str, Rows] = {}
-    for name, documents in train.items():
-        if settings.shuffle:
-            documents = documents.shuffled(settings.order_seed)
-        rows[name] = DocumentRows(documents, seq_len, most_documents, causal)
-    return rows
-
-
-def order_rows(settings: DocumentSettings, parts: Mapping[str, Rows]) -> tuple[DataPlan, int | None]:
-    """The stream and the length of the run, and the most rows that --max-epochs lets it take."""
-    plan = make_stream(settings, parts, shuffle=settings.shuffle, limit_length=settings.max_epochs is None)
-    if settings.max_epochs is None:
-        return plan, None
-    if settings.mixture.weights:
-        raise SettingsError("A mixture's sources end at different times. For --max-epochs give mixture.exhausted.")
-    steps = plan.stream.steps_for(settings.max_epochs)
-    if steps < plan.steps:
-        notice(f"--max-epochs {settings.max_epochs} shortens the run from {plan.steps:,} steps to {steps:,}.")
-        plan = replace(plan, steps=steps, facts=plan.facts | {"epochs": settings.max_epochs})
-    return plan, settings.max_epochs * len(plan.stream.data)
-
-
-def with_momentum_warmup(settings: S, steps: int) -> S:
-    """With the default warm-up of Muon's momentum fitted to a run of so many steps."""
-    if settings.optim.name not in ("muon", "muonh"):
-        return settings
-    share = min(1.0, steps / settings.reference_steps)
-    warmup = max(1, int(settings.optim.momentum_warmup * share))
-    return unless_given(settings, {"optim.momentum_warmup": warmup})
-
-
-def encoder_fingerprints(
-    settings: DocumentSettings, sources: Split[Source], tokenizer: Tokenizer | None
-) -> dict[str, str]:
-    if not sources.train:
-        return {}
-    contents = sources.map(lambda source: fingerprint(source.files))
-    train = list(contents.train.values())
-    evaluated = list(contents.held_out.values())
-    cut_from_train = None if settings.eval_data else [train, settings.holdout]
-    return make_fingerprints(data=(train, cut_from_train), eval_data=(evaluated, cut_from_train), tokenizer=tokenizer)

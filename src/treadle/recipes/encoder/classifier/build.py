@@ -12,36 +12,32 @@ import numpy as np
 from treadle.data.documents import Extents
 from treadle.data.packing import DocumentRows
 from treadle.data.read.records import ReadOptions
-from treadle.data.read.sources import Source
 from treadle.data.tokens.choose import ChosenTokenizer
 from treadle.data.tokens.tokenizer import Tokenizer
 from treadle.data.windows import RandomRows
-from treadle.errors import InputError, SettingsError, suggestion
+from treadle.errors import SettingsError, suggestion
 from treadle.inference.opening import ready_to_tune
 from treadle.job import Job
 from treadle.models.encoder.model import Encoder
 from treadle.models.folder import ModelFiles
 from treadle.models.hf.encoder import HFEncoder
 from treadle.recipes.encoder.classifier.decoder import decoder_rates, decoder_tokenizer, refuse_misfits
-from treadle.recipes.encoder.classifier.label_checks import check_are_classes
+from treadle.recipes.encoder.classifier.labels import choose_labels
 from treadle.recipes.encoder.classifier.objective import ClassObjective
 from treadle.recipes.encoder.classifier.settings import ClassifierSettings
-from treadle.recipes.encoder.common import (
+from treadle.recipes.encoder.holdout import ClassHoldout
+from treadle.recipes.encoder.labelled import LabelledExamples, numbered, read_labelled
+from treadle.recipes.encoder.masking import TokenDropout
+from treadle.recipes.encoder.special_tokens import truncation_side
+from treadle.recipes.encoder.training import (
     encoder_fingerprints,
-    encoder_tokenizer,
-    make_masker,
     order_rows,
-    planned_ids,
     training_rows,
     unless_given,
     with_momentum_warmup,
-    with_vocabulary,
 )
-from treadle.recipes.encoder.holdout import ClassHoldout
-from treadle.recipes.encoder.labelled import LabelledExamples, in_order, read_examples
-from treadle.recipes.encoder.masking import TokenDropout
-from treadle.recipes.encoder.special_tokens import truncation_side
-from treadle.recipes.shared.init_model import ENLARGE, check_fits, check_ids_fit, open_init
+from treadle.recipes.encoder.vocabulary import encoder_tokenizer, make_masker, planned_ids, with_vocabulary
+from treadle.recipes.shared.init_model import ENLARGE, check_fits, open_init
 from treadle.recipes.shared.job import make_job, round_up
 from treadle.recipes.shared.length_limits import check_few_too_long
 from treadle.recipes.shared.mixing import has_length
@@ -91,9 +87,8 @@ def build(settings: ClassifierSettings) -> Job:
     limit = settings.seq_len or context
     examples = sources.map(lambda source: read_labelled(source, base, tokenizer, options, limit))
     cut_count = _count_cut(examples, limit, is_default=settings.seq_len is None)
-    labels = _labels(
-        [part for parts in examples.train.values() for part in parts], getattr(base, "labels", ()), settings
-    )
+    training_parts = [part for parts in examples.train.values() for part in parts]
+    labels = choose_labels(training_parts, getattr(base, "labels", ()), settings)
     data = examples.map(lambda parts: numbered(parts, labels))
     if data.train:
         settings = _sized(settings, data, native)
@@ -158,26 +153,8 @@ def _base_model(settings: ClassifierSettings, init: ModelFiles | None, tokenizer
     return init.model
 
 
-def read_labelled(
-    source: Source, model: Any, tokenizer: Tokenizer | None, options: ReadOptions, limit: int
-) -> list[LabelledExamples]:
-    """Texts are cut to `limit` tokens, or to the model's context."""
-    if tokenizer is not None:
-        cls_id = tokenizer.special_id("cls")
-    else:
-        cls_id = getattr(model.config, "cls_token_id", None)
-    limit = min(limit, model.context_length or sys.maxsize)
-    parts = read_examples(source, tokenizer, cls_id, model.vocab_size, options, limit)
-    if tokenizer is not None and tokenizer.size > model.vocab_size:
-        for part in parts:
-            documents = part.documents
-            for index, (start, length) in enumerate(zip(documents.starts, documents.lengths, strict=True)):
-                largest_id = int(documents.ids[start : start + length].max())
-                check_ids_fit(largest_id, part.place(index), tokenizer, model.vocab_size)
-    return parts
-
-
 def _count_cut(examples: Split[list[LabelledExamples]], limit: int, is_default: bool) -> int:
+    """How many texts were truncated. Under a limit that the user did not give, too many are refused."""
     count = 0
     for name, parts in (*examples.train.items(), *examples.held_out.items()):
         was_cut = np.concatenate([part.was_cut for part in parts])
@@ -186,58 +163,6 @@ def _count_cut(examples: Split[list[LabelledExamples]], limit: int, is_default: 
             remedy = f"Give --seq-len {limit} to cut them, or start from an encoder with a longer context."
             check_few_too_long(name, int(was_cut.sum()), len(was_cut), limit, remedy)
     return count
-
-
-def numbered(parts: Sequence[LabelledExamples], labels: Sequence[str]) -> Extents:
-    return Extents.join([part.numbered(labels) for part in parts])
-
-
-def _labels(parts: Sequence[LabelledExamples], inherited: Sequence[str], settings: ClassifierSettings) -> list[str]:
-    """Those of the training data. Numbers may leave gaps, and a classifier of --init keeps the order of its own."""
-    names = in_order(name for part in parts for name in part.names)
-    counts_from_zero = not names or ("0" in names and all(map(str.isdecimal, names)))
-    if settings.num_labels is not None and counts_from_zero:
-        names = [str(number) for number in range(settings.num_labels)]
-    if not parts:
-        return names or list(inherited) or ["0", "1"]
-    _check_labels(parts, names, settings)
-    if "num_labels" not in settings.given:
-        _check_spellings(parts, names)
-    return list(inherited) if set(inherited) == set(names) else names
-
-
-def _check_labels(parts: Sequence[LabelledExamples], names: Sequence[str], settings: ClassifierSettings) -> None:
-    num_labels = settings.num_labels
-    file = parts[0].place(0).rpartition(", ")[0]
-    if num_labels is not None and len(names) != num_labels:
-        shown = ", ".join(names[:10])
-        if len(names) > 10:
-            shown += ", ..."
-        raise InputError(
-            f"{file}: --num-labels is {num_labels}, but the data has the {len(names)} "
-            f"labels {shown}. Correct them, or give --num-labels None."
-        )
-    numbers = numbered(parts, names).label_numbers()
-    used = np.unique(numbers)
-    if not settings.labels_are_classes:
-        check_are_classes(file, [names[number] for number in used], len(numbers))
-    if len(used) < 2:
-        raise InputError(
-            f"{file}: every example has the label {names[used[0]]!r}, and a classifier "
-            "needs at least two classes. Add examples of another, or name the right column with --columns label=NAME."
-        )
-
-
-def _check_spellings(parts: Sequence[LabelledExamples], names: Sequence[str]) -> None:
-    file = parts[0].place(0).rpartition(", ")[0]
-    last_spellings = {name.casefold(): name for name in names}
-    for name in names:
-        other = last_spellings[name.casefold()]
-        if other != name:
-            raise InputError(
-                f"{file}: the labels {name!r} and {other!r} differ only in case. Spell them alike, or if they are "
-                f"two classes, confirm it with --num-labels {len(names)}."
-            )
 
 
 def _sized(settings: ClassifierSettings, data: Split[Extents], native: bool) -> ClassifierSettings:
@@ -262,6 +187,7 @@ def _sized(settings: ClassifierSettings, data: Split[Extents], native: bool) -> 
 
 
 def _with_defaults(settings: ClassifierSettings, native: bool, pretrained: bool, examples: int) -> ClassifierSettings:
+    """`native` is true of treadle's own encoder, and `examples` is how many are trained on."""
     if not native:
         settings = unless_given(settings, {"optim.name": "adamw", "optim.beta1": 0.9, "optim.beta2": 0.99})
     if settings.optim.name == "muon" and settings.muon_weight_decay:

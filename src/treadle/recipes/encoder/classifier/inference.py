@@ -12,10 +12,11 @@ from treadle.data.read.sources import Source
 from treadle.errors import InputError
 from treadle.inference.rows import Scored, every_row, scored_rows
 from treadle.recipes.encoder.bin_files import bin_files_of
-from treadle.recipes.encoder.classifier.build import USUAL_SEQ_LEN, numbered, read_labelled
+from treadle.recipes.encoder.classifier.build import USUAL_SEQ_LEN
 from treadle.recipes.encoder.classifier.objective import ClassObjective
 from treadle.recipes.encoder.inference import LoadedBidirectional
-from treadle.recipes.encoder.labelled import LabelledExamples, encode_records, report_cut
+from treadle.recipes.encoder.labelled import LabelledExamples, encode_records, numbered, read_labelled, report_cut
+from treadle.recipes.encoder.special_tokens import TruncatingTokenizer
 from treadle.settings.run import ShapedSettings
 
 
@@ -35,20 +36,21 @@ class LoadedClassifier(LoadedBidirectional):
         for source in sources_to_score(settings):
             if bin_files_of(source):  # prepared ids, which have no columns
                 for examples in self._read(source, settings, labels_optional=True):
-                    yield from (({}, result) for result in self._predict(examples.documents))
+                    for result in self._predict(examples.documents):
+                        yield {}, result
             else:
                 yield from self._score_source(source, settings)
 
     def _score_source(self, source: Source, settings: ShapedSettings) -> Iterator[Scored]:
-        tokenizer = self._text_tokenizer()
         limit = min(settings.seq_len, self.model.context_length or settings.seq_len)
+        truncating = TruncatingTokenizer(self._text_tokenizer, limit, settings.special_tokens == "ids")
         cut = 0
         first_cut = ""
 
         def score(records: list[Record]) -> Iterator[dict[str, Any]]:
             nonlocal cut, first_cut
             documents = []
-            for record, ids, was_cut in encode_records(records, tokenizer, limit, settings.special_tokens == "ids"):
+            for record, ids, was_cut in encode_records(records, truncating):
                 documents.append(ids)
                 if was_cut:
                     cut += 1
@@ -89,7 +91,7 @@ class LoadedClassifier(LoadedBidirectional):
         return problem_type == "multi_label_classification"
 
     def _read(self, source: Source, settings: ShapedSettings, labels_optional: bool = False) -> list[LabelledExamples]:
-        tokenizer = self._text_tokenizer() if self.tokenizer else None
+        tokenizer = self._text_tokenizer if self.tokenizer else None
         options = ReadOptions.of(settings, "labelled", labels_optional=labels_optional)
         return read_labelled(source, self.model, tokenizer, options, settings.seq_len)
 
