@@ -23,7 +23,7 @@ from treadle.ops.divergence import divergence
 from treadle.ops.loss import cross_entropy
 from treadle.recipes import building
 from treadle.recipes.load_settings import load_settings
-from treadle.recipes.writer.data import Field, Passage, as_batch, cost
+from treadle.recipes.writer.data import Field, Passage, as_batch
 
 GIB = 2**30
 QWEN = {"model_type": "qwen3_5_text", "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24}
@@ -89,7 +89,7 @@ def main() -> None:
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         for contexts, length, fields, row in GROUPS:
             group = [Passage((n,) * length, (Field((0,), (0,) * row),) * fields) for n in range(contexts)]
-            assert cost(group) == 4096
+            assert contexts * (length + fields * row) == 4096
             shape = f"{contexts} x ({length} + {fields} x {row})"
             show(group=shape, recompute=recompute, device_peak=weights + peak_gib(model, group))
 

@@ -1,4 +1,4 @@
-"""Evaluating a run's weights on its own held-out data: the job is built again, and its first evaluation repeated."""
+"""Building a run's job again from its folder, as `treadle eval RUN` does to evaluate on the run's held-out data."""
 
 import io
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from treadle.objectives.tags import summarize_sets
 from treadle.parallel.layout import Layout
 from treadle.recipes import building, registry
 from treadle.recipes.load_settings import load_settings
-from treadle.recipes.shared.input_fingerprints import find_data_again
+from treadle.recipes.shared.splitting import find_data_again
 from treadle.run.config_file import CONFIG
 from treadle.run.finding import Which, find_model
 from treadle.run.own_code import with_code_fingerprint
@@ -62,8 +62,8 @@ def trained_on(name: str | Path, patterns: Sequence[str], **options: Any) -> lis
         sources = sources_to_evaluate(changed(Settings(), {"data": patterns, **options}))
     names = []
     for source in sources:
-        trained_splits = [trained[key] for file in source.files if (key := cache_key([file])) in trained]
-        if any(splits_overlap(split, source.split) for split in trained_splits):
+        shared_files = trained.keys() & {cache_key([file]) for file in source.files}
+        if any(splits_overlap(trained[key], source.split) for key in shared_files):
             names.append(source.name)
     return names
 
@@ -83,7 +83,10 @@ def run_of(name: str | Path) -> Path | None:
 
 
 def build_again(run: Path, compute: Compute, trust_remote_code: bool, wanted: str, advice: str = "") -> Job:
-    """The run's job, for one process. It is refused unless it is still the job that was trained."""
+    """The run's job, for one process. It is refused unless it is still the job that was trained.
+
+    `wanted` and `advice` are for that message: what the caller needs of the job, and another way to get it.
+    """
     record = read_record(run / RECORD)
     try:
         settings = load_settings(run / CONFIG, {**compute.as_settings(), "trust_remote_code": trust_remote_code})

@@ -330,6 +330,10 @@ def test_a_repeated_id_can_be_skipped(home, tmp_path):
     assert "Skipped 1 record with a repeated id" in run("plan", *words[1:]).err
 
 
+def test_micro_rows_is_said_to_have_no_effect(home, tmp_path):
+    assert "--micro-rows has no effect" in run("plan", *command(home, tmp_path / "run", "--micro-rows", 2)[1:]).err
+
+
 def test_unsuitable_models_and_settings_are_refused(home, trained, tmp_path):
     out, context = tmp_path / "run", tmp_path / "context.txt"
     saved(tiny("llama", intermediate_size=64), tmp_path / "wider")

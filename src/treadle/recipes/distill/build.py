@@ -19,12 +19,11 @@ from treadle.recipes.pretrain.corpus import load_corpus, text_job
 from treadle.recipes.pretrain.settings import TextSettings
 from treadle.recipes.shared.dialogue import dialogue_rates, make_tunable, open_decoder, open_frozen, with_choices
 from treadle.recipes.shared.init_model import model_tokenizer
-from treadle.recipes.shared.input_fingerprints import find_data_again
 from treadle.recipes.shared.job import absolute_if_local, make_job
 from treadle.recipes.shared.mixing import make_stream
 from treadle.recipes.shared.prompts import read_prompts
 from treadle.recipes.shared.rollouts import Sampler
-from treadle.recipes.shared.splitting import make_evaluations
+from treadle.recipes.shared.splitting import find_data_again, make_evaluations
 from treadle.recipes.shared.tuning import balance_experts
 from treadle.run.finding import find_model
 from treadle.settings.run import Settings

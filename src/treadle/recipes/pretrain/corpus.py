@@ -86,7 +86,7 @@ def load_corpus(
     tokenizer_for_size: Callable[[int], str],
     vocab_size: int | None = None,
 ) -> Corpus:
-    """`tokenizer_for_size` names the recipe's for data of so many bytes. `vocab_size` is the model's, if fixed."""
+    """`tokenizer_for_size` names the default tokenizer for so many bytes. `vocab_size` is the model's, if fixed."""
     inherited = init.tokenizer if init else None
     if not settings.has_data:
         return Corpus(inherited)
@@ -144,7 +144,9 @@ def text_job(
     self_contained: bool = False,
     limit_length: bool = True,
 ) -> Job:
-    """`seq_len`, `batch_rows` and the length of the run are set. `self_contained` is as for Windows, and
+    """The job of a model that predicts the next token of this corpus.
+
+    The caller has set `seq_len`, `batch_rows` and the length of the run. `self_contained` is as for Windows, and
     `limit_length` as for `make_stream`.
     """
     seq_len = shaped(settings).seq_len

@@ -22,7 +22,9 @@ SAMPLED_IDS = 2**14
 
 def build(settings: DenseSettings) -> Job:
     settings.check_loops()
-    own_loops = {"n_recurrent_loops": settings.loops[0]} if len(set(settings.loops)) == 1 else {}
+    own_loops = {}
+    if len(set(settings.loops)) == 1:  # a single count becomes the model's own
+        own_loops["n_recurrent_loops"] = settings.loops[0]
     init = open_init(settings, settings.keep_dropout, own_loops)
     if init is None or not init.model.looped:
         settings.refuse_loops()

@@ -1,4 +1,4 @@
-"""Running text holds out its end."""
+"""What pretraining holds out: the end of each source's text."""
 
 from collections.abc import Callable, Sequence
 

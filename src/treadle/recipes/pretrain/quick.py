@@ -10,13 +10,11 @@ from treadle.models.decoder.model import Decoder
 from treadle.recipes.pretrain.corpus import load_corpus, text_job
 from treadle.recipes.pretrain.settings import QuickSettings
 from treadle.recipes.shared.init_model import open_init
-from treadle.recipes.shared.mixing import has_length
+from treadle.recipes.shared.mixing import MOST_DEFAULT_EPOCHS, has_length
 from treadle.recipes.shared.rates import Rates
 from treadle.recipes.shared.tuning import rates_like, tuning_rate, vocabulary_rates
 
 HEAD_SIZE = 32
-MOST_EPOCHS = 4
-"""Beyond this a model without dropout learns a small text by heart."""
 DEPTH_FROM_TOKENS = {2: 0, 3: 100_000, 4: 500_000}
 """Each default depth, and the tokens of data from which it is taken."""
 MOST_DEFAULT_TOKENS = 2_200_000
@@ -95,7 +93,7 @@ def _default_tokens(depth: int, corpus_tokens: int) -> int:
         return for_model
     # About an epoch of a million tokens, several of less data, and a part of one of more.
     for_data = min(round(900 * math.sqrt(corpus_tokens)), MOST_DEFAULT_TOKENS)
-    return min(max(for_model, for_data), MOST_EPOCHS * corpus_tokens)
+    return min(max(for_model, for_data), MOST_DEFAULT_EPOCHS * corpus_tokens)
 
 
 def _rates(depth: int) -> Rates:

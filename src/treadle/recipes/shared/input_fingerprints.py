@@ -1,16 +1,13 @@
-"""Fingerprints of what settings name by a path. The registry adds them to every job, so no recipe can forget one."""
+"""Fingerprints of what settings name by a path. `building` adds them to every job, so no recipe can forget one."""
 
-import io
-from contextlib import redirect_stderr
 from dataclasses import replace
 from pathlib import Path
 
 from treadle.data.read.decoding import NotText
 from treadle.data.read.formats import format_of
-from treadle.data.read.sources import Source
 from treadle.data.tokens.store import record_files
 from treadle.job import Job
-from treadle.recipes.shared.splitting import Split, find_data
+from treadle.recipes.shared.splitting import find_data_again
 from treadle.run.finding import stored_digest
 from treadle.settings.run import Settings
 from treadle.storage.files import read_text
@@ -35,12 +32,6 @@ def with_input_fingerprints(job: Job) -> Job:
         if name is not None and Path(name).is_file():
             fingerprints[key] = digest(read_text(Path(name)))
     return replace(job, fingerprints=fingerprints)
-
-
-def find_data_again(settings: Settings) -> Split[Source]:
-    """Without repeating its notices."""
-    with redirect_stderr(io.StringIO()):
-        return find_data(settings)
 
 
 def _formats(settings: Settings) -> str:

@@ -88,6 +88,7 @@ def make_job(
 
 
 def absolute_if_local(name: str | None) -> str | None:
+    """A path then holds from any folder. A Hub name, or the name of a built-in tokenizer, stays as it is."""
     if not name or name == "bytes" or not Path(name).exists():
         return name
     return str(Path(name).resolve())

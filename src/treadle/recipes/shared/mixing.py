@@ -48,7 +48,7 @@ def make_stream(
     shuffle: bool = True,
     limit_length: bool = True,
 ) -> DataPlan:
-    """`seq_len`, `batch_rows` and one way of giving the length are set.
+    """The caller has set `seq_len`, `batch_rows` and one way of giving the length.
 
     `by_epoch` ends a step with each epoch, unless it is a mixture, whose sources' epochs end at different times.
     `limit_length` shortens a number of steps or tokens that the user did not give, if the data is small for it.

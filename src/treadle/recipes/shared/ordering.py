@@ -1,6 +1,6 @@
-"""The order in which a run reads its rows, and the account of it from which a branch works out where to go on.
+"""The order in which a run reads its rows. The run records it, so that a branch can work out where to go on.
 
-A run's account is a list of legs: one for each run before it, and one of its own.
+That record is a list of legs. A leg has what decided the order of one run: each ancestor's first, and last its own.
 """
 
 import json
@@ -19,7 +19,7 @@ from treadle.settings.values import changed, flatten
 from treadle.storage.fingerprints import digest
 
 LEGS = "order"
-"""The key of the account among a job's facts."""
+"""The key of the legs among a job's facts."""
 _ORDER_KEYS = ("seed", "data_seed", "order_version", "seq_len", "batch_rows", "batch_schedule", "mixture")
 """The settings and sections that decide the order. A leg stores them."""
 
@@ -28,7 +28,7 @@ Leg = dict[str, Any]
 
 @dataclass
 class Past:
-    """The legs before a fork, played through."""
+    """What the runs before a fork have read, worked out from their legs."""
 
     legs: list[Leg] = field(default_factory=list)
     history: History = field(default_factory=History)
@@ -63,6 +63,8 @@ class Past:
 
 @dataclass
 class Ordering:
+    """Makes a run's stream, which goes on from its past if it is a branch."""
+
     settings: ShapedSettings
     by_epoch: bool
     shuffle: bool
@@ -86,6 +88,7 @@ class Ordering:
 
     @property
     def stores_order(self) -> bool:
+        """A run of 0.1 shuffles by a permutation that it holds in memory. Later ones compute each place."""
         return self.settings.order_version == 1
 
     def plain(self, parts: Mapping[str, Rows]) -> CyclingStream:
@@ -121,7 +124,7 @@ class Ordering:
         return max(1, self.own_sizes.steps_for(rows_before + rows_to_go))
 
     def facts(self, parts: Mapping[str, Rows], steps: int) -> dict[str, Any]:
-        """The account for the run's record. This also tells the user of sources that could not simply go on."""
+        """The legs, for the run's record. This also tells the user of sources that could not simply go on."""
         if not self.settings.has_data:
             return {}
         for note in self.past.history.notes:

@@ -5,7 +5,9 @@ data = hold_out(data, settings, rule)
 evaluations = make_evaluations(settings, data.map(rows).held_out)
 """
 
+import io
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stderr
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -33,7 +35,6 @@ from treadle.settings.run import Settings
 
 T = TypeVar("T")
 U = TypeVar("U")
-S = TypeVar("S", bound=Settings)
 
 LIMIT_MARGIN = 10_000
 """Records that are read beyond --limit. A source that is no longer than this holds out the same part at any limit."""
@@ -83,6 +84,12 @@ def find_data(settings: Settings) -> Split[Source]:
         evaluated = {cache_key([file]) for file in whole_files}
         train = {name: _without_files(source, evaluated) for name, source in train.items()}
     return Split(train, held_out)
+
+
+def find_data_again(settings: Settings) -> Split[Source]:
+    """Without repeating its notices."""
+    with redirect_stderr(io.StringIO()):
+        return find_data(settings)
 
 
 def _own_splits(datasets: Sequence[Dataset], settings: Settings) -> tuple[dict[str, Source], dict[str, Source]]:
@@ -194,6 +201,7 @@ def _hold_out_by_content(data: Split[T], share: float, rule: HoldoutRule[T]) -> 
 
 
 def _without(train: dict[str, T], evaluated: dict[str, T], rule: HoldoutRule[T]) -> dict[str, T]:
+    """The training sources without what they share with `evaluated`."""
     if not evaluated:
         return train
     remove = rule.remover(list(evaluated.values()))
@@ -242,7 +250,7 @@ def make_evaluations(
 def _check_tags(settings: Settings) -> None:
     if not settings.mixture.tags or not settings.has_data:
         return
-    sources = find_data(settings)
+    sources = find_data_again(settings)
     names = list(sources.held_out)
     if holdout_share(settings):
         names += sources.train

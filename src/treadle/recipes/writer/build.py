@@ -1,16 +1,11 @@
 """`writer`: copies of the base's MLPs and a LoRA, trained on the fields of contexts that a frozen reader reads."""
 
 import functools
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from treadle.data.read.records import ReadOptions
-from treadle.data.read.split_names import VALIDATION, is_split
 from treadle.errors import InputError, SettingsError, notice
 from treadle.inference.opening import lasting_name
 from treadle.job import Job
@@ -19,17 +14,17 @@ from treadle.models.identity import weights_digest
 from treadle.models.own_files import model_files_in
 from treadle.models.writer.model import Writer
 from treadle.models.writer.origin import Frozen, Origin
-from treadle.recipes.shared.init_model import check_ids_fit, model_tokenizer
+from treadle.recipes.shared.init_model import model_tokenizer
 from treadle.recipes.shared.job import make_job
-from treadle.recipes.shared.length_limits import LONGEST_DEFAULT_EXAMPLE, check_few_too_long
+from treadle.recipes.shared.length_limits import LONGEST_DEFAULT_EXAMPLE
 from treadle.recipes.shared.mixing import make_stream
 from treadle.recipes.shared.rates import Rates
-from treadle.recipes.shared.splitting import Split, find_data, holdout_share, make_evaluations
-from treadle.recipes.writer.contexts import Contexts, Mark, RecordSets, open_contexts, split_records
-from treadle.recipes.writer.data import Groups, Passage, PlainFormat, make_prompt_format, random_groups
-from treadle.recipes.writer.grouping import StoredGroups, kept_fields, survey
+from treadle.recipes.shared.splitting import Split, make_evaluations
+from treadle.recipes.writer.data import Groups, Passage, make_prompt_format, random_groups
+from treadle.recipes.writer.grouping import StoredGroups, survey
 from treadle.recipes.writer.objective import WriterObjective
-from treadle.recipes.writer.settings import WriterSettings
+from treadle.recipes.writer.reading import read_groups
+from treadle.recipes.writer.settings import GROUP_TOKENS, WriterSettings
 from treadle.run.checkpoints import MANIFEST
 from treadle.run.finding import described_model, find_model
 from treadle.settings.run import Settings, shaped
@@ -38,16 +33,10 @@ from treadle.storage.cache import cached
 from treadle.storage.fingerprints import digest, file_digest
 
 RATES: Rates = {"adamw": {"lr": 1e-5, "adapter_lr": 2e-4}, "muon": {"lr": 2e-4, "adapter_lr": 2e-4, "adam_lr": 1e-5}}
-LONGEST_DEFAULT_ITEM = 4096
-DROP_REASONS = {
-    "not_kept": "marked keep: false",
-    "too_long": "longer than --max-item-tokens",
-    "empty": "with an empty context or prompt",
-}
 
 
 def build(settings: WriterSettings) -> Job:
-    _refuse_unsuitable(settings)
+    _check_settings(settings)
     init_name = str(settings.init)
     init = _find(init_name, settings)
     is_checkpoint = False
@@ -82,7 +71,7 @@ def build(settings: WriterSettings) -> Job:
         )
         tokenizer = prompt_format.tokenizer
         stop_ids = [prompt_format.end_id]
-        stored, facts = _read(settings, prompt_format, reader.model.vocab_size)
+        stored, facts = read_groups(settings, prompt_format, reader.model.vocab_size)
         data = stored.map(Groups)
         written_share = _written_share(list(stored.train.values()))
         fingerprints = {
@@ -134,7 +123,7 @@ def build(settings: WriterSettings) -> Job:
     return job
 
 
-def _refuse_unsuitable(settings: WriterSettings) -> None:
+def _check_settings(settings: WriterSettings) -> None:
     if settings.init is None:
         raise SettingsError("writer needs a reader: the frozen model that reads each context. Name it with --init.")
     for axis in ("shard", "expert", "pipeline"):
@@ -146,6 +135,8 @@ def _refuse_unsuitable(settings: WriterSettings) -> None:
         raise SettingsError("writer always reads a spelled special token as text. Leave out --special-tokens ids.")
     if not settings.writer_rank and settings.writer_alpha:
         raise SettingsError("--writer-alpha would have no effect: --writer-rank 0 means no LoRA. Leave it out.")
+    if settings.micro_rows not in (None, 1):
+        notice("--micro-rows has no effect: a writer runs one group at a time. To use less memory, lower --seq-len.")
 
 
 def _find(name: str, settings: WriterSettings) -> ModelFiles:
@@ -188,7 +179,8 @@ def _as_earlier_writer(settings: WriterSettings, earlier: Origin) -> WriterSetti
 
 
 def _resolved(settings: WriterSettings, reader: Frozen) -> WriterSettings:
-    seq_len = settings.seq_len or LONGEST_DEFAULT_ITEM
+    """With the defaults that follow from the reader or from other settings."""
+    seq_len = settings.seq_len or GROUP_TOKENS
     context_length = reader.model.context_length
     max_item_tokens = settings.max_item_tokens
     if max_item_tokens is None:
@@ -222,102 +214,6 @@ def _notes(settings: Settings, base: Frozen) -> dict[str, Any]:
     values = flatten(settings)
     defining = {key: value for key, value in values.items() if settings.defines_run(key)}
     return {"base": {"name": base.name, "sha256": base.sha256}, "settings": defining}
-
-
-def _marks(contexts: Contexts, given: RecordSets, options: ReadOptions) -> np.ndarray:
-    """Records that name a split are marked with their use. A run of 0.1 keeps the marks as stored."""
-    stored = contexts.columns["split"]
-    if options.reader_version == 1:
-        return stored
-    uses = np.full(len(stored), Mark.TRAIN)
-    for records in given.values():
-        uses[records] = Mark.VAL
-    return np.where(stored == Mark.NONE, Mark.NONE, uses)
-
-
-def _read(
-    settings: WriterSettings, prompt_format: PlainFormat, vocab_size: int
-) -> tuple[Split[StoredGroups], dict[str, Any]]:
-    """The groups to train and to evaluate on, and figures about them."""
-    options = ReadOptions.of(settings, "contexts")
-    sources = find_data(settings)
-    stores = sources.map(
-        lambda source: open_contexts(source, prompt_format, replace(options, split=source.split), distinct_ids=True)
-    )
-    contexts = Contexts(stores.parts())
-    numbers = iter(contexts.by_store())
-    records = stores.map(lambda _: next(numbers))
-    ignored = Counter[str]()
-    for store in stores.train.values():
-        ignored.update(store.tally.splits_left)
-    paths = {path for source in sources.parts() for path in source.files}
-    files = ", ".join(sorted(paths)[:3])
-
-    # Records may name their own split, and a context may recur in several sources. So one rule sees them all.
-    tally = Counter[str]()
-    has_validation_split = not sources.held_out.keys().isdisjoint(sources.train)
-    share = 0.0 if has_validation_split else holdout_share(settings)
-    marks = _marks(contexts, records.held_out, options)
-    train_records, val_records = split_records(contexts, marks, records.train, records.held_out, share, tally)
-    if tally["ignored_records"]:
-        notice(f"Ignored {tally['ignored_records']:,} records whose split is neither train nor val.")
-    evaluated = settings.eval_split or VALIDATION
-    tally["ignored_records"] += sum(count for split, count in ignored.items() if not is_split(split, evaluated))
-    train_records = {name: part[: settings.limit] for name, part in train_records.items()}
-    val_records = {name: part[: settings.val_limit] for name, part in val_records.items()}
-
-    train, train_facts = grouped(contexts, train_records, settings, "training", files)
-    for name in settings.mixture.trained:
-        if name not in train:
-            raise InputError(f"The source {name} has nothing left to train on. Take it out of the mixture.")
-    val: dict[str, StoredGroups] = {}
-    val_facts: dict[str, int] = {}
-    if settings.holdout or settings.eval_data or any(map(len, val_records.values())):
-        val, val_facts = grouped(contexts, val_records, settings, "validation", files)
-
-    data = Split(train, val)
-    if not settings.given & {"seq_len", "max_item_tokens"}:
-        _check_few_dropped(train_facts, settings, files)
-        _check_few_dropped(val_facts, settings, files)
-    if prompt_format.tokenizer.size > vocab_size:
-        largest_id = max(survey(list(parts.values())).largest_id for parts in (train, val))
-        check_ids_fit(largest_id, files, prompt_format.tokenizer, vocab_size)
-    highest_cost = max(part.highest_cost for part in data.parts())
-    if highest_cost > shaped(settings).seq_len:
-        notice(f"Some records cost more than --seq-len (up to {highest_cost:,}), and run by themselves.")
-    return data, {"train": train_facts, "val": val_facts, **tally}
-
-
-def _check_few_dropped(facts: dict[str, int], settings: WriterSettings, files: str) -> None:
-    assert settings.max_item_tokens is not None
-    too_long = facts.get("too_long", 0)
-    remedy = f"Give --max-item-tokens {settings.max_item_tokens} to drop them, or a reader with a longer context."
-    check_few_too_long(files, too_long, too_long + facts.get("items", 0), settings.max_item_tokens, remedy)
-
-
-def grouped(
-    contexts: Contexts, sets: RecordSets, settings: WriterSettings, purpose: str, files: str
-) -> tuple[dict[str, StoredGroups], dict[str, int]]:
-    """Each source's groups, and counts of what was kept and dropped. `purpose` and `files` are for messages."""
-    assert settings.max_item_tokens is not None
-    tally = Counter(dict.fromkeys(("items", "target_tokens", *DROP_REASONS), 0))
-    groups = {}
-    for name, records in sets.items():
-        fields = kept_fields(contexts, records, settings.max_item_tokens, settings.skip_bad_records, tally)
-        if len(fields):
-            groups[name] = StoredGroups(contexts, fields, shaped(settings).seq_len)
-    drops = " and ".join(f"{tally[key]:,} {reason}" for key, reason in DROP_REASONS.items() if tally[key])
-    if not groups:
-        if purpose == "training":
-            remedy = 'Add records with "split": "train"'
-        else:
-            remedy = 'Add records with "split": "val", or give --eval-data'
-        if drops:
-            remedy = f"Dropped: {drops}. The longest item allowed is {settings.max_item_tokens:,} tokens. {remedy}"
-        raise InputError(f"{files}: the {purpose} set is empty. {remedy}.")
-    kept = f"{purpose.capitalize()}: {tally['items']:,} fields, {tally['target_tokens']:,} target tokens"
-    notice(f"{kept}; dropped {drops}." if drops else f"{kept}.")
-    return groups, dict(tally)
 
 
 def _written_share(parts: Sequence[StoredGroups]) -> float:

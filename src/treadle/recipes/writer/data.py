@@ -117,12 +117,6 @@ def make_prompt_format(name: str, tokenizer: Tokenizer, date: str | None = None)
     return PlainFormat(tokenizer)
 
 
-def cost(passages: Sequence[Passage]) -> int:
-    """Slots, once contexts and rows are each padded to their longest."""
-    rows = [field.slots for passage in passages for field in passage.fields]
-    return len(passages) * max(len(passage.context) for passage in passages) + len(rows) * max(rows)
-
-
 def as_batch(passages: Sequence[Passage]) -> Batch:
     """A row for each field, with positions that go on from its context's length, and each context once."""
     contexts = {ids: n for n, ids in enumerate(dict.fromkeys(passage.context for passage in passages))}

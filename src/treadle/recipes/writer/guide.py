@@ -10,5 +10,10 @@ WRITER_GUIDE = Guide(
     ),
     example={"init": EXAMPLE_MODEL, "data": "questions.json"},
     flags=("init", "data", "base", "optim.lr", "optim.adapter_lr", "writer_rank", "epochs", "batch_rows", "seq_len"),
-    defaults=lambda settings: {"optim.lr": "1e-5", "optim.adapter_lr": "2e-4", "tokenizer": "that of --init"},
+    defaults=lambda settings: {
+        "optim.lr": "1e-5",
+        "optim.adapter_lr": "2e-4",
+        "micro_rows": "always one group",
+        "tokenizer": "that of --init",
+    },
 )

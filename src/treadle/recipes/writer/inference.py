@@ -26,11 +26,11 @@ from treadle.models.writer.model import Writer
 from treadle.ops.loss import log_probabilities
 from treadle.recipes.encoder.labelled import text_or_pair
 from treadle.recipes.encoder.special_tokens import TruncatingTokenizer
-from treadle.recipes.writer.build import LONGEST_DEFAULT_ITEM, grouped
 from treadle.recipes.writer.contexts import Contexts, open_contexts
 from treadle.recipes.writer.data import Groups, Passage, make_prompt_format
 from treadle.recipes.writer.objective import WriterObjective
-from treadle.recipes.writer.settings import WriterSettings
+from treadle.recipes.writer.reading import grouped
+from treadle.recipes.writer.settings import GROUP_TOKENS, WriterSettings
 from treadle.settings.compute import Compute
 from treadle.settings.run import shaped
 from treadle.settings.sampling import Sampling
@@ -106,7 +106,7 @@ class LoadedWriter(LoadedModel):
         """Every kept field that training would not have found too long, whatever its split."""
         defaults = self.inference_defaults
         chosen = {
-            "seq_len": defaults.get("seq_len", LONGEST_DEFAULT_ITEM),
+            "seq_len": defaults.get("seq_len", GROUP_TOKENS),
             "data": as_patterns(data, "data"),
             **options,
         }

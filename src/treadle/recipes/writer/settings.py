@@ -8,6 +8,8 @@ from treadle.settings.optim import OptimSettings, ScheduleSettings
 from treadle.settings.run import Settings
 from treadle.settings.values import Amount, Count, Hidden, Proportion, Size
 
+GROUP_TOKENS = 4096
+
 
 @dataclass(frozen=True, kw_only=True)
 class WriterSettings(Settings):
@@ -38,7 +40,7 @@ class WriterSettings(Settings):
     which."""
     epochs: Amount | None = 2.0
     """Length of the run, in epochs. It may be a fraction."""
-    seq_len: Size | None = 4096
+    seq_len: Size | None = GROUP_TOKENS
     """The token budget of one group of records. A group costs its records times the longest context, plus its questions
     times the longest prompt and target."""
     batch_rows: Size | None = 4
