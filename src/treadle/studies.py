@@ -14,7 +14,7 @@ from treadle.analysis.method import Method
 from treadle.analysis.runs import find_runs
 from treadle.analysis.sweep import SweepPoint, Values, recipes_on, sweep_axes, sweep_points
 from treadle.errors import InputError, SettingsError
-from treadle.recipes import building, registry
+from treadle.recipes import registry
 from treadle.recipes.custom.recipe_file import defaults_of
 from treadle.recipes.load_settings import load_settings
 from treadle.settings.override import override
@@ -41,6 +41,8 @@ def plan(
     **changes: Any,
 ) -> dict[str, Any]:
     """What `train` would do with the same arguments, without doing it."""
+    from treadle.recipes import building
+
     settings = building.with_parent(load_settings(recipe, changes))
     if devices and (time or settings.minutes is not None):
         raise SettingsError("--minutes and --time measure this machine, and --devices names others. Give one.")
@@ -76,6 +78,7 @@ def bench(
     from treadle.analysis import bench as timing
     from treadle.parallel import launch
     from treadle.parallel.choose import check_job
+    from treadle.recipes import building
 
     job = timing.job_to_bench(settings, building.build, steps, bf16_parameters)
     if launch.needs_launcher(settings):
@@ -161,6 +164,7 @@ def _trust_of(changes: Mapping[str, Any]) -> dict[str, Any]:
 
 def cost_of_sweep(points: Sequence[SweepPoint]) -> dict[str, Any]:
     from treadle.analysis.sweep_cost import sweep_cost
+    from treadle.recipes import building
 
     return sweep_cost(points, plan, building.build)
 
@@ -169,6 +173,7 @@ def run_sweep(points: Sequence[SweepPoint]) -> tuple["SweepOutcome", dict[str, A
     """The outcome, and the comparison of the runs that finished, if any did."""
     from treadle import api
     from treadle.analysis.sweep_training import train_sweep
+    from treadle.recipes import building
 
     outcome = train_sweep(points, api.train, building.build)
     return outcome, compare(*outcome.finished) if outcome.finished else None
