@@ -95,9 +95,9 @@ def mute(stream: TextIO | None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def suggestion(wrong: str, choices: Iterable[str]) -> str:
-    """A sentence that names the nearest valid choice."""
-    nearest = difflib.get_close_matches(wrong, list(choices), n=1, cutoff=0.0)
+def suggestion(wrong: str, choices: Iterable[str], least_similarity: float = 0.0) -> str:
+    """A sentence that names the nearest valid choice, or nothing if none is similar enough (from 0 to 1)."""
+    nearest = difflib.get_close_matches(wrong, list(choices), n=1, cutoff=least_similarity)
     return f"Did you mean {nearest[0]!r}?" if nearest else ""
 
 

@@ -9,7 +9,7 @@ from treadle.cli.flags import flags_of
 from treadle.recipes.load_settings import load_settings
 from treadle.recipes.registry import RECIPES, preset
 from treadle.settings.foreign import advice, equivalent_among
-from treadle.settings.foreign_names import COMMANDS, SETTINGS
+from treadle.settings.foreign_names import COMMANDS, GUESSED_COMMANDS, SETTINGS
 from treadle.settings.values import flatten
 
 from support import refused
@@ -52,6 +52,13 @@ def test_a_pasted_command_is_answered_whole():
         assert part in message
 
 
+def test_a_guess_leads_to_the_flags_that_have_its_word_and_never_to_an_unrelated_one():
+    assert "'--adapter.rank'" in refused("train", "chat", "--rank", "8")
+    assert "'--schedule.warmup-steps' or '--schedule.warmup-fraction'" in refused("train", "chat", "--warmup", "8")
+    assert "Did you mean" not in refused("train", "chat", "--ddp_find_unused_parameters")
+    assert "Did you mean" not in refused("download")
+
+
 def test_a_recipe_that_lacks_the_setting_says_so():
     assert "The dense recipe has no equivalent" in refused("train", "dense", "--lora-r", "8")
 
@@ -77,6 +84,8 @@ def test_treadles_own_setting_of_the_same_name_is_taken():
 
 def test_other_commands_and_their_flags_lead_to_ours():
     assert "Use --max-tokens." in refused("sample", "run", "--max_new_tokens=5")
+    assert "`treadle eval MODEL`" in refused("eval", "--model_name_or_path", "run")
+    assert "`treadle train chat --adapter.rank 16`" in refused("train", "lora")
     assert "`treadle train chat`" in refused("sft")
     assert "`treadle train chat`" in refused("train", "sft")
     assert "`treadle train dpo`" in refused("dpo")
@@ -104,4 +113,5 @@ def test_every_answer_names_only_flags_that_its_recipe_has():
     for number, entry in enumerate(SETTINGS):
         for place, equivalent in enumerate(entry.equivalents):
             assert (number, place) in reached, equivalent
-    assert wrong_commands_in_plain("\n".join(f"treadle {command}" for command in COMMANDS)) == []
+    commands = [*COMMANDS, *GUESSED_COMMANDS.values()]
+    assert wrong_commands_in_plain("\n".join(f"treadle {command}" for command in commands)) == []

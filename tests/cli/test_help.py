@@ -50,6 +50,11 @@ def test_help_on_every_command_and_recipe_loads_no_torch():
         assert f"treadle {' '.join(words)}" in answer["text"]
 
 
+def test_help_without_a_recipe_lists_the_commands_own_flags():
+    text = run("sweep", "--help").out
+    assert [name for name in ("--vary", "--pair", "--dry-run", "--json") if f"\n  {name} " not in text] == []
+
+
 def test_help_without_a_recipe_lists_the_presets():
     text = run("train", "--help").out
     assert [name for name in presets() if name not in text] == []

@@ -201,7 +201,7 @@ def _described(error: OSError) -> str:
     if error.errno in NO_ROOM and error.filename:
         fix = "Make room there, or raise the quota or the limit on file size"
         return f"cannot write {error.filename}: {error.strerror}. {fix}"
-    return f"{error}. Mend that"
+    return f"{error}. Fix that"
 
 
 def _is_out_of_memory(error: Exception) -> bool:
@@ -219,7 +219,7 @@ def _run(words: list[str]) -> None:
 
 
 def _dispatch(words: list[str]) -> None:
-    if not words or words[0] in ("-h", "--help", "--help-all"):
+    if not words or words[0] in ("help", "-h", "--help", "--help-all"):
         listing = "\n".join(f"  {name:9}{command.summary}" for name, command in COMMANDS.items())
         show(HELP.format(commands=listing))
     elif words[0] == "--version":
@@ -234,5 +234,9 @@ def _advice(word: str) -> str:
     from treadle.recipes.registry import presets
     from treadle.settings.foreign import command_for
 
-    command = f"treadle train {word}" if word in presets() else command_for(word)
-    return f"Use `{command}`." if command else suggestion(word, COMMANDS)
+    if word in presets():
+        return f"Use `treadle train {word}`."
+    command = command_for(word)
+    if command is not None:
+        return f"Use `{command}`."
+    return suggestion(word, COMMANDS, least_similarity=0.6) or "`treadle --help` lists the commands."

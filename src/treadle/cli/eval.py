@@ -61,6 +61,12 @@ def _print_in_words(result: dict[str, Any]) -> None:
             show(f"  {name}: {in_words(figures)}")
 
 
+def _given(arguments: Arguments, values: dict[str, Any]) -> dict[str, Any]:
+    """Those of the values that differ from their defaults."""
+    defaults = Arguments(model=arguments.model)
+    return {key: value for key, value in values.items() if value != getattr(defaults, key)}
+
+
 def _on_given_data(arguments: Arguments) -> dict[str, Any]:
     from treadle.recipes.rebuilding import trained_on
 
@@ -69,13 +75,11 @@ def _on_given_data(arguments: Arguments) -> dict[str, Any]:
     options["eval_split"] = arguments.eval_split
     if arguments.seq_len:
         options["seq_len"] = arguments.seq_len
-    defaults = Arguments(model=arguments.model)
-    for_tasks = values_of(arguments, ProblemSettings) | {"out": arguments.out}
-    for_tasks = {key: value for key, value in for_tasks.items() if value != getattr(defaults, key)}
+    for_tasks = _given(arguments, values_of(arguments, ProblemSettings) | {"out": arguments.out})
     loaded = arguments.load()
     if for_tasks and loaded.model.task != "decoder":
         raise SettingsError(
-            f"{flag(next(iter(for_tasks)))} is for a decoder's tasks, and this is a {loaded.model.task}. "
+            f"{flag(next(iter(for_tasks)))} is for a decoder's tasks, not for this {loaded.model.task}. "
             "Leave it out. For each record's result, use `treadle score --out`."
         )
     result = loaded.evaluate(*arguments.data, loops=arguments.loops, **options, **for_tasks)
@@ -92,9 +96,8 @@ def _on_held_out_data(arguments: Arguments) -> dict[str, Any]:
 
     compute = values_of(arguments, Compute)
     usable = ("model", "weights", "loops", "trust_remote_code", "json", *compute)
-    defaults = Arguments(model=arguments.model)
-    for key, value in values_of(arguments, Arguments).items():
-        if key not in usable and value != getattr(defaults, key):
+    for key in _given(arguments, values_of(arguments, Arguments)):
+        if key not in usable:
             raise SettingsError(f"{flag(key)} needs --data: a run's held-out data is evaluated as it was in training.")
     return api.evaluate(
         arguments.model,

@@ -43,12 +43,17 @@ class Flag:
 
     @property
     def choices(self) -> tuple[Any, ...]:
-        return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
+        kind = item_type(self.kind)
+        return typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
+
+    @property
+    def takes_list(self) -> bool:
+        return typing.get_origin(self.kind) is tuple
 
     @property
     def takes_numbers(self) -> bool:
-        """Whether it takes a list of them."""
-        return typing.get_origin(self.kind) is tuple and item_type(self.kind) in (int, float)
+        """One or several."""
+        return item_type(self.kind) in (int, float)
 
 
 def flags_of(cls: type, defaults: Any = None, prefix: str = "", documented: bool = True) -> list[Flag]:

@@ -6,9 +6,9 @@ from typing import Any
 
 import tyro
 
-from treadle.cli.parsing import LoadArguments, exit_if_help
+from treadle.cli.parsing import LoadArguments, exit_if_help, range_checked
 from treadle.errors import SettingsError, import_extra
-from treadle.settings.values import Size, changed, flatten
+from treadle.settings.values import Size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class Arguments(LoadArguments):
 def main(words: list[str]) -> None:
     exit_if_help("harness", Arguments, words)
     parsed, theirs = tyro.cli(Arguments, args=words, prog="treadle harness", return_unknown_args=True)
-    arguments = changed(parsed, flatten(parsed))
+    arguments = range_checked(parsed)
     if not theirs:
         raise SettingsError("Name the tasks to run, as in --tasks piqa. `lm-eval ls tasks` lists them.")
     import_extra("lm_eval", "harness", "Running lm-evaluation-harness")

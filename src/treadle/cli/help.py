@@ -66,6 +66,9 @@ def print_command_help(command: str, arguments: type) -> None:
 def recipes_text(command: str, options: type) -> str:
     """For a command that takes a recipe, and was given none."""
     parts = [f"usage: treadle {command} RECIPE [flags]", wrapped(_purpose(options))]
+    own_flags = [_flag_text(found) for found in flags_of(options)]
+    if own_flags:
+        parts.append("\n".join(["It takes the flags of `treadle train`, and these:", *own_flags]))
     lines = ["Recipes:"]
     for recipe in RECIPES.values():
         lines.append(wrapped(recipe.guide.title, first=f"  {recipe.name:12}"))
@@ -79,13 +82,15 @@ def recipes_text(command: str, options: type) -> str:
     return "\n\n".join(parts)
 
 
+def _flag_text(found: Flag) -> str:
+    usage = f"{found.name} {_value_name(found) or ''}"
+    return wrapped(f"{found.summary} {_default_text(found)}".rstrip(), first=f"  {usage:20}")
+
+
 def print_recipe_help(command: str, recipe: str, settings: Settings, options: type) -> None:
     """The flags that most runs use. If they do not all fit, the last ones are left to --help-all."""
-    by_key = {found.key: found for found in recipe_flags(settings)}
+    by_key = {found.key: found for found in _settings_flags(command, settings)}
     guide = recipe_of(settings).guide
-    for key in _missing_inputs(settings):
-        is_optional = by_key[key].default or (key == "data" and command in ("plan", "bench"))
-        by_key[key] = dataclasses.replace(by_key[key], is_required=not is_optional)
     stock_keys = flatten(presets()[settings.recipe])
     keys = [key for key in by_key if key not in stock_keys]  # those that a recipe file adds
     keys += [*guide.flags, *COMMON_FLAGS]
@@ -108,13 +113,25 @@ def print_recipe_help(command: str, recipe: str, settings: Settings, options: ty
 
 def print_all_flags(command: str, recipe: str, settings: Settings, options: type) -> None:
     fields = _fields(flags_of(options))
-    for topic, flags in by_topic(recipe_flags(settings)).items():
-        group = dataclasses.make_dataclass(topic, _fields(flags))
+    for topic, flags in by_topic(_settings_flags(command, settings)).items():
+        group = dataclasses.make_dataclass(topic, _fields(flags), kw_only=True)
         described = tyro.conf.arg(name=topic, help=topic_text(settings, topic))
-        fields.append((f"group{len(fields)}", Annotated[group, described], dataclasses.field(default_factory=group)))
+        fields.append((f"group{len(fields)}", Annotated[group, described]))
     show(_introduction(command, recipe, settings, options), end="\n\n")
     _print_flags(_program(command, recipe), fields)
     show(wrapped("A list of numbers takes commas or spaces. The value None unsets a setting."))
+
+
+def _settings_flags(command: str, settings: Settings) -> list[Flag]:
+    """The recipe's flags, with the inputs that this command cannot do without marked as required."""
+    required = set(_missing_inputs(settings))
+    if command in ("plan", "bench"):
+        required.discard("data")
+    flags = []
+    for found in recipe_flags(settings):
+        is_required = found.key in required and not found.default
+        flags.append(dataclasses.replace(found, is_required=is_required))
+    return flags
 
 
 def _program(command: str, recipe: str) -> str:
@@ -207,13 +224,15 @@ def _fields(flags: Sequence[Flag]) -> list[Any]:
 def _value_name(found: Flag) -> str | None:
     if found.kind is bool:
         return None
-    if found.choices:
-        return "{" + ",".join(map(str, found.choices)) + "}"
     if typing.get_origin(found.kind) is dict:
         return "NAME=VALUE ..."
-    name = VALUE_NAMES.get(found.key) or VALUE_NAMES_BY_TYPE.get(item_type(found.kind), "TEXT")
-    takes_one = found.key == "vary" or typing.get_origin(found.kind) is not tuple
-    return name if takes_one else f"{name} ..."
+    if found.choices:
+        name = "{" + ",".join(map(str, found.choices)) + "}"
+    else:
+        name = VALUE_NAMES.get(found.key) or VALUE_NAMES_BY_TYPE.get(item_type(found.kind), "TEXT")
+    if found.takes_list and found.key != "vary":  # that flag is repeated instead
+        return f"{name} ..."
+    return name
 
 
 def _default_text(found: Flag) -> str:

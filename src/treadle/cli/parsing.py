@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 import sys
 import typing
 from collections.abc import Sequence
@@ -18,18 +19,19 @@ from treadle.settings.compute import Compute
 from treadle.settings.foreign import GUIDE, advice, equivalent_among, find_foreign
 from treadle.settings.override import override
 from treadle.settings.run import Settings
-from treadle.settings.values import changed, flag, flatten, split_numbers
+from treadle.settings.values import changed, convert, flag, flatten, item_type, split_numbers
 from treadle.terminal import show
 
 if TYPE_CHECKING:
     from treadle.inference.base import LoadedModel
 
 T = TypeVar("T")
+MOST_SUGGESTIONS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelArguments:
-    model: tyro.conf.Positional[str]
+    model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")]
     """A run folder, one of its checkpoints, a model folder or a Hub name."""
     weights: Literal["last", "best", "ema"] | None = None
     """Which weights of a run to use. Default: its final model once it has finished, else the last checkpoint."""
@@ -79,8 +81,8 @@ def parse(arguments: type[T], command: str, words: Sequence[str]) -> T:
     exit_if_help(command, arguments, words)
     flags = flags_of(arguments, documented=False)
     _refuse_foreign_flags(command, words, flags)
-    parsed = tyro.cli(arguments, args=_split_number_lists(words, flags), prog=f"treadle {command}")
-    return _range_checked(parsed)
+    parsed = tyro.cli(arguments, args=_checked_values(words, flags), prog=f"treadle {command}")
+    return range_checked(parsed)
 
 
 def exit_if_help(command: str, arguments: type, words: Sequence[str]) -> None:
@@ -128,10 +130,10 @@ def parse_changes(command: str, words: Sequence[str], options: type[T]) -> tuple
     )
     program = f"treadle {command} {recipe}"
     flags = _spell_out_switches(flags, defaults)
-    flags = _split_number_lists(flags, setting_flags)
+    flags = _checked_values(flags, setting_flags + own_flags)
     parsed: Any = tyro.cli(arguments, args=flags, prog=program, config=(tyro.conf.AvoidSubcommands,))
     values = flatten(parsed.settings)
-    return defaults, {key: values[key] for key in typed_keys}, _range_checked(parsed.options)
+    return defaults, {key: values[key] for key in typed_keys}, range_checked(parsed.options)
 
 
 def _refuse_shared_flags(command: str, defaults: Settings, options: type) -> None:
@@ -141,7 +143,7 @@ def _refuse_shared_flags(command: str, defaults: Settings, options: type) -> Non
         raise SettingsError(f"The recipe's setting {key} has the name of {command}'s own {flag(key)}. Rename it.")
 
 
-def _range_checked(arguments: T) -> T:
+def range_checked(arguments: T) -> T:
     """tyro checks the types, but not the ranges."""
     return changed(arguments, flatten(arguments))
 
@@ -176,21 +178,36 @@ def _refuse_unknown_flags(words: Sequence[str], known: Sequence[Flag], defaults:
     lines = []
     for typed in unknown:
         name = _flag_in(typed)
-        lines.append(advice(typed, defaults) or f"unknown flag {name}. {suggestion(name, names)}")
+        lines.append(advice(typed, defaults) or f"unknown flag {name}. {_similar_flags(name, names)}")
     if any(map(find_foreign, unknown)):
         lines.append(GUIDE)
     if lines:
         raise SettingsError("\n".join(lines))
 
 
+def _similar_flags(typed: str, names: Sequence[str]) -> str:
+    """A sentence. Flags that have the typed word in them come first: --rank is more likely LoRA's than --ranks."""
+    word = re.escape(typed.removeprefix("--"))
+    containing = [name for name in names if re.search(rf"\b{word}s?\b", name)]
+    if containing:
+        return f"Did you mean {' or '.join(map(repr, containing[:MOST_SUGGESTIONS]))}?"
+    return suggestion(typed, names, least_similarity=0.7) or "--help-all lists the flags."
+
+
 def _refuse_foreign_flags(command: str, words: Sequence[str], known: Sequence[Flag]) -> None:
     """For a command that takes no recipe. The notes of the table are about training, and tyro refuses the rest."""
     keys = [found.key for found in known if not found.is_positional]
+    takes_model = any(found.key == "model" for found in known)
     for typed in _unknown_flags(words, known):
         entry = find_foreign(typed)
-        equivalent = equivalent_among(entry, keys) if entry else None
+        if entry is None:
+            continue
+        opening = f"{typed} is not a flag of treadle {command}."
+        if takes_model and entry is find_foreign("model"):
+            raise SettingsError(f"{opening} Name the model without a flag, as in `treadle {command} MODEL`.")
+        equivalent = equivalent_among(entry, keys)
         if equivalent is not None and equivalent.keys:
-            raise SettingsError(f"{typed} is not a flag of treadle {command}. Use {flag(equivalent.keys[0])}.")
+            raise SettingsError(f"{opening} Use {flag(equivalent.keys[0])}.")
 
 
 def _typed_settings(words: Sequence[str], known: Sequence[Flag]) -> list[str]:
@@ -208,21 +225,41 @@ def _typed_settings(words: Sequence[str], known: Sequence[Flag]) -> list[str]:
     return keys
 
 
-def _split_number_lists(words: Sequence[str], known: Sequence[Flag]) -> list[str]:
-    """--loops 1,2 becomes --loops 1 2, which is what tyro takes. Other values, such as paths, keep their commas."""
-    lists = {found.name for found in known if found.takes_numbers}
-    split = []
-    current = ""
+def _checked_values(words: Sequence[str], known: Sequence[Flag]) -> list[str]:
+    """Read numbers and choices as a config file's are read, with the same messages, and spell them as tyro needs.
+
+    So --loops 1,2 becomes --loops 1 2, and --steps 1e3 becomes --steps 1000. Other values, such as paths, are kept.
+    """
+    by_name = {found.name: found for found in known if found.takes_numbers or found.choices}
+    checked = []
+    current = None  # the flag whose value the next word is
     for word in words:
         if word.startswith("--"):
-            current = _flag_in(word)
-        if current not in lists:
-            split.append(word)
-        elif word.startswith("--"):
-            split += [current, *split_numbers(word.partition("=")[2], current)]
+            current = by_name.get(_flag_in(word))
+            if current is not None and "=" in word:
+                checked.append(current.name)
+                word = word.partition("=")[2]
+            else:
+                checked.append(word)
+                continue
+        if current is None:
+            checked.append(word)
+        elif not current.takes_list:
+            checked.append(_checked_value(word, current))
+            current = None
+        elif current.takes_numbers:
+            checked += [_checked_value(number, current) for number in split_numbers(word, current.name)]
         else:
-            split += split_numbers(word, current)
-    return split
+            checked.append(_checked_value(word, current))
+    return checked
+
+
+def _checked_value(word: str, found: Flag) -> str:
+    if word.lower() == "none" and word not in found.choices:
+        return "None"
+    if found.takes_numbers and word.isdecimal():  # a large seed would be rounded on its way through a float
+        return word
+    return str(convert(word, item_type(found.kind), found.name))
 
 
 def _spell_out_switches(words: Sequence[str], defaults: Settings) -> list[str]:

@@ -43,7 +43,7 @@ Variables = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class ChatModelSettings:
-    """Settings for looped models."""
+    """The model and its tokenizer. The --model.* settings are only for looped models."""
 
     projection: Literal["auto", "ngpt", "off"] = "auto"
     """How a looped model's weight matrices are kept at unit norm. auto uses the axes that have unit norm when the model

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from treadle.errors import SettingsError
-from treadle.settings.foreign_names import COMMANDS, SETTINGS, Equivalent, Foreign
+from treadle.settings.foreign_names import COMMANDS, GUESSED_COMMANDS, SETTINGS, Equivalent, Foreign
 from treadle.settings.run import Settings
 from treadle.settings.values import flag, flatten
 
@@ -81,6 +81,8 @@ def _dotted_keys(values: Mapping[str, Any], known: Collection[str], prefix: str 
 
 def command_for(word: str) -> str | None:
     """treadle's command, if the word is another trainer's, such as sft or merge-lora."""
+    if word in GUESSED_COMMANDS:
+        return f"treadle {GUESSED_COMMANDS[word]}"
     for command, theirs in COMMANDS.items():
         last_words = [re.split(r"[ .]", other)[-1] for other in theirs]
         if word in last_words and word != "train":

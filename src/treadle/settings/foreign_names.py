@@ -45,6 +45,11 @@ _IN_MEMORY = "--micro-rows sets how many sequences a device holds at once, and i
 
 MODEL_AND_DATA = (
     Foreign(use("init"), TRL="model_name_or_path", axolotl="base_model", nanoGPT="init_from", other="model model_name"),
+    Foreign(use("init", "Add the revision to the name, as in org/model@v1."), TRL="model_revision"),
+    Foreign(
+        nothing("Name a TOML or JSON file in place of the recipe, as in `treadle train run.toml`. YAML is not read."),
+        TRL="config",
+    ),
     Foreign(use("tokenizer"), axolotl="tokenizer_config", other="tokenizer_name tokenizer_name_or_path"),
     Foreign(
         nothing("Leave it out: the model's class and its tokenizer's come from their files."),
@@ -69,6 +74,12 @@ MODEL_AND_DATA = (
         TRL="chat_template_path",
         axolotl="chat_template chat_template_jinja",
     ),
+    Foreign(
+        nothing(
+            "Leave it out: the end token comes from the tokenizer and the chat template, and no pad token is needed."
+        ),
+        TRL="eos_token pad_token",
+    ),
     Foreign(use("template_kwargs"), TRL="chat_template_kwargs"),
     Foreign(
         use("max_example_len", "A longer example is dropped and counted, never truncated."),
@@ -81,7 +92,7 @@ MODEL_AND_DATA = (
     ),
     Foreign(
         nothing("Leave it out: examples are always packed, and in fine-tuning they cannot attend to each other."),
-        TRL="packing padding_free",
+        TRL="packing packing_strategy eval_packing padding_free pad_to_multiple_of",
         axolotl="sample_packing eval_sample_packing pad_to_sequence_len",
         other="group_by_length",
     ),
@@ -92,7 +103,7 @@ MODEL_AND_DATA = (
     ),
     Foreign(
         nothing("Leave it out: the data is tokenized once, cached, and read from the cache without worker processes."),
-        transformers="dataloader_num_workers remove_unused_columns",
+        transformers="dataloader_num_workers dataloader_pin_memory remove_unused_columns",
         TRL="dataset_num_proc",
         axolotl="dataset_prepared_path",
     ),
@@ -251,6 +262,12 @@ POST_TRAINING = (
     Foreign(use("bad_weight"), TRL="undesirable_weight", axolotl="kto_undesirable_weight"),
     Foreign(use("centre"), TRL="center_rewards_coefficient"),
     Foreign(use("reference"), other="ref_model ref_model_name_or_path"),
+    Foreign(
+        nothing(
+            "Leave it out: the reference model's log-probabilities are computed ahead wherever the loss allows it."
+        ),
+        TRL="precompute_ref_log_probs",
+    ),
     Foreign(use("reward"), TRL="reward_funcs reward_model_name_or_path"),
     Foreign(use("group_size"), use("samples"), TRL="num_generations", nanochat="num_samples"),
     Foreign(use("batch_rows", needs="group_size"), nanochat="examples_per_step"),
@@ -260,7 +277,10 @@ POST_TRAINING = (
     Foreign(use("scale", "TRL's batch is called step.", needs="group_size"), TRL="scale_rewards"),
     Foreign(use("surrogate", "Give it sequence for GSPO."), TRL="importance_sampling_level"),
     Foreign(use("mask_truncated"), TRL="mask_truncated_completions"),
-    Foreign(nothing("Leave it out: treadle samples from the model that it trains, without vLLM."), TRL="use_vllm"),
+    Foreign(
+        nothing("Leave it out: treadle samples from the model that it trains, without vLLM."),
+        TRL="use_vllm vllm_mode vllm_gpu_memory_utilization",
+    ),
     Foreign(use("teacher"), TRL="teacher_model_name_or_path"),
     Foreign(use("on_policy", "It is on or off, never a fraction of the steps."), TRL="lmbda"),
 )
@@ -345,6 +365,10 @@ SAVING_AND_LOGGING = (
     ),
     Foreign(use("tensorboard"), axolotl="use_tensorboard", other="logging_dir"),
     Foreign(use("push_to", "It takes the repository's name."), transformers="push_to_hub hub_model_id"),
+    Foreign(
+        nothing("Leave it out: the token comes from `hf auth login` or HF_TOKEN, and a new repository is private."),
+        transformers="hub_token hub_private_repo",
+    ),
 )
 
 HARDWARE = (
@@ -406,3 +430,13 @@ COMMANDS = {
     "harness": ("axolotl lm-eval",),
 }
 """For each of treadle's commands, those of TRL, axolotl and nanochat that do the same job."""
+
+GUESSED_COMMANDS = {
+    "pretrain": "train dense",
+    "finetune": "train chat",
+    "lora": "train chat --adapter.rank 16",
+    "qlora": "train chat --adapter.rank 16 --quantize nf4",
+    "generate": "sample",
+    "merge": "export",
+}
+"""Common words that a newcomer tries as a command or a recipe, and the command that does the job."""
