@@ -84,6 +84,7 @@ def test_no_weights_are_downloaded(tmp_path, monkeypatch):
         return str(snapshot)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda name, file, revision: snapshot / file)
     plan = planned("plan", "chat", "--init", "someone/only-planned", *QLORA, "--devices", "1xRTX3060")
     assert plan["fits"] and not list(snapshot.glob("*.safetensors"))
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -32,7 +33,14 @@ def remote(tmp_path, monkeypatch):
             shutil.copy(source / file, snapshot / file)
         return str(snapshot)
 
+    def download_file(name, file, revision=None):
+        path = Path(download(name, revision, [file])) / file
+        if not path.exists():
+            raise huggingface_hub.errors.EntryNotFoundError(file)
+        return str(path)
+
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download_file)
     yield folders
     hub._download.cache_clear()
 
@@ -50,6 +58,17 @@ def test_the_shards_that_an_index_names_are_fetched_and_no_other_weights(remote)
     fetched = hub.locate("someone/model", weights=True)
     assert (fetched / "additional_chat_templates" / "tool_use.jinja").exists()
     assert not (fetched / "consolidated.safetensors").exists()
+
+
+def test_a_mirror_whose_api_names_another_commit_gives_the_one_that_it_serves(remote, monkeypatch):
+    write_decoder(remote[None])
+    download = huggingface_hub.snapshot_download
+
+    def through_stale_api(name, revision, **options):
+        return download(name, revision or "c" * 40, **options)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", through_stale_api)
+    assert_identical(weights("someone/model"), weights(remote[None]))
 
 
 def test_a_bundled_writer_opens_by_name(remote, tmp_path):

@@ -29,12 +29,12 @@ def fetch(tmp_path, monkeypatch):
     """A function from a port and a model's name to the refusal."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr("time.sleep", lambda _: None)  # the client waits between tries
-    download = functools.partial(huggingface_hub.snapshot_download, cache_dir=tmp_path, token=False)
+    downloads = {function: getattr(huggingface_hub, function) for function in ("snapshot_download", "hf_hub_download")}
 
     def ask(port, name):
-        monkeypatch.setattr(
-            huggingface_hub, "snapshot_download", functools.partial(download, endpoint=f"http://127.0.0.1:{port}")
-        )
+        options = {"cache_dir": tmp_path, "token": False, "endpoint": f"http://127.0.0.1:{port}"}
+        for function, download in downloads.items():
+            monkeypatch.setattr(huggingface_hub, function, functools.partial(download, **options))
         return refused("train", "chat", "--init", name, "--data", TESTS / "inputs" / "pairs_alpaca.json", "--no-save")
 
     return ask

@@ -145,6 +145,7 @@ def _snapshot(repository: str, revision: str | None, weights: bool) -> Path:
     patterns = [*_DESCRIPTION, CARD_FILE]
     if weights:
         patterns += _WEIGHTS
+    revision = _commit_of_config(repository, revision) or revision
     folder = Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
     further = []
@@ -158,6 +159,16 @@ def _snapshot(repository: str, revision: str | None, weights: bool) -> Path:
     if further:  # at the same commit, though the branch may have moved
         snapshot_download(repository, revision=folder.name, allow_patterns=further)
     return folder
+
+
+def _commit_of_config(repository: str, revision: str | None) -> str | None:
+    """The commit that transformers would load. On a mirror, the API may name another, whose files cannot be listed."""
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, "config.json", revision=revision)).parent.name
+    except errors.EntryNotFoundError:  # an adapter or a tokenizer
+        return None
 
 
 def first_line(error: Exception) -> str:
