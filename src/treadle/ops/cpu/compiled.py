@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +34,33 @@ AVX512_FLAGS = (
     "-mprefer-vector-width=512",
     "-DLANES=16",
 )
+BF16_FLAGS = ("-mavx512bf16",)
+AMX_FLAGS = (*BF16_FLAGS, "-mamx-tile", "-mamx-bf16")
 DTYPE_FLAGS = {torch.float32: (), torch.bfloat16: ("-DBF16",)}
 
 _building = threading.Lock()
 
 
-class Matrix(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_void_p), ("row_stride", ctypes.c_long), ("column_stride", ctypes.c_long))
+class Operand(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("row_stride", ctypes.c_long),
+        ("column_stride", ctypes.c_long),
+        ("value_size", ctypes.c_long),
+    )
 
 
 def available(dtype: torch.dtype = torch.float32) -> bool:
     return library(dtype) is not None
+
+
+def multiplies(dtype: torch.dtype) -> bool:
+    """The kernels for bf16 have a matrix product only if they were built with instructions for it."""
+    return hasattr(library(dtype), "product")
+
+
+def uses_amx() -> bool:
+    return hasattr(library(torch.bfloat16), "request_amx")
 
 
 def call(name: str, dtype: torch.dtype, *arguments: Any) -> int:
@@ -85,9 +102,12 @@ def library(dtype: torch.dtype) -> ctypes.CDLL | None:
         return None
     if dtype != torch.float32 and not available(torch.float32):  # which has given the notice
         return None
-    instructions = AVX512_FLAGS if cpu.avx512 else AVX2_FLAGS
+    flags = (*(AVX512_FLAGS if cpu.avx512 else AVX2_FLAGS), *DTYPE_FLAGS[dtype])
+    if dtype == torch.bfloat16 and cpu.avx512 and cpu.bf16:
+        with suppress(OSError, subprocess.CalledProcessError):  # a compiler too old to know these instructions
+            return _build_with_bf16_products(flags, cpu.amx)
     try:
-        return build(*instructions, *DTYPE_FLAGS[dtype])
+        return build(*flags)
     except (OSError, subprocess.CalledProcessError) as error:
         cause = getattr(error, "stderr", None) or str(error)
         notice(
@@ -95,6 +115,14 @@ def library(dtype: torch.dtype) -> ctypes.CDLL | None:
             "are used. To get them, install gcc or name a C compiler with OpenMP in $CC."
         )
         return None
+
+
+def _build_with_bf16_products(flags: tuple[str, ...], has_amx: bool) -> ctypes.CDLL:
+    if has_amx:
+        kernels = build(*flags, *AMX_FLAGS)
+        if kernels.request_amx() == 0:
+            return kernels
+    return build(*flags, *BF16_FLAGS)
 
 
 def build(*flags: str) -> ctypes.CDLL:

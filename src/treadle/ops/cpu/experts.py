@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from treadle.ops.cpu import processor
+from treadle.ops.cpu import compiled, processor
 from treadle.ops.cpu.casts import joined_cast
 from treadle.ops.cpu.compiled import first_order
 from treadle.ops.cpu.fused import swiglu, swiglu_backward
@@ -53,10 +53,11 @@ def routes_of(choices: Tensor, experts: int) -> Routes:
 
 
 def run_experts(x: Tensor, choices: Tensor, scores: Tensor, stacks: tuple[Tensor, ...], dtype: torch.dtype) -> Tensor:
-    """`stacks` are gate, up and down. Small products gain nothing from bf16, so they stay in fp32 whatever `dtype`."""
+    """`stacks` are gate, up and down. PyTorch's small products gain nothing from bf16, so those stay in fp32."""
     experts, inner, width = stacks[0].shape
     is_large = choices.numel() * inner * width >= experts * LARGE_GROUP
-    if not is_large or not processor.current().bf16:
+    gains = processor.current().bf16 and (is_large or compiled.multiplies(dtype))
+    if not gains:
         dtype = torch.float32
     with profile_range("experts/dispatch"):
         routes = routes_of(choices, experts)

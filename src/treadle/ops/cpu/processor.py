@@ -16,6 +16,7 @@ class Processor(NamedTuple):
     avx512: bool = False
     bf16: bool = False
     """It has instructions for products in bf16: AVX-512's or AMX."""
+    amx: bool = False
 
 
 @functools.cache
@@ -27,6 +28,7 @@ def current() -> Processor:
         avx2=bool(has.get("avx2") and has.get("fma3")),
         avx512=all(has.get(f"avx512_{part}") for part in ("f", "bw", "dq", "vl")),
         bf16=bool(has.get("avx512_bf16") or has.get("amx_bf16")),
+        amx=bool(has.get("amx_bf16")),
     )
 
 

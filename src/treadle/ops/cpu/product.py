@@ -22,6 +22,8 @@ ONEDNN_MIN_WORK = 2**23
 MIN_ROWS = 8
 """With fewer rows a product only waits for its matrix to be read, whatever the library."""
 FEW_ROWS = 64
+ONEDNN_DEPTH = 32
+"""With AMX, oneDNN reads a row of bf16 up to a multiple of this. A NaN that lies past the row's end spoils the sum."""
 LARGE_GROUP = 2**26
 """Multiplications from which one group of a grouped product is worth a call of its own."""
 
@@ -29,6 +31,8 @@ LARGE_GROUP = 2**26
 def choose_library(dtype: torch.dtype, rows: int, matrix_values: int) -> Library:
     cpu = processor.current()
     work = rows * matrix_values
+    if dtype == torch.bfloat16 and cpu.amx and compiled.uses_amx():
+        return "kernel"
     if dtype != torch.float32 or not cpu.amd or work < SMALL_WORK or rows < MIN_ROWS:
         return "torch"
     if compiled.available():
@@ -51,27 +55,29 @@ def has_onednn() -> bool:
     return hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-def product(x: Tensor, matrix: Tensor, add_to: Tensor | None = None) -> Tensor:
-    """x [N, K] @ matrix [K, M], in their dtype. With `add_to`, it is added to that, which is returned."""
+def product(x: Tensor, matrix: Tensor, add_to: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    """x [N, K] @ matrix [K, M], in `dtype` or else in theirs. With `add_to`, it is added to that, which is returned."""
+    dtype = dtype or x.dtype
     if _lacks_instructions(x):
-        return _accumulate(product(x.float(), matrix.float()).to(x.dtype), add_to)
+        return _accumulate(product(x.float(), matrix.float()).to(x.dtype), add_to, dtype)
     library = choose_library(x.dtype, len(x), matrix.numel())
     if library == "kernel" and len(x) <= FEW_ROWS and matrix.stride(0) == 1 and add_to is None:
         # The kernel rearranges its second operand, which should be the smaller one.
-        return _multiply(library, matrix.T, x.T, None).T.contiguous()
+        return _multiply(library, matrix.T, x.T, None, dtype).T.contiguous()
     if _keeps_shapes(library, x) and rounded_rows(len(x)) != len(x):
-        return _accumulate(_multiply(library, _padded(x), matrix, None)[: len(x)], add_to)
-    return _multiply(library, x, matrix, add_to)
+        return _accumulate(_multiply(library, _padded(x), matrix, None, x.dtype)[: len(x)], add_to, dtype)
+    return _multiply(library, x, matrix, add_to, dtype)
 
 
 def weight_gradient(grad: Tensor, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-    """grad [N, M] transposed @ x [N, K]. `add_to` may be in fp32 while these are in bf16."""
+    """grad [N, M] transposed @ x [N, K], in fp32 at least. With `add_to`, it is added to that, which is returned."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
     if _lacks_instructions(x):
-        return _accumulate(weight_gradient(grad.float(), x.float()).to(x.dtype), add_to)
+        return _accumulate(weight_gradient(grad.float(), x.float()).to(x.dtype), add_to, dtype)
     library = choose_library(x.dtype, len(x), grad.shape[1] * x.shape[1])
     if _keeps_shapes(library, x):
         grad, x = _padded(grad), _padded(x)
-    return _multiply(library, grad.T, x, add_to)
+    return _multiply(library, grad.T, x, add_to, dtype)
 
 
 def grouped_product(x: Tensor, stack: Tensor, edges: Tensor, add_to: Tensor | None = None) -> Tensor:
@@ -80,7 +86,7 @@ def grouped_product(x: Tensor, stack: Tensor, edges: Tensor, add_to: Tensor | No
     result = fresh(len(x), outputs, like=x) if add_to is None else add_to
     if _runs_groups(x, groups, inputs * outputs):
         x, stack = _readable(x), _readable(stack)
-        operands = (_matrix(x), _matrix(stack), stack.stride(0), _matrix(result))
+        operands = (_operand(x), _operand(stack), stack.stride(0), _operand(result))
         compiled.call("grouped_product", x.dtype, groups, edges, outputs, inputs, *operands, add_to is not None)
         return result
     if add_to is None:
@@ -96,7 +102,7 @@ def grouped_weight_gradient(grad: Tensor, x: Tensor, edges: Tensor) -> Tensor:
     result = fresh(groups, outputs, inputs, like=x, dtype=torch.float32)
     if _runs_groups(x, groups, inputs * outputs):
         grad, x = _readable(grad), _readable(x)
-        operands = (_matrix(grad.T), _matrix(x), _matrix(result))
+        operands = (_operand(grad.T), _operand(x), _operand(result))
         compiled.call("product_by_group", x.dtype, groups, edges, outputs, inputs, *operands)
         return result
     for matrix, (start, stop) in zip(result, pairwise(edges.tolist()), strict=True):
@@ -129,7 +135,7 @@ def _padded(x: Tensor) -> Tensor:
 
 
 def _keeps_shapes(library: Library, x: Tensor) -> bool:
-    return library == "onednn" or x.dtype == torch.bfloat16
+    return library == "onednn" or (library == "torch" and x.dtype == torch.bfloat16)
 
 
 def _lacks_instructions(x: Tensor) -> bool:
@@ -139,34 +145,41 @@ def _lacks_instructions(x: Tensor) -> bool:
 
 def _runs_groups(x: Tensor, groups: int, matrix_values: int) -> bool:
     """The kernel gives each thread whole groups. That suits many small ones, on any maker's processor."""
-    if x.dtype != torch.float32 or not compiled.available():
+    if _lacks_instructions(x) or not compiled.multiplies(x.dtype):
         return False
     is_small = len(x) * matrix_values < groups * LARGE_GROUP
-    return is_small or (processor.current().amd and groups >= 4 * torch.get_num_threads())
+    takes_large = choose_library(x.dtype, len(x), matrix_values) == "kernel"
+    return is_small or (takes_large and groups >= 4 * torch.get_num_threads())
 
 
-def _multiply(library: Library, a: Tensor, b: Tensor, add_to: Tensor | None) -> Tensor:
-    if add_to is not None and add_to.dtype != a.dtype:
-        return _accumulate(_multiply(library, a, b, None), add_to)
+def _multiply(library: Library, a: Tensor, b: Tensor, add_to: Tensor | None, dtype: torch.dtype) -> Tensor:
     if library == "onednn":
-        return _accumulate(torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], ""), add_to)
-    result = fresh(len(a), b.shape[1], like=a) if add_to is None else add_to
+        return _accumulate(torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], ""), add_to, dtype)
+    if add_to is not None:
+        dtype = add_to.dtype
     # Anything unusual goes to PyTorch, which either takes it or says what is wrong.
-    usual = a.shape[1] == len(b) and a.dtype == b.dtype and result.stride(1) == 1
-    if library == "kernel" and usual:
+    fits = a.shape[1] == len(b) and a.dtype == b.dtype and dtype in (a.dtype, torch.float32)
+    if library == "kernel" and fits and (add_to is None or add_to.stride(1) == 1):
+        result = fresh(len(a), b.shape[1], like=a, dtype=dtype) if add_to is None else add_to
         a, b = _readable(a), _readable(b)
-        operands = (_matrix(a), _matrix(b), _matrix(result))
+        operands = (_operand(a), _operand(b), _operand(result))
         compiled.call("product", a.dtype, len(a), b.shape[1], len(b), *operands, add_to is not None)
         return result
-    if add_to is None:
-        return torch.mm(a, b, out=result)
-    return add_to.addmm_(a, b)
+    if a.dtype == torch.bfloat16 and len(b) % ONEDNN_DEPTH:
+        a, b = _without_gaps(a), _without_gaps(b)
+    if add_to is not None and add_to.dtype == a.dtype:
+        return add_to.addmm_(a, b)
+    return _accumulate(torch.mm(a, b, out=fresh(len(a), b.shape[1], like=a)), add_to, dtype)
 
 
-def _accumulate(x: Tensor, total: Tensor | None) -> Tensor:
-    """total += x, where x may be narrower. With no total, it is x."""
+def _without_gaps(x: Tensor) -> Tensor:
+    return x if x.T.is_contiguous() else x.contiguous()
+
+
+def _accumulate(x: Tensor, total: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """total += x, where x may be narrower. With no total, it is x in `dtype`."""
     if total is None:
-        return x
+        return x if x.dtype == dtype else fresh(*x.shape, like=x, dtype=dtype).copy_(x)
     widening = x.dtype == torch.bfloat16 and total.dtype == torch.float32 and x.shape == total.shape
     if widening and x.is_contiguous() and total.is_contiguous() and compiled.available(x.dtype):
         compiled.call("add_to_sum", x.dtype, x.numel(), x, total)
@@ -179,5 +192,5 @@ def _readable(x: Tensor) -> Tensor:
     return x if 1 in x.stride()[-2:] else x.contiguous()
 
 
-def _matrix(x: Tensor) -> compiled.Matrix:
-    return compiled.Matrix(x.data_ptr(), *x.stride()[-2:])
+def _operand(x: Tensor) -> compiled.Operand:
+    return compiled.Operand(x.data_ptr(), *x.stride()[-2:], x.itemsize)

@@ -1,5 +1,5 @@
 // What the kernels share. They are compiled once for fp32 values and once, with -DBF16, for bf16 values.
-// Arithmetic is always in fp32. No result depends on the number of threads.
+// Sums are always in fp32. No result depends on the number of threads.
 #pragma once
 
 #include <math.h>
@@ -16,6 +16,10 @@ typedef union {
     float real;
     uint32_t bits;
 } Word;
+
+#if defined(BF16) && defined(__AVX512BF16__)
+#define BF16_PRODUCTS  // without the instructions for them, bf16 values are multiplied in fp32
+#endif
 
 #ifdef BF16
 typedef uint16_t Value;
@@ -79,6 +83,24 @@ typedef struct {
     long row_stride, column_stride;
 } Matrix;
 
-// In product.c, for operands that are already in the cache.
+// A matrix as Python hands it over. Either its rows or its columns are contiguous.
+typedef struct {
+    char *data;
+    long row_stride, column_stride;  // in values
+    long value_size;                 // 4 for fp32, 2 for bf16
+} Operand;
+
+INLINE Operand at(Operand x, long row, long column) {
+    x.data += (row * x.row_stride + column * x.column_stride) * x.value_size;
+    return x;
+}
+
+INLINE Operand transposed(Operand x) { return (Operand){x.data, x.column_stride, x.row_stride, x.value_size}; }
+
+// c [m, n] = a [m, k] b [k, n], or c += a b if `add` is set, on the calling thread. The rows of c are contiguous.
+void multiply_fp32(long m, long n, long k, Matrix a, Matrix b, Matrix c, long add);
+void multiply_bf16(long m, long n, long k, Operand a, Operand b, Operand c, long add);
+
+// In multiply_fp32.c, for operands that are already in the cache.
 void multiply_in_cache(long m, long n, long k, Matrix a, Matrix b, Matrix c, long add);
 void transpose(long rows, long columns, const float *from, long from_stride, float *to, long to_stride);
