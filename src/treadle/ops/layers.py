@@ -117,6 +117,12 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    if by_kernel(gate) and x.dtype == torch.float32 and x.shape == gate.shape:
+        return fused.SigmoidGate.apply(x, gate)
+    return x * gate.sigmoid()
+
+
 class Rotation:
     """Rotary angles for a batch: made once in a forward pass and shared by the layers."""
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from treadle.batch import PADDING, Batch, host_copy
 from treadle.ops import device as devices
 from treadle.ops.attention import Mask, attend
-from treadle.ops.cpu.product import rounded_rows
+from treadle.ops.cpu.product import pads_bf16_rows, rounded_rows
 from treadle.ops.twins import slow
 
 LEAST_SAVING = 0.05
@@ -79,7 +79,7 @@ def _rounded_size(distinct: int, slots: int, device: torch.device) -> int:
     if devices.is_accelerator(device):
         step = math.ceil(slots / ACCELERATOR_SIZES)
         return math.ceil(distinct / step) * step
-    if torch.is_autocast_enabled("cpu"):  # bf16 products want few row counts, and would each pad their input
+    if torch.is_autocast_enabled("cpu") and pads_bf16_rows():  # here it is done once, not in each product
         return rounded_rows(distinct)
     return distinct
 

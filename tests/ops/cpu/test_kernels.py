@@ -12,6 +12,7 @@ from treadle.ops.attention import Mask, attend
 from treadle.ops.cpu import casts, experts, product
 from treadle.ops.experts import run_experts
 from treadle.ops.loss import Head, cross_entropy, log_probabilities
+from treadle.ops.rejection import gated_rejection
 from treadle.ops.twins import slow_twins
 
 from support.ops import draw, packed
@@ -22,8 +23,10 @@ MACHINES = {
     "fp32": ("amd", "native", FP32),
     "fp32-wide": ("amd", "wide", FP32),
     "fp32-no-compiler": ("amd", "none", FP32),
-    "bf16": ("amd-bf16", "native", BF16),
-    "bf16-no-instructions": ("intel", "native", BF16),
+    "fp32-avx2": ("amd", "avx2", FP32),
+    "bf16": ("amd-bf16", "no-amx", BF16),
+    "bf16-amx": ("intel-amx", "native", BF16),
+    "bf16-no-instructions": ("intel", "avx2", BF16),
     "bf16-no-compiler": ("amd-bf16", "none", BF16),
 }
 
@@ -92,6 +95,18 @@ def test_swiglu(dtype):
     assert_like_twin(lambda x: layers.swiglu(*(32 * x).chunk(2, -1)), dtype, [(2, 5, 38)])
 
 
+def test_sigmoid_gate(dtype):
+    assert_like_twin(lambda gate, x: layers.sigmoid_gate(x.mT, 8 * gate), dtype, [(2, 5, 19)], [(2, 19, 5)])
+
+
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_gated_rejection(dtype, repeats):
+    def rejection(x, direction, gates):
+        return gated_rejection(x, direction[..., 1:], gates, 0.1)
+
+    assert_like_twin(rejection, dtype, [(2, 5, repeats, 20), (2, 5, 1, 21), (2, 5, repeats, 1)])
+
+
 def test_loss(dtype):
     targets = torch.arange(530)[None] * 13 % 8201  # more than a chunk
     weights = 0.5 + torch.arange(530)[None] % 3
@@ -121,6 +136,8 @@ def test_what_is_not_finite_stays_so(dtype, bad):
     results = [
         layers.rms_norm(x, None, 1e-5),
         layers.swiglu(x, ones),
+        layers.sigmoid_gate(x.float(), ones),
+        gated_rejection(x, ones, ones[..., :1], 1e-5),
         attend(ones, x, ones, Mask(packed([[40]]))),
         log_probabilities(x[0, :, 0], Head(ones[0, :, 0]), torch.zeros(40, dtype=torch.long)),
     ]

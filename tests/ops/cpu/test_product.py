@@ -11,7 +11,16 @@ from treadle.ops.cpu import compiled, product
 from support.ops import draw
 from support.processors import pretend
 
-MACHINES = [("amd", "native"), ("amd", "wide"), ("amd", "none"), ("intel", "native"), ("amd-bf16", "native")]
+MACHINES = [
+    ("amd", "native"),
+    ("amd", "wide"),
+    ("amd", "avx2"),
+    ("amd", "none"),
+    ("intel", "native"),
+    ("amd-bf16", "no-amx"),
+    ("amd-bf16", "none"),
+    ("intel-amx", "native"),
+]
 
 
 @pytest.fixture(params=MACHINES, ids="-".join)
@@ -52,6 +61,14 @@ def test_products_of_any_shape_and_layout(machine, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_product_of_several_blocks_each_way(machine, dtype):
+    x, matrix = draw((530, 700), (700, 410), dtype=dtype)
+    assert_is_product(product.product(x, matrix), x, matrix)
+    assert_is_product(product.weight_gradient(x.T.contiguous(), matrix), x, matrix)
+    assert_is_product(product.grouped_product(x, matrix[None], torch.tensor([0, 530])), x, matrix)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_groups_of_any_size(machine, dtype):
     edges = torch.tensor([0, 7, 7, 8, 300])
     x, stack, grad = draw((300, 20), (4, 33, 20), (300, 33), dtype=dtype)
@@ -80,6 +97,12 @@ def test_the_library_follows_the_processor_and_the_shape(name, kernels, rows, li
     assert product.choose_library(torch.bfloat16, rows, 256 * 256) == "torch"
 
 
+@pytest.mark.parametrize("flags", [compiled.BF16_FLAGS, compiled.AMX_FLAGS])
+def test_the_bf16_products_compile_whatever_this_processor(flags):
+    """A build that failed would only be slower, so no other test would notice."""
+    assert not compiled.available() or compiled.build(*compiled.AVX512_FLAGS, "-DBF16", *flags).product
+
+
 def test_this_torch_has_the_private_operator_and_one_without_it_takes_mm(monkeypatch):
     assert product.has_onednn()
     pretend(monkeypatch, "amd", "none")
@@ -99,9 +122,10 @@ def test_onednn_meets_few_shapes(monkeypatch):
     assert len(shapes) == 2 * 8
 
 
-def test_the_kernel_gives_the_same_bits_on_any_number_of_threads(monkeypatch):
-    pretend(monkeypatch, "amd")
-    x, matrix = draw((301, 300), (300, 277), dtype=torch.float32)
+@pytest.mark.parametrize(("name", "dtype"), [("amd", torch.float32), ("intel-amx", torch.bfloat16)])
+def test_the_kernel_gives_the_same_bits_on_any_number_of_threads(name, dtype, monkeypatch):
+    pretend(monkeypatch, name)
+    x, matrix = draw((301, 700), (700, 277), dtype=dtype)
     results = []
     for threads in (1, 2, 6):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)

@@ -30,7 +30,7 @@ from treadle.models.sharing import shared_prefix
 from treadle.models.weights import LazyStateDict, read_weights
 from treadle.ops.attention import Mask
 from treadle.ops.experts import run_experts
-from treadle.ops.layers import Rotation, rms_norm, rotary_frequencies, rotate, swiglu
+from treadle.ops.layers import Rotation, rms_norm, rotary_frequencies, rotate, sigmoid_gate, swiglu
 from treadle.ops.loss import Head
 from treadle.ops.prefix import SharedPrefix, attend_shared
 from treadle.ops.profiling import profile_range
@@ -71,7 +71,7 @@ class NormGate(nn.Module):
         self.up_proj = Linear(config.gated_norm_rank, config.hidden_size, _init(config))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.up_proj(F.silu(self.down_proj(x))).sigmoid_()
+        return sigmoid_gate(x, self.up_proj(F.silu(self.down_proj(x))))
 
 
 class Attention(JointProjections):

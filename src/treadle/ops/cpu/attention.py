@@ -58,7 +58,14 @@ class FusedAttention(torch.autograd.Function):
             "attention", q.dtype, *ctx.problem, q, k, v, None, logsumexp, grad.contiguous(), grad_q, grad_k, grad_v
         ):
             raise MemoryError
-        if k.shape != q.shape:  # add up the heads that share a key head
-            grad_k = grad_k.unflatten(2, (k.shape[2], -1)).sum(3)
-            grad_v = grad_v.unflatten(2, (k.shape[2], -1)).sum(3)
-        return grad_q, grad_k, grad_v, None, None, None, None
+        return grad_q, _by_key_head(grad_k, k), _by_key_head(grad_v, v), None, None, None, None
+
+
+def _by_key_head(grad: Tensor, keys: Tensor) -> Tensor:
+    """[B, T, H, E] -> [B, T, G, E], adding up the query heads that share a key head."""
+    if grad.shape == keys.shape:
+        return grad
+    rows, length, key_heads, head_size = keys.shape
+    total = fresh(*keys.shape, like=keys)
+    call("sum_repeats", grad.dtype, rows * length * key_heads, grad.shape[2] // key_heads, head_size, grad, total)
+    return total

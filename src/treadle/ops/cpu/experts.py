@@ -11,7 +11,7 @@ from treadle.ops.cpu.casts import joined_cast
 from treadle.ops.cpu.compiled import first_order
 from treadle.ops.cpu.fused import swiglu, swiglu_backward
 from treadle.ops.cpu.heap import fresh
-from treadle.ops.cpu.product import LARGE_GROUP, grouped_product, grouped_weight_gradient
+from treadle.ops.cpu.product import LARGE_GROUP, grouped_product, grouped_weight_gradient, kernel_takes_groups
 from treadle.ops.profiling import profile_range
 
 
@@ -64,6 +64,14 @@ def run_experts(x: Tensor, choices: Tensor, scores: Tensor, stacks: tuple[Tensor
     return _Experts.apply(x.to(dtype), scores, *stacks, routes)
 
 
+def _readable_stacks(stacks: tuple[Tensor, ...], x: Tensor, routes: Routes) -> list[Tensor]:
+    """Cast to the dtype of x, unless the kernel will round them itself, which spares a copy of most of the model."""
+    experts, inner, width = stacks[0].shape
+    if stacks[0].dtype == torch.float32 and kernel_takes_groups(x.dtype, len(routes.order), experts, inner * width):
+        return list(stacks)
+    return [joined_cast([stack], x.dtype) for stack in stacks]
+
+
 class _Experts(torch.autograd.Function):
     """Keeps two [R, I] tensors for the backward pass. Each `del` frees a large temporary before the next is made."""
 
@@ -71,7 +79,7 @@ class _Experts(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor, routes: Routes) -> Tensor:
         ctx.routes = routes
         ctx.stacks = (gate, up, down)  # and not their casts, which FSDP could not free
-        gate, up, down = (joined_cast([stack], x.dtype) for stack in ctx.stacks)
+        gate, up, down = _readable_stacks(ctx.stacks, x, routes)
         with profile_range("experts/dispatch"):
             rows = routes.rows(x)
             row_scores = scores.flatten()[routes.order].float()  # [R]
@@ -88,8 +96,8 @@ class _Experts(torch.autograd.Function):
     @first_order
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, scores, row_scores, gates, ups = ctx.saved_tensors
-        gate, up, down = (joined_cast([stack], x.dtype) for stack in ctx.stacks)
         routes, edges = ctx.routes, ctx.routes.edges
+        gate, up, down = _readable_stacks(ctx.stacks, x, routes)
         gate_trains, up_trains, down_trains = ctx.needs_input_grad[2:5]
         d_gate = d_up = d_down = None
 

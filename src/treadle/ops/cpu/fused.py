@@ -112,6 +112,48 @@ def _strided_alike(gate: Tensor, up: Tensor) -> tuple[int, Tensor, Tensor]:
     return gate.stride(0), gate, up
 
 
+class SigmoidGate(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gate: Tensor) -> Tensor:
+        """x, in fp32, times sigmoid(gate), which has its shape."""
+        x, gate = x.contiguous(), gate.contiguous()
+        y = _like(x)
+        call("sigmoid_gate", gate.dtype, x.numel(), x, gate, y)
+        ctx.save_for_backward(x, gate)
+        return y
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, gate = ctx.saved_tensors
+        grads = (_like(x), _like(gate))
+        call("sigmoid_gate_backward", gate.dtype, x.numel(), x, gate, grad.contiguous(), *grads)
+        return grads
+
+
+class GatedRejection(Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, direction: Tensor, gates: Tensor, eps: float) -> Tensor:
+        """x [..., R, E]; direction [..., 1, E]; gates [..., R, 1]"""
+        *outer, repeats, size = x.shape
+        assert direction.shape == (*outer, 1, size) and gates.shape == (*outer, repeats, 1)
+        ctx.sizes = (math.prod(outer), repeats, size)
+        ctx.eps = float(eps)
+        inputs = (x.contiguous(), direction.contiguous(), gates.float().contiguous())
+        y = _like(x)
+        call("gated_rejection", x.dtype, *ctx.sizes, *inputs, ctx.eps, y)
+        ctx.save_for_backward(*inputs)
+        return y
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        grads = [_like(tensor) for tensor in inputs]
+        call("gated_rejection_backward", grad.dtype, *ctx.sizes, *inputs, ctx.eps, grad.contiguous(), *grads)
+        return *grads, None
+
+
 def softmax_loss(logits: Tensor, targets: Tensor, weights: Tensor | None, z_weight: float) -> tuple[Tensor, Tensor]:
     """logits [n, V], targets [n] -> each row's logsumexp and its target's logit, both [n].
 

@@ -1,7 +1,8 @@
 """The matrix product on a CPU. N rows, which are tokens and may differ from call to call; K inputs; M outputs.
 
-PyTorch multiplies fp32 with MKL, which is at its best only on Intel's processors, and bf16 with oneDNN, which is very
-slow without the instructions for it. `choose_library` picks what is fastest. None of this is seen by autograd.
+PyTorch multiplies fp32 with MKL, which is at its best only on Intel's processors. It multiplies bf16 with oneDNN, which
+is very slow without the instructions for it, and cannot give the sums in fp32. `choose_library` picks what is fastest.
+None of this is seen by autograd.
 """
 
 from itertools import pairwise
@@ -31,7 +32,7 @@ LARGE_GROUP = 2**26
 def choose_library(dtype: torch.dtype, rows: int, matrix_values: int) -> Library:
     cpu = processor.current()
     work = rows * matrix_values
-    if dtype == torch.bfloat16 and cpu.amx and compiled.uses_amx():
+    if dtype == torch.bfloat16 and _has_amx_kernel():
         return "kernel"
     if dtype != torch.float32 or not cpu.amd or work < SMALL_WORK or rows < MIN_ROWS:
         return "torch"
@@ -58,7 +59,7 @@ def has_onednn() -> bool:
 def product(x: Tensor, matrix: Tensor, add_to: Tensor | None = None, dtype: torch.dtype | None = None) -> Tensor:
     """x [N, K] @ matrix [K, M], in `dtype` or else in theirs. With `add_to`, it is added to that, which is returned."""
     dtype = dtype or x.dtype
-    if _lacks_instructions(x):
+    if _lacks_instructions(x.dtype):
         return _accumulate(product(x.float(), matrix.float()).to(x.dtype), add_to, dtype)
     library = choose_library(x.dtype, len(x), matrix.numel())
     if library == "kernel" and len(x) <= FEW_ROWS and matrix.stride(0) == 1 and add_to is None:
@@ -72,7 +73,7 @@ def product(x: Tensor, matrix: Tensor, add_to: Tensor | None = None, dtype: torc
 def weight_gradient(grad: Tensor, x: Tensor, add_to: Tensor | None = None) -> Tensor:
     """grad [N, M] transposed @ x [N, K], in fp32 at least. With `add_to`, it is added to that, which is returned."""
     dtype = torch.promote_types(x.dtype, torch.float32)
-    if _lacks_instructions(x):
+    if _lacks_instructions(x.dtype):
         return _accumulate(weight_gradient(grad.float(), x.float()).to(x.dtype), add_to, dtype)
     library = choose_library(x.dtype, len(x), grad.shape[1] * x.shape[1])
     if _keeps_shapes(library, x):
@@ -81,10 +82,13 @@ def weight_gradient(grad: Tensor, x: Tensor, add_to: Tensor | None = None) -> Te
 
 
 def grouped_product(x: Tensor, stack: Tensor, edges: Tensor, add_to: Tensor | None = None) -> Tensor:
-    """Rows [edges[g], edges[g + 1]) of x [N, K] @ stack[g] [K, M], for each group g -> [N, M]."""
+    """Rows [edges[g], edges[g + 1]) of x [N, K] @ stack[g] [K, M], for each group g -> [N, M].
+
+    Where `kernel_takes_groups`, the stack may be in fp32 while x is in bf16. It is then rounded as it is read.
+    """
     groups, inputs, outputs = stack.shape
     result = fresh(len(x), outputs, like=x) if add_to is None else add_to
-    if _runs_groups(x, groups, inputs * outputs):
+    if kernel_takes_groups(x.dtype, len(x), groups, inputs * outputs):
         x, stack = _readable(x), _readable(stack)
         operands = (_operand(x), _operand(stack), stack.stride(0), _operand(result))
         compiled.call("grouped_product", x.dtype, groups, edges, outputs, inputs, *operands, add_to is not None)
@@ -100,7 +104,7 @@ def grouped_weight_gradient(grad: Tensor, x: Tensor, edges: Tensor) -> Tensor:
     """`weight_gradient` of each group of rows -> [groups, M, K], in fp32."""
     groups, outputs, inputs = len(edges) - 1, grad.shape[1], x.shape[1]
     result = fresh(groups, outputs, inputs, like=x, dtype=torch.float32)
-    if _runs_groups(x, groups, inputs * outputs):
+    if kernel_takes_groups(x.dtype, len(x), groups, inputs * outputs):
         grad, x = _readable(grad), _readable(x)
         operands = (_operand(grad.T), _operand(x), _operand(result))
         compiled.call("product_by_group", x.dtype, groups, edges, outputs, inputs, *operands)
@@ -113,7 +117,7 @@ def grouped_weight_gradient(grad: Tensor, x: Tensor, edges: Tensor) -> Tensor:
 def stacked_product(a: Tensor, b: Tensor) -> Tensor:
     """a [S, N, K] @ b [S, K, M] -> [S, N, M]"""
     count, rows, _ = a.shape
-    if _lacks_instructions(a):
+    if _lacks_instructions(a.dtype):
         return stacked_product(a.float(), b.float()).to(a.dtype)
     if choose_library(a.dtype, rows, b.numel()) == "torch":
         return torch.bmm(a, b)
@@ -129,6 +133,14 @@ def rounded_rows(rows: int) -> int:
     return -(-rows // step) * step
 
 
+def pads_bf16_rows() -> bool:
+    return processor.current().bf16 and not _has_amx_kernel()
+
+
+def _has_amx_kernel() -> bool:
+    return processor.current().amx and compiled.uses_amx()
+
+
 def _padded(x: Tensor) -> Tensor:
     missing = rounded_rows(len(x)) - len(x)
     return F.pad(x, (0, 0, 0, missing)) if missing else x
@@ -138,17 +150,17 @@ def _keeps_shapes(library: Library, x: Tensor) -> bool:
     return library == "onednn" or (library == "torch" and x.dtype == torch.bfloat16)
 
 
-def _lacks_instructions(x: Tensor) -> bool:
+def _lacks_instructions(dtype: torch.dtype) -> bool:
     """bf16 values are exact in fp32, so the product can be taken there and rounded, with the same result."""
-    return x.dtype == torch.bfloat16 and not processor.current().bf16
+    return dtype == torch.bfloat16 and not processor.current().bf16
 
 
-def _runs_groups(x: Tensor, groups: int, matrix_values: int) -> bool:
+def kernel_takes_groups(dtype: torch.dtype, rows: int, groups: int, matrix_values: int) -> bool:
     """The kernel gives each thread whole groups. That suits many small ones, on any maker's processor."""
-    if _lacks_instructions(x) or not compiled.multiplies(x.dtype):
+    if _lacks_instructions(dtype) or not compiled.multiplies(dtype):
         return False
-    is_small = len(x) * matrix_values < groups * LARGE_GROUP
-    takes_large = choose_library(x.dtype, len(x), matrix_values) == "kernel"
+    is_small = rows * matrix_values < groups * LARGE_GROUP
+    takes_large = choose_library(dtype, rows, matrix_values) == "kernel"
     return is_small or (takes_large and groups >= 4 * torch.get_num_threads())
 
 

@@ -90,6 +90,80 @@ void swiglu_backward(long threads, long rows, long width, long stride, const Val
     }
 }
 
+// y = x * sigmoid(gate), where x and y are in fp32 whatever the gate is in.
+void sigmoid_gate(long threads, long count, const float *x, const Value *gate, float *y) {
+#pragma omp parallel for simd num_threads(threads_for(count, threads))
+    for (long i = 0; i < count; i++) y[i] = x[i] * sigmoid(load(gate[i]));
+}
+
+void sigmoid_gate_backward(long threads, long count, const float *x, const Value *gate, const float *grad_y,
+                           float *grad_x, Value *grad_gate) {
+#pragma omp parallel for simd num_threads(threads_for(count, threads))
+    for (long i = 0; i < count; i++) {
+        float s = sigmoid(load(gate[i]));
+        grad_x[i] = grad_y[i] * s;
+        grad_gate[i] = store(grad_y[i] * x[i] * s * (1 - s));
+    }
+}
+
+// y = gate * (x without its part along a direction). Each direction serves `repeats` rows of x.
+void gated_rejection(long threads, long count, long repeats, long size, const Value *x, const Value *directions,
+                     const float *gates, float eps, Value *y) {
+#pragma omp parallel for num_threads(threads_for(count * repeats * size, threads))
+    for (long n = 0; n < count; n++) {
+        const Value *direction = directions + n * size;
+        float inverse = 1 / (dot(direction, direction, size) + eps);
+        for (long row = n * repeats; row < (n + 1) * repeats; row++) {
+            const Value *in = x + row * size;
+            float along = dot(in, direction, size) * inverse;
+#pragma omp simd
+            for (long i = 0; i < size; i++) {
+                y[row * size + i] = store(gates[row] * (load(in[i]) - along * load(direction[i])));
+            }
+        }
+    }
+}
+
+void gated_rejection_backward(long threads, long count, long repeats, long size, const Value *x,
+                              const Value *directions, const float *gates, float eps, const Value *grad_y,
+                              Value *grad_x, Value *grad_directions, float *grad_gates) {
+#pragma omp parallel for num_threads(threads_for(count * repeats * size, threads))
+    for (long n = 0; n < count; n++) {
+        const Value *direction = directions + n * size;
+        float inverse = 1 / (dot(direction, direction, size) + eps), sum[size];
+        memset(sum, 0, sizeof(sum));
+        for (long row = n * repeats; row < (n + 1) * repeats; row++) {
+            const Value *in = x + row * size, *grad = grad_y + row * size;
+            float along = dot(in, direction, size) * inverse, overlap = dot(grad, direction, size);
+            float grad_along = overlap * inverse, gate = gates[row];
+            grad_gates[row] = dot(grad, in, size) - along * overlap;
+#pragma omp simd
+            for (long i = 0; i < size; i++) {
+                float g = load(grad[i]), d = load(direction[i]);
+                grad_x[row * size + i] = store(gate * (g - grad_along * d));
+                sum[i] -= gate * (along * g + grad_along * (load(in[i]) - 2 * along * d));
+            }
+        }
+#pragma omp simd
+        for (long i = 0; i < size; i++) grad_directions[n * size + i] = store(sum[i]);
+    }
+}
+
+// y [count, size] is the sum of x [count, repeats, size] over its middle axis.
+void sum_repeats(long threads, long count, long repeats, long size, const Value *x, Value *y) {
+#pragma omp parallel for num_threads(threads_for(count * repeats * size, threads))
+    for (long n = 0; n < count; n++) {
+        float sum[size];
+        memset(sum, 0, sizeof(sum));
+        for (long row = n * repeats; row < (n + 1) * repeats; row++) {
+#pragma omp simd
+            for (long i = 0; i < size; i++) sum[i] += load(x[row * size + i]);
+        }
+#pragma omp simd
+        for (long i = 0; i < size; i++) y[n * size + i] = store(sum[i]);
+    }
+}
+
 // Gives each row's logsumexp and the logit of its target. If `weights` is not null, the logits then become the gradient
 // of weight * (cross-entropy + z_weight * logsumexp^2). Returns 1 if there was not enough memory.
 int cross_entropy(long threads, long rows, long vocabulary, Value *logits, const long *targets, const float *weights,
