@@ -165,6 +165,25 @@ def test_only_pinned_memory_is_copied_without_waiting(monkeypatch):
     assert asked == {False}
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_after_its_trial_the_loss_is_compiled_once_and_for_the_models_own_vocabulary(dtype, monkeypatch):
+    monkeypatch.setattr(loss, "chunk_size", lambda *_: 100)
+    chosen = Kernels(dtype, compile=True)
+    head = loss.Head(torch.ones(48, 8, dtype=dtype, requires_grad=True))
+    with as_accelerator(backend="eager") as compiler:
+        trials.try_loss(chosen, SMALL, CPU)
+        trial_graphs = len(compiler.graphs)
+        for tokens in (128, 384, 640):
+            batch = Batch.of_documents([[1] * tokens])
+            hidden = torch.ones(1, tokens, 8, dtype=dtype, requires_grad=True)
+            with chosen.active(), chosen.autocast(CPU):
+                loss.cross_entropy(hidden, head, batch.targets, batch.weights)
+    (graph,) = compiler.graphs[trial_graphs:]
+    inputs = [node.meta["example_value"] for node in graph.graph.find_nodes(op="placeholder")]
+    matrices = [value for value in inputs if torch.is_tensor(value) and value.ndim == 2]
+    assert matrices and all(type(matrix.shape[1]) is int for matrix in matrices)
+
+
 @pytest.mark.parametrize("cap", [None, 3.0])
 def test_the_fused_loss_is_exact_over_several_chunks_from_one_graph(cap, monkeypatch):
     monkeypatch.setattr(loss, "chunk_size", lambda *_: 50)

@@ -55,7 +55,7 @@ class Mask:
         self.window = window
         self.earlier = earlier
         self.starts = starts
-        self._of_cache: Tensor | None = None
+        self._visible_in_cache: Tensor | None = None
         # An accelerator's mask is built here, not on first use, so that it stays outside the compiled blocks.
         self.unmasked = False
         self.flex_mask: Any = None
@@ -64,6 +64,7 @@ class Mask:
             self._prepare_for_accelerator()
 
     def _prepare_for_accelerator(self) -> None:
+        """Chooses among no mask, a block mask for flex attention, and a bias that SDPA adds to the scores."""
         length = self.documents.shape[1]
         windowed = self.window is not None and self.window < length
         if not windowed and self.whole_rows:
@@ -92,7 +93,8 @@ class Mask:
         return (visible & real_keys[:, None])[:, None]
 
     def _cached_keys(self, keys: int) -> Tensor:
-        if self._of_cache is None:
+        """`dense` for a KV cache."""
+        if self._visible_in_cache is None:
             device = self.documents.device
             starts = torch.tensor(self.starts, device=device)[:, None]
             slots = starts + torch.arange(self.documents.shape[1], device=device)  # [B, T]
@@ -101,11 +103,11 @@ class Mask:
             visible = key_slots <= slots[..., None]  # [B, T, keys]
             if self.window is not None:
                 visible &= key_slots > slots[..., None] - self.window
-            self._of_cache = visible[:, None]
-        return self._of_cache
+            self._visible_in_cache = visible[:, None]
+        return self._visible_in_cache
 
     def block_mask(self) -> Any:
-        """The same for FlexAttention, without a cache."""
+        """The mask in the form that flex attention takes. It knows nothing of a KV cache."""
         from torch.nn.attention.flex_attention import create_block_mask  # slow to import, and a CPU never needs it
 
         documents, causal = self.documents, self.causal
@@ -114,8 +116,11 @@ class Mask:
         window = torch.full((), self.window or length, device=documents.device)
 
         def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            near = ((query - key).abs() < window) & (documents[row, query] == documents[row, key])
-            return near & (key <= query) if causal else near
+            visible = documents[row, query] == documents[row, key]
+            visible = visible & ((query - key).abs() < window)
+            if causal:
+                visible = visible & (key <= query)
+            return visible
 
         create = kernels.compiled_operator(create_block_mask)
         return create(sees, rows, None, length, length, device=documents.device)

@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -112,13 +112,6 @@ def turn_off_tf32() -> None:
         torch.backends.cuda.matmul.allow_tf32 = False
 
 
-def autocast(device: torch.device, precision: str | None = None) -> AbstractContextManager:
-    dtype = compute_dtype(device, precision)
-    if dtype == torch.float32:
-        return nullcontext()
-    return torch.autocast(device.type, dtype)
-
-
 def is_accelerator(device: torch.device) -> bool:
     """Accelerators want large microbatches of a fixed shape; a CPU wants small ones without padding."""
     return device.type != "cpu"
@@ -162,6 +155,7 @@ class OutOfMemory(RunFailed):
 
 @contextmanager
 def explaining_memory(advice: str) -> Iterator[None]:
+    """Turns the device's error for lack of memory into `OutOfMemory`, with this advice."""
     try:
         yield
     except RuntimeError as error:
@@ -234,10 +228,10 @@ def forget_peak_memory(device: torch.device) -> None:
 @contextmanager
 def seeded(device: torch.device, value: int) -> Iterator[None]:
     """Seed the global generator that dropout draws from, and give it back to the caller's program as it was."""
-    others = [] if device.type == "cpu" else [device.index or 0]
-    with torch.random.fork_rng(others, device_type=device.type if others else "cpu"):
+    accelerators = [] if device.type == "cpu" else [device.index or 0]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
         # torch.manual_seed would visit every device, which takes as long as a small model's layer.
         torch.default_generator.manual_seed(value)
-        if others:
+        if accelerators:
             torch.get_device_module(device).manual_seed(value)
         yield

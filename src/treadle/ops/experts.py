@@ -34,21 +34,21 @@ def run_experts(
     if slow():
         return _one_by_one(x, choices, scores, gate, up, down)
     stacks = (gate, up, down) if gate_up is None else (gate_up, None, down)
-    if torch.compiler.is_compiling() and _cuts_rows(x):  # their number depends on the data
+    if torch.compiler.is_compiling() and _on_cpu(x):  # there the number of rows depends on the data
         return torch.compiler.disable(_grouped)(x, choices, scores, *stacks)
     return _grouped(x, choices, scores, *stacks)
 
 
-def _cuts_rows(x: Tensor) -> bool:
+def _on_cpu(x: Tensor) -> bool:
     return not devices.is_accelerator(x.device)
 
 
 def _has_grouped_product(x: Tensor, stack: Tensor) -> bool:
     if kernels.current().experts != "grouped" or x.is_mps:
         return False
-    has_kernel = x.dtype == torch.bfloat16 or (x.dtype == torch.float32 and _cuts_rows(x))
+    dtypes = (torch.bfloat16, torch.float32) if _on_cpu(x) else (torch.bfloat16,)
     aligned = all(size * x.element_size() % 16 == 0 for size in stack.shape[1:])  # the kernel wants 16-byte strides
-    return has_kernel and aligned
+    return x.dtype in dtypes and aligned
 
 
 def _product_by_expert(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
@@ -76,7 +76,10 @@ _product_operator.register_fake(_empty_product)
 
 @torch.library.custom_op("treadle::rows_again", mutates_args=())
 def _rows_again(x: Tensor, tokens: Tensor, grad: Tensor) -> Tensor:
-    """x[tokens] in a backward pass. Unless it seemed to need `grad`, the compiler would store the forward pass's."""
+    """x[tokens], gathered again in the backward pass.
+
+    `grad` is not used. Without it, the compiler would store the forward pass's rows to save this work.
+    """
     return x.index_select(0, tokens)
 
 
@@ -84,6 +87,7 @@ _rows_again.register_fake(lambda x, tokens, grad: x.new_empty(tokens.shape[0], x
 
 
 def _one_by_one(x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """The definition."""
     total = torch.zeros_like(x)
     experts = zip(gate.unbind(), up.unbind(), down.unbind(), strict=True)
     for expert, (gate_weight, up_weight, down_weight) in enumerate(experts):
@@ -96,7 +100,7 @@ def _one_by_one(x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Te
 
 
 def _grouped(x: Tensor, choices: Tensor, scores: Tensor, gate: Tensor, up: Tensor | None, down: Tensor) -> Tensor:
-    """Without `up`, `gate` is the two joined."""
+    """Sorts the tokens by expert, and runs each expert on its own rows. Without `up`, `gate` is the two joined."""
     with profile_range("experts/dispatch"):
         sorting = _sort_by_expert(choices, len(gate))
     if not _has_grouped_product(x, down):  # the layer's one wait for the device, which serves all of its products
@@ -122,9 +126,13 @@ class _Sorting(NamedTuple):
     ends: Tensor
     """[E] where each expert's rows end: in int32 for the grouped kernel, or in int64 on the host for a loop."""
 
+    @property
+    def runs_as_loop(self) -> bool:
+        return self.ends.dtype == torch.int64
+
     def rows(self, x: Tensor) -> Tensor:
         """[N, m] -> [R, m]"""
-        if not _cuts_rows(x):
+        if not _on_cpu(x):
             return x.index_select(0, self.tokens)
         return torch.index_select(x, 0, self.tokens, out=fresh(len(self.tokens), x.shape[1], like=x))
 
@@ -133,7 +141,7 @@ class _Sorting(NamedTuple):
         if self.order.shape[0] == 0:
             return _empty_product(a, b, self.ends).zero_()
         b = b.to(a.dtype)
-        if self.ends.dtype == torch.int64:
+        if self.runs_as_loop:
             loop = _product_operator if torch.compiler.is_compiling() else _product_by_expert
             return loop(a, b, self.ends)
         return F.grouped_mm(a, b, offs=self.ends)
@@ -141,7 +149,7 @@ class _Sorting(NamedTuple):
     def gradient(self, d_outputs: Tensor, inputs: Tensor) -> Tensor:
         """[R, m] and [R, n] -> a stack's gradient [E, m, n]."""
         gradient = self.product(d_outputs.T, inputs)
-        if self.ends.dtype == torch.int64 or _cuts_rows(inputs):
+        if self.runs_as_loop or _on_cpu(inputs):
             return gradient
         # On a B200 the kernel is reported to leave the result of an expert without tokens unwritten.
         has_tokens = self.ends > F.pad(self.ends[:-1], (1, 0))
@@ -149,13 +157,13 @@ class _Sorting(NamedTuple):
 
     def by_choice(self, rows: Tensor) -> Tensor:
         """[R, m] -> [N, K, m], with zeros for NONE."""
-        if _cuts_rows(rows):  # put back the rows that were cut off
+        if _on_cpu(rows):  # put back the rows that were cut off
             rows = F.pad(rows, (0, 0, 0, len(self.places) - len(rows)))
         return torch.where(self.chosen[..., None], rows[self.places.view_as(self.chosen)], 0)
 
     def by_token(self, rows: Tensor) -> Tensor:
         """[R, m] -> [N, m], the sum of each token's rows. It gathers, as a scatter would add in no fixed order."""
-        if not _cuts_rows(rows):
+        if not _on_cpu(rows):
             return self.by_choice(rows).sum(1, dtype=rows.dtype)  # autocast would widen it
         counts = self.chosen.sum(1)
         offsets = counts.cumsum(0) - counts
@@ -168,7 +176,7 @@ def _sort_by_expert(choices: Tensor, experts: int) -> _Sorting:
     sorted_choices, order = choices.where(chosen, experts).flatten().sort(stable=True)
     ends = torch.searchsorted(sorted_choices, torch.arange(experts, device=device), right=True, out_int32=True)
     places = torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=device))  # its inverse
-    if _cuts_rows(choices):
+    if _on_cpu(choices):
         order = order[: int(ends[-1])]
     tokens = order // choices.shape[1]
     return _Sorting(chosen, order, tokens, places, ends)

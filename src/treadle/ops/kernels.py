@@ -44,7 +44,7 @@ class Shapes:
     compilable: bool = True
     """False if the blocks see new shapes all the time, so that compiling would never end."""
     update_dtype: torch.dtype | None = None
-    """Of the directions that Muon, MuonH or AdamH finds, if one of them runs on the device."""
+    """The dtype of the directions that Muon, MuonH or AdamH finds, if one of them runs on the device."""
 
 
 @dataclass(frozen=True)
@@ -128,8 +128,12 @@ def choose_kernels(
     """`attention` and `compile` are the user's settings, and `flops` is this rank's share of the run."""
     card = devices.card(device)
     if card is None:
-        experts: Any = "sorted" if devices.is_accelerator(device) else "grouped"
-        return Kernels(dtype, compile=bool(compile), experts=experts, cpu_attention=attention != "plain")
+        return Kernels(
+            dtype,
+            compile=bool(compile),
+            experts="sorted" if devices.is_accelerator(device) else "grouped",
+            cpu_attention=attention != "plain",
+        )
 
     if compile is None:
         pays = flops >= COMPILING_PAYS_FLOPS and shapes.compilable
@@ -137,19 +141,20 @@ def choose_kernels(
     # Before Ampere, Triton uses no tensor cores. In fp32, flex attention overflows most cards' shared memory.
     modern = card.generation >= 8 and dtype != torch.float32
     flex = compile and attention != "plain" and modern and _flex_fits(card, shapes)
-    grouped = card.generation in GROUPED_GENERATIONS and dtype == torch.bfloat16
+    has_grouped = card.generation in GROUPED_GENERATIONS and dtype == torch.bfloat16
+    grouped = has_grouped and shapes.experts <= GROUPED_MAX_EXPERTS
     return Kernels(
         dtype,
         compile=compile,
         attention="flex" if flex else "sdpa",
         flash=modern and _flash_fits(card, shapes),
-        experts="grouped" if grouped and shapes.experts <= GROUPED_MAX_EXPERTS else "sorted",
+        experts="grouped" if grouped else "sorted",
         compiled_updates=compile and shapes.update_dtype is not None,
     )
 
 
 def suiting_also(kernels: Kernels, device: torch.device, shapes: Shapes) -> Kernels:
-    """These kernels, less those that a second model with these shapes could not use."""
+    """These kernels, without any that a second model with these shapes could not use."""
     its_own = choose_kernels(device, kernels.dtype, shapes, compile=kernels.compile)
     if kernels.attention == "flex":
         kernels = replace(kernels, attention=its_own.attention)
@@ -189,9 +194,9 @@ def compiled(function: Callable, **options: Any) -> Callable:
 
 
 @functools.cache
-def compiled_operator(function: Callable) -> Callable:
+def compiled_operator(function: Callable, **options: Any) -> Callable:
     """`compiled`, once in a process. It is for plain functions: the cache would keep a model's method alive."""
-    return compiled(function)
+    return compiled(function, **options)
 
 
 def axes_vary(tensor: torch.Tensor, *axes: int) -> None:
@@ -208,11 +213,12 @@ def rows_vary(*tensors: torch.Tensor) -> None:
 
 class CompileFailed(RunFailed):
     def __init__(self, error: Exception) -> None:
-        self.cause = first_line(error)
+        self.cause = short_cause(error)
         super().__init__(f"Compiling failed ({self.cause}). Run the same command with --no-compile.")
 
 
-def first_line(error: Exception) -> str:
+def short_cause(error: Exception) -> str:
+    """One line on the error, or on the one that the compiler has wrapped in it."""
     cause = getattr(error, "inner_exception", error)
     text = str(cause).strip().partition("\n")[0]
     return f"{type(cause).__name__}: {text[:200]}"
@@ -220,6 +226,7 @@ def first_line(error: Exception) -> str:
 
 @contextmanager
 def _compiler_settings() -> Iterator[None]:
+    """Configures the compiler for this block, and turns its errors into `CompileFailed`."""
     import torch._dynamo  # slow to import
     import torch._functorch.config
 

@@ -6,15 +6,7 @@ import torch
 from torch import Tensor
 
 from treadle.ops.layers import product_dtype
-from treadle.ops.loss import (
-    Head,
-    HeadGradients,
-    chunks,
-    fused_logit_gradients,
-    fuses_gradient,
-    log_probabilities,
-    target_slots,
-)
+from treadle.ops.loss import Head, HeadGradients, chunks, log_probabilities, logit_gradients, target_slots
 from treadle.ops.twins import slow
 
 
@@ -77,19 +69,6 @@ class _ChunkedLogprobs(torch.autograd.Function):
         gradients = HeadGradients(hidden, head, ctx.needs_input_grad[:3])
         for rows in chunks(hidden, head):
             x = hidden[rows].to(ctx.dtype)  # [n, D]
-            gradients.add(rows, x, _logit_gradients(head, x, targets[rows], grad[rows]))
+            weights = -grad[rows]  # a log-probability is minus the cross-entropy
+            gradients.add(rows, x, logit_gradients(x, head, targets[rows], weights))
         return gradients.hidden, gradients.weight, gradients.bias, None, None
-
-
-def _logit_gradients(head: Head, x: Tensor, targets: Tensor, grad: Tensor) -> Tensor:
-    """grad * (one_hot(target) - probs), taken back through the cap. [n, V] in the dtype of x."""
-    if fuses_gradient(x.device):
-        return fused_logit_gradients(x, head, targets, -grad)
-    logits = head.logits(x)
-    cap_slope = None if head.cap is None else 1 - (logits / head.cap).square()
-    grad = grad[:, None].to(logits.dtype)
-    probs = torch.softmax(logits, -1, out=logits)
-    grad_logits = probs.mul_(-grad).scatter_add_(1, targets[:, None], grad)
-    if cap_slope is not None:
-        grad_logits.mul_(cap_slope)
-    return grad_logits.to(x.dtype)

@@ -1,7 +1,7 @@
 """Cross-entropy through the output head, a chunk of tokens at a time. N tokens, D width, V vocabulary."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +54,7 @@ def at_targets(weights: Tensor, *per_slot: Tensor) -> tuple[Tensor, ...]:
 
 
 def target_slots(weights: Tensor) -> Tensor | None:
-    """The flat slots to compute, or None for all. They are found on the host, which so never waits for the device."""
+    """The flat slots to compute, or None for all. Finding them on the host saves waiting for the device."""
     on_host = host_copy(weights)
     if on_host is None or slow():
         return None
@@ -92,7 +92,8 @@ def _plain_loss(hidden: Tensor, head: Head, targets: Tensor, weights: Tensor, z_
     """The whole loss, and the part of it that is the z-loss."""
     logits = head.logits(hidden)
     z_loss = z_weight * (weights * logits.logsumexp(-1).square()).sum()
-    return (weights * F.cross_entropy(logits, targets, reduction="none")).sum() + z_loss, z_loss
+    loss = (weights * F.cross_entropy(logits, targets, reduction="none")).sum()
+    return loss + z_loss, z_loss
 
 
 def _recomputed_loss(
@@ -100,7 +101,7 @@ def _recomputed_loss(
 ) -> tuple[Tensor, Tensor]:
     """For fp16, whose gradients are in range only once the loss scale has reached them, in the backward pass."""
     size = chunk_size(hidden, head)
-    plain_loss = kernels.compiled_operator(_plain_loss)
+    plain_loss = _compiled(_plain_loss)
     parts = []
     for x, target, weight in zip(hidden.split(size), targets.split(size), weights.split(size), strict=True):
         kernels.rows_vary(x, target, weight)
@@ -143,6 +144,11 @@ def _has_kernel(x: Tensor, head: Head) -> bool:
     return by_kernel(x) and head.cap is None
 
 
+def _compiled(function: Callable) -> Callable:
+    """Only the number of tokens may vary. Having met the trial's small head, the compiler would generalise to any."""
+    return kernels.compiled_operator(function, dynamic=False)
+
+
 class _Chunk(NamedTuple):
     logsumexp: Tensor
     """[n, 1]"""
@@ -177,21 +183,26 @@ def _chunk_by_kernel(x: Tensor, head: Head, target: Tensor, weight: Tensor, z_we
     return _Chunk(logsumexp[:, None], target_logit[:, None], logits if training else None)
 
 
-def _chunk_fused(x: Tensor, head: Head, target: Tensor, weight: Tensor, z_weight: float, training: bool) -> _Chunk:
+def _chunk_compiled(x: Tensor, head: Head, target: Tensor, weight: Tensor, z_weight: float, training: bool) -> _Chunk:
     products = F.linear(x, head.weight, head.bias)
     kernels.rows_vary(products, target, weight)
-    return _Chunk(*kernels.compiled_operator(softmax_gradient)(products, head.cap, target, weight, z_weight))
+    return _Chunk(*_compiled(softmax_gradient)(products, head.cap, target, weight, z_weight))
 
 
-def fuses_gradient(device: torch.device) -> bool:
-    return kernels.current().compile and devices.is_accelerator(device)
+def _chunk_function(hidden: Tensor, head: Head, training: bool) -> Callable[..., _Chunk]:
+    if training and kernels.current().compile and devices.is_accelerator(hidden.device):
+        return _chunk_compiled
+    if _has_kernel(hidden, head):
+        return _chunk_by_kernel
+    return _chunk_in_place
 
 
-def fused_logit_gradients(x: Tensor, head: Head, targets: Tensor, weights: Tensor) -> Tensor:
-    """Of weights [n] times the cross-entropy -> [n, V], from the loss's own compiled kernel."""
-    grad_logits = _chunk_fused(x, head, targets[:, None], weights[:, None], z_weight=0.0, training=True).grad_logits
-    assert grad_logits is not None
-    return grad_logits
+def logit_gradients(x: Tensor, head: Head, targets: Tensor, weights: Tensor) -> Tensor:
+    """x [n, D] -> [n, V] in its dtype: the gradient of weights [n] times the cross-entropy."""
+    run_chunk = _chunk_function(x, head, training=True)
+    chunk = run_chunk(x, head, targets[:, None], weights[:, None], z_weight=0.0, training=True)
+    assert chunk.grad_logits is not None
+    return chunk.grad_logits
 
 
 def softmax_gradient(
@@ -257,12 +268,11 @@ class _ChunkedLoss(torch.autograd.Function):
         dtype = product_dtype(head_weight)
         head = Head(head_weight, bias, cap).cast(dtype)
         sum_dtype = torch.promote_types(dtype, torch.float32)
-        gradients = HeadGradients(hidden, head, [training and needed for needed in ctx.needs_input_grad[:3]])
+        wanted = [training and needed for needed in ctx.needs_input_grad[:3]]
+        gradients = HeadGradients(hidden, head, wanted)
 
-        run_chunk = _chunk_by_kernel if _has_kernel(hidden, head) else _chunk_in_place
+        run_chunk = _chunk_function(hidden, head, training)
         size = chunk_size(hidden, head)
-        if training and fuses_gradient(hidden.device):
-            run_chunk = _chunk_fused
         if run_chunk is not _chunk_in_place and dtype.itemsize == 2:
             size *= 2  # no logits are stored in fp32, so this takes the same memory
 

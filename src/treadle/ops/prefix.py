@@ -22,7 +22,7 @@ from treadle.ops.twins import slow
 LEAST_SAVING = 0.05
 """The share of the slots that must be saved. Below it, the copying around attention costs as much."""
 ACCELERATOR_SIZES = 8
-"""There U is rounded up to one of this many shares of the slots, as each new shape may be compiled anew."""
+"""On an accelerator, U is rounded up to one of this many sizes, as each new shape may be compiled anew."""
 
 
 class SharedPrefix(NamedTuple):
@@ -55,7 +55,7 @@ def attend_shared(q: Tensor, k: Tensor, v: Tensor, mask: Mask, prefix: SharedPre
 
 
 def find_sharing(batch: Batch) -> SharedPrefix | None:
-    """None where it would not pay. It reads the host's copy of the batch, and so never waits for the device."""
+    """None where it would not pay. It reads the host's copy of the batch, so it never waits for the device."""
     device = batch.tokens.device
     # On an accelerator, only the prompts of pairs and groups save enough to be worth further shapes.
     if slow() or (devices.is_accelerator(device) and batch.groups is None):

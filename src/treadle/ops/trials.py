@@ -13,7 +13,7 @@ from treadle.errors import notice
 from treadle.ops import updates
 from treadle.ops.attention import Mask, attend
 from treadle.ops.experts import run_experts
-from treadle.ops.kernels import CompileFailed, Kernels, Shapes, first_line
+from treadle.ops.kernels import CompileFailed, Kernels, Shapes, short_cause
 from treadle.ops.loss import Head, cross_entropy
 from treadle.ops.twins import slow_twins
 
@@ -28,7 +28,7 @@ Trial = Callable[[Kernels, Shapes, torch.device], float]
 
 
 def proven(kernels: Kernels, shapes: Shapes, device: torch.device, *, all_ranks: bool = False) -> Kernels:
-    """These kernels, less those that fail here. With `all_ranks`, every rank calls this, and they decide alike."""
+    """These kernels, without any that fail here. With `all_ranks`, every rank calls this, and they decide alike."""
 
     def fails(name: str, trial: Trial, instead: str) -> bool:
         problem = _problem(trial, kernels, shapes, device)
@@ -54,12 +54,13 @@ def proven(kernels: Kernels, shapes: Shapes, device: torch.device, *, all_ranks:
 
 
 def _problem(trial: Trial, kernels: Kernels, shapes: Shapes, device: torch.device) -> str | None:
+    """Why the trial failed, or None if it passed."""
     try:
         difference = trial(kernels, shapes, device)
     except CompileFailed as error:
         return error.cause
     except Exception as error:  # drivers and kernels raise errors of many kinds
-        return first_line(error)
+        return short_cause(error)
     if difference <= LIMIT:
         return None
     return f"it differs from its definition by {difference:.2g}, and the limit is {LIMIT}"
@@ -71,7 +72,8 @@ def try_attention(kernels: Kernels, shapes: Shapes, device: torch.device) -> flo
     head_counts = (shapes.heads, shapes.key_heads, shapes.key_heads)
     inputs = _draw([(2, length, heads, shapes.head_size) for heads in head_counts], device)
     whole = Batch.of_documents([[0] * length] * 2)
-    packed = replace(whole, documents=(torch.arange(length) > length // 3).long().repeat(2, 1))
+    in_second_document = torch.arange(length) > length // 3
+    packed = replace(whole, documents=in_second_document.long().repeat(2, 1))
 
     def attention(batch: Batch, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return attend(q, k, v, Mask(batch.to(device).documents, causal=shapes.causal))
@@ -102,7 +104,7 @@ def try_loss(kernels: Kernels, shapes: Shapes, device: torch.device) -> float:
 
 
 def try_updates(kernels: Kernels, shapes: Shapes, device: torch.device) -> float:
-    """On one matrix and on a stack. The compiler tunes its kernels to the first sizes that it sees: these are usual."""
+    """On one matrix and on a stack. The sizes are typical, as the compiler tunes its kernels to the first it sees."""
     assert shapes.update_dtype is not None
     errors = []
     for shape in ((1024, 512), (8, 256, 512)):
@@ -123,7 +125,7 @@ def _draw(shapes: Sequence[Sequence[int]], device: torch.device) -> list[Tensor]
 
 
 def _difference(function: Callable[..., Tensor], inputs: Sequence[Tensor], kernels: Kernels) -> float:
-    """Between the fast path in the run's dtype and the definition in fp32, given the same rounded inputs."""
+    """The error of the fast path in the run's dtype against the definition in fp32, on the same rounded inputs."""
     device = inputs[0].device
 
     def results(kernels: Kernels, values: Sequence[Tensor]) -> list[Tensor]:
@@ -131,8 +133,9 @@ def _difference(function: Callable[..., Tensor], inputs: Sequence[Tensor], kerne
         with kernels.active(), torch.enable_grad():
             with kernels.autocast(device):
                 output = function(*leaves)
-            grad = torch.arange(output.numel(), device=device).cos().view_as(output).to(output.dtype)
-            return [output.detach(), *torch.autograd.grad(output, leaves, grad)]
+            varied = torch.arange(output.numel(), device=device).cos()  # the same for both paths
+            grads = torch.autograd.grad(output, leaves, varied.view_as(output).to(output.dtype))
+        return [output.detach(), *grads]
 
     rounded = [value.to(kernels.dtype) for value in inputs]
     got = results(kernels, rounded)

@@ -46,7 +46,7 @@ def compiled_sphere_steps(weights: Sequence[Tensor], directions: Sequence[Tensor
 def compiled_look_aheads(
     grads: Sequence[Tensor], buffers: Sequence[Tensor], momentum: float, share: float, dtype: torch.dtype
 ) -> list[Tensor]:
-    """Add each gradient to its momentum buffer. Returns mixes of the two in `dtype`, with `share` of the buffer."""
+    """Update the momentum buffers. Returns Nesterov's look-aheads in `dtype`: `share` of buffer, the rest gradient."""
     scalars = (_scalar(momentum, like=buffers[0]), _scalar(share, like=buffers[0]))
     mixes = []
     for grad, buffer in zip(grads, buffers, strict=True):
@@ -79,6 +79,7 @@ def _move_on_sphere(weight: Tensor, direction: Tensor, products: Tensor, lr: Ten
 
 
 def _run(function: Callable, *tensors: Tensor, **options: torch.dtype) -> Tensor:
+    """Calls the compiled `function`, with one graph for matrices of any size."""
     if tensors[0].numel() == 0:  # an empty shard would need a graph of its own
         return function(*tensors, **options)
     for tensor in tensors:

@@ -170,7 +170,7 @@ class MuonH(Muon):
 
 
 def iteration_dtype(settings: OptimSettings, device: torch.device) -> torch.dtype:
-    """Of the products of Newton-Schulz."""
+    """The dtype of the products of Newton-Schulz."""
     if settings.ns_dtype is None:
         dtype = compute_dtype(device)
         return torch.float32 if dtype == torch.float16 else dtype  # small singular values would underflow
@@ -178,7 +178,7 @@ def iteration_dtype(settings: OptimSettings, device: torch.device) -> torch.dtyp
 
 
 def update_dtype(settings: OptimSettings, device: torch.device) -> torch.dtype | None:
-    """Of the hidden matrices' directions. None if the device runs only AdamW, which PyTorch has fused already."""
+    """The dtype of the hidden matrices' directions. None if the device runs only AdamW, which PyTorch has fused."""
     if settings.name == "adamw" or settings.offload:
         return None
     return torch.float32 if settings.name == "adamh" else iteration_dtype(settings, device)

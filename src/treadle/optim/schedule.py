@@ -65,5 +65,8 @@ def rate_factor(schedule: ResolvedSchedule, steps: int, step: int) -> float:
     decay_start = steps - schedule.decay_steps
     progress = (step - decay_start) / max(1, schedule.decay_steps)
     progress = min(1.0, max(0.0, progress))
-    remaining = 1 - progress if schedule.decay == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    if schedule.decay == "linear":
+        remaining = 1 - progress
+    else:
+        remaining = (1 + math.cos(math.pi * progress)) / 2
     return schedule.floor + (1 - schedule.floor) * remaining
