@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from treadle.parallel.grid import Grid
-from treadle.parallel.microbatch import state_bytes
+from treadle.parallel.memory import state_bytes
 from treadle.parallel.refusals import make_grid
 from treadle.settings.layout import LayoutSettings
 

@@ -15,14 +15,8 @@ from treadle.errors import SettingsError
 from treadle.job import Job
 from treadle.ops import device as devices
 from treadle.parallel.grid import AXES, Grid
-from treadle.parallel.microbatch import (
-    Microbatching,
-    choose_microbatching,
-    frozen_bytes,
-    is_stateless,
-    state_bytes,
-    with_offloading_decided,
-)
+from treadle.parallel.memory import frozen_bytes, state_bytes, with_offloading_decided
+from treadle.parallel.microbatch import Microbatching, choose_microbatching, is_stateless
 from treadle.parallel.refusals import find_problem, make_grid, refuse_pipeline
 from treadle.settings.layout import LayoutSettings
 from treadle.settings.run import ShapedSettings

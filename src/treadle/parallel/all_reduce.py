@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -26,22 +27,24 @@ class GradientAllReduce:
         self.parameters = parameters
         self.buckets = list(_buckets(parameters))
         self._sent: list[tuple[Any, Tensor, list[Tensor]]] = []
+        """For each bucket under way: what waits for it, its flat tensor, and the gradients that are in it."""
 
     @contextmanager
     def sending_early(self) -> Iterator[None]:
         """Around a step's last backward pass: each bucket leaves once it is complete, in one order on all ranks."""
-        done: dict[str, Tensor] = {}
+        complete: dict[str, Tensor] = {}
 
-        def note(name: str, grad: Tensor | None) -> None:
-            if grad is not None:
-                done[name] = grad
-            while len(self._sent) < len(self.buckets) and done.keys() >= set(self.buckets[len(self._sent)].names):
-                self._send_next(done)
+        def on_gradient(name: str, parameter: Tensor) -> None:
+            if parameter.grad is not None:
+                complete[name] = parameter.grad
+            for bucket in self.buckets[len(self._sent) :]:
+                if not all(member in complete for member in bucket.names):
+                    break
+                self._send_next(complete)
 
-        hooks = [
-            parameter.register_post_accumulate_grad_hook(lambda p, name=name: note(name, p.grad))
-            for name, parameter in self.parameters.items()
-        ]
+        hooks = []
+        for name, parameter in self.parameters.items():
+            hooks.append(parameter.register_post_accumulate_grad_hook(partial(on_gradient, name)))
         try:
             yield
         finally:
@@ -49,13 +52,15 @@ class GradientAllReduce:
                 hook.remove()
 
     def add_up(self, gradients: Mapping[str, Tensor]) -> None:
+        """Send the buckets that have not left yet, and wait until every gradient holds its sum."""
         while len(self._sent) < len(self.buckets):
             self._send_next(gradients)
         while self._sent:
             pending, flat, grads = self._sent.pop(0)
             pending.wait()
             if flat is not grads[0]:
-                for grad, total in zip(grads, flat.split([grad.numel() for grad in grads]), strict=True):
+                totals = flat.split([grad.numel() for grad in grads])
+                for grad, total in zip(grads, totals, strict=True):
                     grad.copy_(total.view_as(grad))
 
     def _send_next(self, gradients: Mapping[str, Tensor]) -> None:
@@ -85,10 +90,11 @@ def _buckets(parameters: Mapping[str, Tensor]) -> Iterator[Bucket]:
         # Every rank must take part in making a group, member or not.
         group = None if len(ranks) == collectives.ranks() else dist.new_group(list(ranks))
         if collectives.rank() in ranks:
-            yield from _filled(group, {name: collectives.local(parameters[name]).nbytes for name in names[ranks]})
+            nbytes = {name: collectives.local(parameters[name]).nbytes for name in names[ranks]}
+            yield from _fill_buckets(group, nbytes)
 
 
-def _filled(group: collectives.Group, nbytes: Mapping[str, int]) -> Iterator[Bucket]:
+def _fill_buckets(group: collectives.Group, nbytes: Mapping[str, int]) -> Iterator[Bucket]:
     small: list[str] = []
     filled = 0
     for name, size in nbytes.items():

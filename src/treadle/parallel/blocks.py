@@ -16,21 +16,22 @@ def wrap_blocks(
     micro: Microbatching,
     *,
     compile: bool,
-    spread: bool,
+    expert_parallel: bool,
     shapes_vary: bool,
 ) -> None:
-    """`forwards` are the blocks' own. With `spread`, their experts lie on several ranks."""
+    """Compile the blocks, and recompute as many as `micro` says. `forwards` are their original methods."""
     count = round(micro.recomputed_share * len(blocks))
-    keep_dispatch = spread and micro.recompute == "keep-dispatch"
-    # A second run must meet the graph of the first, and not one for any shape that has been compiled since.
-    # Shapes that vary would each take a graph, though. They never run in a pipeline, so no other comes in between.
+    keep_dispatch = expert_parallel and micro.recompute == "keep-dispatch"
+    # A recomputed block must run the same graph twice. In a pipeline, a graph for dynamic shapes could be compiled in
+    # between and take its place, so shapes are fixed. Jobs whose shapes vary need dynamic ones, but have no pipeline.
     dynamic = False if count and not shapes_vary else None
     for index, (block, forward) in enumerate(zip(blocks, forwards, strict=True)):
         if compile:
             block.forward = forward = compiled(forward, dynamic=dynamic)
         # Evenly spaced, so that each stage of a pipeline saves as much memory.
-        if index * count % len(blocks) < count:
-            # Outside the graph: the compiler gives up on a checkpoint that holds a graph break, as trading tokens is.
+        is_recomputed = (index * count) % len(blocks) < count
+        if is_recomputed:
+            # Outside the graph: the compiler gives up on a checkpoint with a graph break, such as an all-to-all.
             block.forward = partial(recomputed, forward, keep_dispatch)
 
 

@@ -52,6 +52,7 @@ class Execution:
         self._casts: StepCasts | None = None
 
     def _flops_to_compile(self) -> float:
+        """This rank's share of the run's FLOPs, from which `choose_kernels` tells whether compiling pays."""
         settings = self.settings
         if settings.layout.schedule != "1f1b":  # the other schedules cannot run compiled blocks
             return 0.0
@@ -87,6 +88,7 @@ class Execution:
         self.wrap_blocks(micro)
 
     def wrap_blocks(self, micro: Microbatching) -> None:
+        """Set up casting, compiling and recomputing. It is called again if more blocks must be recomputed."""
         layout = self.settings.layout
         # FSDP casts as it gathers, and a schedule that splits the backward pass must see the weights themselves.
         may_cast = layout.shard == 1 and layout.schedule == "1f1b"
@@ -99,7 +101,7 @@ class Execution:
             self._forwards,
             micro,
             compile=self.kernels.compile,
-            spread=layout.expert > 1,
+            expert_parallel=layout.expert > 1,
             shapes_vary=self._shapes_vary,
         )
 
@@ -139,7 +141,7 @@ class Execution:
         if self.on_accelerator or self.kernels.compile:
             offloading = ", optimizer offloaded to the CPU" if self.settings.optim.offload else ""
             return self.kernels.describe(self.shapes) + offloading
-        precision = self.kernels.record(self.shapes)["precision"]
+        precision = devices.precision_of(self.kernels.dtype)
         operators = "treadle's CPU kernels" if compiled.available() else "PyTorch's operators"
         return f"{precision}, {operators}, matrix products by {product.describe(self.kernels.dtype)}"
 

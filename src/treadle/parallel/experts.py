@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from treadle.ops.experts import NONE
 from treadle.ops.kernels import compiled, rows_vary
 from treadle.ops.profiling import profile_range
-from treadle.parallel.recompute import kept
+from treadle.parallel.recompute import exchange_once
 
 Move = Callable[[Tensor], Tensor]
 
@@ -25,8 +25,10 @@ class Dispatch:
         self.experts = experts
         self.group = group
         self.transport = self._ring if transport == "ring" else self._all_to_all
+        # This rank holds `count` experts, from number `first` on.
         self.count = len(next(experts.parameters())) // group.size()
         self.first = group.rank() * self.count
+        # A copy that still has the experts' own `forward`. It is given this rank's weights at each call.
         self.plain = copy.deepcopy(experts).to("meta")
         self.plain.forward = compiled(self.plain.forward)
 
@@ -50,17 +52,17 @@ class Dispatch:
             wanted = (owners == torch.arange(size, device=x.device)[:, None, None]).any(-1)  # [X, N]
             tokens = wanted.nonzero()[:, 1]
             sent = wanted.sum(1)  # [X]
-            received = kept(lambda: self._trade([1] * size, [1] * size, sent))
+            received = exchange_once(lambda: self._send_rows([1] * size, [1] * size, sent))
             sent_counts, received_counts = sent.tolist(), received.tolist()
-            there = partial(self._trade, sent_counts, received_counts)
-            back = partial(self._trade, received_counts, sent_counts)
-            # A token is once at most among one rank's. Taken a rank at a time, its sums so have a fixed order.
+            there = partial(self._send_rows, sent_counts, received_counts)
+            back = partial(self._send_rows, received_counts, sent_counts)
+            # No token goes twice to one rank. So sums that take a rank at a time have a fixed order.
             tokens_by_rank = tokens.split(sent_counts)
             leaving = [_select(values, tokens_by_rank) for values in (x, choices, gates)]
-            arrived = _Travel.apply(there, back, *leaving)
+            arrived = _Exchange.apply(there, back, *leaving)
         results = self._own_experts(*arrived)
         with profile_range("experts/combine"):
-            (results,) = _Travel.apply(back, there, results)
+            (results,) = _Exchange.apply(back, there, results)
             total = results.new_zeros(x.shape)
             for own, part in zip(tokens_by_rank, results.split(sent_counts), strict=True):
                 total.index_add_(0, own, part)
@@ -69,15 +71,17 @@ class Dispatch:
     def _ring(self, x: Tensor, choices: Tensor, gates: Tensor) -> Tensor:
         """Every token goes to every rank. Sizes do not depend on the routing."""
         with profile_range("experts/dispatch"):
-            longest = kept(lambda: int(self._gather(choices.new_tensor([len(x)])).max()))
+            longest = exchange_once(lambda: int(self._gather(choices.new_tensor([len(x)])).max()))
             padding = (0, 0, 0, longest - len(x))
             padded = F.pad(x, padding), F.pad(choices, padding, value=NONE), F.pad(gates, padding)
-            arrived = _Travel.apply(self._gather, self._scatter_sums, *padded)
+            arrived = _Exchange.apply(self._gather, self._scatter_sums, *padded)
         results = self._own_experts(*arrived)
         with profile_range("experts/combine"):
-            return _Travel.apply(self._scatter_sums, self._gather, results)[0][: len(x)]
+            (total,) = _Exchange.apply(self._scatter_sums, self._gather, results)
+            return total[: len(x)]
 
-    def _trade(self, sent: Sequence[int], received: Sequence[int], rows: Tensor) -> Tensor:
+    def _send_rows(self, sent: Sequence[int], received: Sequence[int], rows: Tensor) -> Tensor:
+        """An all-to-all. `sent` and `received` count the rows for each rank and from each."""
         arrived = rows.new_empty(sum(received), *rows.shape[1:])
         dist.all_to_all_single(arrived, rows.contiguous(), list(received), list(sent), self.group)
         return arrived
@@ -98,17 +102,20 @@ def _select(values: Tensor, tokens_by_rank: Sequence[Tensor]) -> Tensor:
     return torch.cat([values.index_select(0, tokens) for tokens in tokens_by_rank])
 
 
-class _Travel(torch.autograd.Function):
+class _Exchange(torch.autograd.Function):
     """Moves tensors between ranks, and their gradients back. As one node, so that all ranks keep one order."""
 
     @staticmethod
     def forward(ctx: Any, there: Move, back: Move, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.back = back
         ctx.save_for_backward(torch.empty(0))
-        return tuple(moved.detach() for moved in kept(lambda: [there(tensor) for tensor in tensors]))
+        arrived = exchange_once(lambda: [there(tensor) for tensor in tensors])
+        return tuple(tensor.detach() for tensor in arrived)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         _ = ctx.saved_tensors  # so that every rank recomputes the block now, whatever tokens it was sent
-        needed = ctx.needs_input_grad[2:]
-        return None, None, *(ctx.back(grad) if need else None for grad, need in zip(grads, needed, strict=True))
+        returned = []
+        for grad, needed in zip(grads, ctx.needs_input_grad[2:], strict=True):
+            returned.append(ctx.back(grad) if needed else None)
+        return None, None, *returned

@@ -23,7 +23,7 @@ class Failure(NamedTuple):
 
 
 def fail(error: Exception) -> NoReturn:
-    """A normal exit would wait for the other ranks, which wait for this one."""
+    """Report the error and end this rank. A normal exit would wait for the other ranks, which wait for this one."""
     rank = int(os.environ["RANK"])
     status = getattr(error, "exit_status", 1)
     foreseen = isinstance(error, TreadleError | OSError)
@@ -55,7 +55,7 @@ def first_failure(folder: Path) -> Failure | None:
 
 
 def find_cause(exit_codes: dict[int, int], folder: Path) -> Failure:
-    """A rank that was killed comes first, as all that the others report is that they lost it."""
+    """Why the ranks failed. One that was killed comes first, as the others only report that they lost it."""
     killed = {rank: -code for rank, code in exit_codes.items() if code < 0}
     # The launcher ends the survivors with SIGTERM, and a backend aborts when it loses a peer.
     from_outside = [rank for rank, number in killed.items() if number not in (signal.SIGTERM, signal.SIGABRT)]

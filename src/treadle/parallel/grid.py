@@ -45,7 +45,7 @@ class Grid:
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        """Along AXES."""
+        """The number of ranks along each of AXES."""
         return self.layout.pipeline, self.ranks // self.layout.degree, self.layout.shard, self.layout.expert
 
     @property
@@ -55,28 +55,30 @@ class Grid:
 
     @property
     def group(self) -> int:
-        """Rows that are never parted."""
+        """The number of rows that no cut may separate."""
         return self.model.row_group or 1
 
     @property
     def layers(self) -> tuple[int, ...]:
-        """In each stage."""
+        """The number of layers in each stage."""
         if self.layout.layers:
             return self.layout.layers
         each, extra = divmod(len(self.model.blocks()), self.layout.stages)
         return tuple(each + 1 if stage < extra else each for stage in range(self.layout.stages))
 
     def stages(self, rank: int) -> list[int]:
-        """One, or the two that face each other across a V."""
+        """The stages that a rank holds: one, or under dualpipe-v one from each end."""
         first = rank // self.peers
-        return [first, self.layout.stages - 1 - first] if self.layout.schedule == "dualpipe-v" else [first]
+        if self.layout.schedule == "dualpipe-v":
+            return [first, self.layout.stages - 1 - first]
+        return [first]
 
     def blocks(self, stage: int) -> list[nn.Module]:
         start = sum(self.layers[:stage])
         return list(self.model.blocks())[start : start + self.layers[stage]]
 
     def modules(self, stage: int) -> list[nn.Module]:
-        """Those whose parameters the stage uses."""
+        """The modules whose parameters the stage uses."""
         if self.layout.pipeline == 1 or not isinstance(self.model, PipelineModel):
             return [self.model]
         first, last = self.model.ends()
@@ -98,7 +100,7 @@ class Grid:
         return whole
 
     def rows(self, size: int, rank: int) -> tuple[int, int]:
-        """Peers take consecutive groups of rows; the first take one more where they do not divide."""
+        """A rank's rows [start, stop) of `size`. Where the groups do not divide, the first ranks take one more."""
         each, extra = divmod(math.ceil(size / self.group), self.peers)
 
         def first_row(peer: int) -> int:
@@ -115,19 +117,23 @@ class Grid:
         if self.layout.pipeline == 1:
             return math.ceil(own / most_rows), min(own, most_rows)
         wanted = min(most_rows, own // (MICROBATCHES_A_STAGE * stages))
-        even = [rows for rows in range(self.group, wanted + 1, self.group) if own % rows == 0]
-        rows = most_rows if fixed else max(even, default=self.group)
+        divisors = [rows for rows in range(self.group, wanted + 1, self.group) if own % rows == 0]
+        rows = most_rows if fixed else max(divisors, default=self.group)
         count = max(stages, math.ceil(own / rows))
         while self.layout.schedule == "zero-bubble" and count % (count // stages):
             count += 1  # PyTorch runs this schedule in equal rounds, which blank microbatches fill
         return count, rows
 
     def idle_share(self, microbatches: int, recompute: bool = False) -> float:
-        """Of a step, if forward, input gradient and weight gradient each take one unit and sends are free."""
+        """The pipeline bubble, if forward, input gradient and weight gradient take equally long and sends are free."""
         busy = 3 * microbatches * len(self.stages(0))
         others = self.layout.pipeline - 1
-        unsplit = 4 * others - 1 if self.layout.schedule == "dualpipe-v" else 3 * others
-        idle = others if self.splits_backward(recompute) else unsplit
+        if self.splits_backward(recompute):
+            idle = others
+        elif self.layout.schedule == "dualpipe-v":
+            idle = 4 * others - 1
+        else:
+            idle = 3 * others
         return idle / (busy + idle)
 
     def splits_backward(self, recompute: bool) -> bool:
@@ -157,6 +163,7 @@ class Grid:
         return RankShare(sum(held.values()), trained, self._gathered(rank), packed)
 
     def _gathered(self, rank: int) -> int:
+        """How many values FSDP holds unsharded at once."""
         if self.layout.shard == 1:
             return 0
         whole = self.never_sharded()

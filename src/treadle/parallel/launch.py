@@ -15,6 +15,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import psutil
+import torch
 import torch.distributed as dist
 
 from treadle import collectives
@@ -56,7 +57,7 @@ def needs_launcher(settings: Settings) -> bool:
 
 
 def join(settings: Settings) -> None:
-    """In a process that torchrun started."""
+    """Join the other ranks, if torchrun or --ranks started this process."""
     if not is_worker() or dist.is_initialized():
         return
     os.environ.pop(_HEARD, None)
@@ -81,11 +82,18 @@ def leave() -> None:
 
 
 def _check_torchrun(settings: Settings) -> None:
+    from torch.distributed.launcher.api import LaunchConfig  # slow to import
+
     ranks = int(os.environ["WORLD_SIZE"])
     if settings.ranks not in (1, ranks):
         raise SettingsError(f"--ranks is {settings.ranks}, and torchrun started {ranks}. Leave out --ranks.")
     if settings.max_restarts > int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
         raise SettingsError("Under torchrun, only torchrun can restart ranks. Put --max-restarts before -m treadle.")
+    if not hasattr(LaunchConfig, "shutdown_timeout"):
+        notice(
+            f"The torchrun of torch {torch.__version__} kills the ranks 30 seconds after a signal. If a checkpoint "
+            "takes longer, rely on --save-minutes, use --ranks in place of torchrun, or upgrade to torch 2.13."
+        )
 
 
 def _meet(store: dist.Store, rank: int, ranks: int) -> str:
@@ -99,6 +107,7 @@ def _meet(store: dist.Store, rank: int, ranks: int) -> str:
         store.wait([f"{attempt}/{other}" for other in range(1, ranks)], PREPARING)
         store.set(f"{attempt}/all", "")
         return attempt
+    # The store may still name an earlier attempt. This rank has signed that one before, and so can tell.
     fresh: dict[str, bool] = {}
     while True:
         attempt = store.get("treadle/attempt").decode()
@@ -122,6 +131,7 @@ def launch(settings: Settings, *command: str) -> None:
 
 
 def _attempt(settings: Settings, command: tuple[str, ...], folder: Path) -> Failure | None:
+    """Start the ranks once, and wait for them. Returns None if all ended well."""
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError

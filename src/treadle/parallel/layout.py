@@ -30,15 +30,8 @@ from treadle.optim.optimizer import Optimizer
 from treadle.parallel.all_reduce import GradientAllReduce
 from treadle.parallel.execution import Execution
 from treadle.parallel.grid import Grid
-from treadle.parallel.microbatch import (
-    Read,
-    check_step_fits,
-    choose_microbatching,
-    frozen_bytes,
-    is_stateless,
-    state_bytes,
-    with_offloading_decided,
-)
+from treadle.parallel.memory import check_step_fits, frozen_bytes, state_bytes, with_offloading_decided
+from treadle.parallel.microbatch import Read, choose_microbatching, is_stateless
 from treadle.parallel.refusals import make_grid
 from treadle.settings.run import ShapedSettings
 
@@ -72,7 +65,8 @@ class Layout:
 
         ranks_on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", settings.ranks))
         memory = devices.total_memory(self.device, ranks_on_this_machine)
-        self.settings = settings = with_offloading_decided(model, settings, self.device, memory)
+        settings = with_offloading_decided(model, settings, self.device, memory)
+        self.settings = settings
         state = state_bytes(model, settings, training, self.device) + frozen_bytes(frozen, settings, self.device)
         state += frozen_bytes(unsharded, settings, self.device, sharded=False)
         cores = torch.get_num_threads() if training and is_stateless(objective) else 1
@@ -152,7 +146,7 @@ class Layout:
         return self._pinned(self.in_step_with_peers(own))
 
     def in_step_with_peers(self, batches: list[Batch]) -> list[Batch]:
-        """With blank ones after them, if all ranks must run equally many."""
+        """Adds blank microbatches, in a layout whose ranks must all run equally many."""
         return batches
 
     def _pinned(self, batches: Iterable[Batch]) -> list[Batch]:
@@ -162,6 +156,7 @@ class Layout:
         return list(batches)
 
     def cut_step(self, read: Read, size: int, indivisible: bool) -> Iterable[Batch]:
+        """`cut` for a training step, which a pipeline cuts differently from an evaluation."""
         return self.cut(read, size, indivisible)
 
     def cut(self, read: Read, size: int, indivisible: bool) -> Iterable[Batch]:
@@ -172,6 +167,7 @@ class Layout:
         return self.micro.cut(read, start, stop, indivisible)
 
     def blank(self, read: Read, size: int, indivisible: bool = False) -> Batch:
+        """A microbatch that counts for nothing."""
         batch = read(0, min(size, self.grid.group)).blank()
         if self.micro.fill and not indivisible:
             return batch.filled_up(self.micro.rows)
@@ -192,6 +188,7 @@ class Layout:
             self.all_reduce.add_up(optimizer.gradients())
 
     def sum_over_ranks(self, sums: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Entries whose names begin with LARGEST give their maximum instead."""
         totals = collectives.add_up(sums, self.peers)
         largest = {name: float(value) for name, value in sums.items() if name.startswith(LARGEST)}
         if largest:

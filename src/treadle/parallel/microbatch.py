@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -12,10 +12,9 @@ from treadle.errors import SettingsError
 from treadle.models.base import Model
 from treadle.models.changed import Changed
 from treadle.models.lora import Adapted
-from treadle.models.shapes import kernel_shapes
 from treadle.objectives.base import Objective
 from treadle.ops import device as devices
-from treadle.parallel.grid import Grid
+from treadle.parallel.memory import activation_bytes, cast_bytes
 from treadle.settings.run import ShapedSettings
 
 CPU_ACTIVATION_BYTES = 2**27
@@ -24,10 +23,6 @@ WORKER_VALUES = 2**19
 """Workers take turns at Python. For each of them, a layer's activations must be this large to outweigh that."""
 SPARE_GRADIENT_BYTES = 2**27
 """Each further worker has gradients of its own. A model with more than this has operators that divide well."""
-LARGEST_STATE_SHARE = 0.5
-"""Of a GPU's memory, for weights, gradients and optimizer state, before they are offloaded by default."""
-BATCH_BYTES_PER_TOKEN = 20
-"""At the least: a token, its target and its weight."""
 
 Read = Callable[[int, int], Batch]
 """Gives rows [start, stop)."""
@@ -67,65 +62,6 @@ class Microbatching:
                 yield batch
 
 
-def check_step_fits(settings: ShapedSettings, ranks: int, local_ranks: int) -> None:
-    """A rank reads all its rows of a step before it runs any, and those of the next step meanwhile."""
-    rows = max([settings.batch_rows, *(rows for _, rows in settings.batch_schedule)])
-    needed = 2 * math.ceil(rows / ranks) * settings.seq_len * BATCH_BYTES_PER_TOKEN
-    memory = devices.total_memory(torch.device("cpu"), local_ranks)
-    if needed > memory:
-        raise SettingsError(
-            f"A batch of {rows:,} rows of {settings.seq_len:,} tokens needs {needed / 2**30:,.1f} GB a rank just to "
-            f"be read, and there are {memory / 2**30:,.1f} GB. Lower --batch-rows or --seq-len, or use more ranks."
-        )
-
-
-def state_bytes(
-    model: Model, settings: ShapedSettings, training: bool = True, device: torch.device | None = None
-) -> int:
-    """Weights, gradients, optimizer state and EMA, as far as they lie on the device of the rank that holds most."""
-    if not training:
-        return sum(parameter.nbytes for parameter in model.parameters())
-    share = Grid(settings.layout, settings.layout.degree, model).share()
-    compute_bytes = devices.compute_dtype(device or torch.device("cpu"), settings.precision).itemsize
-    master_bytes = max(parameter.itemsize for parameter in model.parameters())
-    accelerator = device is not None and devices.is_accelerator(device)
-    held_bytes = compute_bytes if accelerator else master_bytes  # of a weight that is frozen, or has a master elsewhere
-    if settings.optim.offload:
-        per_trained = 2 * held_bytes  # weight and gradient
-    else:
-        per_trained = 4 * master_bytes  # and two moments
-        if settings.ema is not None:
-            per_trained += master_bytes
-    frozen = held_bytes * (share.held - share.trained - share.packed) + share.packed
-    return frozen + per_trained * share.trained + (held_bytes + master_bytes) * share.gathered
-
-
-def with_offloading_decided(
-    model: Model, settings: ShapedSettings, device: torch.device, memory: int
-) -> ShapedSettings:
-    """If the settings leave it open, offload only a state that would leave too little of a GPU for activations."""
-    if settings.optim.offload is not None:
-        return settings
-    may_offload = devices.is_accelerator(device) and settings.layout.degree == 1
-    offload = may_offload and state_bytes(model, settings, device=device) > LARGEST_STATE_SHARE * memory
-    return replace(settings, optim=replace(settings.optim, offload=offload))
-
-
-def frozen_bytes(models: Sequence[Model], settings: ShapedSettings, device: torch.device, sharded: bool = True) -> int:
-    """What a rank holds of the models that are only run. At most their blocks are sharded."""
-    shards = settings.layout.shard if sharded else 1
-    value_bytes = 4
-    if devices.is_accelerator(device):
-        value_bytes = devices.compute_dtype(device, settings.precision).itemsize
-    total = 0
-    for model in models:
-        in_blocks = {parameter for block in model.blocks() for parameter in block.parameters()}
-        for parameter in model.parameters():
-            size = parameter.numel() * min(value_bytes, parameter.itemsize)  # a quantized one is bytes
-            total += size // shards if parameter in in_blocks else size
-    return total
-
-
 def choose_microbatching(
     model: Model, settings: ShapedSettings, device: torch.device, memory: int, state: int, cores: int = 1
 ) -> Microbatching:
@@ -135,13 +71,13 @@ def choose_microbatching(
     """
     accelerator = devices.is_accelerator(device)
     fewest_tokens = settings.seq_len * (model.row_group or 1)
-    per_token = _activation_bytes(model, settings, device)
+    per_token = activation_bytes(model, settings, device)
     usable = 0.7 if accelerator else 0.9
     free = usable * memory - state
 
-    casts = _cast_bytes(model, settings, device)
-    row_share = (free - casts) / (per_token * fewest_tokens)
-    recompute, kept_share = _choose_recomputation(model, settings, accelerator, row_share)
+    casts = cast_bytes(model, settings, device)
+    rows_that_fit = (free - casts) / (per_token * fewest_tokens)
+    recompute, kept_share = _choose_recomputation(model, settings, accelerator, rows_that_fit)
     if recompute == "none" or kept_share > 0:  # with every block recomputed, no cast of theirs is kept
         free -= casts
     if recompute != "none":
@@ -173,7 +109,7 @@ def choose_microbatching(
 
 
 def equal_rows(model: Model, settings: ShapedSettings, most: int) -> int:
-    """The rows that cut a rank's share into as few microbatches as `most` would, all of one size: 4 x 48 for 58."""
+    """Evens out the microbatches without adding one: 192 rows, of which at most 58 fit, run as 4 x 48."""
     if settings.layout.pipeline > 1 or settings.batch_schedule:  # these cut each step in a way of their own
         return most
     group = model.row_group or 1
@@ -183,43 +119,29 @@ def equal_rows(model: Model, settings: ShapedSettings, most: int) -> int:
     return math.ceil(groups / count) * group
 
 
-def _cast_bytes(model: Model, settings: ShapedSettings, device: torch.device) -> int:
-    """Of the half-precision copy of the trained weights that an accelerator keeps during a step."""
-    dtype = devices.compute_dtype(device, settings.precision)
-    keeps_copy = settings.layout.shard == 1 and not settings.optim.offload
-    if dtype == torch.float32 or not keeps_copy or not devices.is_accelerator(device):
-        return 0
-    return dtype.itemsize * Grid(settings.layout, settings.layout.degree, model).share().trained
-
-
-def _activation_bytes(model: Model, settings: ShapedSettings, device: torch.device) -> int:
-    """What one token leaves for the backward pass, without recomputation."""
-    total = model.activation_size() * devices.compute_dtype(device, settings.precision).itemsize
-    if devices.keeps_attention_weights(device):
-        heads = kernel_shapes(model, settings.seq_len).heads
-        total += len(model.blocks()) * (heads + 1) * settings.seq_len * 4  # in fp32; the one more is the mask
-    return total
-
-
-def _choose_recomputation(model: Model, settings: ShapedSettings, accelerator: bool, room: float) -> tuple[str, float]:
-    """The mode, and the share of blocks that it spares. `room` is the share of one row's activations that would fit."""
+def _choose_recomputation(
+    model: Model, settings: ShapedSettings, accelerator: bool, rows_that_fit: float
+) -> tuple[str, float]:
+    """The mode of recomputation, and the share of the blocks that keep their activations."""
     blocks = len(model.blocks())
     if settings.recompute_blocks is not None:
         return settings.recompute or "all", 1 - settings.recompute_blocks / blocks
     if settings.recompute is not None:
         return settings.recompute, 0.0
-    if room >= 1:
+    if rows_that_fit >= 1:
         return "none", 0.0
     if accelerator:
         for kept in range(blocks - 1, 0, -1):
-            if _memory_share(model, kept / blocks) <= room:
+            if _memory_share(model, kept / blocks) <= rows_that_fit:
                 return "all", kept / blocks
     return "all", 0.0
 
 
 def _memory_share(model: Model, kept_share: float) -> float:
-    """Of the activations, under recomputation: the kept blocks', the others' inputs, and the one block in hand."""
-    return min(1.0, kept_share + 0.1 * (1 - kept_share) + 1 / max(1, len(model.blocks())))
+    """The share of the activations that is still stored under recomputation."""
+    inputs_of_recomputed = 0.1 * (1 - kept_share)
+    block_in_hand = 1 / max(1, len(model.blocks()))
+    return min(1.0, kept_share + inputs_of_recomputed + block_in_hand)
 
 
 @dataclass(frozen=True)
@@ -264,6 +186,7 @@ def _side_by_side(room: _Room, settings: ShapedSettings, cores: int) -> Microbat
 
 
 def can_work_side_by_side(model: Model, settings: ShapedSettings, device: torch.device) -> bool:
+    """Whether a CPU may run several microbatches at once, each on cores of its own."""
     if devices.is_accelerator(device) or not is_stateless(model):
         return False
     if not torch.backends.openmp.is_available():  # only there has each thread a number of cores of its own
@@ -275,7 +198,7 @@ def can_work_side_by_side(model: Model, settings: ShapedSettings, device: torch.
 
 
 def is_stateless(part: Model | Objective) -> bool:
-    """Whether it, or its exact class, says so. An inherited promise says nothing of what a subclass has added."""
+    """Whether it or its exact class sets `stateless`. An inherited value is ignored, as a subclass may add state."""
     if "stateless" in vars(part):
         return part.stateless
     for cls in type(part).__mro__:

@@ -63,6 +63,7 @@ class Pipelined(Sharded):
     scales: Mapping[str, float]
     totals: dict[str, Any]
     _planned: tuple[int, torch.Size] | None = None
+    """The number and shape of the microbatches that the schedule was made for."""
 
     @cached_property
     def stages(self) -> list[Stage]:
@@ -98,42 +99,45 @@ class Pipelined(Sharded):
     def _schedule(self, batches: list[Batch]) -> Any:
         self.set_training(False)
         with torch.no_grad():  # one pass shows the shapes, and so spares the schedule its own trial runs
-            _, ends = self._walk(batches[0])
+            _, outputs = self._forward_only(batches[0])
         self.reshard()
         self.set_training(True)
-        # Without a way of its own to put weight gradients off, a stage takes them with the input's.
-        splits = self.grid.splits_backward(self.micro.recompute != "none")
-        loss = batches[0].weights.new_zeros(())
-        stages = [
-            pipelining.PipelineStage(
-                stage,
-                stage.index,
-                self.settings.layout.stages,
-                self.device,
-                input_args=torch.arange(1) if stage.first else _examples(ends[stage.index - 1]),
-                output_args=_examples([loss] if stage.last else ends[stage.index]),
-                group=self.mesh.get_group("pipeline"),
-                dw_builder=None if splits else lambda: lambda: None,
-            )
-            for stage in self.stages
-        ]
+        stages = [self._pipeline_stage(stage, outputs) for stage in self.stages]
         return make_schedule(self.settings.layout.schedule, stages, len(batches))
 
-    def measure_batch(self, batch: Batch) -> dict[str, Tensor]:
-        return self._walk(batch)[0]
+    def _pipeline_stage(self, stage: Stage, outputs: Mapping[int, Carried]) -> pipelining.PipelineStage:
+        """PyTorch's wrapper of a stage. `outputs` are examples of what the stages give, by their index."""
+        inputs = torch.arange(1) if stage.first else _examples(outputs[stage.index - 1])
+        loss = torch.zeros((), device=self.device)
+        results = _examples([loss] if stage.last else outputs[stage.index])
+        splits_backward = self.grid.splits_backward(self.micro.recompute != "none")
+        return pipelining.PipelineStage(
+            stage,
+            stage.index,
+            self.settings.layout.stages,
+            self.device,
+            input_args=inputs,
+            output_args=results,
+            group=self.mesh.get_group("pipeline"),
+            dw_builder=None if splits_backward else _no_later_gradients,
+        )
 
-    def _walk(self, batch: Batch) -> tuple[dict[str, Tensor], dict[int, Carried]]:
-        """Forward only, which the schedules cannot all do. Gives any measures, and the stages' outputs seen here."""
+    def measure_batch(self, batch: Batch) -> dict[str, Tensor]:
+        return self._forward_only(batch)[0]
+
+    def _forward_only(self, batch: Batch) -> tuple[dict[str, Tensor], dict[int, Carried]]:
+        """Not every schedule can do this. Returns the last stage's measures, and the outputs that this rank saw."""
         self.batches = [batch]
         self.totals = {}
-        ends: dict[int, Any] = {-1: ()}
+        outputs: dict[int, Any] = {-1: ()}
         for stage in self.stages:
-            if stage.index - 1 not in ends:
-                ends[stage.index - 1] = self._receive(stage.index - 1)
-            ends[stage.index] = stage(*ends[stage.index - 1], number=torch.arange(1))
+            if stage.index - 1 not in outputs:
+                outputs[stage.index - 1] = self._receive(stage.index - 1)
+            outputs[stage.index] = stage(*outputs[stage.index - 1], number=torch.arange(1))
             if not stage.last and stage.index + 1 not in self.grid.stages(self.rank):
-                self._send(ends[stage.index], stage.index + 1)
-        return ends.get(self.settings.layout.stages - 1, {}), ends
+                self._send(outputs[stage.index], stage.index + 1)
+        last_stage = self.settings.layout.stages - 1
+        return outputs.get(last_stage, {}), outputs
 
     def _send(self, carried: Carried, stage: int) -> None:
         dist.send_object_list([[(tensor.shape, tensor.dtype) for tensor in carried]], self._holder(stage))
@@ -149,8 +153,9 @@ class Pipelined(Sharded):
         return carried
 
     def _holder(self, stage: int) -> int:
-        line = range(self.rank % self.grid.peers, self.ranks, self.grid.peers)
-        return next(rank for rank in line if stage in self.grid.stages(rank))
+        """The rank that holds this stage, in this rank's pipeline."""
+        pipeline = range(self.rank % self.grid.peers, self.ranks, self.grid.peers)
+        return next(rank for rank in pipeline if stage in self.grid.stages(rank))
 
 
 def make_schedule(name: str, stages: list[Any], microbatches: int) -> Any:
@@ -162,6 +167,11 @@ def make_schedule(name: str, stages: list[Any], microbatches: int) -> Any:
         "dualpipe-v": pipelining.ScheduleDualPipeV,
     }
     return kinds[name](stages, microbatches, **options)
+
+
+def _no_later_gradients() -> Callable[[], None]:
+    """Given this as its `dw_builder`, a stage takes the weights' gradients together with the input's."""
+    return lambda: None
 
 
 def _examples(tensors: Iterable[Tensor]) -> Carried:

@@ -24,7 +24,7 @@ from treadle.errors import SettingsError, notice
 from treadle.models.base import Model
 from treadle.models.moe.model import Experts
 from treadle.models.parameters import specs
-from treadle.models.placing import starting_values
+from treadle.models.placing import starting_values, swap_values
 from treadle.models.weights import LazyStateDict, model_tensors
 from treadle.ops.cpu.allocator import return_freed_memory
 from treadle.parallel.experts import Dispatch
@@ -44,64 +44,60 @@ class Sharded(Layout):
 
     def form_groups(self) -> None:
         self.mesh = init_device_mesh(self.device.type, self.grid.shape, mesh_dim_names=AXES)
-        self.peers = self._along("replica", "shard", "expert") or self.mesh.get_group("replica")
-        stages = self._along("pipeline")
-        self._other_stages = stages
-        copies = self._along("replica", "expert")
-        expert_copies = self._along("replica")
-        collectives.set_groups(collectives.ProcessGroups(stages, copies, expert_copies))
+        self.peers = self._group_along("replica", "shard", "expert") or self.mesh.get_group("replica")
+        self._other_stages = self._group_along("pipeline")
+        copies = self._group_along("replica", "expert")
+        expert_copies = self._group_along("replica")
+        collectives.set_groups(collectives.ProcessGroups(self._other_stages, copies, expert_copies))
 
     def allocate(self, weights: LazyStateDict) -> None:
         """A block at a time is filled and at once cut down to this rank's part, so the whole model never exists."""
         self._unsharded = without_weights(self.model, self.execution.weights_dtype)
-        self._allocate(self.model, weights, self.roots(), spread_experts=self.settings.layout.expert > 1)
+        self._allocate(self.model, weights, self.roots(), divide_experts=self.settings.layout.expert > 1)
 
     def allocate_frozen(self, model: Model, weights: LazyStateDict) -> None:
         """It is a root of its own, whose embedding and head stay gathered after a forward pass."""
-        self._allocate(model, weights, [(model, model.blocks())], spread_experts=False)
+        self._allocate(model, weights, [(model, model.blocks())], divide_experts=False)
 
-    def _allocate(self, model: Model, weights: LazyStateDict, roots: Roots, spread_experts: bool) -> None:
+    def _allocate(self, model: Model, weights: LazyStateDict, roots: Roots, divide_experts: bool) -> None:
         layout = self.settings.layout
-        roles = specs(model)
+        parameter_specs = specs(model)
         whole = replace(self.grid, model=model).never_sharded()
         if layout.shard > 1:
             return_freed_memory()
-            if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
-                notice(
-                    f"Under torch {torch.__version__}, sharding needs every rank to use the same parameters in each "
-                    "microbatch. treadle's own models do. If yours does not, upgrade to torch 2.13."
-                )
+            _warn_of_old_fsdp()
         unfilled = {tensor: name for name, tensor in model_tensors(model).items()}
 
-        def take(tensor: Tensor, rows: slice = slice(None)) -> Tensor:
+        def starting_rows(tensor: Tensor, rows: slice = slice(None)) -> Tensor:
+            """These rows of the tensor's starting values, on the device. The tensor then counts as filled."""
             name = unfilled.pop(tensor)
             born_with_values = not tensor.is_meta and name not in weights
             source = {name: tensor.detach} if born_with_values else weights
-            values = starting_values(name, tensor.shape, roles.get(name), source, self.settings.seed, rows)
+            values = starting_values(name, tensor.shape, parameter_specs.get(name), source, self.settings.seed, rows)
             return values.to(self.device, tensor.dtype, copy=True, memory_format=torch.contiguous_format)
 
         def fill(tensors: Iterable[Tensor]) -> None:
             for tensor in tensors:
                 if tensor in unfilled:
-                    _become(tensor, take(tensor))
+                    swap_values(tensor, starting_rows(tensor))
 
         fill(model.buffers())  # of all layers: they are small, and `after_step` may then treat all ranks alike
         for root, blocks in roots:
             for unit in (*blocks, root):
-                if spread_experts and unit is not root:
+                if divide_experts and unit is not root:
                     for module in unit.modules():
                         if isinstance(module, Experts):
-                            self._spread(module, take)
+                            self._divide_experts(module, starting_rows)
                 fill(unit.parameters())
                 if layout.shard > 1:
                     self._shard(unit, whole)
         for tensor in unfilled:  # other stages' layers
-            _become(tensor, torch.empty_like(tensor, device="meta"))
+            swap_values(tensor, torch.empty_like(tensor, device="meta"))
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):  # those that are not stored
                 setattr(module, name, buffer.to(self.device))
 
-    def _along(self, *axes: str) -> collectives.Group:
+    def _group_along(self, *axes: str) -> collectives.Group:
         """The ranks that differ from this one only along these axes; None if there are no others."""
         chosen = [AXES.index(axis) for axis in axes]
         size = math.prod(self.grid.shape[axis] for axis in chosen)
@@ -109,16 +105,20 @@ class Sharded(Layout):
             return None
         if size == self.ranks:
             return dist.group.WORLD
-        ranks = torch.arange(self.ranks).view(self.grid.shape).movedim(chosen, list(range(-len(axes), 0)))
-        return dist.new_subgroups_by_enumeration(ranks.reshape(-1, size).tolist())[0]
+        ranks = torch.arange(self.ranks).view(self.grid.shape)
+        last_axes = list(range(-len(axes), 0))
+        members = ranks.movedim(chosen, last_axes).reshape(-1, size)  # a row for each group
+        own_group, _ = dist.new_subgroups_by_enumeration(members.tolist())
+        return own_group
 
-    def _spread(self, experts: Experts, take: Callable[[Tensor, slice], Tensor]) -> None:
+    def _divide_experts(self, experts: Experts, starting_rows: Callable[[Tensor, slice], Tensor]) -> None:
+        """Give this rank only its own experts, and have tokens sent to the ranks that hold theirs."""
         mesh = self.mesh["expert"]
         dispatch = Dispatch(experts, mesh.get_group(), self.settings.layout.transport)
         own = slice(dispatch.first, dispatch.first + dispatch.count)
         for module in experts.modules():
             for name, stack in list(module.named_parameters(recurse=False)):
-                part = DTensor.from_local(take(stack, own), mesh, [Shard(0)], run_check=False)
+                part = DTensor.from_local(starting_rows(stack, own), mesh, [Shard(0)], run_check=False)
                 module.register_parameter(name, nn.Parameter(part, stack.requires_grad))
         experts.forward = dispatch  # type: ignore[method-assign]
 
@@ -161,7 +161,7 @@ class Sharded(Layout):
         return sums
 
     def whole_model(self) -> AbstractContextManager[Model]:
-        self.inference_memory()
+        self.inference_memory()  # refuses a model that does not fit
         self.reshard()
         return gathered(self._unsharded, self.tensors(), self._other_stages, self.device)
 
@@ -183,7 +183,9 @@ class Sharded(Layout):
                     unit.reshard()
 
 
-def _become(tensor: Tensor, values: Tensor) -> None:
-    """In place, so that tied weights stay tied."""
-    fresh = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
-    torch.utils.swap_tensors(tensor, fresh)
+def _warn_of_old_fsdp() -> None:
+    if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+        notice(
+            f"Under torch {torch.__version__}, sharding needs every rank to use the same parameters in each "
+            "microbatch. treadle's own models do. If yours does not, upgrade to torch 2.13."
+        )
