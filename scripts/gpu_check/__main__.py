@@ -20,8 +20,19 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-FAMILIES = ("moe", "encoder", "dpo+reward", "distill+rl", "looped", "dense", "lora", "transformers", "classifier")
-FAMILIES += ("writer", "ranks")
+FAMILIES = (
+    "moe",
+    "encoder",
+    "dpo+reward",
+    "distill+rl",
+    "looped",
+    "dense",
+    "lora",
+    "transformers",
+    "classifier",
+    "writer",
+    "ranks",
+)
 """The slowest come first. Recipes that are joined by a + share a process, and so what it has compiled."""
 BENCHMARKS = ("bench-dense", "bench-transformers", "bench-moe")
 FAMILY_SECONDS = 220
@@ -30,7 +41,7 @@ TOTAL_SECONDS = 465
 SIDE_BY_SIDE = 5
 """Each process takes about 1 GB of the card."""
 TARGETS = {"mfu": 0.45, "speed_against_transformers": 1.3}
-"""Of `dense` on an H100. They are reported beside the figures, and decide nothing."""
+"""The aims for `dense` on an H100. They are reported beside the figures, and missing one fails nothing."""
 
 
 def run_part(part: str, device: str, scratch: Path, deadline: float) -> list[dict]:
@@ -39,7 +50,9 @@ def run_part(part: str, device: str, scratch: Path, deadline: float) -> list[dic
     folder.mkdir()
     results_file = folder / "results.jsonl"
     results_file.touch()
-    paths = [str(ROOT / "src"), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    paths = [str(ROOT / "src"), str(ROOT / "tests")]
+    if os.environ.get("PYTHONPATH"):
+        paths.append(os.environ["PYTHONPATH"])
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(paths),
         "HF_HUB_OFFLINE": "1",

@@ -35,6 +35,7 @@ SMALLEST_LOSS = 0.5
 """A smaller one is compared on this scale, as that of reinforcement learning is about 0."""
 RESUME_LIMIT = 1e-3
 FALLBACKS = ("failed its trial", "Compiling the blocks failed", "ran out of memory")
+CPU_IN_FP32 = ("--device", "cpu", "--precision", "fp32")
 
 
 def skip(reason: str) -> dict:
@@ -48,7 +49,7 @@ def within(limit: float, **differences: float) -> dict:
 
 
 def settings_of(family: str, device: str, folder: Path) -> dict:
-    """As a settings file holds them. Between them the families have heads of 64, 96, 128 and 256, and short rows."""
+    """The family's settings file, as a dict. The families cover heads of 64, 96, 128 and 256, and short rows."""
     shrink = 4 if device == "cpu" else 1
 
     def decoder(head_size: int) -> dict:
@@ -105,7 +106,7 @@ class Family:
         self.run_folder = folder / "run"
         self.file = folder / "settings.json"
         self.file.write_text(json.dumps(settings_of(name, device, folder), default=str))
-        # As a long run would be. A writer's shapes change all the time, so it never is.
+        # Compiled as a long run would be. A writer is not, as its shapes change all the time.
         self.compile = device == "cuda" and kernels.has_triton() and name != "writer"
         torch._dynamo.config.fail_on_recompile_limit_hit = True
 
@@ -137,9 +138,8 @@ class Family:
         """The loaded model, against the run's own figure and against the slow twins on the CPU."""
         loss = json.loads(run("eval", self.run_folder, "--json").out)["loss"]
         with slow_twins():
-            twin = json.loads(run("eval", self.run_folder, "--json", "--device", "cpu", "--precision", "fp32").out)[
-                "loss"
-            ]
+            on_cpu = run("eval", self.run_folder, "--json", *CPU_IN_FP32)
+        twin = json.loads(on_cpu.out)["loss"]
         reported = summary(self.run_folder)["eval"]["loss"]
         return within(LOSS_LIMIT, from_the_twins=abs(loss / twin - 1), from_the_run=abs(loss / reported - 1))
 
@@ -162,7 +162,7 @@ class Family:
         text = run(*words).out
         exact = run(*words, "--precision", "fp32").out
         with slow_twins():
-            want = run(*words, "--device", "cpu", "--precision", "fp32").out
+            want = run(*words, *CPU_IN_FP32).out
         assert exact == want, f"{exact!r} on the device, and {want!r} on the CPU"
         return {"text": text, "as_in_fp32": text == exact}
 
@@ -173,7 +173,7 @@ class Family:
 
         got = probabilities()
         with slow_twins():
-            want = probabilities("--device", "cpu", "--precision", "fp32")
+            want = probabilities(*CPU_IN_FP32)
         return within(2 * LOSS_LIMIT, probabilities=relative_error(got, want))
 
     def check(self) -> dict:

@@ -22,7 +22,7 @@ COUNTED_CARD = "H100"
 
 
 def shared_memory(run: Callable[[], object], card: Card) -> int:
-    """The most that any of the kernels needs."""
+    """Builds the kernels that `run` generates. Returns the most shared memory that any of them needs."""
     with absent_card.lowering() as generated:
         run()
     assert generated.kernels, "no kernel was generated"
@@ -30,6 +30,7 @@ def shared_memory(run: Callable[[], object], card: Card) -> int:
 
 
 def problem_of(run: Callable[[], object], card: Card) -> tuple[str | None, int]:
+    """Why these kernels would not run on the card, or None; and the shared memory that they need."""
     try:
         needed = shared_memory(run, card)
     except Exception as error:
@@ -55,9 +56,15 @@ def check_card(name: str, quick: bool) -> tuple[str, bool]:
         most = max(most, needed)
         if problem is not None:
             problems.append(f"{case.name}: {problem}")
-    for case in cases.known_faults():
-        if name in case.quick_on and problem_of(case.run, card)[0] is None:
-            problems.append(f"{case.name}: this is known to fail, and the check did not see it")
+    notes = []
+    for fault in cases.known_faults():
+        if fault.card != name:
+            continue
+        problem, _ = problem_of(fault.run, card)
+        if problem is not None and fault.symptom in problem:
+            notes.append(f"As expected, {fault.name} {problem[:100]}")
+        else:
+            problems.append(f"{fault.name}: it must fail with '{fault.symptom}', and the check found: {problem}")
 
     line = f"{len(chosen)} cases, at most {most:,} of {card.shared_memory_per_block_optin:,} bytes of shared memory"
     if card.major >= 8:  # in fp16 the logits are computed twice
@@ -65,9 +72,10 @@ def check_card(name: str, quick: bool) -> tuple[str, bool]:
         line += f"; the loss moves {moved:.1f} bytes a logit"
         if moved > MOST_BYTES_A_LOGIT:
             problems.append(f"loss: more than {MOST_BYTES_A_LOGIT} bytes a logit")
-    counts = traffic.comparisons() if name == COUNTED_CARD and not quick else []
+    if name == COUNTED_CARD and not quick:
+        notes += traffic.comparisons()
     verdict = "FAIL" if problems else "pass"
-    return "\n  ".join([f"{name:5} {verdict}  {line}", *problems, *counts]), not problems
+    return "\n  ".join([f"{name:5} {verdict}  {line}", *problems, *notes]), not problems
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
-from absent_card import CUDA
+from absent_card import CARDS, CUDA
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
@@ -41,6 +41,7 @@ ROWS = 2
 LENGTH = 1024
 SHORT_LENGTH = 100
 VOCAB_SIZE = 50_304
+EVERY_CARD = tuple(CARDS)
 
 
 class Case(NamedTuple):
@@ -50,7 +51,15 @@ class Case(NamedTuple):
     """The cards for which it belongs to --quick."""
 
 
-def chosen(shapes: kernels.Shapes, precision: str | None = None) -> kernels.Kernels:
+class KnownFault(NamedTuple):
+    name: str
+    run: Callable[[], None]
+    card: str
+    symptom: str
+    """Words that the check's complaint must hold."""
+
+
+def long_run_kernels(shapes: kernels.Shapes, precision: str | None = None) -> kernels.Kernels:
     dtype = devices.compute_dtype(CUDA, precision)
     return kernels.choose_kernels(CUDA, dtype, shapes, flops=kernels.COMPILING_PAYS_FLOPS)
 
@@ -66,7 +75,7 @@ def fake_batch(length: int, rows: int = ROWS) -> Batch:
 
 def attend(head_size: int, length: int, precision: str | None = None, forced: kernels.Kernels | None = None) -> None:
     """Packed rows, with four query heads to a key head."""
-    choice = forced or chosen(kernels.Shapes(length, 8, 2, head_size), precision)
+    choice = forced or long_run_kernels(kernels.Shapes(length, 8, 2, head_size), precision)
     q, k, v = (fake(ROWS, length, heads, head_size, dtype=choice.dtype, grad=True) for heads in (8, 2, 2))
     with choice.active():
         mask = attention.Mask(fake_batch(length).documents)
@@ -74,6 +83,7 @@ def attend(head_size: int, length: int, precision: str | None = None, forced: ke
 
 
 def on_the_card(make: Callable[[], Model]) -> Model:
+    """The model, with fake CUDA tensors in place of its own."""
     with unset_fake_temporarily():
         model = make().train()
     for module in model.modules():
@@ -90,7 +100,7 @@ def blocks(
 ) -> None:
     """A pass for each pair of rows and length. After a second pair, the compiler makes a graph for any size."""
     model = on_the_card(make)
-    choice = chosen(kernel_shapes(model, seq_len=shapes[0][1]))
+    choice = long_run_kernels(kernel_shapes(model, seq_len=shapes[0][1]))
     compile_blocks(model.blocks())
     with (
         mock.patch.object(attention.Mask, "whole_rows", whole_rows),
@@ -103,7 +113,7 @@ def blocks(
 
 
 def cross_entropy(cap: float | None = None, tokens: int = 4096, width: int = 1024, vocab: int = VOCAB_SIZE) -> Tensor:
-    choice = chosen(kernels.Shapes())
+    choice = long_run_kernels(kernels.Shapes())
     batch = fake_batch(tokens // ROWS)
     hidden = fake(ROWS, tokens // ROWS, width, dtype=choice.dtype, grad=True)
     head = loss.Head(fake(vocab, width, dtype=choice.dtype, grad=True), cap=cap)
@@ -113,7 +123,7 @@ def cross_entropy(cap: float | None = None, tokens: int = 4096, width: int = 102
 
 def log_probabilities() -> None:
     """As post-training takes them. Only their backward pass has a compiled kernel."""
-    choice = chosen(kernels.Shapes())
+    choice = long_run_kernels(kernels.Shapes())
     hidden = fake(ROWS, LENGTH, 1024, dtype=choice.dtype, grad=True)
     head = loss.Head(fake(VOCAB_SIZE, 1024, dtype=choice.dtype, grad=True))
     with choice.active():
@@ -123,13 +133,13 @@ def log_probabilities() -> None:
 
 
 def muonh(make: Callable[[], Model]) -> tuple[Optimizer, kernels.Kernels]:
-    """With gradients, ready for an update."""
+    """An optimizer that has gradients and is ready for an update, and its kernels."""
     model = on_the_card(make)
     settings = OptimSettings(name="muonh", lr=0.01)
     optimizer = Optimizer(settings, ScheduleSettings(), steps=10)
     optimizer.bind(dict(model.named_parameters()), specs(model))
     optimizer.gradients()
-    return optimizer, chosen(kernels.Shapes(update_dtype=update_dtype(settings, CUDA)))
+    return optimizer, long_run_kernels(kernels.Shapes(update_dtype=update_dtype(settings, CUDA)))
 
 
 def update() -> None:
@@ -175,9 +185,6 @@ def transformers_gemma() -> Model:
     return model
 
 
-EVERY_CARD = ("H100", "A100", "4090", "T4")
-
-
 def all_cases() -> list[Case]:
     cases = []
     for size in HEAD_SIZES:
@@ -204,15 +211,17 @@ def all_cases() -> list[Case]:
     ]
 
 
-def known_faults() -> list[Case]:
+def known_faults() -> list[KnownFault]:
     """Flex attention where `choose_kernels` keeps it out. A check that passed these could not be trusted."""
 
     def flex_on_short_rows() -> None:
         with mock.patch.object(kernels, "FLEX_MIN_LENGTH", 0):
             attend(64, SHORT_LENGTH)
 
-    flex_in_fp32 = kernels.Kernels(torch.float32, compile=True, attention="flex")
+    def flex_in_fp32() -> None:
+        attend(128, LENGTH, forced=kernels.Kernels(torch.float32, compile=True, attention="flex"))
+
     return [
-        Case("flex attention on short rows", flex_on_short_rows, ("A100",)),
-        Case("flex attention in fp32", partial(attend, 128, LENGTH, forced=flex_in_fp32), ("T4",)),
+        KnownFault("flex attention on short rows", flex_on_short_rows, "A100", "NoValidChoicesError"),
+        KnownFault("flex attention in fp32", flex_in_fp32, "T4", "bytes of shared memory"),
     ]

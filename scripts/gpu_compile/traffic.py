@@ -54,10 +54,12 @@ def _written_in_place(name: str, args: Any, result: Any) -> int:
 
 def kernel_bytes(kernel: Kernel) -> int:
     """For each logit: every load and store whose address depends on both the token and the vocabulary."""
+    # In Inductor's kernels, x names the axes that are kept and r0_ the one that is reduced.
+    is_pointwise = "r0_numel" not in kernel.source
     total = 0
     for pointer, address in _ACCESS.findall(kernel.source):
-        is_pointwise = "r0_numel" not in kernel.source
-        if is_pointwise or ("r0_" in address and re.search(r"\bx\d", address)):
+        spans_both_axes = "r0_" in address and re.search(r"\bx\d", address)
+        if is_pointwise or spans_both_axes:
             dtype = re.search(rf"'{pointer}': '\*(\w+)'", kernel.source)
             assert dtype is not None
             total += _BYTES[dtype[1]]
@@ -102,6 +104,7 @@ def _block_cost() -> str:
 
 
 def _update_cost(compiled: bool) -> str:
+    """One update of the `moe-d512` preset by MuonH."""
     counter = OperatorBytes()
     with lowering() as generated:
         optimizer, choice = cases.muonh(lambda: Moe(preset("moe-d512").model))
