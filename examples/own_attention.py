@@ -1,4 +1,4 @@
-"""`quick` with gated attention (Qiu et al. 2025): each head's output passes a sigmoid gate that the token sets.
+"""`quick` with gated attention (Qiu et al. 2025): a sigmoid gate on the token scales each head's output.
 
 treadle train examples/own_attention.py --data book.txt
 """

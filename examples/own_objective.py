@@ -14,12 +14,12 @@ WEIGHT = 0.1
 
 
 def neighbours(batch: treadle.Batch) -> torch.Tensor:
-    """[B, T - 1]: whether a slot and the next are tokens of one document."""
+    """[B, T - 1]: whether a token and the next belong to one document, and are not padding."""
     return batch.real[:, 1:] & (batch.documents[:, 1:] == batch.documents[:, :-1])
 
 
 class Smooth(treadle.TokenObjective):
-    """A term is a sum and its divisor a count, so the result is the same however a step is split."""
+    """`terms` gives sums and `counts` their divisors, so gradient accumulation cannot change the result."""
 
     def counts(self, batch: treadle.Batch) -> dict[str, float]:
         return super().counts(batch) | {"roughness": float(neighbours(batch).sum())}

@@ -10,16 +10,16 @@ import torch
 import treadle
 
 RECIPE = "quick"
-RATES = treadle.OptimSettings(name="adamw", lr=0.001, adam_lr=0.01, beta2=0.99)
+DEFAULT_OPTIM = treadle.OptimSettings(name="adamw", lr=0.001, adam_lr=0.01, beta2=0.99)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(treadle.QuickSettings):
-    optim: treadle.OptimSettings = RATES
+    optim: treadle.OptimSettings = DEFAULT_OPTIM
 
 
 class Lion(treadle.Rule):
-    slots = ("momentum",)  # state that starts at zero. It is checkpointed, and sharded as its parameter is
+    slots = ("momentum",)  # each parameter's state, which starts at zero and is saved and sharded with it
 
     def update(self, weights: list, grads: list, state: list[list], lr: float, t: int) -> None:
         (momenta,) = state

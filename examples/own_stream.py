@@ -1,4 +1,4 @@
-"""`quick` with a curriculum: the first steps see only the start of each row, and then more and more of it.
+"""`quick` with a curriculum: the first steps see only the start of each sequence, and then more and more of it.
 
 treadle train examples/own_stream.py --data book.txt
 """
@@ -19,13 +19,15 @@ class ShortFirst(treadle.Stream):
         self.ramp_steps = ramp_steps
 
     def length(self, step: int) -> int:
-        return max(1, round(self.seq_len * min(1, (step + 1) / self.ramp_steps)))
+        share = min(1, (step + 1) / self.ramp_steps)
+        return max(1, round(share * self.seq_len))
 
     def size(self, step: int) -> int:
         return self.stream.size(step)
 
     def rows(self, step: int, start: int, stop: int) -> treadle.Batch:
-        return self.stream.rows(step, start, stop).slots(0, self.length(step))
+        batch = self.stream.rows(step, start, stop)
+        return batch.slots(0, self.length(step))  # the first tokens of each sequence
 
     def describe(self, step: int) -> dict[str, float]:
         return self.stream.describe(step) | {"length": self.length(step)}  # for metrics.jsonl and the report

@@ -1,8 +1,8 @@
-"""Why writers exist: tune a model to classify until it can no longer write, then give it its writing back.
+"""Fine-tune a model to classify until it can no longer write, and then add a writer that restores its writing.
 
 python examples/reader_and_writer.py --books a.txt b.txt --test-book c.txt --labelled labels.csv
 
-The table has the columns text and category. It takes about six minutes on one core.
+The table has the columns text and category. It takes about six minutes on one core. See docs/writer.md.
 """
 
 import argparse
@@ -14,23 +14,110 @@ from pathlib import Path
 
 import treadle
 
+Record = dict[str, str]
+
+SEQ_LEN = 128
+ANSWER_TOKENS = 30
 QUESTION = "\nTopic:"
 TEMPLATE = "{% for m in messages %}{{ m.content + ('\nTopic:' if m.role == 'user' else eos_token) }}{% endfor %}"
 
 
-def passages(books: list[Path], count: int) -> list[dict[str, str]]:
+def labelled_texts(table: Path) -> list[Record]:
+    """The classification task, shuffled: after a text, write its category."""
+    with table.open(encoding="utf-8-sig", newline="") as file:
+        records = [{"prompt": row["text"].strip(), "answer": f" {row['category']}"} for row in csv.DictReader(file)]
+    random.Random(0).shuffle(records)
+    return records
+
+
+def passages(books: list[Path], count: int) -> list[Record]:
     """The writing task: after 30 words of context and a prompt of 2, write the next 15."""
     words = [word for book in books for word in book.read_text(encoding="utf-8-sig").split()]
-    found = []
-    for start in range(0, len(words) - 47, max(47, len(words) // count))[:count]:
-        context, prompt, target = (" ".join(words[start + a : start + b]) for a, b in ((0, 30), (30, 32), (32, 47)))
-        found.append({"context": context, "prompt": f" {prompt}", "target": f" {target}"})
-    return found
+    length = 30 + 2 + 15
+    stride = max(length, len(words) // count)
+    records = []
+    for start in range(0, len(words) - length, stride)[:count]:
+        passage = words[start : start + length]
+        context = " ".join(passage[:30])
+        prompt = " ".join(passage[30:32])
+        target = " ".join(passage[32:])
+        records.append({"context": context, "prompt": f" {prompt}", "target": f" {target}"})
+    return records
 
 
-def save(path: Path, records: list[dict[str, str]]) -> Path:
+def save(path: Path, records: list[Record]) -> Path:
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
+
+
+def train_models(out: Path, books: list[Path], labelled: list[Record], scale: float) -> None:
+    """Pretrain a base model, fine-tune all of it into the reader, and add a writer to the frozen reader."""
+    treadle.train("quick", out=out / "base", data=books, model={"depth": 3}, seq_len=SEQ_LEN, tokens=1e6 * scale)
+
+    template = out / "template.jinja"
+    template.write_text(TEMPLATE)
+    treadle.train(
+        "chat",
+        out=out / "reader",
+        init=out / "base",
+        data=save(out / "labels.jsonl", labelled),
+        template=template,
+        epochs=3 * scale,
+        seq_len=SEQ_LEN,
+        batch_rows=8,
+        optim={"lr": 3e-3},
+    )
+
+    treadle.train(
+        "writer",
+        out=out / "writer",
+        init=out / "reader",
+        base=out / "base",
+        data=save(out / "fields.jsonl", passages(books, 5000)),
+        kl_base=0.5,
+        epochs=scale,
+        seq_len=2048,
+        batch_rows=1,
+        optim={"lr": 2e-3, "adapter_lr": 2e-3},
+    )
+
+
+def print_accuracy(out: Path, records: list[Record]) -> None:
+    """Of the reader by itself, and of the same reader inside the model that has the writer."""
+    reader = treadle.load(out / "reader")
+    writer = treadle.load(out / "writer")
+    right, alone, with_writer = [], [], []
+    for record in records:
+        text = record["prompt"]
+        if len(reader.tokenizer.encode(text + QUESTION)) + ANSWER_TOKENS > SEQ_LEN:
+            continue
+        right.append(record["answer"])
+        alone.append(reader.generate(text + QUESTION, temperature=0, max_tokens=ANSWER_TOKENS))
+        with_writer.append(writer.read(text).ask(QUESTION, temperature=0, max_tokens=ANSWER_TOKENS))
+
+    for name, answers in (("alone", alone), ("beside the writer", with_writer)):
+        accuracy = statistics.fmean(given == wanted for given, wanted in zip(answers, right, strict=True))
+        print(f"The reader's accuracy {name}: {accuracy:.1%} of {len(right)}")
+    changed = sum(before != after for before, after in zip(alone, with_writer, strict=True))
+    print(f"Answers that changed: {changed}")
+
+
+def print_writing_loss(out: Path, records: list[Record]) -> None:
+    base = treadle.load(out / "base")
+    reader = treadle.load(out / "reader")
+    writer = treadle.load(out / "writer")
+    logprobs: dict[str, list[float]] = {"base": [], "reader": [], "writer": []}
+    for record in records:
+        target = base.tokenizer.encode(record["target"])
+        ids = base.tokenizer.encode(record["context"]) + base.tokenizer.encode(record["prompt"]) + target
+        if len(ids) > SEQ_LEN:
+            continue
+        logprobs["base"] += base.logprobs(ids)[-len(target) :]
+        logprobs["reader"] += reader.logprobs(ids)[-len(target) :]
+        # The end token is left out, as only the writer was taught where a target ends.
+        logprobs["writer"] += writer.read(record["context"]).logprobs(record["prompt"], record["target"])[:-1]
+    for name, values in logprobs.items():
+        print(f"Writing loss of the {name}: {-statistics.fmean(values):.3f}")
 
 
 def main() -> None:
@@ -41,42 +128,13 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/reader-and-writer"))
     parser.add_argument("--scale", type=float, default=1.0, help="shorten or lengthen all three runs")
     arguments = parser.parse_args()
-    out, scale = arguments.out, arguments.scale
-    out.mkdir(parents=True, exist_ok=True)
-    with arguments.labelled.open(encoding="utf-8-sig", newline="") as file:
-        pairs = [{"prompt": row["text"].strip(), "answer": f" {row['category']}"} for row in csv.DictReader(file)]
-    random.Random(0).shuffle(pairs)
-    questions, pairs = pairs[: len(pairs) // 20], pairs[len(pairs) // 20 :]
-    (out / "template.jinja").write_text(TEMPLATE)
+    arguments.out.mkdir(parents=True, exist_ok=True)
 
-    base, reader, writer = out / "base", out / "reader", out / "writer"
-    treadle.train("quick", out=base, data=arguments.books, model={"depth": 3}, seq_len=128, tokens=1e6 * scale)
-    tuning = {"template": out / "template.jinja", "seq_len": 128, "batch_rows": 8, "optim": {"lr": 3e-3}}
-    treadle.train("chat", out=reader, init=base, data=save(out / "labels.jsonl", pairs), epochs=3 * scale, **tuning)
-    fields = save(out / "fields.jsonl", passages(arguments.books, 5000))
-    writing = {"kl_base": 0.5, "seq_len": 2048, "batch_rows": 1, "optim": {"lr": 2e-3, "adapter_lr": 2e-3}}
-    treadle.train("writer", out=writer, init=reader, base=base, data=fields, epochs=scale, **writing)
-
-    base, reader, writer = map(treadle.load, (base, reader, writer))
-    greedy = {"temperature": 0, "max_tokens": 30}
-    questions = [pair for pair in questions if len(reader.tokenizer.encode(pair["prompt"] + QUESTION)) + 30 <= 128]
-    before = [reader.generate(pair["prompt"] + QUESTION, **greedy) for pair in questions]
-    after = [writer.read(pair["prompt"]).ask(QUESTION, **greedy) for pair in questions]
-    for name, answers in (("alone", before), ("beside the writer", after)):
-        accuracy = statistics.fmean(answer == pair["answer"] for answer, pair in zip(answers, questions, strict=True))
-        print(f"The reader's accuracy {name}: {accuracy:.1%} of {len(questions)}")
-    print(f"Answers that changed: {sum(a != b for a, b in zip(before, after, strict=True))}")
-
-    # The end token is left out, as only the writer was taught where a field ends.
-    losses: dict[str, list[float]] = {"base": [], "reader": [], "writer": []}
-    for item in passages([arguments.test_book], 300):
-        context, prompt, target = (base.tokenizer.encode(item[part]) for part in ("context", "prompt", "target"))
-        if len(context + prompt + target) <= 128:
-            losses["base"] += base.logprobs(context + prompt + target)[-len(target) :]
-            losses["reader"] += reader.logprobs(context + prompt + target)[-len(target) :]
-            losses["writer"] += writer.read(item["context"]).logprobs(item["prompt"], item["target"])[:-1]
-    for name, logprobs in losses.items():
-        print(f"Writing loss of the {name}: {-statistics.fmean(logprobs):.3f}")
+    labelled = labelled_texts(arguments.labelled)
+    test_size = len(labelled) // 20
+    train_models(arguments.out, arguments.books, labelled[test_size:], arguments.scale)
+    print_accuracy(arguments.out, labelled[:test_size])
+    print_writing_loss(arguments.out, passages([arguments.test_book], 300))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import re
 
 
 def closeness(completions: list[str], answer: list[str]) -> list[float | None]:
-    """Partial credit for a number near the answer, so that a group teaches something even if none of it is right."""
+    """Partial credit for a number near the answer, so that the model learns even when no completion is right."""
     rewards: list[float | None] = []
     for completion, right in zip(completions, answer, strict=True):
         numbers = re.findall(r"-?\d{1,15}", completion)

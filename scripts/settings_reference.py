@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from treadle.cli.flags import Flag, by_topic, flags_of, recipe_flags, topic_text
@@ -35,6 +35,7 @@ SHARED_BY = {
     "Settings of the fine-tuning recipes": ("chat", "preference", "rl", "distill"),
 }
 SAME_FLAGS = {"demo": "quick", "reward": "preference"}
+"""Recipes whose section points to another's table."""
 BY_RECIPE = "by recipe"
 IN_MOST = ", in most recipes"
 
@@ -44,6 +45,10 @@ def as_markdown(text: str) -> str:
     code = r"`[^`]*`|'?<\|\w+\|>'?|--[a-z][\w.*-]*[\w*]"
     text = re.sub(code, lambda match: f"`{match[0].strip('`')}`", text)
     return text.replace("|", "\\|")
+
+
+def as_code(names: Iterable[object]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -57,9 +62,21 @@ def flag_table(flags: Sequence[Flag], settings: Settings, defaults: dict[str, st
         name = f"`{found.name}`" if settings.defines_run(found.key) else f"`{found.name}` †"
         meaning = as_markdown(found.text)
         if found.choices:
-            meaning += f" One of {', '.join(f'`{choice}`' for choice in found.choices)}."
+            how_many = "Any" if found.takes_list else "One"
+            meaning += f" {how_many} of {as_code(found.choices)}."
         rows.append([name, meaning, as_markdown(defaults.get(found.key, found.default))])
     return table(["Flag", "Meaning", "Default"], rows)
+
+
+def section_texts(flags: Sequence[Flag], settings: Settings) -> list[str]:
+    """A paragraph on each section among the flags. --mask.start, for one, makes sense only with what --mask.* is."""
+    sections = dict.fromkeys(found.key.partition(".")[0] for found in flags if "." in found.key)
+    paragraphs = []
+    for section in sections:
+        text = topic_text(settings, section)
+        if text:
+            paragraphs.append(as_markdown(f"{flag(section)}.*: {text}") + "\n")
+    return paragraphs
 
 
 def usual_defaults(names: Sequence[str]) -> dict[str, str]:
@@ -123,8 +140,9 @@ def recipe_section(name: str, listed_above: dict[str, tuple[str, str]]) -> list[
     if name in SAME_FLAGS:
         parts.append(f"It has the settings of [{SAME_FLAGS[name]}](#{SAME_FLAGS[name]}).\n")
     else:
-        parts += ["These settings are its own, or have a meaning of their own here:\n"]
-        parts += [flag_table(own_flags, settings, {})]
+        parts.append("These settings are its own, or have a meaning of their own here:\n")
+        parts.append(flag_table(own_flags, settings, {}))
+        parts += section_texts(own_flags, settings)
     return [
         *parts,
         "It has these defaults of its own for the shared settings:\n",
@@ -144,7 +162,7 @@ def settings_tables() -> str:
         flags = shared_flags(names)
         users = [name for name in RECIPES if SAME_FLAGS.get(name, name) in names]
         defaults = usual_defaults(users)
-        parts += [f"## {title}\n", f"These belong to {', '.join(f'`{name}`' for name in users)}.\n"]
+        parts += [f"## {title}\n", f"These belong to {as_code(users)}.\n"]
         parts.append(flag_table(flags, preset(names[0]), defaults))
         listed_above |= dict.fromkeys(users, common | meanings_and_defaults(flags, defaults))
     for name in RECIPES:
@@ -165,9 +183,11 @@ def their_names(entry: Foreign) -> str:
 
 
 def our_cells(entry: Foreign, equivalent: Equivalent) -> list[str]:
-    flags = ", ".join(f"`{flag(key)}`" for key in equivalent.keys)
+    """treadle's flags, with the recipes in which they are the answer, and the note."""
+    flags = as_code(map(flag, equivalent.keys))
     users = [name for name in RECIPES if equivalent_among(entry, flatten(preset(name))) is equivalent]
-    if len(entry.equivalents) > 1 and equivalent is entry.equivalents[-1] and len(users) > 3:
+    is_fallback = len(entry.equivalents) > 1 and equivalent is entry.equivalents[-1]
+    if is_fallback and len(users) > 3:
         flags += " in other recipes"
     elif len(users) < len(RECIPES):
         flags += f" in {', '.join(users)}"
@@ -177,7 +197,7 @@ def our_cells(entry: Foreign, equivalent: Equivalent) -> list[str]:
 def coming_from_tables() -> str:
     rows = []
     for command, theirs in foreign_names.COMMANDS.items():
-        rows.append([", ".join(f"`{other}`" for other in theirs), f"`treadle {command}`"])
+        rows.append([as_code(theirs), f"`treadle {command}`"])
     parts = ["## Commands\n", table(["TRL, axolotl or nanochat", "treadle"], rows)]
     for title, entries in foreign_names.TOPICS.items():
         rows = []

@@ -36,6 +36,14 @@ def test_links_and_anchors_resolve(file):
     assert broken_links(file) == []
 
 
+@pytest.mark.parametrize("page", ["architecture.md", "contributing.md"])
+def test_the_source_paths_of_a_page_exist(page):
+    paths = re.findall(r"`(\w+/[\w/]*(?:\w\.py)?)`", (ROOT / "docs" / page).read_text(encoding="utf-8"))
+    folders = [ROOT, ROOT / "src/treadle", ROOT / "src/treadle/recipes"]
+    missing = {path for path in paths if not any((folder / path).exists() for folder in folders)}
+    assert paths and missing <= {"model/"}  # that one is a run's
+
+
 def test_the_config_files_of_the_docs_and_examples_load():
     texts = [path.read_text(encoding="utf-8") for path in EXAMPLES if path.suffix == ".toml"]
     for page in PAGES:
