@@ -371,7 +371,7 @@ def test_fault_31_saved_names_do_not_depend_on_compiling_or_recomputing(words, s
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "ranks", "phases"),
-    [("moe", 2, ["training", "saving"]), ("lora", 1, ["preparing", "training"]), ("encoder", 1, ["branching"])],
+    [("moe", 2, ["training", "saving"]), ("lora", 1, ["preparing", "finishing"]), ("encoder", 1, ["branching"])],
 )
 def test_kills_at_random_moments_change_no_bit(name, ranks, phases, tmp_path, monkeypatch):
     monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))  # the trial changes it

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["treadle.api", "treadle.cli.train", "torch.distributed.checkpoint", "torch._dynamo"])
+POLL_SECONDS = 0.005
 
 
 class Processes:
@@ -44,17 +45,13 @@ class Processes:
 
     def wait_for(self, condition, timeout=300):
         """Or until one has ended. Returns the condition."""
-        deadline = time.monotonic() + timeout
-        while self.running() and not condition():
-            assert time.monotonic() < deadline, self.output
-            time.sleep(0.005)
+        assert _poll(lambda: not self.running() or condition(), timeout), self.output
         return condition()
 
     def wait(self, timeout=300):
         """The exit statuses. A hang ends in a kill, and so in -9."""
-        deadline = time.monotonic() + timeout
+        _poll(lambda: not any(member.is_alive() for member in self.members), timeout)
         for member in self.members:
-            member.join(max(0, deadline - time.monotonic()))
             member.kill()
             member.join()
         return [member.exitcode for member in self.members]
@@ -62,6 +59,15 @@ class Processes:
     def succeed(self):
         assert not any(self.wait()), self.output
         return self.output
+
+
+def _poll(condition, timeout):
+    """Whether it came to hold. The timeout is counted in polls, so it does not run while this process is suspended."""
+    for _ in range(int(timeout / POLL_SECONDS)):
+        if condition():
+            return True
+        time.sleep(POLL_SECONDS)
+    return False
 
 
 def command(*words):

@@ -83,6 +83,7 @@ class Checkpoints:
             return None
         load_shards(self.path(step), state)
         collectives.on_first_rank(partial(self._set_aside_after, step))
+        collectives.on_first_rank(self._clear_leftovers)  # as there may be no further save
         return collectives.on_first_rank(partial(get_json, self.path(step) / PROGRESS))
 
     def _set_aside_after(self, sound_step: int) -> None:
