@@ -312,6 +312,7 @@ def main():
     parser.add_argument("--trials", nargs="+", choices=list(every_trial(None, None)), help="Default: all.")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup the runs would ignore it too
     kills = Counter()
     count = failures = 0
     with tempfile.TemporaryDirectory() as scratch:

@@ -31,10 +31,10 @@ from treadle.run.finding import Which, find_model, refuse_unfinished
 from treadle.run.folder import RunFolder
 from treadle.run.gguf_exporting import check_gguf_options, is_gguf, write_gguf
 from treadle.run.loggers import check_loggers
+from treadle.run.record import SUMMARY
 from treadle.run.resuming import with_run_settings
 from treadle.run.shipping import unsaved_model
 from treadle.run.spikes import check_named_steps
-from treadle.run.summary import SUMMARY
 from treadle.settings.compute import Compute
 from treadle.settings.override import override
 from treadle.settings.recipe_file import recipe_file_of
@@ -65,7 +65,7 @@ def train(recipe: str | Path | Settings | Job, **changes: Any) -> dict[str, Any]
             settings = with_run_settings(settings)
         _require_data(settings)
     check_loggers(settings)
-    if settings.save or launch.has_launcher():  # which has given its ranks a scratch folder
+    if settings.save or launch.has_launcher():  # under --no-save, the launcher gives its ranks a scratch folder
         return _train(settings, job)
     with tempfile.TemporaryDirectory() as scratch:  # for the metrics and the summary
         return _train(override(settings, {"out": scratch}), job)
@@ -115,19 +115,30 @@ def _train(settings: Settings, job: Job | None) -> dict[str, Any]:
     del job  # the epilogue loads the model anew, and should find the memory free
     is_first_rank = collectives.rank() == 0
     launch.leave()
-    if is_first_rank and epilogue is not None and summary["status"] == "done" and "epilogue" not in summary:
+    needs_epilogue = summary["status"] == "done" and "epilogue" not in summary
+    if is_first_rank and epilogue is not None and needs_epilogue:
         trusted = settings.trust_remote_code or recipe_file_of(settings) is not None
         files = _find(out, None, None, trusted) if can_reopen else unsaved
-        if files is None:
-            notice("There are no samples, as the weights that were judged cannot be opened again.")
-            return summary
-        try:
-            summary["epilogue"] = epilogue(_loaded_after_training(files, settings))
-        except devices.OutOfMemory as error:  # a sharded model may not fit on one device at all
-            notice(f"The run is done, but has no samples. {error} `treadle sample` takes these flags.")
-            summary["epilogue"] = {}
-        write_json(out / SUMMARY, summary)
+        _add_epilogue(summary, epilogue, files, settings)
     return summary
+
+
+def _add_epilogue(
+    summary: dict[str, Any],
+    epilogue: Callable[[LoadedModel], dict[str, Any]],
+    files: ModelFiles | None,
+    settings: Settings,
+) -> None:
+    """Run the job's last work on the finished model, such as drawing a sample, and keep the result in the summary."""
+    if files is None:
+        notice("There are no samples, as the weights that were judged cannot be opened again.")
+        return
+    try:
+        summary["epilogue"] = epilogue(_loaded_after_training(files, settings))
+    except devices.OutOfMemory as error:  # a sharded model may not fit on one device at all
+        notice(f"The run is done, but has no samples. {error} `treadle sample` takes these flags.")
+        summary["epilogue"] = {}
+    write_json(settings.run_folder / SUMMARY, summary)
 
 
 def _loaded_after_training(files: ModelFiles, settings: Settings) -> LoadedModel:

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """Held-out data on which the job's objective is measured."""
+
     sets: Mapping[str, Rows]
     """By name. A "/" in a name makes a hierarchy of tags."""
     name: str = "eval"
@@ -44,6 +46,8 @@ class Task(Protocol):
 
 
 class Prepared(NamedTuple):
+    """What a step trains on."""
+
     batches: list[Batch]
     """This rank's microbatches, on the host. `Layout.repack` cuts any rows into such."""
     figures: Mapping[str, Any] = {}
@@ -115,6 +119,8 @@ class Preparation:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """The parts of a run: what is trained, on what, by which loss and optimizer, and how it is evaluated."""
+
     settings: ResolvedSettings
     model: Model
     """Usually on the meta device."""
@@ -153,6 +159,10 @@ class Job:
         return self.optimizer.steps
 
     @property
+    def seq_len(self) -> int:
+        return self.settings.seq_len
+
+    @property
     def frozen_models(self) -> list[Model]:
         return [files.model for files in self.frozen.values()]
 
@@ -160,7 +170,12 @@ class Job:
     def workload(self) -> Workload:
         return Workload() if self.prepare is None else self.prepare.workload
 
+    @property
+    def updates_per_step(self) -> int:
+        return 1 if self.prepare is None else self.prepare.updates
+
     def for_timing(self) -> "Job":
+        """The job whose steps `bench` and --minutes time."""
         return self if self.prepare is None else replace(self, prepare=self.prepare.for_timing())
 
     def measure(self, layout: "Layout", rows: Rows, adjust: Callable[[Batch], Batch]) -> dict[str, Tensor]:
@@ -168,7 +183,3 @@ class Job:
         if self.prepare is None:
             return layout.measure(rows, adjust)
         return self.prepare.measure(layout, rows, adjust)
-
-    @property
-    def seq_len(self) -> int:
-        return self.settings.seq_len

@@ -1,4 +1,7 @@
-"""The training loop: step, evaluate, save. There is one, and it knows a job only through its interfaces."""
+"""The training loop: step, evaluate, save. Every recipe runs this one, which sees only the recipe's `Job`.
+
+All ranks run all of this file. `on_first_rank` marks what only one of them does, such as writing to the run folder.
+"""
 
 from functools import partial
 from pathlib import Path
@@ -13,126 +16,92 @@ from treadle.parallel.signals import SignalFlags
 from treadle.run import spikes
 from treadle.run.best import Results, early_evaluations, main_result, metric_of
 from treadle.run.checkpoints import Checkpoints
+from treadle.run.finding import shipped_step
 from treadle.run.folder import RunFolder
 from treadle.run.forking import copy_parents_best, load_parent
-from treadle.run.model_card import model_card
 from treadle.run.monitor import Monitor
 from treadle.run.profiler import Profiler
 from treadle.run.progress import Progress
 from treadle.run.record import RECORD
-from treadle.run.resuming import check_judged_alike
+from treadle.run.resuming import check_evaluation_unchanged
 from treadle.run.saving import NotFinite, Saver, is_multiple
-from treadle.run.shipping import MODEL, Candidate, ship
+from treadle.run.shipping import Candidate, push_model, ship
 from treadle.run.step_result import StepResult
 from treadle.run.summary import make_summary
 from treadle.step import Trainer
-from treadle.storage.pushing import push
 
 
 def train(job: Job, out: Path) -> dict[str, Any]:
     """Start or resume the job in the run folder `out`, and return its summary. A signal raises `Interrupted`."""
     folder = RunFolder(out, job)
     folder.check_together()
-    collectives.on_first_rank(lambda: check_judged_alike(job, out))
+    collectives.on_first_rank(partial(check_evaluation_unchanged, job, out))
     summary = collectives.on_first_rank(folder.finished)
     if summary is None:
-        trainer = Trainer(job)  # before the folder is touched, as it can still refuse
-        at_fork = load_parent(folder.job, trainer.state(), Checkpoints(folder.checkpoints))
-        if at_fork is not None:
-            trainer.go_on_from(at_fork)
-        first_results = evaluate_ahead(trainer, out, at_fork or Progress())
+        run = Run(job, folder)
         with folder.claimed(), SignalFlags() as signals:
-            summary = Run(job, trainer, folder, signals, first_results, at_fork).train()
+            summary = run.train(signals)
     else:
         notice(f"{out} has already finished.")
-    # Also of a finished run, whose last push may have failed.
-    step = (summary.get("model") or {}).get("step", summary["steps"])
-    push_model(job, out, step, summary.get("eval") or {})
+    # A finished run is pushed again, as its last push may have failed.
+    push_model(job, out, shipped_step(summary), summary.get("eval") or {})
     return summary
 
 
-def evaluate_ahead(trainer: Trainer, out: Path, progress: Progress) -> Results | None:
-    """A new run's first evaluation, if that can refuse it: for a misspelt --best, or a reward that fails."""
-    job = trainer.job
-    can_refuse = bool(job.tasks) or job.settings.best is not None
-    if not can_refuse or collectives.on_first_rank((out / RECORD).exists):
-        return None
-    if job.tasks:
-        notice("Scoring the tasks with the starting weights.")
-    results = trainer.evaluate(progress.step)
-    metric_of(job.settings).check(results)
-    return results
-
-
 class Run:
-    def __init__(
-        self,
-        job: Job,
-        trainer: Trainer,
-        folder: RunFolder,
-        signals: SignalFlags,
-        first_results: Results | None,
-        at_fork: Progress | None,
-    ) -> None:
-        """`at_fork` is the progress of a branch that begins now. The trainer then holds its parent's state."""
+    """One start of a run, from its newest checkpoint to its end or to an interruption."""
+
+    def __init__(self, job: Job, folder: RunFolder) -> None:
+        """Does all that can still refuse the job, and writes nothing."""
         self.job = job
-        self.at_fork = at_fork
-        self.first_results = first_results
         self.settings = job.settings
-        self.trainer = trainer
         self.folder = folder
         self.out = folder.path
-        self.signals = signals
+        self.trainer = Trainer(job)
         self.checkpoints = Checkpoints(folder.checkpoints, background=job.settings.async_save)
-        self.progress = at_fork or Progress(train_seconds=trainer.setup_seconds)
-        self.resumed = at_fork is None and self.restore()
-        self.saver = Saver(job, self.checkpoints, self.progress, trainer.state, folder.check_still_held)
-        self.monitor = Monitor(job, trainer.layout.device, self.out, self.progress, self.resumed)
+        self.progress = Progress(train_seconds=self.trainer.setup_seconds)
+        inherited = load_parent(folder.job, self.trainer.state(), self.checkpoints)
+        self.is_new_branch = inherited is not None
+        if inherited is not None:
+            self.resume_from(inherited)
+        self.first_results = self.check_first_evaluation()
         self.early_evaluations = early_evaluations(job)
         self.shipped: Candidate | None = None
 
-    def restore(self) -> bool:
-        """Load the newest checkpoint, if there is one."""
-        progress = self.checkpoints.restore(self.trainer.state())
-        if progress is None:
-            return False
-        self.progress = Progress(**progress)
-        self.trainer.go_on_from(self.progress)
-        notice(f"Resuming after step {self.progress.step}.")
-        return True
-
-    def train(self) -> dict[str, Any]:
+    def train(self, signals: SignalFlags) -> dict[str, Any]:
+        """Call it while holding the run folder. Returns the summary."""
+        self.signals = signals
+        resumed = not self.is_new_branch and self.load_checkpoint()
+        self.saver = Saver(self.job, self.checkpoints, self.progress, self.trainer.state, self.folder.check_still_held)
+        self.monitor = Monitor(self.job, self.trainer.layout.device, self.out, self.progress, resumed)
         with self.monitor:
-            notice(f"Kernels: {self.trainer.layout.execution.describe()}.")
-            self.record_execution()
-            self.trainer.on_fallback = self.record_execution
-            advice = idling_advice(self.job, self.trainer.layout.grid)
-            if advice is not None:
-                notice(advice)
+            self.announce_execution()
             try:
+                if not resumed:
+                    self.begin()
                 self.take_steps()
                 status = self.conclude()
             except NotFinite:
                 self.write_summary("failed")
                 raise
             summary = self.write_summary(status)
-            self.signals.agree()  # one may have come since the last step
-            if self.signals.stopped_by is not None:
+            signals.agree()  # one may have come since the last step
+            if signals.stopped_by is not None:
                 notice(f"Interrupted after step {self.progress.step}. {self.saver.what_is_kept()}.")
-                raise Interrupted(self.signals.stopped_by)
+                raise Interrupted(signals.stopped_by)
         return summary
 
+    # The loop
+
     def take_steps(self) -> None:
-        last_step = self.settings.stop_after or self.job.steps
         with Profiler(self.settings.profile, self.out, self.job.steps) as profiler:
-            if not self.resumed:
-                self.begin()
-            while self.progress.step < last_step and not self.finished() and self.signals.stopped_by is None:
+            while not self.should_stop():
                 profiler.before(self.progress.step)
                 self.step()
                 with profile_range("hooks"):
                     if self.evaluation_due():
                         self.evaluate()
+                    # Signals and clocks differ from rank to rank, so the ranks agree on them after each step.
                     asked_to_save = self.signals.agree(save=self.saver.overdue())
                     push_due = is_multiple(self.progress.step, self.settings.push_every)
                     if asked_to_save or push_due or self.saver.due():
@@ -142,14 +111,10 @@ class Run:
             self.saver.save()
             self.checkpoints.wait()
 
-    def begin(self) -> None:
-        wants_first_results = self.job.evaluate_first or self.job.tasks or self.settings.ships_best
-        if wants_first_results and self.progress.results is None:
-            self.evaluate(self.first_results)
-        if self.at_fork is not None:
-            if self.saver.keeps_best and self.settings.save:
-                copy_parents_best(self.job, self.progress, self.checkpoints)
-            self.saver.save()  # from here on the branch does not need its parent
+    def should_stop(self) -> bool:
+        stop_after = self.settings.stop_after
+        reached_stop = stop_after is not None and self.progress.step >= stop_after
+        return self.finished() or reached_stop or self.signals.stopped_by is not None
 
     def finished(self) -> bool:
         patience = self.settings.patience
@@ -171,22 +136,20 @@ class Run:
         progress.updates = self.trainer.optimizer.updates
         self.monitor.step(result)
 
-    def record_execution(self) -> None:
-        layout = self.trainer.layout
-        self.folder.record_execution(layout.execution.record(layout.micro))
-
     def fail(self, result: StepResult) -> None:
+        """End the run at a step whose loss or gradient is not finite."""
         if self.progress.updates > 0:
             self.saver.save(prune=False)  # these weights gave the bad step, so the earlier ones may be worth more
         self.checkpoints.wait()
+        bad_step = self.progress.step + 1
         hint = ""
         if self.trainer.loss_scale.enabled:
             hint = " Some models leave the range of fp16, and need --precision fp32."
         raise NotFinite(
-            f"Step {self.progress.step + 1} is not finite (loss {result.loss}, gradient norm {result.grad_norm}), so "
+            f"Step {bad_step} is not finite (loss {result.loss}, gradient norm {result.grad_norm}), so "
             f"it changed nothing. {self.saver.what_is_kept()}. "
             f"Lower --optim.lr, or let such steps pass with --skip-bad-steps N.{hint} "
-            f"To see its batch: treadle data show {self.out} --step {self.progress.step + 1}"
+            f"To see its batch: treadle data show {self.out} --step {bad_step}"
         )
 
     def evaluation_due(self) -> bool:
@@ -194,58 +157,104 @@ class Run:
         after_epoch = every > 0 and self.job.evaluate_first and self.job.stream.ends_epoch(step - 1)
         return step == self.job.steps or is_multiple(step, every) or after_epoch or step in self.early_evaluations
 
-    def evaluate(self, made_ahead: Results | None = None) -> None:
-        results = made_ahead or self.trainer.evaluate(self.progress.step)
+    def evaluate(self, known_results: Results | None = None) -> None:
+        """Evaluate and log this step. If it is the best so far, and the run keeps its best, save it."""
+        results = known_results or self.trainer.evaluate(self.progress.step)
         if not results:
             return
         self.monitor.evaluation(results)
         self.progress.note_evaluation(results)
         if self.progress.step == 0 and not self.settings.ships_best:
-            return  # untrained weights ship only if the best were asked for
-        if self.progress.note_if_best(metric_of(self.settings)) and self.saver.keeps_best:
+            return  # untrained weights can be the best only under --keep-best
+        is_best = self.progress.note_if_best(metric_of(self.settings))
+        if is_best and self.saver.keeps_best:
             self.saver.save()
             if self.settings.ships_best:
                 self.ship(self.progress.current_results)
 
+    def push_so_far(self) -> None:
+        is_ending = self.finished() or self.signals.stopped_by is not None
+        if not self.settings.push_to or is_ending:
+            return
+        shipped = self.ship(self.progress.current_results)
+        try:
+            push_model(self.job, self.out, shipped.step, main_result(shipped.results))
+        except TreadleError as error:
+            notice(f"{error} Training goes on.")
+
+    # Before the first step
+
+    def check_first_evaluation(self) -> Results | None:
+        """Evaluate a new run early if that can refuse it, for a misspelt --best or a reward that fails."""
+        can_refuse = bool(self.job.tasks) or self.settings.best is not None
+        if not can_refuse or collectives.on_first_rank((self.out / RECORD).exists):
+            return None
+        if self.job.tasks:
+            notice("Scoring the tasks with the starting weights.")
+        results = self.trainer.evaluate(self.progress.step)
+        metric_of(self.settings).check(results)
+        return results
+
+    def load_checkpoint(self) -> bool:
+        """Load the newest one. Returns False if there is none."""
+        stored = self.checkpoints.restore(self.trainer.state())
+        if stored is None:
+            return False
+        self.resume_from(Progress(**stored))
+        notice(f"Resuming after step {self.progress.step}.")
+        return True
+
+    def resume_from(self, progress: Progress) -> None:
+        self.progress = progress
+        self.trainer.resume_from(progress)
+
+    def announce_execution(self) -> None:
+        """Say which kernels run, and keep that in record.json even if a step has to fall back to others."""
+        notice(f"Kernels: {self.trainer.layout.execution.describe()}.", "progress")
+        self.record_execution()
+        self.trainer.on_fallback = self.record_execution
+        advice = idling_advice(self.job, self.trainer.layout.grid)
+        if advice is not None:
+            notice(advice)
+
+    def record_execution(self) -> None:
+        layout = self.trainer.layout
+        self.folder.record_execution(layout.execution.record(layout.micro))
+
+    def begin(self) -> None:
+        """What only a run's first start does: the first evaluation, and a branch's first checkpoint."""
+        wants_first_results = self.job.evaluate_first or self.job.tasks or self.settings.ships_best
+        if wants_first_results and self.progress.results is None:
+            self.evaluate(self.first_results)
+        if self.is_new_branch:
+            if self.saver.keeps_best and self.settings.save:
+                copy_parents_best(self.job, self.progress, self.checkpoints)
+            self.saver.save()  # from here on the branch does not need its parent
+
+    # After the last step
+
     def conclude(self) -> str:
-        """Ship the model, and return the run's status."""
+        """Write the final model, and return the run's status."""
         finished = self.finished()
         if self.signals.stopped_by is not None and not finished:
             return "interrupted"  # whoever sent the signal is waiting, and the checkpoint is enough
-        if finished and self.progress.updates == 0 and self.progress.bad_steps_in_a_row > 0:
-            raise NotFinite("No step was finite, so nothing was trained. Check the data and the starting weights.")
-        if finished and self.progress.updates == 0 and self.progress.loss_scale is not None:
-            raise NotFinite("Every step overflowed fp16, so nothing was trained. Use --precision fp32.")
-        # An evaluation for a stop stays out of the progress, so that the stop changes nothing in the run.
+        if finished and self.progress.updates == 0:
+            if self.progress.bad_steps_in_a_row > 0:
+                raise NotFinite("No step was finite, so nothing was trained. Check the data and the starting weights.")
+            if self.progress.loss_scale is not None:
+                raise NotFinite("Every step overflowed fp16, so nothing was trained. Use --precision fp32.")
+        # An evaluation for --stop-after stays out of the progress, so that stopping changes nothing in the run.
         self.ship(self.progress.current_results or self.trainer.evaluate(self.progress.step))
         return "done" if finished else "stopped"
 
-    def ship(self, results: Results | None) -> None:
+    def ship(self, results: Results | None) -> Candidate:
+        """Write model/ from this step, whose evaluations are `results`, or from the best step."""
         last = Candidate(self.progress.step, results or None)
         self.shipped = ship(self.job, self.checkpoints, self.progress, last, self.out)
-
-    def push_so_far(self) -> None:
-        ending = self.finished() or self.signals.stopped_by is not None
-        if not self.settings.push_to or ending:
-            return
-        self.ship(self.progress.current_results)
-        assert self.shipped is not None
-        try:
-            push_model(self.job, self.out, self.shipped.step, main_result(self.shipped.results))
-        except TreadleError as error:
-            notice(f"{error} Training goes on.")
+        return self.shipped
 
     def write_summary(self, status: str) -> dict[str, Any]:
         trainer = self.trainer
         summary = make_summary(self.job, status, self.progress, trainer.layout.device, self.shipped, trainer.head_size)
-        collectives.on_first_rank(lambda: self.folder.write_summary(summary))
+        collectives.on_first_rank(partial(self.folder.write_summary, summary))
         return summary
-
-
-def push_model(job: Job, out: Path, step: int, figures: dict[str, Any]) -> None:
-    """`step` and `figures` are those of the weights in model/."""
-    repository = job.settings.push_to
-    if repository:
-        tag = f"step-{step}" if job.settings.push_every else None
-        folder = out / MODEL
-        collectives.on_first_rank(lambda: push(folder, repository, model_card(folder, out, step, figures), tag))

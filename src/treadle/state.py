@@ -1,4 +1,4 @@
-"""A job brought to life on this rank: its weights, its optimizer state and its moving average."""
+"""A job's weights, optimizer state and moving average, in this rank's memory, and their evaluation."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ from treadle.parallel.choose import make_layout
 
 
 class TrainingState:
-    """It takes over the job's model and optimizer, so a job serves only one."""
+    """Places the job's model and optimizer on this rank. That changes them, so a job can be used only once."""
 
     def __init__(self, job: Job) -> None:
         settings = job.settings
@@ -28,17 +28,20 @@ class TrainingState:
         self.head_size = _head_size(job)  # a head that is computed from several parameters needs them unsharded
         self.layout = make_layout(job)
         self.layout.connect()
+
         self.setup_seconds = job.setup_seconds
         if job.prepare is not None:
             started = time.perf_counter()
             job.prepare.start(job, self.layout)
             self.setup_seconds += time.perf_counter() - started
+
         for files in job.frozen.values():
             self.layout.place_frozen(files.model, files.weights)
         self.layout.place(job.weights, shapes_vary=job.prepare is not None)
+
         trained = self.layout.trained()
         offload = self.layout.settings.optim.offload
-        if self.optimizer.settings.offload is None:  # the layout has decided
+        if self.optimizer.settings.offload is None:  # it was left for the layout to decide
             self.optimizer.settings = replace(self.optimizer.settings, offload=offload)
         with self.layout.execution.explaining_memory():
             self.optimizer.bind(trained, roles)
@@ -90,6 +93,7 @@ class TrainingState:
         return results
 
     def _weights_to_score(self, name: str) -> Iterator[tuple[str, AbstractContextManager[Any]]]:
+        """The live weights, their moving average or both: each as a name, and a context that puts it in the model."""
         wanted = self.job.settings.eval_weights
         if self.ema is None or wanted != "ema":
             yield name, nullcontext()

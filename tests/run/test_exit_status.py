@@ -55,7 +55,7 @@ def test_a_repeat_takes_neither_the_checkpoints_nor_the_repository_nor_the_trust
     words, tmp_path, monkeypatch
 ):
     pushed = []
-    monkeypatch.setattr("treadle.loop.push", lambda folder, *_: pushed.append(folder.parent.name))
+    monkeypatch.setattr("treadle.run.shipping.push", lambda folder, *_: pushed.append(folder.parent.name))
     flags = ["--checkpoints", tmp_path / "elsewhere", "--push-to", "zoe/loom", "--trust-remote-code"]
     run(*words, *flags, "--stop-after", 2)
     moved = words[-1].rename(tmp_path / "moved")

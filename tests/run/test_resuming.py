@@ -273,7 +273,7 @@ def skip_a_step(words):
 @pytest.mark.slow
 def test_fault_03_a_nan_on_one_rank_changes_nothing_on_any_and_is_logged(words, tmp_path):
     flags = ["--out", tmp_path, "--skip-bad-steps", 1, "--log-every", 0, "--stop-after", 4]
-    assert "Step 3: It is not finite" in Processes(skip_a_step, [*words, *flags], ranks=2).succeed()
+    assert "Step 3 was skipped, as it is not finite" in Processes(skip_a_step, [*words, *flags], ranks=2).succeed()
     assert logged(tmp_path, "skipped") == {3: True}
     assert all(tensor.isfinite().all() for tensor in state(tmp_path, 4).values())
 

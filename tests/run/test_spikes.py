@@ -35,7 +35,7 @@ def words(data, out, *flags):
 def skipping(data):
     out = data.parent / "skipping"
     said = run(*words(data, out, "--skip-spikes", "--keep-steps", BAD_STEP - 1, BAD_STEP)).err
-    assert f"Step {BAD_STEP}: It was skipped, as its loss is" in said
+    assert f"Step {BAD_STEP} was skipped, as its loss is" in said
     return out
 
 

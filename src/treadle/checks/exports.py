@@ -21,7 +21,7 @@ from treadle.models.placing import place
 from treadle.models.quantizing import quantize
 from treadle.models.registry import BY_FILE, open_model
 from treadle.models.reward import has_score_head
-from treadle.run.shipping import MODEL
+from treadle.run.record import MODEL
 from treadle.settings.recipe_file import recipe_file_of
 from treadle.storage.files import read_json
 

@@ -36,19 +36,23 @@ S = TypeVar("S", bound=Settings)
 Values = dict[str, Any]
 
 _NOT_INHERITED = {"recipe", "out", "save", *NOT_REPEATED}
-_MACHINE = ("device", "ranks", "max_restarts", "layout", "micro_rows", "recompute", "recompute_blocks", "compile")
-"""These belong together: a branch that is given one of the first four takes none from its parent."""
+_HARDWARE = {"device", "ranks", "max_restarts", "layout"}
+_SUITED_TO_HARDWARE = {"micro_rows", "recompute", "recompute_blocks", "compile"}
+"""A branch that is given any setting of the first set inherits none of either."""
 
 
 def with_parent_settings(settings: S, preset: Callable[[str], Settings], build: Callable[[Settings], Job]) -> S:
-    """Works out the fork, once. `preset` and `build` are the registry's."""
+    """Fill in the settings of a branch from its parent's. Any other settings stay as they are.
+
+    `preset` and `build` come from the registry, which imports this module.
+    """
     name = settings.from_
     if name is None or settings.fork is not None:
         return settings
     if settings.minutes is not None:
         raise SettingsError("--minutes cannot time a branch. Give its total length with --steps, --epochs or --tokens.")
     if _holds_this_branch(settings):
-        settings = _of_the_recipe_of(settings, settings.run_folder)
+        settings = _with_preset_of(settings, settings.run_folder)
         stored = _stored_values(settings, settings.run_folder)
         return _inheriting(settings, stored, _flags(settings, stored))
     if Path(name).is_file():
@@ -59,7 +63,7 @@ def with_parent_settings(settings: S, preset: Callable[[str], Settings], build: 
         raise SettingsError(
             f"--from {settings.from_} starts a new run, and leaves that one as it is. Give a new --out."
         )
-    settings = _of_the_recipe_of(settings, parent.run)
+    settings = _with_preset_of(settings, parent.run)
     stored = _stored_values(settings, parent.run)
     flags = _flags(settings, stored)
     _refuse_fixed(settings, stored, flags)
@@ -87,7 +91,7 @@ def with_own_tokenizer(settings: S) -> S:
 
 
 def _holds_this_branch(settings: Settings) -> bool:
-    """Then the command resumes it, even though the parent may have gone on, or gone."""
+    """Whether --out already holds this branch. It is then resumed, even if its parent has trained on or is gone."""
     config = settings.run_folder / CONFIG
     if not settings.save or not config.is_file():
         return False
@@ -100,6 +104,7 @@ def _holds_this_branch(settings: Settings) -> bool:
 
 
 def _stored_values(settings: Settings, run: Path) -> Values:
+    """The settings of `run` that a branch can inherit, by dotted key."""
     record = read_record(run / RECORD)
     values = checked(settings, read_config(run / CONFIG))
     values = {key: value for key, value in values.items() if key not in _NOT_INHERITED}
@@ -118,12 +123,13 @@ def _flags(settings: Settings, stored: Values) -> set[str]:
 
 
 def _inheriting(settings: S, values: Values, flags: set[str]) -> S:
+    """The settings with these `values`, except where the command's `flags` overrule them."""
     sections = {key.partition(".")[0] for key in flags}
     replaced = set(flags)
     if "mixture.sources" in flags:
         replaced.add("data")
-    if sections & set(_MACHINE[:4]) or is_worker():
-        replaced |= {key for key in values if key.partition(".")[0] in _MACHINE}
+    if sections & _HARDWARE or is_worker():
+        replaced |= {key for key in values if key.partition(".")[0] in _HARDWARE | _SUITED_TO_HARDWARE}
     inherited = {key: value for key, value in values.items() if not replaced & set(alternatives_of(key))}
     for key, value in inherited.items():
         if key != "fork" and BLANK in json.dumps(value):
@@ -132,7 +138,8 @@ def _inheriting(settings: S, values: Values, flags: set[str]) -> S:
     return replace(branch, from_run=frozenset(inherited))
 
 
-def _of_the_recipe_of(settings: S, run: Path) -> S:
+def _with_preset_of(settings: S, run: Path) -> S:
+    """A branch keeps the preset of `run`, even if the command names another of the same recipe."""
     name = read_record(run / RECORD)["definition"]["recipe"]
     file = read_code_keys(run / CONFIG).get(RECIPE_FILE)
     if file is not None and recipe_file_of(settings) is None:
@@ -148,6 +155,7 @@ def _of_the_recipe_of(settings: S, run: Path) -> S:
 
 
 def _refuse_fixed(settings: Settings, stored: Values, flags: set[str]) -> None:
+    """Refuse a change to what the parent's weights or optimizer state depend on."""
     values = flatten(settings)
     reasons = {"optim.name": "it goes on with that optimizer's state"}
     if is_learned(settings.tokenizer or "") and is_learned(stored.get("tokenizer") or ""):
@@ -217,14 +225,16 @@ def _adapted(settings: Settings, parent: Parent, stored: Values, flags: set[str]
     adapted: Values = {}
     if "optim.lr" in flags and values["optim.lr"] is not None and stored["optim.lr"]:
         scale = values["optim.lr"] / stored["optim.lr"]
-        for key in (f"optim.{rate}" for rate in RATES):
+        for rate in RATES:
+            key = f"optim.{rate}"
             if stored.get(key) is not None and key not in chosen_before:
                 adapted[key] = stored[key] * scale
-    if flags & set(LENGTHS) and values["steps"] != stored["steps"]:
+    has_new_length = bool(flags & set(LENGTHS)) and values["steps"] != stored["steps"]
+    has_new_warmup = "schedule.warmup_steps" in flags or "schedule.warmup_fraction" in flags
+    if has_new_length or has_new_warmup:
         adapted |= _decay_for_new_length(stored, chosen_before, preset)
+    if has_new_length:
         adapted["mixture.stages"] = _stages_for_new_length(parent, stored["mixture.stages"])
-    elif "schedule.warmup_steps" in flags or "schedule.warmup_fraction" in flags:
-        adapted |= _decay_for_new_length(stored, chosen_before, preset)
     if "batch_rows" in flags:
         adapted["batch_schedule"] = ()
     if "mixture.weights" in flags:  # or a stage that has begun would overrule them

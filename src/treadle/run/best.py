@@ -15,13 +15,17 @@ Results = dict[str, Any]
 _LOSSES = ("loss", "bpb", "perplexity", "kl", "nll", "divergence")
 """The endings of the figures that are better when they are lower."""
 _COUNTS = ("_stderr", "/items", "/left_out", "/tokens")
+"""The endings of the figures that say nothing of a model's quality."""
 OVERFITTED = 0.05
 """By default the best weights replace the last if these are worse by more than this share."""
 
 
 def main_result(results: Results | None) -> dict[str, Any]:
-    """That of the first evaluation, which is the run's. A task never is."""
-    return next((result for name, result in (results or {}).items() if not name.startswith("task/")), {})
+    """The figures of the first evaluation that is not a task, which count as the run's own."""
+    for name, result in (results or {}).items():
+        if not name.startswith("task/"):
+            return result
+    return {}
 
 
 def judged_ema(results: Results | None) -> bool:
@@ -114,6 +118,7 @@ def early_evaluations(job: Job) -> set[int]:
 
 
 def _most_epochs(job: Job) -> float:
+    """How often the run passes over the source that it repeats most."""
     sources = job.facts.get("mixture", {}).get("components", {}).values()
     return max(figures.get("epochs", 0) for figures in (job.facts, *sources))
 

@@ -48,6 +48,7 @@ def write_shards(folder: Path, state: Mapping[str, Tensor], group: collectives.G
 
 
 def _file_numbers(state: Mapping[str, Tensor]) -> dict[str, int]:
+    """The file in which each tensor goes, so that each has about `FILE_BYTES`."""
     numbers = {}
     bytes_before = 0
     for name, tensor in state.items():
@@ -127,12 +128,7 @@ class Piece(NamedTuple):
 
 def read_shards(folder: Folder) -> LazyStateDict:
     """In one process: each tensor is put together from its pieces when it is asked for."""
-    if isinstance(folder, Path):
-        mirror = None
-        pieces = _find_pieces(folder)
-    else:
-        mirror = Mirror(folder, fetch_headers(folder))
-        pieces = _find_pieces(mirror.folder)
+    pieces, mirror = _open(folder)
 
     def read(name: str) -> Tensor:
         shape = _whole_shape(pieces[name])
@@ -147,12 +143,16 @@ def read_shards(folder: Folder) -> LazyStateDict:
 
 def stored_shapes(folder: Folder) -> dict[str, list[int]]:
     """In one process, from the files' headers alone."""
-    if isinstance(folder, Path):
-        pieces = _find_pieces(folder)
-    else:
-        mirror = Mirror(folder, fetch_headers(folder))
-        pieces = _find_pieces(mirror.folder)
+    pieces, _ = _open(folder)
     return {name: _whole_shape(of_tensor) for name, of_tensor in pieces.items()}
+
+
+def _open(folder: Folder) -> tuple[dict[str, list[Piece]], Mirror | None]:
+    """Each tensor's pieces and, for a bucket, the local mirror in which their files lie."""
+    if isinstance(folder, Path):
+        return _find_pieces(folder), None
+    mirror = Mirror(folder, fetch_headers(folder))
+    return _find_pieces(mirror.folder), mirror
 
 
 def _find_pieces(folder: Path) -> dict[str, list[Piece]]:

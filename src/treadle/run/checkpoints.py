@@ -82,12 +82,12 @@ class Checkpoints:
         if step is None:
             return None
         load_shards(self.path(step), state)
-        collectives.on_first_rank(partial(self._set_aside_after, step))
-        collectives.on_first_rank(self._clear_leftovers)  # as there may be no further save
+        collectives.on_first_rank(partial(self._tidy_after, step))
         return collectives.on_first_rank(partial(get_json, self.path(step) / PROGRESS))
 
-    def _set_aside_after(self, sound_step: int) -> None:
-        """Later ones are damaged, and must not count among those to keep."""
+    def _tidy_after(self, sound_step: int) -> None:
+        """Set aside the later checkpoints, which are damaged and must not count among those to keep."""
+        self._clear_leftovers()  # as no further save may follow
         for step in self.steps():
             if step > sound_step:
                 name = f"damaged-step-{step}"

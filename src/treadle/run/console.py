@@ -1,14 +1,9 @@
-"""Progress on stderr: a bar on a terminal, plain lines elsewhere."""
+"""Results as the console shows them: an evaluation's figures in words, and the commands to try after a run."""
 
 import shlex
-import sys
 from collections.abc import Mapping
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
-
-from treadle.errors import mute, notice
-from treadle.run import log
 
 NEXT_COMMANDS = {
     "chat": "treadle chat {run}",
@@ -19,39 +14,14 @@ NEXT_COMMANDS = {
     "export": "treadle export {run} --out {export}",
     "gguf": "treadle export {run} --out {export}.gguf",
 }
-
-
-class Console:
-    def __init__(self, steps: int, done: int) -> None:
-        self.steps = steps
-        self.bar = None
-        if sys.stderr.isatty():
-            from rich import console, progress
-
-            columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TextColumn("{task.description}"))
-            self.bar = progress.Progress(*columns, console=console.Console(stderr=True), refresh_per_second=2)
-            self.task = self.bar.add_task("", total=steps, completed=done)
-            self.bar.start()
-
-    def step(self, step: int, headline: str, tokens_per_s: float, seconds_per_step: float, logged: bool) -> None:
-        left = timedelta(seconds=round((self.steps - step) * seconds_per_step))
-        text = f"{headline}  {tokens_per_s:,.0f} tokens/s  {left} left"
-        if self.bar is not None:
-            self.bar.update(self.task, completed=step, description=text)
-        if not logged:
-            return
-        line = f"step {step}/{self.steps}  {text}"
-        if self.bar is None:
-            notice(line, "progress")
-        else:
-            log.add("progress", line)
-
-    def close(self) -> None:
-        if self.bar is not None:
-            try:
-                self.bar.stop()
-            except OSError:  # the terminal has hung up
-                mute(sys.__stderr__)
+_MAIN_FIGURES = {
+    "loss": "loss {:.4f}",
+    "bpb": "{:.4f} bits per byte",
+    "accuracy": "accuracy {:.2%}",
+    "macro_f1": "macro F1 {:.4f}",
+    "exact_match": "exact match {:.1%}",
+    "masked_loss": "loss at MASK {:.4f}",
+}
 
 
 def next_commands(summary: Mapping[str, Any], run: Path, trusted: bool) -> str:
@@ -72,9 +42,7 @@ def in_words(result: Mapping[str, Any]) -> str:
     """An evaluation's main figures."""
     if "items" in result:
         return _task_in_words(result)
-    forms = {"loss": "loss {:.4f}", "bpb": "{:.4f} bits per byte", "accuracy": "accuracy {:.2%}"}
-    forms |= {"macro_f1": "macro F1 {:.4f}", "exact_match": "exact match {:.1%}", "masked_loss": "loss at MASK {:.4f}"}
-    figures = [form.format(result[key]) for key, form in forms.items() if result.get(key) is not None]
+    figures = [form.format(result[key]) for key, form in _MAIN_FIGURES.items() if result.get(key) is not None]
     if len(result.get("sources", ())) > 1 and result.get("macro_loss") is not None:
         figures.append(f"macro loss {result['macro_loss']:.4f}")
     return ", ".join(figures) or "no targets"

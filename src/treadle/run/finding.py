@@ -1,6 +1,7 @@
 """From what a user calls MODEL (a run, a checkpoint, a model folder, a .pt file or a Hub name) to its files."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -14,6 +15,7 @@ from treadle.models.weights import LazyStateDict
 from treadle.run.best import judged_ema
 from treadle.run.checkpoint_tensors import read_shards
 from treadle.run.checkpoints import MANIFEST, PROGRESS, Checkpoints, damage
+from treadle.run.record import MODEL, OWNER, RECORD, SUMMARY
 from treadle.storage.cache import cached
 from treadle.storage.files import check_is_utf8
 from treadle.storage.fingerprints import digest
@@ -44,11 +46,6 @@ def find_model(name: str | Path, options: LoadOptions | None = None, which: Whic
     return replace(files, weights=refusing_non_finite(files.model, files.weights, path))
 
 
-def stored_model(name: str | Path) -> Folder:
-    """The model folder, checkpoint or file that `find_model` opens by default."""
-    return _choose(name, _locate(name), None)
-
-
 def _locate(name: str | Path) -> Folder:
     name = without_scheme(name)
     return locate_folder(name) if is_bucket(name) else locate(name, weights=True)
@@ -59,8 +56,8 @@ def refuse_unfinished(name: str | Path) -> None:
     name = without_scheme(name)
     run = locate_folder(name) if is_bucket(name) else Path(name).expanduser()
     # Version 0.1 named no holder, and wrote no summary beside checkpoints that lay elsewhere.
-    is_checkpoint_place = exists(run / "run.json") and "holder" in get_json(run / "run.json")
-    if not exists(run / "record.json") and not is_checkpoint_place:
+    is_checkpoint_place = exists(run / OWNER) and "holder" in get_json(run / OWNER)
+    if not exists(run / RECORD) and not is_checkpoint_place:
         return
     status = _summary(run).get("status", "running or killed")
     if status not in ("done", "stopped"):
@@ -71,7 +68,7 @@ def refuse_unfinished(name: str | Path) -> None:
 
 
 def _summary(run: Folder) -> dict[str, Any]:
-    return get_json(run / "summary.json") if exists(run / "summary.json") else {}
+    return get_json(run / SUMMARY) if exists(run / SUMMARY) else {}
 
 
 def _shipped(run: Folder) -> dict[str, Any]:
@@ -80,6 +77,12 @@ def _shipped(run: Folder) -> dict[str, Any]:
     if summary.get("status") not in ("done", "stopped"):
         return {}
     return summary.get("model") or {}
+
+
+def shipped_step(summary: Mapping[str, Any]) -> int | None:
+    """The step whose weights are in model/. A summary of version 0.1 does not say, and then it is the last."""
+    model = summary.get("model") or {}
+    return model.get("step", summary.get("steps"))
 
 
 def _wants_ema(named: Folder, checkpoint: Folder, which: Which | None) -> bool:
@@ -93,7 +96,7 @@ def _wants_ema(named: Folder, checkpoint: Folder, which: Which | None) -> bool:
 
 def _choose(name: str | Path, path: Folder, which: Which | None) -> Folder:
     """The model or the sound checkpoint that `path` stands for."""
-    if exists(path / "record.json"):
+    if exists(path / RECORD):
         return _choose_in_run(path, which)
     if exists(path / MANIFEST) or exists(path / PROGRESS):
         if problem := damage(path):
@@ -102,8 +105,8 @@ def _choose(name: str | Path, path: Folder, which: Which | None) -> Folder:
             raise InputError(f"{name} is one checkpoint. For the best weights give its run, or leave out --weights.")
         return path
     if not isinstance(path, Path) and any(exists(path / file) for file in _MODEL_FILES):
-        path = cached_folder(path)
-    if not isinstance(path, Path) or exists(path / "run.json"):  # what --checkpoints named
+        path = _cached_folder(path)
+    if not isinstance(path, Path) or exists(path / OWNER):  # what --checkpoints named
         return _choose_checkpoint(Checkpoints(path), path, which)
     if which is not None:
         raise InputError(f"{name} is not a run or a checkpoint, so it has no {which} weights. Leave out --weights.")
@@ -111,13 +114,13 @@ def _choose(name: str | Path, path: Folder, which: Which | None) -> Folder:
 
 
 def _choose_in_run(run: Folder, which: Which | None) -> Folder:
-    has_model = (_shipped(run) or _summary(run).get("status") == "done") and exists(run / "model")
+    has_model = (_shipped(run) or _summary(run).get("status") == "done") and exists(run / MODEL)
     if which is None and has_model:
         if isinstance(run, Path):
-            return run / "model"
+            return run / MODEL
         if not _shipped(run):
-            return cached_folder(run / "model")
-    elsewhere = get_json(run / "record.json").get("checkpoints")
+            return _cached_folder(run / MODEL)
+    elsewhere = get_json(run / RECORD).get("checkpoints")
     folder = locate_folder(elsewhere) if elsewhere else run / "checkpoints"
     return _choose_checkpoint(Checkpoints(folder), run, which)
 
@@ -155,7 +158,7 @@ def described_model(checkpoint: Folder) -> Path:
     return local / "model"
 
 
-def cached_folder(folder: "UPath") -> Path:
+def _cached_folder(folder: "UPath") -> Path:
     """A local copy of a model folder in a bucket, made again whenever one of its files changes."""
     with store_errors(folder):
         files = folder.fs.find(folder.path, maxdepth=2)
@@ -200,8 +203,8 @@ def _with_prefix(tensors: LazyStateDict, prefix: str) -> LazyStateDict:
 
 
 def stored_digest(name: str) -> str:
-    """A hash of the weights and the configuration that the name stands for."""
-    path = stored_model(name)
+    """A hash of the weights and the configuration that `find_model` opens by default."""
+    path = _choose(name, _locate(name), None)
     if isinstance(path, Path) and not exists(path / MANIFEST):
         return model_digest(path)
     hashes = get_json(path / MANIFEST)["files"]  # a checkpoint, which has just been verified against these

@@ -19,8 +19,17 @@ from treadle.run.config_file import CONFIG, code_keys, to_toml
 from treadle.run.liveness import LOCK, LOCK_SECONDS
 from treadle.run.own_code import with_code_fingerprint
 from treadle.run.provenance import make_record
-from treadle.run.record import BY_CONTENT, OWNER, RECORD, by_content, definition, differences, read_record
-from treadle.run.summary import SUMMARY
+from treadle.run.record import (
+    BY_CONTENT,
+    MODEL,
+    OWNER,
+    RECORD,
+    SUMMARY,
+    by_content,
+    definition,
+    differences,
+    read_record,
+)
 from treadle.settings.fork import TOKENIZER, Fork
 from treadle.settings.migration import SETTINGS_VERSION
 from treadle.settings.recipe_file import recipe_file_of
@@ -38,7 +47,10 @@ class RunFolder:
         self._holder = uuid.uuid4().hex
 
     def check_together(self) -> None:
-        """On all ranks. Only the first needs the run folder, so machines need share no disk but the checkpoints'."""
+        """Check the folder on rank 0, and that every rank has the same job.
+
+        Only rank 0 uses the run folder, so machines need to share only the place of the checkpoints.
+        """
         collectives.on_first_rank(self.check)
         own = definition(self.job)
         self.checkpoints, first = collectives.on_first_rank(lambda: (self.checkpoints, own))
@@ -58,7 +70,7 @@ class RunFolder:
             raise InputError(f"--out {self.path} is a file. Give a folder.")
         if record.exists():
             self._check_definition(record, self.path, "--out")
-            self._follow(locate_folder(read_json(record).get("checkpoints") or self.path / "checkpoints"))
+            self._follow_checkpoints(locate_folder(read_json(record).get("checkpoints") or self.path / "checkpoints"))
         else:
             self._check_empty()
         if self._elsewhere():
@@ -71,7 +83,7 @@ class RunFolder:
                 raise InputError(f"{self.path} holds {path.name} and is not a run folder. Give another --out.")
 
     def _check_owner(self, resuming: bool) -> None:
-        """Another run's checkpoints would be resumed from, and then pruned."""
+        """Refuse a place that holds another run's checkpoints, which would be resumed from and then deleted."""
         place = self.checkpoints
         records = [place / OWNER]
         if isinstance(place, Path) and place.name == "checkpoints":
@@ -83,8 +95,8 @@ class RunFolder:
         if _has_checkpoints(place) and not resuming:
             raise InputError(f"{place} holds checkpoints of an unknown run. Give another --checkpoints.")
 
-    def _follow(self, before: Folder) -> None:
-        """To look for a run's checkpoints in the wrong place would silently start it again."""
+    def _follow_checkpoints(self, before: Folder) -> None:
+        """Use the place where the checkpoints were `before`. Looking in an empty one would start the run again."""
         if not self.job.settings.checkpoints:
             self.checkpoints = before
         with self._reaching_checkpoints():
@@ -114,14 +126,14 @@ class RunFolder:
 
     def finished(self) -> dict[str, Any] | None:
         """The summary, if there is nothing left to do."""
-        if not (self.path / SUMMARY).exists() or not (self.path / "model").exists():
+        if not (self.path / SUMMARY).exists() or not (self.path / MODEL).exists():
             return None
         summary = read_json(self.path / SUMMARY)
         return summary if summary.get("status") == "done" else None
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """The lock goes with a process that is killed, except on a file system without flock, where it is a file."""
+        """Lock the folder for this process, and write record.json and config.toml."""
         try:
             collectives.on_first_rank(self._claim)
             yield
@@ -129,6 +141,7 @@ class RunFolder:
             self._lock.release()
 
     def check_free(self) -> None:
+        """Refuse a folder in which another process is training."""
         if self.path.exists():
             self._acquire()
             self._lock.release()
@@ -193,10 +206,13 @@ class RunFolder:
         write_json(self.path / SUMMARY, summary)
 
     def _elsewhere(self) -> str | None:
-        return None if self.checkpoints == (self.path / "checkpoints").absolute() else str(self.checkpoints)
+        """The place of the checkpoints, if it is outside the run folder."""
+        if self.checkpoints == (self.path / "checkpoints").absolute():
+            return None
+        return str(self.checkpoints)
 
     def _given(self) -> set[str]:
-        """What the user chose. On resume the settings count all that was taken from the run as given."""
+        """The keys that the user chose at any start. On a resume, `settings.given` also has those from the run."""
         settings = self.job.settings
         if not (self.path / RECORD).exists():
             fork = Fork.of(settings)

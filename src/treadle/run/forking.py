@@ -27,7 +27,7 @@ from treadle.storage.remote import Folder, exists, get_json, locate_folder
 FORK = "fork"
 """The name of the fingerprint by which a branch is tied to its parent's state."""
 _SAME_LOSSES = ("optim.", "schedule.", "steps", "skip_")
-"""After changes to these alone, the losses before the fork still say what is usual."""
+"""If a branch changes only settings that begin so, --skip-spikes still compares its steps with the parent's last."""
 
 
 def with_fork(job: Job) -> Job:
@@ -80,7 +80,10 @@ def parent_record(job: Job) -> dict[str, Any] | None:
 def load_parent(job: Job, state: Mapping[str, Tensor], own: Checkpoints) -> Progress | None:
     """On all ranks. Fills `state` and returns the progress, if the job is a branch that has not yet saved."""
     fork = Fork.of(job.settings)
-    if fork is None or max(collectives.on_first_rank(own.steps), default=-1) >= fork.step:
+    if fork is None:
+        return None
+    has_saved = any(step >= fork.step for step in collectives.on_first_rank(own.steps))
+    if has_saved:
         return None
     if fork.run is None:
         progress = _load_pt_file(Path(fork.checkpoint), state)
@@ -93,7 +96,8 @@ def load_parent(job: Job, state: Mapping[str, Tensor], own: Checkpoints) -> Prog
 def _load_checkpoint(checkpoint: Folder, state: Mapping[str, Tensor]) -> Progress:
     if not collectives.on_first_rank(partial(exists, checkpoint / MANIFEST)):
         raise InputError(f"{checkpoint} has gone before the branch could save. Branch again, into a new --out.")
-    if problem := damage_on_any_rank(checkpoint):
+    problem = damage_on_any_rank(checkpoint)
+    if problem is not None:
         raise InputError(f"{problem} Give --from another checkpoint.")
     shapes = collectives.on_first_rank(partial(stored_shapes, checkpoint))
     wanted: dict[str, list[int]] = {}
@@ -143,13 +147,14 @@ def _announce(job: Job, fork: Fork) -> None:
     if job.steps == fork.step:
         notice("No step is left to take. To train further, give a larger --steps.")
     elif fork.definition:
-        before, now = _parents_rate(fork), job.optimizer.lr * job.optimizer.factor(fork.step)
+        before = _parents_rate(fork)
+        now = job.optimizer.lr * job.optimizer.factor(fork.step)
         if abs(now - before) > 0.05 * before:
             notice(f"At the fork the learning rate goes from {before:.3g} to {now:.3g}.")
 
 
 def _parents_rate(fork: Fork) -> float:
-    """At the step after the fork, had it gone on."""
+    """The learning rate that the parent would have had at the step after the fork."""
     values = fork.definition
     section = {key.removeprefix("schedule."): value for key, value in values.items() if key.startswith("schedule.")}
     schedule = cast(ResolvedSchedule, changed(ScheduleSettings(), section))
@@ -157,7 +162,7 @@ def _parents_rate(fork: Fork) -> float:
 
 
 def _inherited(progress: Progress, job: Job, fork: Fork) -> Progress:
-    """A branch that changes something is judged by its own evaluations alone."""
+    """The parent's progress, as the branch starts with it. One that changes something forgets the evaluations."""
     progress = replace(progress, kept_steps=[], bad_steps_in_a_row=0)
     changes = _changes(job, fork)
     if not all(line.strip().startswith(_SAME_LOSSES) for line in changes):

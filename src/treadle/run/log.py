@@ -37,6 +37,7 @@ class _Recorder:
         self.stderr = sys.stderr
 
     def add(self, kind: str, text: str) -> None:
+        # Work that redirects stderr wants its notices unseen. rich's progress bar redirects it only to show them.
         is_silenced = sys.stderr is not self.stderr and not hasattr(sys.stderr, "rich_proxied_file")
         if is_silenced:
             return
@@ -80,7 +81,10 @@ def recording() -> Iterator[None]:
 
 
 def write_to(folder: Path, with_earlier: bool = True) -> None:
-    """From now on. The launcher of --ranks leaves out what it has said so far, as its first rank records the same."""
+    """Write the log in this folder from now on.
+
+    The launcher of --ranks leaves out what it has said so far, as its first rank records the same.
+    """
     if _recorders:
         recorder = _recorders[-1]
         if with_earlier:

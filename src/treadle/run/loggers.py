@@ -11,6 +11,7 @@ import numpy as np
 
 from treadle.errors import import_extra, notice
 from treadle.job import Job
+from treadle.run.record import RECORD
 from treadle.run.watch import DECADES
 from treadle.settings.run import Settings
 from treadle.storage.files import read_json, read_text, write_text
@@ -91,7 +92,7 @@ class WeightsAndBiases:
             resume="allow",
             reinit="create_new",  # a run that the user's script has open is not ours to write to or finish
             settings=wandb.Settings(finish_timeout=UPLOAD_SECONDS),
-            config=read_json(run / "record.json")["definition"],
+            config=read_json(run / RECORD)["definition"],
         )
         self.run.define_metric("*", step_metric="step")  # its own counter refuses the steps that a resume repeats
 

@@ -19,7 +19,7 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
     if not (run / FILE).exists():
         return []
     with (run / FILE).open("rb") as file:
-        return [metrics for metrics in map(_parsed, _whole_lines(file)) if metrics is not None]
+        return _sound_lines(file)
 
 
 def last_metrics(run: Path) -> list[dict[str, Any]]:
@@ -27,8 +27,13 @@ def last_metrics(run: Path) -> list[dict[str, Any]]:
     if not (run / FILE).exists():
         return []
     with (run / FILE).open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
-        return [metrics for metrics in map(_parsed, _whole_lines(file)) if metrics is not None]
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - TAIL_BYTES))
+        return _sound_lines(file)
+
+
+def _sound_lines(file: BinaryIO) -> list[dict[str, Any]]:
+    return [metrics for metrics in map(_parsed, _whole_lines(file)) if metrics is not None]
 
 
 def _whole_lines(file: BinaryIO) -> Iterator[bytes]:
@@ -46,7 +51,7 @@ def _parsed(line: bytes) -> dict[str, Any] | None:
 
 
 def _keep_up_to(path: Path, last_step: int) -> None:
-    """A line at a time. Damaged lines, such as a power cut leaves, are moved to a file of their own."""
+    """Drop the lines of later steps. Damaged lines, such as a power cut leaves, move to a file of their own."""
     damaged_path = path.with_name(DAMAGED)
     damaged_numbers = []
     with replacing(path) as scratch, path.open("rb") as old, scratch.open("wb") as new:

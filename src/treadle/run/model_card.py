@@ -10,9 +10,9 @@ from typing import Any
 
 from treadle.run.best import judged_ema, main_result
 from treadle.run.checkpoints import PROGRESS
-from treadle.run.finding import Which
+from treadle.run.finding import Which, shipped_step
 from treadle.run.progress import Progress
-from treadle.run.record import RECORD, read_record
+from treadle.run.record import MODEL, RECORD, SUMMARY, read_record
 from treadle.storage.files import read_json
 from treadle.storage.pushing import CARD_MARK
 
@@ -43,9 +43,8 @@ def card_of_export(folder: Path, stored: Path | None, which: Which | None) -> st
         if which != "best" and judged_ema(results) != (which == "ema"):  # they are of the other weights
             results = None
         return model_card(folder, run, progress.step, main_result(results))
-    summary = read_json(run / "summary.json") if (run / "summary.json").exists() else {}
-    step = (summary.get("model") or {}).get("step", summary.get("steps"))
-    return model_card(folder, run, step, summary.get("eval") or {})
+    summary = read_json(run / SUMMARY) if (run / SUMMARY).exists() else {}
+    return model_card(folder, run, shipped_step(summary), summary.get("eval") or {})
 
 
 def model_card(folder: Path, run: Path | None, step: int | None, figures: Mapping[str, Any]) -> str:
@@ -64,7 +63,7 @@ def model_card(folder: Path, run: Path | None, step: int | None, figures: Mappin
 def _run_of(stored: Path | None) -> Path | None:
     if stored is None:
         return None
-    if stored.name == "model" and (stored.parent / RECORD).exists():
+    if stored.name == MODEL and (stored.parent / RECORD).exists():
         return stored.parent
     if stored.parent.name == "checkpoints" and (stored.parent.parent / RECORD).exists():
         return stored.parent.parent

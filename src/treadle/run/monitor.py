@@ -15,10 +15,11 @@ from treadle.models.base import Flops
 from treadle.objectives.tags import as_metrics
 from treadle.ops import device as devices
 from treadle.run.announcing import first_lines
-from treadle.run.console import Console, in_words
+from treadle.run.console import in_words
 from treadle.run.loggers import MetricLoggers
 from treadle.run.metrics import MetricsFile
 from treadle.run.progress import Progress
+from treadle.run.progress_bar import ProgressBar
 from treadle.run.step_result import StepResult
 from treadle.settings.fork import Fork
 
@@ -44,18 +45,18 @@ class Monitor:
         if self.writes:
             self.file = MetricsFile(self.run, step if self.resumed else None)
             self.loggers = MetricLoggers(job, self.run, step + 1 if self.resumed else step)
-            self.console = Console(job.steps, step)
+            self.bar = ProgressBar(job.steps, step)
         self._last_step_ended = time.perf_counter()
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         if self.writes:
-            self.console.close()
+            self.bar.close()
             self.file.close()
             self.loggers.close(exit_status(error))
 
     def step(self, result: StepResult) -> None:
-        """After `progress.step` has moved on."""
+        """Count the step and report it. Call it after `progress.step` has moved on."""
         job, step, tokens = self.job, self.progress.step, result.sums.tokens
         described = job.stream.describe(step - 1)
         flops = job.model.flops(job.seq_len, described.get("loops"))
@@ -64,22 +65,32 @@ class Monitor:
         since_last_step = now - self._last_step_ended
         self._last_step_ended = now
 
-        news = job.stream.announcement(step - 1)
-        if result.skipped_because:
-            news = f"It was skipped, as {result.skipped_because}."
-        elif result.overflowed:
-            news = "Its gradients overflowed fp16, so it was skipped and the loss scale is halved."
-        elif not result.finite:
-            news = "It is not finite, and was skipped."
-        if news:
-            notice(f"Step {step}: {news}")
+        news = self._news(result)
+        for line in news:
+            notice(line)
         if not self.writes:
             return
         logged = bool(news) or self._line_due(step)
         rate = statistics.median(self.progress.recent_rates[-SMOOTHED_STEPS:]) or 1.0
-        self.console.step(step, _headline(result), rate, tokens / rate, logged)
+        self.bar.step(step, _headline(result), rate, tokens / rate, logged)
         if logged or result.watched:
-            self._write(self._metrics(result, flops, since_last_step) | described | result.figures | result.watched)
+            metrics = self._metrics(result, flops, since_last_step)
+            self._write(metrics | described | result.figures | result.watched)
+
+    def _news(self, result: StepResult) -> list[str]:
+        """What is unusual about the step: a change in its data, and why it was skipped."""
+        step = self.progress.step
+        news = []
+        announcement = self.job.stream.announcement(step - 1)
+        if announcement:
+            news.append(f"Step {step}: {announcement}")
+        if result.skipped_because:
+            news.append(f"Step {step} was skipped, as {result.skipped_because}.")
+        elif result.overflowed:
+            news.append(f"Step {step} was skipped, as its gradients overflowed fp16. The loss scale is halved.")
+        elif not result.finite:
+            news.append(f"Step {step} was skipped, as it is not finite.")
+        return news
 
     def _line_due(self, step: int) -> bool:
         every = self.job.settings.log_every

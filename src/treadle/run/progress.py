@@ -8,7 +8,7 @@ from treadle.run.best import Metric, Results
 
 RECENT_STEPS = 500
 WARMUP_STEPS = 10
-"""Compiling falls into so many steps after each start or resume."""
+"""This many steps after each start or resume may be slowed by compiling."""
 
 
 @dataclass
@@ -16,7 +16,7 @@ class Progress:
     step: int = 0
     """Steps done."""
     updates: int = 0
-    """Those that changed the weights."""
+    """Optimizer updates made. A skipped step makes none."""
     tokens: int = 0
     flops: float = 0.0
     train_seconds: float = 0.0
@@ -27,7 +27,7 @@ class Progress:
     """Tokens a second of the last steps."""
     recent_losses: list[float] = field(default_factory=list)
     recent_norms: list[float] = field(default_factory=list)
-    """Of the gradients. Against these two, --skip-spikes judges a step."""
+    """The last steps' losses and gradient norms, with which --skip-spikes compares a step."""
     bad_steps_in_a_row: int = 0
     loss_scale: dict[str, Any] | None = None
     """In fp16, the state of its `LossScale`."""

@@ -1,4 +1,4 @@
-"""record.json: what defines a run. Reading it needs no torch."""
+"""What defines a run, as record.json holds it, and the names of a run's other files. This needs no torch."""
 
 import json
 import re
@@ -13,11 +13,12 @@ if TYPE_CHECKING:
     from treadle.job import Job
 
 RECORD = "record.json"
+SUMMARY = "summary.json"
+MODEL = "model"
 OWNER = "run.json"
 """Says whose checkpoints a place outside the run folder holds."""
 BY_CONTENT = " (by content)"
 """Ends the key of a fingerprint in a definition."""
-REDACTED = BLANK
 _NEWER_FINGERPRINTS = {key + BY_CONTENT for key in ("init", "template", "format", "code")}
 """A run of 0.1 has none of these until it is first resumed."""
 _BLANKED_BY_RELEASE = re.compile(r"\bhf_[A-Za-z0-9]{20,}|(?<=://)[^/\s@\"\\]+(?=@)|(?<=[?&])[\w-]+=[^&\s\"\\]+")

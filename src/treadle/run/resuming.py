@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 
 from treadle.errors import SettingsError, notice
 from treadle.job import Job
+from treadle.redaction import BLANK
 from treadle.run.best import keeps_best
 from treadle.run.config_file import CONFIG, read_config
-from treadle.run.record import BY_CONTENT, RECORD, REDACTED, learned_tokenizer, read_record
+from treadle.run.record import BY_CONTENT, RECORD, learned_tokenizer, read_record
 from treadle.settings.override import alternatives_of, override
 from treadle.settings.recipe_file import RECIPE_FILE, recipe_file_of
 from treadle.settings.run import Settings
@@ -34,7 +35,7 @@ def with_run_settings(settings: S) -> S:
     kept = {}
     for key, value in _stored_values(settings, record).items():
         command_says = settings.given & set(alternatives_of(key))
-        if not command_says and REDACTED not in json.dumps(value):
+        if not command_says and BLANK not in json.dumps(value):
             kept[key] = value
     if settings.given & _DATA_KEYS or not chosen_before & _DATA_KEYS:  # in the second case, the recipe brings its own
         kept.pop("data", None)
@@ -52,7 +53,7 @@ def with_run_settings(settings: S) -> S:
     return replace(resumed, given=resumed.given - inherited)
 
 
-def check_judged_alike(job: Job, folder: Path) -> None:
+def check_evaluation_unchanged(job: Job, folder: Path) -> None:
     """A run that keeps its best step compares new figures with stored ones, so both must be measured alike."""
     if not keeps_best(job) or not (folder / CONFIG).is_file():
         return
@@ -67,7 +68,10 @@ def check_judged_alike(job: Job, folder: Path) -> None:
 
 
 def _is_another_run(settings: Settings, definition: dict[str, Any]) -> bool:
-    """The settings of a section belong together: one optimizer's make no sense under another."""
+    """Whether the command asks for another recipe, or changes a setting within a section such as optim.
+
+    The stored settings are then not filled in, as one optimizer's make no sense under another.
+    """
     if definition.get("recipe") != settings.recipe:
         return True
     file = recipe_file_of(settings)

@@ -41,6 +41,7 @@ class Saver:
         self.saved_at = time.monotonic()
 
     def due(self) -> bool:
+        """By the step."""
         step = self.progress.step
         return is_multiple(step, self.settings.save_every) or self._asked_to_keep(step)
 

@@ -1,4 +1,4 @@
-"""What a run ships in model/: the weights that were judged, from a checkpoint that has been verified."""
+"""The model that a run ships in model/: the very weights that were evaluated, read from a verified checkpoint."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,15 +15,18 @@ from treadle.models.weights import LazyStateDict
 from treadle.run.best import Results, has_overfitted, keeps_best, main_result, metric_of
 from treadle.run.checkpoints import PROGRESS, Checkpoints, damage_on_any_rank
 from treadle.run.finding import checkpoint_weights
+from treadle.run.model_card import model_card
 from treadle.run.progress import Progress
+from treadle.run.record import MODEL
 from treadle.run.saving import NotFinite, model_files
+from treadle.storage.pushing import push
 from treadle.storage.remote import get_json
-
-MODEL = "model"
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A step whose weights could become the run's model."""
+
     step: int
     results: Results | None
     """The evaluations of this very step, if there were any."""
@@ -52,6 +55,15 @@ def ship(job: Job, checkpoints: Checkpoints, progress: Progress, last: Candidate
     return chosen
 
 
+def push_model(job: Job, run: Path, step: int | None, figures: dict[str, Any]) -> None:
+    """Upload model/ if --push-to asks for that. `step` and `figures` are those of its weights."""
+    repository = job.settings.push_to
+    if repository:
+        tag = f"step-{step}" if job.settings.push_every else None
+        folder = run / MODEL
+        collectives.on_first_rank(lambda: push(folder, repository, model_card(folder, run, step, figures), tag))
+
+
 def unsaved_model(job: Job, summary: dict[str, Any]) -> ModelFiles | None:
     """Under --no-save: the model in memory, if it is whole on this rank and is the one that the summary describes."""
     if job.settings.layout.degree > 1 or summary["model"] != {"step": summary["steps"], "weights": "live"}:
@@ -61,6 +73,7 @@ def unsaved_model(job: Job, summary: dict[str, Any]) -> ModelFiles | None:
 
 
 def _choose(job: Job, last: Candidate, best: Candidate) -> Candidate:
+    """Under --keep-best, the better of the two. By default the last, unless it has clearly overfitted."""
     if best.results is None or not keeps_best(job):
         return last
     metric = metric_of(job.settings)

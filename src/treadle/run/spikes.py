@@ -41,7 +41,7 @@ def check_named_steps(job: Job) -> None:
 
 
 def reason_to_skip(job: Job, progress: Progress, result: StepResult) -> str | None:
-    """Of the step after `progress.step`."""
+    """Why the step after `progress.step`, which gave `result`, must make no update. None if it may."""
     if progress.step + 1 in job.settings.skip_steps:
         return "--skip-steps names it"
     is_judged = job.settings.skip_spikes and result.finite and len(progress.recent_losses) >= LEVEL_STEPS
@@ -58,7 +58,7 @@ def reason_to_skip(job: Job, progress: Progress, result: StepResult) -> str | No
 
 
 def remember(job: Job, progress: Progress, result: StepResult) -> None:
-    """Skipped steps count too. A lasting rise so becomes the usual value, and cannot stall the run."""
+    """Add the step to the recent ones, even if it was skipped. A lasting rise then cannot stall the run."""
     if _data_changes(job, progress):
         progress.recent_losses = []
         progress.recent_norms = []

@@ -15,7 +15,6 @@ from treadle.run.shipping import Candidate, ships_ema
 from treadle.storage.files import without_nan
 
 FORMAT_VERSION = 1
-SUMMARY = "summary.json"
 
 
 def make_summary(

@@ -15,7 +15,7 @@ DECADES = range(-12, 4)
 
 
 def watched_targets(settings: WatchSettings, step: int) -> Sequence[str]:
-    """None but on the steps that --watch.every names."""
+    """What to measure at this step, which is nothing except every --watch.every steps."""
     is_due = settings.every > 0 and (step + 1) % settings.every == 0
     return settings.targets if is_due else ()
 

@@ -134,7 +134,8 @@ class MixtureSettings:
                     f"mixture: there is a weight for {name!r}, but no such source. {suggestion(name, sources)} "
                     "Name a source with --data NAME=PATH."
                 )
-        if unweighted := [name for name in sources if name not in self.named]:
-            raise SettingsError(
-                f"mixture: the source {unweighted[0]!r} has no weight. Give it one, or 0 to only evaluate on it."
-            )
+        for name in sources:
+            if name not in self.named:
+                raise SettingsError(
+                    f"mixture: the source {name!r} has no weight. Give it one, or 0 to only evaluate on it."
+                )

@@ -253,7 +253,7 @@ class Settings:
         | {"attention", "recompute_blocks", "cpu_precision", "template_date"}
         | {"task", "optim.offload", "optim.ns_dtype", "mixture.sources", "mixture.tags"}
     )
-    """Keys and sections that say where and how visibly a run happens. The others define the run."""
+    """The keys and sections that a resume may change, such as hardware and logging. The others define the run."""
     KEPT_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         {"data", "eval_data", "task", "tokenizer", "mixture.tags", "eval_rows", "eval_weights"}
         | {"keep_last", "keep_every", "keep_steps", "cpu_precision", "template_date", "from_", "fork"}
@@ -291,7 +291,8 @@ class Settings:
 
     @classmethod
     def defines_run(cls, key: str) -> bool:
-        return not {key, key.partition(".")[0]} & cls.FREE_ON_RESUME
+        section = key.partition(".")[0]
+        return key not in cls.FREE_ON_RESUME and section not in cls.FREE_ON_RESUME
 
 
 class ShapedSettings(Settings):

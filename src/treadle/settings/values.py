@@ -8,6 +8,7 @@ import os
 import re
 import types
 import typing
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -93,14 +94,21 @@ def changed(settings: S, values: Mapping[str, Any]) -> S:
 
 
 def _replaced(settings: Any, flat: Mapping[str, Any]) -> Any:
-    changes = {key: value for key, value in flat.items() if "." not in key}
-    for section in {key.partition(".")[0] for key in flat if "." in key}:
-        inner = {key.partition(".")[2]: value for key, value in flat.items() if key.startswith(section + ".")}
+    changes = {}
+    by_section: dict[str, dict[str, Any]] = defaultdict(dict)
+    for key, value in flat.items():
+        name, _, rest = key.partition(".")
+        if rest:
+            by_section[name][rest] = value
+        else:
+            changes[name] = value
+    for section, inner in by_section.items():
         changes[section] = _replaced(getattr(settings, section), inner)
     return dataclasses.replace(settings, **changes)
 
 
 def convert(value: Any, hint: Any, key: str) -> Any:
+    """The value as the type `hint`, within its range, or an error that names `key`."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is Annotated:
         value = convert(value, arguments[0], key)
