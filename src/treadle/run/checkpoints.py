@@ -23,7 +23,7 @@ from treadle.errors import InputError, RunFailed, notice
 from treadle.ops import device as devices
 from treadle.run.checkpoint_tensors import load_shards, write_shards
 from treadle.storage.cache_use import mark_in_use
-from treadle.storage.files import PARTIAL, cache_folder, check_format, remove, write_json
+from treadle.storage.files import PARTIAL, cache_path, check_format, remove, write_json
 from treadle.storage.fingerprints import digest
 from treadle.storage.remote import Folder, delete, exists, get_json, names_in, put_json, rename, store_errors, upload
 
@@ -142,7 +142,7 @@ class Checkpoints:
         """The local folder in which this rank writes its files."""
         if isinstance(self.folder, Path):
             return self.folder / f".step-{step}{PARTIAL}"
-        scratch = cache_folder() / "uploads" / f"{digest(str(self.folder))[:16]}-{collectives.rank()}"
+        scratch = cache_path("uploads", f"{digest(str(self.folder))[:16]}-{collectives.rank()}")
         mark_in_use(scratch)
         return scratch
 
