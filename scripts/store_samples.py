@@ -2,68 +2,100 @@
 
 python scripts/store_samples.py tests/stored/VERSION
 
-Samples stand for what users already have on disk. Add a folder when a format changes, and never rewrite an old one.
+Samples stand for what users already have on disk. Add a folder for each release, and never rewrite an old one.
 """
 
 import json
-import os
 import shutil
 import sys
-import tempfile
-from contextlib import chdir
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from support import logged, run, tiny_runs
-from support.chat import write_decoder
+import treadle
 
-DATA = {"lora": "chats.jsonl", "looped": "chats.jsonl", "writer": "questions.json", "classifier": "labels.csv"}
-SMALLER = {
-    "quick": "--model.depth 1 --tokenizer bytes",
-    "dense": "--model.hidden-size 8 --model.num-hidden-layers 1 --model.num-attention-heads 2",
-    "moe": "--model.hidden-size 8 --model.head-dim 8 --model.gated-norm-rank 2 --model.moe-intermediate-size 4",
-    "encoder": "--model.hidden-size 16 --model.intermediate-size 8",
-    "classifier": "--model.hidden-size 16 --model.intermediate-size 8",
-    "lora": "",
-    "looped": "",
-    "writer": "",
+from support import logged, run, samples, write_jsonl
+
+MODELS_BY_DATA = {
+    "lines.jsonl": ("quick", "dense", "moe", "encoder", "custom"),
+    "chats.jsonl": ("lora", "nf4", "added-tokens", "looped"),
+    "pairs.jsonl": ("reward", "reward-lora"),
+    "labels.csv": ("classifier", "classifier-lora"),
+    "questions.json": ("writer",),
 }
+DENSE = f"dense-tiny --data lines.jsonl --steps 4 --batch-rows 2 --optim.lr 0.05 --log-every 1 {samples.DENSE}".split()
 
 
 def write(out):
-    here, expected = tiny_runs.prepare(Path()), {}
-    for name in ("lines.jsonl", "chats.jsonl", "labels.csv"):
-        (out / name).write_text("".join(Path(name).read_text().splitlines(keepends=True)[:12]))
+    samples.write_inputs()
+    shutil.copytree("base", out / "base")
+    train_models(out)
+    write_small_data(out)
+    expected = {"models": evaluate_models()}
+    expected |= write_run(out)
+    expected |= write_sweep(out)
+    write_prepared_data(out)
+    (out / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
+
+
+def train_models(out):
+    commands = samples.commands(steps=4)
+    for names in MODELS_BY_DATA.values():
+        for name in names:
+            run("train", *commands[name])
+            shutil.copytree(f"{name}/model", out / "models" / name, ignore=shutil.ignore_patterns("__pycache__"))
+
+
+def write_small_data(out):
+    """The models have been trained, so their data is cut down to what an evaluation needs."""
+    for name in ("lines.jsonl", "chats.jsonl", "pairs.jsonl", "labels.csv"):
+        samples.keep_first_lines(Path(name), 12)
     articles = json.loads(Path("questions.json").read_text())["data"][:1]
-    (out / "questions.json").write_text(json.dumps({"data": articles}))
-    shutil.rmtree("base")
-    shutil.copytree(write_decoder(Path("base"), hidden_size=16, intermediate_size=8, num_hidden_layers=1), out / "base")
-    for name, flags in SMALLER.items():
-        run("train", *tiny_runs.words(name, here), *flags.split(), "--optim.lr", 0.01, "--out", f"runs/{name}")
-        shutil.copytree(f"runs/{name}/model", out / "models" / name)
-        data = DATA.get(name, "lines.jsonl")
-        loss = json.loads(run("eval", f"runs/{name}", "--data", out / data, "--json").out)["loss"]
-        expected[name] = {"data": data, "loss": loss}
+    Path("questions.json").write_text(json.dumps({"data": articles}))
+    documents = [list(range(first, first + 20)) for first in range(12)]
+    write_jsonl(Path("masked.jsonl"), ({"input_ids": ids, "labels": [-100] * 5 + ids[5:]} for ids in documents))
+    for name in (*MODELS_BY_DATA, "masked.jsonl"):
+        shutil.copy(name, out / name)
 
-    shutil.copy(out / "lines.jsonl", "lines.jsonl")
-    words = ["dense-tiny", "--data", "lines.jsonl", "--steps", 4, "--batch-rows", 2, *SMALLER["dense"].split()]
-    run("train", *words, "--optim.lr", 0.05, "--ema", 0.5, "--log-every", 1, "--out", "run", "--stop-after", 2)
-    shutil.copytree("run", out / "run", ignore=shutil.ignore_patterns(".lock"))
-    run("train", "run/config.toml")
-    record = json.loads((out / "run/record.json").read_text()) | {"command": ["treadle", "train"], "source": None}
-    (out / "run/record.json").write_text(json.dumps(record, indent=2))
 
-    for name in ("prepared", "prepared.h5"):
-        run("data", "prepare", "lines.jsonl", "--out", out / name, "--tokenizer", "bytes")
-    (out / "expected.json").write_text(json.dumps({"models": expected, "run": logged("run")}, indent=2) + "\n")
-    for file in (*out.rglob("*.json"), *out.rglob("*.toml")):  # paths become relative to the sample's folder
-        file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
+def evaluate_models():
+    expected = {}
+    for data, names in MODELS_BY_DATA.items():
+        for name in names:
+            loss = treadle.load(name, trust_remote_code=True).evaluate(data)["loss"]
+            expected[name] = {"data": data, "loss": loss}
+    return expected
+
+
+def write_run(out):
+    command = ["train", *DENSE, "--ema", "0.5", "--out", "run"]
+    run(*command, "--stop-after", 2)
+    samples.copy_run("run", out / "run", command)
+    run("export", "run", "--weights", "ema", "--out", "export")
+    shutil.copytree("export", out / "export")
+    ema_loss = treadle.load("run", weights="ema").evaluate("lines.jsonl")["loss"]
+    run(*command)
+    return {"run": logged("run"), "ema_loss": ema_loss}
+
+
+def write_sweep(out):
+    command = ["sweep", *DENSE, "--vary", "optim.beta1=0.5,0.9", "--out", "sweep"]
+    run(*command)
+    for folder in sorted(Path("sweep").iterdir()):
+        samples.copy_run(folder, out / folder, command)
+    scores = {group["runs"][0]: group["score"] for group in treadle.compare("sweep")["groups"]}
+    return {"sweep": {"command": " ".join(command), "scores": scores}}
+
+
+def write_prepared_data(out):
+    prepare = ("data", "prepare", "lines.jsonl", "--tokenizer", "bytes")
+    run(*prepare, "--out", out / "prepared")
+    run(*prepare, "--out", out / "prepared.h5")
+    for part in ("1/2", "2/2"):
+        run(*prepare, "--out", out / "prepared-parts", "--part", part)
+    run("data", "prepare", "masked.jsonl", "--out", out / "masked")
+    run("data", "prepare", "labels.csv", "--format", "bin", "--tokenizer", "classifier/model", "--out", out / "shards")
 
 
 if __name__ == "__main__":
-    target = Path(sys.argv[1]).resolve()
-    target.mkdir(parents=True)
-    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        os.environ["TREADLE_CACHE"] = f"{scratch}/cache"
-        write(target)
+    samples.store(write, "")

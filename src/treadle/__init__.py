@@ -37,7 +37,7 @@ if TYPE_CHECKING:  # for editors and type checkers; a test holds it to the table
     from treadle.settings.run import Settings
     from treadle.studies import bench, compare, plan, report, sweep
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that the command line starts without torch.
 _PUBLIC = {

@@ -1,14 +1,10 @@
-"""What users may rely on: the public names and flags, the stored formats, and the tests that the guarantees name."""
+"""What users may rely on: the public names and flags, and the tests that the guarantees name."""
 
 import importlib
 import inspect
-import json
 import re
 import runpy
-import shutil
 from unittest import mock
-
-import pytest
 
 import treadle
 from treadle import cli
@@ -16,12 +12,10 @@ from treadle.inference.chat import Conversation
 from treadle.recipes.registry import RECIPES, presets
 from treadle.settings.values import flag, flatten
 
-from support import TESTS, job, logged, run
+from support import TESTS, job, run
 
 ROOT = TESTS.parent
 PUBLIC = ROOT / "docs" / "public.txt"
-SAMPLES = sorted((TESTS / "stored").glob("*/"))
-EMA_LOSS_OF_THE_RELEASE = 5.1577314
 
 
 def members(cls):
@@ -38,7 +32,7 @@ def surface():
         elif not name.endswith("Settings") and not issubclass(value, Exception):
             found[f"treadle.{name}"] = members(value)
     found["treadle.Decoder"] = set(dir(job("dense-tiny").model))
-    found["treadle.LoadedModel"] = set(dir(treadle.load(SAMPLES[0] / "models" / "quick")))
+    found["treadle.LoadedModel"] = set(dir(treadle.load(TESTS / "stored/0.1/models/quick")))
     found["treadle.inference.chat.Conversation"] = members(Conversation)
     found["every recipe"] = common
     for name in RECIPES:
@@ -63,30 +57,6 @@ def test_all_that_the_public_list_promises_exists():
     assert {"--prompt", "--seed"} <= promised["treadle sample"]
     for key, names in promised.items():
         assert names - found[key] == set(), key
-
-
-@pytest.fixture(params=SAMPLES, ids=lambda folder: folder.name)
-def expected(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "sample"))
-    return json.loads((request.param / "expected.json").read_text())
-
-
-def test_stored_models_give_the_losses_that_they_gave(expected):
-    for name, case in expected["models"].items():
-        assert treadle.load(f"models/{name}").evaluate(case["data"])["loss"] == pytest.approx(case["loss"], rel=1e-5)
-
-
-def test_a_stored_run_goes_on_as_it_did(expected):
-    averaged = treadle.load("run", weights="ema").evaluate("lines.jsonl")
-    assert averaged["loss"] == pytest.approx(EMA_LOSS_OF_THE_RELEASE, rel=1e-5)
-    assert "after step 2" in run("train", "run/config.toml").err
-    assert {str(step): loss for step, loss in logged("run").items()} == pytest.approx(expected["run"], rel=1e-5)
-
-
-@pytest.mark.parametrize("name", ["prepared", "prepared.h5"])
-def test_stored_tokens_are_those_of_their_text(name, expected):
-    stored, fresh = (job("quick", data=data, tokenizer="bytes", seq_len=16) for data in (name, "lines.jsonl"))
-    assert stored.stream.rows(0, 0, 4).tokens.tolist() == fresh.stream.rows(0, 0, 4).tokens.tolist()
 
 
 def test_editors_see_the_names_that_the_package_gives():

@@ -19,58 +19,65 @@ from treadle.settings.values import changed, flatten
 from support import TESTS, guide_data, logged, run, story, summary, write_ids
 from support.relocating import PLACEHOLDER, relocate
 
-RELEASE = TESTS / "release" / "0.1"
-STOPPED = json.loads((RELEASE / "stopped" / "expected.json").read_text())
+RELEASES = sorted((TESTS / "release").glob("*/"))
+FIRST = TESTS / "release" / "0.1"
+
+
+def stopped_runs():
+    for release in RELEASES:
+        for name, expected in json.loads((release / "stopped" / "expected.json").read_text()).items():
+            yield pytest.param(release, name, expected, id=f"{release.name}-{name}")
+
+
+each_stopped_run = pytest.mark.parametrize(("release", "name", "expected"), list(stopped_runs()))
 
 
 @pytest.fixture
-def stopped(tmp_path, monkeypatch):
-    folder = shutil.copytree(RELEASE / "stopped", tmp_path / "stopped")
+def release():
+    return FIRST
+
+
+@pytest.fixture
+def stopped(release, tmp_path, monkeypatch):
+    folder = shutil.copytree(release / "stopped", tmp_path / "stopped")
     relocate(folder, PLACEHOLDER, str(folder))
     monkeypatch.chdir(folder)
     return folder
 
 
-def assert_finished_as_the_release_does(name):
-    expected = STOPPED[name]
-    assert list(logged(name).values()) == pytest.approx(expected["losses"], rel=1e-5)
+def assert_finishes(name, expected, *words):
+    assert "after step 3" in run("train", *words).err
+    # The loss of rl is a sum of terms that nearly cancel, so its rounding is not relative to it.
+    assert list(logged(name).values()) == pytest.approx(expected["losses"], rel=1e-5, abs=1e-6)
     assert summary(name)["status"] == "done"
     assert summary(name)["eval"]["loss"] == pytest.approx(expected["eval_loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("name", STOPPED)
-def test_a_stopped_run_finishes_under_its_own_command(stopped, name):
-    assert "after step 3" in run("train", *STOPPED[name]["command"].split()).err
-    assert_finished_as_the_release_does(name)
-
-
-@pytest.mark.parametrize("name", STOPPED)
-def test_a_stopped_run_finishes_from_its_config_file(stopped, name):
-    assert "after step 3" in run("train", f"{name}/config.toml").err
-    assert_finished_as_the_release_does(name)
-
-
-@pytest.mark.parametrize("name", STOPPED)
-def test_a_stopped_run_finishes_when_the_command_names_only_its_folder(stopped, name):
-    recipe = STOPPED[name]["command"].split()[0]
-    assert "after step 3" in run("train", recipe, "--out", name, "--log-every", 1).err
-    assert_finished_as_the_release_does(name)
-
-
-@pytest.mark.parametrize("name", STOPPED)
-def test_a_new_default_does_not_change_a_stopped_run(stopped, name, monkeypatch):
-    words = STOPPED[name]["command"].split()
-    presets = recipe_of(preset(words[0])).presets
+@each_stopped_run
+def test_a_stopped_run_finishes_under_its_own_command_whatever_the_defaults(stopped, name, expected, monkeypatch):
+    recipe = read_record(stopped / name / "record.json")["definition"]["recipe"]
+    presets = recipe_of(preset(recipe)).presets
     defaults = {"seed": 99, "optim.beta1": 0.5, "optim.clip": 0.01, "schedule.floor": 0.9, "holdout": 0.3}
-    monkeypatch.setitem(presets, words[0], changed(presets[words[0]], defaults))
-    assert "after step 3" in run("train", *words).err
-    assert_finished_as_the_release_does(name)
+    monkeypatch.setitem(presets, recipe, changed(presets[recipe], defaults))
+    assert_finishes(name, expected, *expected["command"].split())
 
 
-@pytest.mark.parametrize("name", STOPPED)
-def test_the_migration_gives_a_stopped_run_every_setting_of_today(name):
+@each_stopped_run
+def test_a_stopped_run_finishes_from_its_config_file(stopped, name, expected):
+    trust = ["--trust-remote-code"] if "recipe_file" in read_record(stopped / name / "record.json") else []
+    assert_finishes(name, expected, f"{name}/config.toml", *trust)
+
+
+@each_stopped_run
+def test_a_stopped_run_finishes_when_the_command_names_only_its_folder(stopped, name, expected):
+    recipe = expected["command"].split()[0]
+    assert_finishes(name, expected, recipe, "--out", name, "--log-every", 1)
+
+
+@each_stopped_run
+def test_the_migration_gives_a_stopped_run_every_setting_of_today(release, name, expected):
     """A setting that fails here needs an entry in settings/migration.py."""
-    definition = read_record(RELEASE / "stopped" / name / "record.json")["definition"]
+    definition = read_record(release / "stopped" / name / "record.json")["definition"]
     settings = preset(definition["recipe"])
     stored = {key for key in definition if not key.endswith(BY_CONTENT)}
     assert stored == {key for key in flatten(settings) if settings.defines_run(key)}
@@ -80,7 +87,7 @@ def run_program(path, *arguments):
     """The program's global names."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "argv", [str(path), *arguments])
-        return runpy.run_path(str(RELEASE / path), run_name="__main__")
+        return runpy.run_path(str(FIRST / path), run_name="__main__")
 
 
 @pytest.mark.slow
@@ -150,7 +157,7 @@ def test_the_reader_and_writer_example_runs(tmp_path, monkeypatch, capsys):
 
 
 def plan(name):
-    return json.loads(run("plan", RELEASE / "examples" / name, "--json").out)
+    return json.loads(run("plan", FIRST / "examples" / name, "--json").out)
 
 
 def test_the_dense_config_file_plans_the_same_run():
@@ -160,7 +167,7 @@ def test_the_dense_config_file_plans_the_same_run():
 
 def test_the_mixture_config_file_plans_the_same_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    sources = tomllib.loads((RELEASE / "examples" / "web-mixture.toml").read_text())["mixture"]["sources"]
+    sources = tomllib.loads((FIRST / "examples" / "web-mixture.toml").read_text())["mixture"]["sources"]
     for seed, folder in enumerate(sources.values()):
         (tmp_path / folder).mkdir(parents=True)
         write_ids(tmp_path / folder / "ids.jsonl", [4200] * 4, seed=seed)

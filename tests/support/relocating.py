@@ -1,23 +1,26 @@
 """Runs record absolute paths. Stored samples hold a placeholder instead, which a test fills in with its own folder."""
 
 import hashlib
-import json
 
 PLACEHOLDER = "/FOLDER"
+_TEXT_SUFFIXES = (".json", ".toml", ".txt", ".md")
+_LISTS_OF_HASHES = ("manifest.json", ".treadle-files.json")
 
 
 def relocate(folder, old, new):
     """Make the runs under `folder` what they would be had they been written in `new`, not in `old`."""
-    changed = set()
-    for file in [*folder.rglob("*.json"), *folder.rglob("*.toml")]:
-        content = file.read_bytes()
-        if old.encode() in content:
-            file.write_bytes(content.replace(old.encode(), new.encode()))
-            changed.add(file)
+    files = [file for file in folder.rglob("*") if file.suffix in _TEXT_SUFFIXES]
+    new_hashes = {}
+    for file in files:
+        before = file.read_bytes()
+        if old.encode() in before:
+            after = before.replace(old.encode(), new.encode())
+            file.write_bytes(after)
+            new_hashes[hashlib.sha256(before).hexdigest()] = hashlib.sha256(after).hexdigest()
 
-    for file in folder.rglob("manifest.json"):
-        manifest = json.loads(file.read_text())
-        for name in manifest["files"]:
-            if file.parent / name in changed:
-                manifest["files"][name] = hashlib.sha256((file.parent / name).read_bytes()).hexdigest()
-        file.write_text(json.dumps(manifest, indent=2) + "\n")
+    for file in files:
+        if file.name in _LISTS_OF_HASHES:
+            text = file.read_text()
+            for old_hash, new_hash in new_hashes.items():
+                text = text.replace(old_hash, new_hash)
+            file.write_text(text)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from treadle import collectives
+from treadle import __version__, collectives
 from treadle.job import Job
 from treadle.ops import device as devices
 from treadle.run.forking import parent_record
@@ -20,7 +20,7 @@ from treadle.run.record import definition
 from treadle.settings.migration import SETTINGS_VERSION
 from treadle.storage.hub import hub_model
 
-_PACKAGES = ("treadle", "torch", "numpy", "tokenizers", "safetensors")
+_PACKAGES = ("torch", "numpy", "tokenizers", "safetensors")
 _OPTIONAL_LIBRARIES = (
     "transformers",
     "jinja2",
@@ -36,7 +36,8 @@ _OPTIONAL_LIBRARIES = (
 
 def make_record(job: Job, given: Iterable[str], checkpoints: str | None) -> dict[str, Any]:
     device = devices.choose(job.settings.device)
-    versions = {package: importlib.metadata.version(package) for package in _PACKAGES}
+    versions = {"treadle": __version__}  # in a checkout, the metadata stays as it was when it was installed
+    versions |= {package: importlib.metadata.version(package) for package in _PACKAGES}
     for name in _OPTIONAL_LIBRARIES:
         if sys.modules.get(name) is not None:
             versions[name] = str(getattr(sys.modules[name], "__version__", "unknown"))
