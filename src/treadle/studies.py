@@ -3,8 +3,6 @@
 Modules that need torch are imported on use, so that `compare` and `report` start at once.
 """
 
-import os
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,15 +18,12 @@ from treadle.recipes.load_settings import load_settings
 from treadle.settings.override import override
 from treadle.settings.run import Settings
 from treadle.settings.values import changed, flatten
-from treadle.storage.files import read_json, write_json
 from treadle.storage.outputs import local_output, writing_file
 
 if TYPE_CHECKING:
     from treadle.analysis.sweep_training import SweepOutcome
 
 BENCH_STEPS = 4
-_BENCH_RESULT = "TREADLE_BENCH_RESULT"
-"""Names the file in which the ranks of --ranks leave the result for their launcher."""
 
 
 def plan(
@@ -74,10 +69,10 @@ def bench(
         if settings.precision == "fp32":
             raise SettingsError("--bf16-parameters computes in bf16. Leave out --precision fp32.")
         settings = override(settings, {"precision": "bf16"})
-    from treadle import collectives
     from treadle.analysis import bench as timing
     from treadle.parallel import launch
     from treadle.parallel.choose import check_job
+    from treadle.parallel.results import hand_back, launch_for_result
     from treadle.recipes import building
 
     job = timing.job_to_bench(settings, building.build, steps, bf16_parameters)
@@ -88,25 +83,11 @@ def bench(
             flags.append(f"--steps={steps}")
         if bf16_parameters:
             flags.append("--bf16-parameters")
-        return _bench_on_ranks(settings, flags)
+        return launch_for_result(settings, "bench", *flags)
     launch.join(settings)
     result = timing.bench(job, steps, warmup)
-    if collectives.rank() == 0 and _BENCH_RESULT in os.environ:
-        write_json(Path(os.environ[_BENCH_RESULT]), result)
+    hand_back(result)
     return result
-
-
-def _bench_on_ranks(settings: Settings, flags: Sequence[str]) -> dict[str, Any]:
-    from treadle.parallel import launch
-
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder) / "result.json"
-        os.environ[_BENCH_RESULT] = str(file)
-        try:
-            launch.launch(settings, "bench", *flags)
-        finally:
-            del os.environ[_BENCH_RESULT]
-        return read_json(file)
 
 
 def sweep(
@@ -144,14 +125,14 @@ def points_of_sweep(
     chosen = {key: values[key] for key in chosen_keys & base.given}
 
     by_name = {name: load_settings(name, _trust_of(changes)) for name in recipes_on(axes)}
-    added: set[str] = set()
+    added: set[str] = set()  # the settings that recipe files add to their presets
     for settings in by_name.values():
         added |= flatten(settings).keys() - flatten(registry.preset(settings.recipe)).keys()
 
     def for_recipe(name: str) -> tuple[Settings, set[str]]:
-        foreign = added - flatten(by_name[name]).keys()
+        lacking = added - flatten(by_name[name]).keys()
         try:
-            return override(by_name[name], {key: chosen[key] for key in chosen.keys() - foreign}), foreign
+            return override(by_name[name], {key: chosen[key] for key in chosen.keys() - lacking}), lacking
         except SettingsError as error:
             raise SettingsError(f"recipe={name}: {error}") from error
 

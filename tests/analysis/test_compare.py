@@ -156,7 +156,8 @@ def test_unfinished_or_unlike_runs_are_refused_against_a_baseline(tmp_path, othe
 
 
 @pytest.mark.parametrize(
-    "other", [{"text": "c" * 32}, {"holdout": 0.051}, {"config": {"eval_rows": 15}}, {"scored": 150}]
+    "other",
+    [{"text": "c" * 32}, {"holdout": 0.051}, {"holdout_by": "content"}, {"config": {"eval_rows": 15}}, {"scored": 150}],
 )
 def test_runs_scored_on_different_text_are_not_ranked(tmp_path, other):
     write_run(tmp_path / "a", 3.0)

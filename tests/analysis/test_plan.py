@@ -5,6 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import treadle
 from treadle.analysis.hardware import this_machine
 from treadle.analysis.layouts import place
 from treadle.step import Trainer
@@ -168,3 +169,14 @@ def test_a_presets_tokenizer_is_not_downloaded(data, monkeypatch, tmp_path):
 )
 def test_refusals(words, cause):
     assert cause in refused("plan", *words.split())
+
+
+def test_the_time_and_the_cost_of_a_branch_leave_out_what_its_parent_has_trained(tmp_path):
+    data = write_ids(tmp_path / "ids.jsonl", [400] * 4)
+    settings = {"data": data, "steps": 4, "batch_rows": 2, "peak_flops": 1e9}
+    treadle.train("dense-tiny", **settings, stop_after=3, out=tmp_path / "parent")
+    whole = treadle.plan("dense-tiny", **settings)
+    branch = {"from_": tmp_path / "parent", "peak_flops": 1e9, "out": tmp_path / "branch"}
+    assert treadle.plan("dense-tiny", **branch)["hours"] == pytest.approx(whole["hours"] / 4)
+    cost = treadle.sweep("dense-tiny", **branch, vary={"optim.lr": [0.1, 0.2]}, dry_run=True)
+    assert (cost["tokens"], cost["flops"]) == (2 * 2 * 32, pytest.approx(2 * whole["flops"] / 4))

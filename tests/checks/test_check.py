@@ -24,7 +24,7 @@ from treadle.ops import loss
 from treadle.optim import rules
 from treadle.parallel import blocks, layout
 
-from support import attempt, job, run, spawn, tiny_runs
+from support import attempt, job, logged, run, spawn, tiny_runs
 from support.forking import Processes
 
 NO_DECODER = {"causality", "cache"}
@@ -55,6 +55,23 @@ def test_every_recipe_passes_and_nothing_is_written(name, data, tmp_path, monkey
     assert having("skip", results) == SKIPPED.get(name, set()) | {"precision", "layout", "layout update"}
     assert all(result["difference"] <= result["limit"] for result in results if result["status"] != "skip")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("flags", ["--ema 0.5 --eval-weights ema", "--best bpb", "--from parent"])
+def test_flags_that_choose_other_weights_fail_no_check(flags, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words = tiny_runs.words("dense", data)
+    if "--from" in flags:
+        run("train", *words, "--out", "parent", "--stop-after", 3)
+    results = check_short_run(checked_job([*words, *flags.split()]), tmp_path)
+    statuses = {result.name: result.status for result in results}
+    assert statuses == dict.fromkeys(("reload", "export", "tokenizer", "resume"), "pass")
+
+
+def test_steps_that_the_run_skips_are_checked_all_the_same(data, tmp_path):
+    list(check_short_run(checked_job([*tiny_runs.words("dense", data), "--skip-steps", "1", "2"]), tmp_path))
+    assert logged(tmp_path / "resumed", "grad_norm").keys() == {1, 2}
+    assert not logged(tmp_path / "resumed", "skipped")
 
 
 def test_the_table_shows_an_example_and_a_failure_exits_1(data, monkeypatch):

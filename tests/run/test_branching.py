@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import treadle
-from treadle.analysis.figures import Mark, marks
+from treadle.analysis.logged_metrics import Mark, marks
 from treadle.analysis.runs import find_runs
 from treadle.recipes import building
 from treadle.recipes.load_settings import load_settings

@@ -2,13 +2,13 @@
 
 import statistics
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from treadle import collectives
-from treadle.analysis.preparing import Preparing
+from treadle.analysis.post_training import PostTrainingCosts
+from treadle.analysis.trial_jobs import Build
 from treadle.errors import RunFailed, SettingsError, notice
 from treadle.job import Job
 from treadle.models.base import Flops
@@ -20,7 +20,7 @@ from treadle.settings.values import flatten
 from treadle.step import Trainer
 
 
-def job_to_bench(settings: Settings, build: Callable[[Settings], Job], steps: int, bf16_parameters: bool) -> Job:
+def job_to_bench(settings: Settings, build: Build, steps: int, bf16_parameters: bool) -> Job:
     """The run's own job, which must have that many steps."""
     if settings.minutes is not None:
         settings = override(settings, {"steps": steps})
@@ -57,7 +57,7 @@ def bench(job: Job, steps: int, warmup: int) -> dict[str, Any]:
     token_rates = [timing["tokens"] / timing["seconds"] for timing in counted]
     device = devices.describe(layout.device)
     rows_fixed = job.settings.micro_rows is not None
-    rows = Preparing(job).trained_rows(job.stream.size(0))
+    rows = PostTrainingCosts(job).trained_rows(job.stream.size(0))
     microbatches, micro_rows = layout.grid.microbatches(rows, layout.micro.rows, rows_fixed)
     return {
         "device": device,

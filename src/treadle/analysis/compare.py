@@ -138,6 +138,11 @@ def _scored_on(run: LoggedRun) -> tuple[Any, ...]:
     return run.fingerprints.get("eval_data"), holdout, sample
 
 
+def _holdout_rule(run: LoggedRun) -> str | None:
+    """The fingerprint of held-out data is that of the whole source, and does not tell which records were taken."""
+    return None if run.config.get("eval_data") else run.settings.get("holdout_by")
+
+
 def _why_not_ranked(runs: Sequence[LoggedRun], metric: str) -> str | None:
     """Why the runs' scores cannot be set against each other."""
     for run in runs:
@@ -161,6 +166,8 @@ def _why_not_ranked(runs: Sequence[LoggedRun], metric: str) -> str | None:
         same_text = _scored_on(run) == _scored_on(first)
         if not same_text or not math.isclose(amount_scored(run), amount_scored(first), rel_tol=0.02):
             return f"{first.name} and {run.name} were scored on different text"
+        if _holdout_rule(run) != _holdout_rule(first):
+            return f"{first.name} and {run.name} differ in --holdout-by, so they may have held out different text"
     return None
 
 

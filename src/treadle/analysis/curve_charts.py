@@ -1,4 +1,4 @@
-"""Charts of logged figures over steps."""
+"""Charts of logged metrics over steps."""
 
 from collections.abc import Sequence
 
@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from treadle.analysis.chart_style import PALETTE, Chart, Colours, figure_of, label_log_axis, new_axes, svg
 from treadle.analysis.curves import Curve
-from treadle.analysis.drawing import PALETTE, Chart, Colours, figure_of, label_log_axis, new_axes, svg
-from treadle.analysis.figures import LoggedFigure, marks
+from treadle.analysis.logged_metrics import LoggedMetric, marks
 from treadle.analysis.run_groups import group_by
 
 MOST_POINTS = 400
@@ -26,79 +26,80 @@ class CurveCharts:
         self.marks = marks(self.runs)
         self.last_step = max(run.curves["tokens"].steps.max(initial=0) for run in self.runs)
 
-    def charts(self, figures: Sequence[LoggedFigure]) -> list[Chart]:
+    def charts(self, metrics: Sequence[LoggedMetric]) -> list[Chart]:
         charts = []
-        for family in group_by(figures, lambda figure: figure.family):
+        for family in group_by(metrics, lambda metric: metric.family):
             if len(family) > len(PALETTE):
-                # The figures of a whole evaluation or model must not be lost in the crowd of its parts.
-                overall = [figure for figure in family if figure.name.count("/") == 1][: len(PALETTE)]
-                charts += [self._single(figure) for figure in overall]
-                charts.append(self._crowd([figure for figure in family if figure not in overall]))
+                # The metrics of a whole evaluation or model must not be lost in the crowd of its parts.
+                overall = [metric for metric in family if metric.name.count("/") == 1][: len(PALETTE)]
+                charts += [self._single(metric) for metric in overall]
+                charts.append(self._crowd([metric for metric in family if metric not in overall]))
             elif len(family) > 1 and len(set(self.colours)) == 1:
                 charts.append(self._with_legend(family))
-            else:  # the colours tell the runs apart, so each figure needs a chart
-                charts += [self._single(figure) for figure in family]
+            else:  # the colours tell the runs apart, so each metric needs a chart
+                charts += [self._single(metric) for metric in family]
             if family[0].name == "loss":
-                charts += [self._loss_against(name) for name in self._telling_axes()]
+                charts += [self._loss_against(name) for name in self._further_axes()]
         return charts
 
-    def _single(self, figure: LoggedFigure) -> Chart:
+    def _single(self, metric: LoggedMetric) -> Chart:
         axes = new_axes()
-        for curve, colour in zip(figure.curves, self.colours, strict=True):
-            self._draw_figure(axes, figure, curve, colour)
-        note = _repeats([figure])
-        if figure.name == "loss" and any("eval/loss" in run.curves for run in self.runs):
+        for curve, colour in zip(metric.curves, self.colours, strict=True):
+            self._draw_metric(axes, metric, curve, colour)
+        note = _repeats([metric])
+        if metric.name == "loss" and any("eval/loss" in run.curves for run in self.runs):
             for run, colour in zip(self.runs, self.colours, strict=True):
                 _draw_dots(axes, *run.curves["eval/loss"], colour=colour)
             note = f"The dots are the held-out loss. {note}"
-        self._finish_over_steps(axes, label_marks=figure.name == "loss")
-        if figure.name in (*OTHER_AXES, "epoch"):  # a total that grows from 0 spans many powers of ten, yet is a line
+        self._finish_over_steps(axes, label_marks=metric.name == "loss")
+        if metric.name in (*OTHER_AXES, "epoch"):  # a total that grows from 0 spans many powers of ten, yet is a line
             axes.set_yscale("linear")
-        return Chart(figure.name, svg(axes), note)
+        return Chart(metric.name, svg(axes), note)
 
-    def _with_legend(self, family: Sequence[LoggedFigure]) -> Chart:
+    def _with_legend(self, family: Sequence[LoggedMetric]) -> Chart:
         axes = new_axes()
-        for figure, colour in zip(family, PALETTE, strict=False):
-            for curve in figure.curves:
-                self._draw_figure(axes, figure, curve, colour)
+        for metric, colour in zip(family, PALETTE, strict=False):
+            for curve in metric.curves:
+                self._draw_metric(axes, metric, curve, colour)
             # The space keeps a label that begins with an underscore, which matplotlib would leave out.
-            axes.plot([], [], color=colour, label=f" {_shortened(figure.name)}")
+            axes.plot([], [], color=colour, label=f" {_shortened(metric.name)}")
         figure_of(axes).legend(loc="outside lower center", ncols=2, frameon=False, fontsize=7)
         figure_of(axes).set_figheight(2.7 + 0.08 * len(family))
         self._finish_over_steps(axes)
         return Chart(family[0].family, svg(axes), _repeats(family))
 
-    def _crowd(self, family: Sequence[LoggedFigure]) -> Chart:
+    def _crowd(self, family: Sequence[LoggedMetric]) -> Chart:
+        """One chart of more curves than there are colours. A tooltip names each."""
         axes = new_axes()
         tooltips: dict[str, str] = {}
-        for figure in family:
-            for run, curve, colour in zip(self.runs, figure.curves, self.colours, strict=True):
+        for metric in family:
+            for run, curve, colour in zip(self.runs, metric.curves, self.colours, strict=True):
                 gid = f"curve{len(tooltips)}"
-                tooltips[gid] = f"{', '.join([figure.name, *figure.repeats])} of {run.name}"
+                tooltips[gid] = f"{', '.join([metric.name, *metric.repeats])} of {run.name}"
                 x, y, _, _ = _thinned(*curve, MOST_POINTS_IN_A_CROWD)
                 axes.plot(x, y, color=colour, alpha=0.4, gid=gid)
         self._finish_over_steps(axes)
-        return Chart(family[0].family, svg(axes, tooltips), f"{len(family):,} figures. Point at a curve for its name.")
+        return Chart(family[0].family, svg(axes, tooltips), f"{len(family):,} metrics. Point at a curve for its name.")
 
-    def _draw_figure(self, axes: Axes, figure: LoggedFigure, curve: Curve, colour: str) -> None:
+    def _draw_metric(self, axes: Axes, metric: LoggedMetric, curve: Curve, colour: str) -> None:
         steps, values = curve
-        if figure.name.startswith("mixture/") and len(steps):  # a share is logged only when it changes
+        if metric.name.startswith("mixture/") and len(steps):  # a share is logged only when it changes
             steps = np.append(steps, max(steps[-1], self.last_step))
             axes.plot(steps, np.append(values, values[-1]), color=colour, drawstyle="steps-post")
         else:
             _draw(axes, steps, values, colour)
 
-    def _telling_axes(self) -> list[str]:
-        """An axis that is another one stretched alike for every run would give the same chart again."""
+    def _further_axes(self) -> list[str]:
+        """What else to draw the loss against. An axis that is a multiple of another in every run shows nothing new."""
         runs = [run for run in self.runs if "loss" in run.curves]
         shown = [np.array([run.curves["loss"].steps[-1] for run in runs])]
-        telling = []
+        further = []
         for name, (_, least_ratio) in OTHER_AXES.items():
             totals = np.array([run.curves[name].values.max(initial=0) for run in runs])
             if totals.all() and all(_spread(totals / other) > least_ratio for other in shown):
                 shown.append(totals)
-                telling.append(name)
-        return telling
+                further.append(name)
+        return further
 
     def _loss_against(self, name: str) -> Chart:
         axes = new_axes()
@@ -155,11 +156,11 @@ def _spread(values: np.ndarray) -> float:
     return float(values.max() / values.min())
 
 
-def _repeats(figures: Sequence[LoggedFigure]) -> str:
+def _repeats(metrics: Sequence[LoggedMetric]) -> str:
     sentences = []
-    for figure in figures:
-        if figure.repeats:
-            sentences.append(f"The curve of {figure.name} is also that of {', '.join(figure.repeats)}.")
+    for metric in metrics:
+        if metric.repeats:
+            sentences.append(f"The curve of {metric.name} is also that of {', '.join(metric.repeats)}.")
     return " ".join(sentences)
 
 

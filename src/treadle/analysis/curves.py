@@ -1,4 +1,4 @@
-"""A run's metrics.jsonl as one curve a figure. The file is read once, and only its numbers are kept."""
+"""A run's metrics.jsonl as a curve for each metric. The file is read once, and only its numbers are kept."""
 
 import json
 import operator
@@ -23,7 +23,7 @@ class Curves:
         self._tables: dict[tuple[str, ...], array] = defaultdict(lambda: array("d"))
         """For each set of keys that lines have, those lines' values end to end. A run has only a few such sets."""
         self.last_lists: dict[str, tuple[int, list[Any]]] = {}
-        """For a figure that is a list, such as a router's counts: its last step and value."""
+        """For a metric that is a list, such as a router's counts: its last step and value."""
         if (run / FILE).exists():
             self._read(run / FILE)
         self._tables_with: dict[str, list[tuple[str, ...]]] = {}
@@ -61,7 +61,7 @@ class Curves:
         return name in self._tables_with
 
     def __getitem__(self, name: str) -> Curve:
-        """A figure that was never logged has an empty curve."""
+        """A metric that was never logged has an empty curve."""
         if name not in self:
             return Curve(np.zeros(0, int), np.zeros(0))
         steps = self._column("step", self._tables_with[name]).astype(np.int32)
@@ -76,7 +76,7 @@ class Curves:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def against(self, name: str, x_name: str) -> tuple[np.ndarray, np.ndarray]:
-        """x and y of one figure against another, such as tokens. A step that was not logged gets an interpolated x."""
+        """x and y of one metric against another, such as tokens. A step that was not logged gets an interpolated x."""
         curve, x_curve = self[name], self[x_name]
         x_steps = np.append(0, x_curve.steps)
         known = curve.steps <= x_steps[-1]

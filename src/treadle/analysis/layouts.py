@@ -19,7 +19,7 @@ from treadle.parallel.memory import frozen_bytes, state_bytes, with_offloading_d
 from treadle.parallel.microbatch import Microbatching, choose_microbatching, is_stateless
 from treadle.parallel.refusals import find_problem, make_grid, refuse_pipeline
 from treadle.settings.layout import LayoutSettings
-from treadle.settings.run import ShapedSettings
+from treadle.settings.run import Settings, ShapedSettings
 
 USABLE = 0.9
 """Of a GPU's memory. The rest goes to its context, to communication buffers and to gaps between tensors."""
@@ -47,7 +47,7 @@ class Placement:
         """Their count and their rows, at the run's largest batch."""
         scheduled_rows = [rows for _, rows in self.settings.batch_schedule]
         largest = max(self.job.stream.size(0), *scheduled_rows, 1)
-        rows = self.sizes.preparing.trained_rows(largest)
+        rows = self.sizes.post_training.trained_rows(largest)
         return self.grid.microbatches(rows, self.micro.rows, fixed=self.settings.micro_rows is not None)
 
     @cached_property
@@ -59,28 +59,35 @@ class Placement:
         memory = max(by_rank, key=lambda uses: sum(uses.values()))
         if self.job.frozen:
             memory["frozen models"] = frozen_bytes(self.job.frozen_models, self.settings, self.hardware.device)
-        preparing = self.sizes.preparing
-        unsharded = preparing.workload.unsharded_models
+        post_training = self.sizes.post_training
+        unsharded = post_training.workload.unsharded_models
         if unsharded:
             memory["reward models"] = frozen_bytes(unsharded, self.settings, self.hardware.device, sharded=False)
-        if preparing.updates > 1 and not self.sizes.on_accelerator:  # the host holds it, and here that is the device
+        if post_training.updates > 1 and not self.sizes.on_accelerator:  # it is kept in the host's memory
             memory["snapshot"] = memory["gradients"] // self.micro.workers + memory["optimizer"] + memory["ema"]
-        if preparing.workload.completions:
-            memory["drawing"] = self._drawing_bytes(memory)
+        if post_training.workload.completions:
+            memory["generation"] = self._generation_bytes(memory)
         return memory
 
-    def _drawing_bytes(self, memory: Mapping[str, int]) -> int:
-        """What drawing adds to the peak. A GPU reuses the passes' memory for it, and a CPU's heap mostly cannot."""
+    def _generation_bytes(self, memory: Mapping[str, int]) -> int:
+        """What generating adds to the peak. A GPU reuses the passes' memory for it, and a CPU's heap mostly cannot."""
         sizes = self.sizes
         passes = memory["activations"] + memory["loss"] + memory["gathered"]
         whole_model = 0
         if self.grid.layout.degree > 1:
             whole_model = frozen_bytes([self.job.model], self.settings, self.hardware.device, sharded=False)
         spare = self.hardware.memory - (sum(memory.values()) - passes) - whole_model
-        cache = sizes.preparing.cache_bytes(self.grid.ranks, sizes.on_accelerator, sizes.value_bytes, spare)
+        cache = sizes.post_training.cache_bytes(self.grid.ranks, sizes.on_accelerator, sizes.value_bytes, spare)
         if sizes.on_accelerator:
             return max(0, whole_model + cache - passes)
         return whole_model + cache
+
+    def flags(self) -> list[str]:
+        """What the command needs, beside its own flags and --ranks, to train in this way."""
+        flags = self.grid.flags().split()[2:]  # without --ranks N
+        if self.settings.recompute != self.job.settings.recompute:
+            flags += ["--recompute", self.micro.recompute]
+        return flags
 
     @property
     def peak_bytes(self) -> int:
@@ -206,6 +213,11 @@ def place(job: Job, hardware: Hardware, settings: ShapedSettings, sizes: Sizes |
         micro = Microbatching(settings.micro_rows or grid.group, recompute=settings.recompute or "all")
         refusal = str(error)
     return Placement(job, sizes, hardware, settings, grid, micro, refusal)
+
+
+def is_layout_open(settings: Settings, hardware: Hardware) -> bool:
+    """Whether the plan chooses the layout: on hardware that is not here, unless the user gave one."""
+    return not hardware.here and not any(key.startswith("layout.") for key in settings.given)
 
 
 def fitting(job: Job, hardware: Hardware, flops_a_second: float) -> list[Placement]:

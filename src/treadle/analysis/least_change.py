@@ -6,8 +6,8 @@ from contextlib import redirect_stderr
 from typing import Any
 
 from treadle.analysis.hardware import ASSUMED_PEAK_FLOPS, Hardware
-from treadle.analysis.layouts import Placement, fitting, place
-from treadle.analysis.minutes import Build, without_data
+from treadle.analysis.layouts import Placement, fitting, is_layout_open, place
+from treadle.analysis.trial_jobs import Build, without_data
 from treadle.errors import InputError
 from treadle.job import Job
 from treadle.settings.override import override
@@ -24,16 +24,14 @@ def least_change(settings: Settings, job: Job, build: Build, hardware: Hardware)
     shape = {"seq_len": job.seq_len, "batch_rows": job.settings.batch_rows, "steps": job.steps}
     settings = override(without_data(settings), shape)
     for changes in _ever_larger_changes(job, hardware):
-        placement = _try(override(settings, changes), build, hardware)
+        placement = _best_placement(override(settings, changes), build, hardware)
         if placement is None:
             continue
         flags = []
         for key, value in changes.items():
             flags += [flag(key), str(value)]
-        if placement.settings.recompute != settings.recompute and "recompute" not in changes:
-            flags += ["--recompute", placement.micro.recompute]
-        if placement.grid.layout != settings.layout:
-            flags += placement.grid.flags().split()[2:]  # without --ranks N
+        if is_layout_open(settings, hardware):
+            flags += placement.flags()
         return {"flags": flags, "peak_memory_mb": placement.peak_bytes / 2**20}
     return None
 
@@ -65,13 +63,15 @@ def _ever_larger_changes(job: Job, hardware: Hardware) -> Iterator[dict[str, Any
         seq_len //= 2
 
 
-def _try(settings: Settings, build: Build, hardware: Hardware) -> Placement | None:
+def _best_placement(settings: Settings, build: Build, hardware: Hardware) -> Placement | None:
+    """None if the run does not fit."""
     try:
         with redirect_stderr(io.StringIO()):  # the first build has given the notices
             job = build(settings)
-        if hardware.here or any(key.startswith("layout.") for key in settings.given):
-            placement = place(job, hardware, job.settings)
-            return placement if placement.fits else None
-        return next(iter(fitting(job, hardware, hardware.peak_flops or ASSUMED_PEAK_FLOPS)), None)
+        if is_layout_open(settings, hardware):
+            placements = fitting(job, hardware, hardware.peak_flops or ASSUMED_PEAK_FLOPS)
+        else:
+            placements = [place(job, hardware, job.settings)]
     except InputError:  # this model or these settings rule the change out
         return None
+    return placements[0] if placements and placements[0].fits else None

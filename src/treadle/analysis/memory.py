@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from treadle.analysis.preparing import Preparing
+from treadle.analysis.post_training import PostTrainingCosts
 from treadle.job import Job
 from treadle.models.parameters import Role, specs
 from treadle.ops import device as devices
@@ -38,8 +38,8 @@ class Sizes:
         return devices.is_accelerator(self.device)
 
     @cached_property
-    def preparing(self) -> Preparing:
-        return Preparing(self.job)
+    def post_training(self) -> PostTrainingCosts:
+        return PostTrainingCosts(self.job)
 
     @cached_property
     def value_bytes(self) -> int:

@@ -1,12 +1,9 @@
-"""`--minutes`: time a few steps here, and choose the length of the run, and the depth if the model has that dial."""
+"""`--minutes`: time a few steps here, and choose the length of the run, and for `quick` the model's depth."""
 
 import bisect
-import io
 import math
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +12,9 @@ import psutil
 
 from treadle import collectives
 from treadle.analysis.runs import LoggedRun, is_run
+from treadle.analysis.trial_jobs import Build, trial_job, without_data
 from treadle.data.stream import BatchSizes
 from treadle.errors import SettingsError, notice
-from treadle.job import Job
 from treadle.ops import device as devices
 from treadle.parallel import launch
 from treadle.parallel.choose import check_job
@@ -25,8 +22,6 @@ from treadle.settings.override import override
 from treadle.settings.run import Settings, ShapedSettings
 from treadle.settings.values import flatten
 from treadle.step import Trainer
-
-Build = Callable[[Settings], Job]
 
 DEPTH = "model.depth"
 DEPTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -37,8 +32,6 @@ MOST_PARAMETERS_PER_TOKEN = 10
 GOOD_EPOCHS = 4
 MOST_EPOCHS = 10
 MOST_STEPS = 2**40
-TRIAL_STEPS = 10_000
-"""The length of the run whose steps are timed."""
 
 clock = time.perf_counter
 
@@ -122,25 +115,6 @@ def measure_pace(settings: Settings, build: Build, seconds: float) -> Pace:
         parameters=job.model.parameter_count(),
         data_tokens=job.facts.get("rows", math.inf) * job.seq_len,
     )
-
-
-def trial_job(settings: Settings, build: Build) -> Job:
-    """A job like the run's, for a run whose length is not yet known."""
-    steps = settings.steps
-    if steps is None:
-        steps = TRIAL_STEPS + (settings.schedule.warmup_steps or 0) + (settings.schedule.decay_steps or 0)
-    changes: dict[str, Any] = {"steps": steps}
-    if settings.mixture.weights:
-        # One stage with all the sources, as later stages and a target length would not fit the trial's.
-        weights = {name: 1 if name in settings.mixture.trained else 0 for name in settings.mixture.named}
-        changes["mixture"] = {"weights": weights, "stages": {}, "target_tokens": None, "exhausted": "wrap"}
-    with redirect_stderr(io.StringIO()):  # its warnings are about a length that no run will have
-        return build(override(settings, changes))
-
-
-def without_data(settings: Settings) -> Settings:
-    """A recipe then stands random rows in for it."""
-    return override(settings, {"data": (), "eval_data": (), "mixture.sources": {}})
 
 
 def _seconds_until(deadline: float) -> float:

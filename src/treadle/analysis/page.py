@@ -6,11 +6,11 @@ from importlib import resources
 
 import jinja2
 
+from treadle.analysis.chart_style import PALETTE
 from treadle.analysis.compare import compare
 from treadle.analysis.compare_text import comparison_table, findings
-from treadle.analysis.drawing import PALETTE
-from treadle.analysis.figures import LoggedFigure, logged_figures, marks
 from treadle.analysis.formatting import brief
+from treadle.analysis.logged_metrics import LoggedMetric, logged_metrics, marks
 from treadle.analysis.method import Method
 from treadle.analysis.page_charts import sections
 from treadle.analysis.run_groups import group_seeds
@@ -55,7 +55,7 @@ def render(runs: Sequence[LoggedRun], method: Method) -> str:
         differing_rows.append((colours[run], run.name, cells))
     shared = {key: brief(value) for key, value in all_settings[0].items() if key not in differing_keys}
 
-    drawn, flat = logged_figures(runs)
+    drawn, flat = logged_metrics(runs)
     template = resources.files("treadle.analysis").joinpath("page.html").read_text(encoding="utf-8")
     return jinja2.Template(template, autoescape=True, trim_blocks=True).render(
         title=runs[0].name if len(runs) == 1 else f"{len(runs)} runs",
@@ -66,7 +66,7 @@ def render(runs: Sequence[LoggedRun], method: Method) -> str:
         marks=marks(runs),
         sections=sections(colours, drawn, comparison),
         run_names=[run.name for run in runs],
-        flat={figure.name: _values(figure) for figure in flat},
+        flat={metric.name: _values(metric) for metric in flat},
         samples=samples,
         differing_keys=differing_keys,
         differing_rows=differing_rows,
@@ -79,7 +79,7 @@ def _last_completions(run: LoggedRun) -> list[tuple[str, str]]:
     step, logged = run.curves.last_lists.get("samples", (0, []))
     samples = []
     for sample in logged:
-        if not isinstance(sample, dict):  # a figure of that name from the user's own objective
+        if not isinstance(sample, dict):  # a metric of that name from the user's own objective
             continue
         caption = f"{run.name}, step {step:,}"
         if sample.get("reward") is not None:
@@ -98,10 +98,10 @@ def _colours(runs: Sequence[LoggedRun]) -> dict[LoggedRun, str]:
     return {run: colours[run] for run in runs}
 
 
-def _values(figure: LoggedFigure) -> list[str]:
+def _values(metric: LoggedMetric) -> list[str]:
     """Each run's one value."""
     cells = []
-    for curve in figure.curves:
+    for curve in metric.curves:
         cells.append(f"{curve.values[-1]:,.6g}" if len(curve.values) else "")
     return cells
 

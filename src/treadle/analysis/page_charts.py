@@ -11,10 +11,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from treadle.analysis.chart_style import PALETTE, STYLE, Chart, Colours, figure_of, label_log_axis, new_axes, svg
 from treadle.analysis.curve_charts import CurveCharts
-from treadle.analysis.drawing import PALETTE, STYLE, Chart, Colours, figure_of, label_log_axis, new_axes, svg
-from treadle.analysis.figures import EXPERTS, HEADINGS, HELD_OUT, LoggedFigure
 from treadle.analysis.laws import Law
+from treadle.analysis.logged_metrics import EXPERTS, HEADINGS, HELD_OUT, LoggedMetric
 from treadle.analysis.runs import LoggedRun
 
 FIT_COLOURS = ("#222222", "#999999", *PALETTE)
@@ -24,16 +24,16 @@ MOST_LOAD_MAPS = 3
 
 
 def sections(
-    colours: Colours, figures: Sequence[LoggedFigure], comparison: Mapping[str, Any] | None
+    colours: Colours, metrics: Sequence[LoggedMetric], comparison: Mapping[str, Any] | None
 ) -> dict[str, list[Chart]]:
     """The charts under each heading."""
     curves = CurveCharts(colours)
     by_heading = {}
     with matplotlib.rc_context(STYLE):
         for heading in HEADINGS:
-            by_heading[heading] = curves.charts([figure for figure in figures if figure.heading == heading])
+            by_heading[heading] = curves.charts([metric for metric in metrics if metric.heading == heading])
         held_out = {"Last loss by source": loss_by_source(colours), "Last loss by loop count": loss_by_loops(colours)}
-        if len(colours) == 1 and any(figure.family == "eval/*/loss" for figure in figures):
+        if len(colours) == 1 and any(metric.family == "eval/*/loss" for metric in metrics):
             del held_out["Last loss by source"]  # these are the ends of its curves
         if comparison:
             held_out["Scaling laws"] = _scaling_laws(comparison)

@@ -2,15 +2,16 @@
 
 import copy
 import statistics
+from collections.abc import Mapping
 from typing import Any
 
 import psutil
 from torch import nn
 
 from treadle.analysis.hardware import ASSUMED_PEAK_FLOPS, Hardware
-from treadle.analysis.layouts import Placement, fitting, place
+from treadle.analysis.layouts import Placement, fitting, is_layout_open, place
 from treadle.analysis.memory import FP32_BYTES
-from treadle.analysis.preparing import Preparing
+from treadle.analysis.post_training import PostTrainingCosts
 from treadle.data.stream import CyclingStream
 from treadle.errors import InputError
 from treadle.job import Job
@@ -22,6 +23,7 @@ from treadle.redaction import values_without_secrets
 from treadle.run.best import keeps_best
 from treadle.run.folder import RunFolder
 from treadle.run.record import definition
+from treadle.settings.fork import Fork
 from treadle.settings.run import Settings
 from treadle.settings.values import flatten
 from treadle.storage.fingerprints import digest
@@ -40,10 +42,9 @@ def plan_job(job: Job, hardware: Hardware, mfu: float, defaults: Settings) -> di
     """
     _check_start(job)
     flops_a_second = (hardware.peak_flops or ASSUMED_PEAK_FLOPS) * mfu
-    layout_given = any(key.startswith("layout.") for key in job.settings.given)
     ranked = []
     layouts = None
-    if not hardware.here and not layout_given:
+    if is_layout_open(job.settings, hardware):
         ranked = fitting(job, hardware, flops_a_second)
         layouts = [_layout_figures(other, ranked[0], flops_a_second) for other in ranked[:SHOWN_LAYOUTS]]
     placement = ranked[0] if ranked else place(job, hardware, job.settings)
@@ -51,7 +52,7 @@ def plan_job(job: Job, hardware: Hardware, mfu: float, defaults: Settings) -> di
     work = _work(job)
     hours = None
     if hardware.peak_flops:
-        hours = work["flops"] / (flops_a_second * hardware.ranks) / 3600
+        hours = share_to_train(work) * work["flops"] / (flops_a_second * hardware.ranks) / 3600
     data = None
     if job.settings.data:
         data = {key: value for key, value in job.facts.items() if key != "heuristic"}
@@ -82,6 +83,11 @@ def plan_job(job: Job, hardware: Hardware, mfu: float, defaults: Settings) -> di
         "settings": _origins(job, defaults),
         "tensors": _tensors(placement),
     }
+
+
+def share_to_train(plan: Mapping[str, Any]) -> float:
+    """A branch's steps, tokens and FLOPs count from the start of its parent, whose part is done already."""
+    return 1 - plan["parent_steps"] / plan["steps"]
 
 
 def _check_start(job: Job) -> None:
@@ -118,24 +124,26 @@ def _rate_curve(job: Job) -> list[list[float]]:
 
 
 def _work(job: Job) -> dict[str, Any]:
-    preparing = Preparing(job)
-    tokens = preparing.trained_tokens(*_rows_and_tokens(job))
+    post_training = PostTrainingCosts(job)
+    tokens = post_training.trained_tokens(*_rows_and_tokens(job))
     # A looped model's cost follows each step's loop count.
     sampled_steps = _evenly_spaced(job.steps, 200 if job.model.looped else 2)
     loop_counts = [job.stream.describe(step).get("loops") for step in sampled_steps]
     costs = {loops: job.model.flops(job.seq_len, loops) for loops in set(loop_counts)}
     # Forward and backward together cost three forward passes.
-    passes = 3 * preparing.updates
+    passes = 3 * post_training.updates
     nominal = passes * tokens * statistics.fmean(costs[loops].nominal for loops in loop_counts)
     attended = passes * tokens * statistics.fmean(costs[loops].attended for loops in loop_counts)
     head_flops = 2 * passes * job.model.head().weight.numel() * tokens
-    further_nominal, further_attended = preparing.further_flops()
+    further_nominal, further_attended = post_training.further_flops()
+    fork = Fork.of(job.settings)
     return {
         "steps": job.steps,
+        "parent_steps": 0 if fork is None else fork.step,
         "batch_rows": job.settings.batch_rows,
         "seq_len": job.seq_len,
         "tokens": tokens,
-        "drawing": preparing.drawing(),
+        "generation": post_training.generation(),
         "flops": nominal + tokens * further_nominal,
         "flops_attended": attended + tokens * further_attended,
         "budget": nominal - head_flops,
@@ -235,11 +243,8 @@ def _most_checkpoints_at_once(job: Job) -> int:
 
 
 def _layout_figures(placement: Placement, best: Placement, flops_a_second: float) -> dict[str, Any]:
-    flags = placement.grid.flags().split()[2:]  # without --ranks N
-    if placement.settings.recompute != placement.job.settings.recompute:
-        flags += ["--recompute", placement.micro.recompute]
     return {
-        "flags": flags,
+        "flags": placement.flags(),
         "relative_time": placement.seconds(flops_a_second) / best.seconds(flops_a_second),
         "peak_memory_mb": placement.peak_bytes / MB,
         "idle_share": placement.idle_share,

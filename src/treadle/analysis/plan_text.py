@@ -50,10 +50,13 @@ def _run_rows(plan: Mapping[str, Any]) -> list[Row]:
         rows.append((f"  {role}", text))
     batch = f"{counted(plan['batch_rows'], 'sequence')} of {plan['seq_len']:,}"
     rows.append(("Length", f"{counted(plan['steps'], 'step')} of {batch}: {plan['tokens']:,} tokens"))
-    drawing = plan["drawing"]
-    if drawing:
-        completions = counted(drawing["completions_per_step"], "completion")
-        rows.append(("Drawing", f"{completions} a step, counted at their limit of {drawing['max_tokens']:,} tokens"))
+    if plan["parent_steps"]:
+        rows.append(("", f"of which the parent has trained {counted(plan['parent_steps'], 'step')}"))
+    generation = plan["generation"]
+    if generation:
+        completions = counted(generation["completions_per_step"], "completion")
+        limit = generation["max_tokens"]
+        rows.append(("Generation", f"{completions} a step, counted at their limit of {limit:,} tokens"))
     flops = f"{plan['flops']:.3g} nominal, {plan['flops_attended']:.3g} attended, {plan['budget']:.3g} without the head"
     rows.append(("FLOPs", flops))
     rows.append(("Learning rate", _rate_curve(plan["rate_curve"])))
@@ -141,8 +144,8 @@ def _duration(plan: Mapping[str, Any]) -> str:
         return "add --time to measure it here"
     decimals = 1 if plan["hours"] >= 1 else 3
     duration = f"{plan['hours']:,.{decimals}f} hours at a nominal MFU of {plan['mfu']:.1%}"
-    if plan["drawing"]:
-        duration += ", which drawing will not reach: measure it there with --time"
+    if plan["generation"]:
+        duration += ", which generation will not reach: measure it there with --time"
     return duration
 
 

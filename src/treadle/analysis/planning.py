@@ -10,8 +10,9 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 
 from treadle.analysis.hardware import GPUS_A_MACHINE, Hardware, elsewhere, this_machine
 from treadle.analysis.least_change import least_change
-from treadle.analysis.minutes import Build, choose_length, measure_pace, without_data
+from treadle.analysis.minutes import choose_length, measure_pace
 from treadle.analysis.plan import plan_job
+from treadle.analysis.trial_jobs import Build, without_data
 from treadle.errors import InputError
 from treadle.job import Job
 from treadle.run.loggers import check_loggers
@@ -49,7 +50,7 @@ def plan_run(
         plan = _plan(settings, build, defaults, hardware, mfu)
     if timed and plan["fits"]:
         pace = measure_pace(override(settings, {"steps": plan["steps"]}), build, TIMED_SECONDS)
-        plan["seconds"] = pace.seconds(plan["steps"])
+        plan["seconds"] = pace.seconds(plan["steps"] - plan["parent_steps"])
     return plan
 
 

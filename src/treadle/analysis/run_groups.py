@@ -12,8 +12,8 @@ from treadle.analysis.runs import SEEDS, LoggedRun
 T = TypeVar("T")
 
 SAME_SCALE = 1.25
-"""Budgets within this ratio are one scale: steps are whole, and a change moves the cost of a token a little."""
-LENGTHS = ("steps", "schedule.warmup_steps", "schedule.decay_steps", "optim.momentum_warmup")
+"""Budgets within this ratio count as equal, since steps are whole and a change moves a token's cost a little."""
+_FOLLOWS_LENGTH = ("steps", "schedule.warmup_steps", "schedule.decay_steps", "optim.momentum_warmup")
 """The step count, and the settings whose defaults follow it."""
 
 
@@ -72,12 +72,12 @@ def group_seeds(runs: Sequence[LoggedRun]) -> list[list[LoggedRun]]:
 
 
 def _without_lengths(run: LoggedRun) -> str:
-    return repr(sorted(item for item in run.settings_without_seeds.items() if item[0] not in LENGTHS))
+    return repr(sorted(item for item in run.settings_without_seeds.items() if item[0] not in _FOLLOWS_LENGTH))
 
 
 def _same_length(one: LoggedRun, other: LoggedRun) -> bool:
     """Under another seed documents pack into more or fewer rows, so the same epochs can take other step counts."""
-    unequal = {key for key in LENGTHS if one.settings.get(key) != other.settings.get(key)}
+    unequal = {key for key in _FOLLOWS_LENGTH if one.settings.get(key) != other.settings.get(key)}
     if not unequal:
         return True
     chosen = {*one.record.get("given", ()), *other.record.get("given", ())}

@@ -21,12 +21,14 @@ def speedup(variant: RunGroup, baseline: RunGroup, method: Method) -> dict[str, 
     """
     factor = laws.loss_factor(baseline.score, variant.score, method.asymptote or 0, method.exponent)
     figures: dict[str, Any] = {"loss_factor": factor, "budget_ratio": variant.budget / baseline.budget, "speedup": None}
-    timed = len({repr(run.record.get("hardware")) for run in (*variant.runs, *baseline.runs)}) == 1
+    hardware = {repr(run.record.get("hardware")) for run in (*variant.runs, *baseline.runs)}
+    timed = len(hardware) == 1
     estimate = factor
     if timed:
         baseline_seconds = baseline.mean_summary("tokens") / baseline.speed
         variant_seconds = variant.mean_summary("tokens") / variant.speed
-        estimate = figures["speedup"] = factor * baseline_seconds / variant_seconds
+        estimate = factor * baseline_seconds / variant_seconds
+        figures["speedup"] = estimate
     margin = math.exp(min(_log_margin(variant, baseline, method, timed), 100))
     return figures | {"interval": [estimate / margin, estimate * margin]}
 

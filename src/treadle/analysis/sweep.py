@@ -58,6 +58,7 @@ def sweep_axes(vary: Values, pair: Sequence[Values]) -> list[list[Choice]]:
 
 
 def _columns(values: Values) -> list[tuple[str, list[Any]]]:
+    """Each key with the list of its values."""
     listed: list[tuple[str, Any]] = []
     if isinstance(values, Mapping):
         listed += values.items()
@@ -97,14 +98,14 @@ def sweep_points(base: Settings, axes: Sequence[Sequence[Choice]], for_recipe: F
     for combination in itertools.product(*axes):
         chosen = {key: value for choice in combination for key, value in choice.items()}
         settings = base
-        foreign: set[str] = set()
+        lacking: set[str] = set()
         if RECIPE in chosen:
-            settings, foreign = for_recipe(str(chosen[RECIPE]))
+            settings, lacking = for_recipe(str(chosen[RECIPE]))
         # A baseline lacks the settings that an idea adds, so it runs once for all their values.
-        is_shortened = bool(foreign & chosen.keys())
-        chosen = {key: value for key, value in chosen.items() if key not in foreign}
+        lacks_an_axis = bool(lacking & chosen.keys())
+        chosen = {key: value for key, value in chosen.items() if key not in lacking}
         name = _folder_name({key: _as_typed(value) for key, value in chosen.items()})
-        if is_shortened and name in points:
+        if lacks_an_axis and name in points:
             continue
 
         changes = {key: _value(settings, key, value) for key, value in chosen.items()}
@@ -146,6 +147,7 @@ def _as_typed(value: Any) -> str:
 
 
 def _folder_name(typed: dict[str, str]) -> str:
+    """KEY=VALUE,... A name that had to lose a secret or its end gets a hash, so that it stays unique."""
     whole = ",".join(f"{key}={quote(word, safe='')}" for key, word in typed.items())
     name = ",".join(f"{key}={quote(without_secrets(word), safe='')}" for key, word in typed.items())
     if name == whole and len(name) <= LONGEST_NAME:

@@ -4,14 +4,25 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from treadle.analysis.formatting import aligned, counted, in_bytes
-from treadle.analysis.minutes import Build
+from treadle.analysis.plan import share_to_train
 from treadle.analysis.runs import LoggedRun, is_run
 from treadle.analysis.sweep import SweepPoint
 from treadle.analysis.sweep_training import sized_to_budget
+from treadle.analysis.trial_jobs import Build
 from treadle.errors import InputError
 from treadle.settings.run import Settings
 
-_FIGURES = ("parameters", "active_parameters", "steps", "tokens", "flops", "peak_memory_mb", "fits", "warnings")
+_FIGURES = (
+    "parameters",
+    "active_parameters",
+    "steps",
+    "parent_steps",
+    "tokens",
+    "flops",
+    "peak_memory_mb",
+    "fits",
+    "warnings",
+)
 
 
 def sweep_cost(
@@ -28,7 +39,9 @@ def sweep_cost(
         status = LoggedRun(folder, point.name).status if is_run(folder) else "new"
         runs.append({"name": point.name, "status": status} | {key: planned[key] for key in _FIGURES})
     left = [run for run in runs if run["status"] != "done"]
-    return {"runs": runs, "tokens": sum(run["tokens"] for run in left), "flops": sum(run["flops"] for run in left)}
+    tokens = sum(round(share_to_train(run) * run["tokens"]) for run in left)
+    flops = sum(share_to_train(run) * run["flops"] for run in left)
+    return {"runs": runs, "tokens": tokens, "flops": flops}
 
 
 def cost_text(cost: Mapping[str, Any]) -> str:

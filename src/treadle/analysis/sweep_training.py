@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from treadle.analysis.minutes import Build, trial_job
 from treadle.analysis.sweep import SweepPoint
+from treadle.analysis.trial_jobs import Build, trial_job
 from treadle.errors import InputError, Interrupted, RunFailed, SettingsError, TreadleError, notice
 from treadle.ops import device as devices
 from treadle.parallel import launch

@@ -1,14 +1,15 @@
-"""The twins that `treadle check` compares, on a few rows of the user's own job. Everything is written to scratch."""
+"""`treadle check`: fast code against its reference, on a few sequences of the user's job. It keeps no files."""
 
 from collections.abc import Callable
 from typing import Any
 
 from treadle import collectives
 from treadle.checks.checked_job import CheckedJob
-from treadle.checks.suite import check_here, check_on_new_ranks
+from treadle.checks.suite import check_here
 from treadle.errors import SettingsError
 from treadle.job import Job
 from treadle.parallel import launch
+from treadle.parallel.results import launch_for_result
 
 
 def run(build: Callable[[], Job], launchable: bool = True) -> list[dict[str, Any]]:
@@ -20,4 +21,4 @@ def run(build: Callable[[], Job], launchable: bool = True) -> list[dict[str, Any
         return check_here(checked)
     if not launchable:
         raise SettingsError("A job of your own takes its ranks from torchrun. Leave out ranks, and start it so.")
-    return check_on_new_ranks(checked)
+    return launch_for_result(checked.settings, "check")

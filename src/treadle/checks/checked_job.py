@@ -28,7 +28,7 @@ from treadle.step import Trainer
 STEPS = 2
 CPU_FLOPS = 2e11
 """For one pass over the rows. A large model on a CPU gets shorter ones."""
-_TURNED_OFF = (
+_AT_THEIR_DEFAULTS = (
     # These would send or keep something.
     "checkpoints",
     "push_to",
@@ -39,10 +39,15 @@ _TURNED_OFF = (
     "keep_steps",
     "keep_every",
     # These would change what a short run does, or hide a fault in it.
+    "fork",
+    "eval_weights",
     "keep_best",
+    "best",
     "patience",
     "batch_schedule",
     "skip_bad_steps",
+    "skip_steps",
+    "skip_spikes",
     "max_restarts",
 )
 
@@ -101,7 +106,7 @@ class CheckedJob:
             precision="fp32",
             keep_last=STEPS,
             save=True,
-            **{key: getattr(defaults, key) for key in _TURNED_OFF},
+            **{key: getattr(defaults, key) for key in _AT_THEIR_DEFAULTS},
         )
         if single_process:
             settings = replace(settings, ranks=1, layout=defaults.layout)
@@ -114,6 +119,7 @@ class CheckedJob:
         return replace(job, settings=settings, stream=self.stream, weights=self.weights, evaluations=())
 
     def model(self) -> Model:
+        """A fresh model with its weights, in eval mode."""
         return self.placed_model(self.job(dropout=True))
 
     def placed_model(self, job: Job) -> Model:
@@ -178,9 +184,10 @@ class CheckedJob:
         return whole_batch
 
     def _affordable_seq_len(self) -> int:
+        """The run's own, or a shorter one if a pass on a CPU would take more than CPU_FLOPS."""
         job = self.original
-        flops_a_slot = 6 * self.rows * job.model.active_parameter_count()
-        seq_len = max(128, int(CPU_FLOPS / flops_a_slot))
+        flops_a_token = 6 * self.rows * job.model.active_parameter_count()
+        seq_len = max(128, int(CPU_FLOPS / flops_a_token))
         is_whole = job.prepare is not None or job.stream.rows(0, 0, 1).groups is not None  # such rows cannot be cut
         if is_whole or seq_len >= job.seq_len or devices.is_accelerator(self.device):
             return job.seq_len

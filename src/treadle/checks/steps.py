@@ -67,7 +67,7 @@ def _precision(checked: CheckedJob, reference: Mapping[str, Tensor]) -> CheckRes
     if dtype == torch.float32:
         return skipped("precision", "the run is in float32")
     if checked.settings.draws_completions:
-        return skipped("precision", "another precision may draw other completions")
+        return skipped("precision", "another precision may generate other completions")
     precision = devices.precision_of(dtype)
     rounded = _trainer_backward(Trainer(checked.job(precision=precision)))
     terms = [key for key in reference if key.startswith("loss/")]
@@ -114,7 +114,7 @@ def _prefixed(kind: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def check_preparation(checked: CheckedJob) -> Iterator[CheckResult]:
-    """The twins that the job brings itself."""
+    """The checks that a post-training job brings itself, such as of its reference model."""
     if checked.original.prepare is None:
         return
     job = checked.job()

@@ -1,6 +1,5 @@
-"""All the checks in their order, and the processes that run them."""
+"""All the checks, in their order."""
 
-import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -14,11 +13,7 @@ from treadle.checks.results import CheckResult
 from treadle.checks.runs import check_layout, check_short_run
 from treadle.checks.steps import check_gradients, check_optimizer, check_preparation
 from treadle.errors import notice
-from treadle.parallel import launch
-from treadle.storage.files import read_json, write_json
-
-_RESULTS_FILE = "TREADLE_CHECK_RESULTS"
-"""Names the file in which the ranks of --ranks leave the results for their launcher."""
+from treadle.parallel.results import hand_back
 
 
 def check_here(checked: CheckedJob) -> list[dict[str, Any]]:
@@ -30,27 +25,8 @@ def check_here(checked: CheckedJob) -> list[dict[str, Any]]:
             results += _single_process_checks(checked, Path(scratch))
         results += check_layout(checked, Path(scratch))
     report = [asdict(result) for result in results]
-    if checked.is_first_rank and _RESULTS_FILE in os.environ:
-        write_json(Path(os.environ[_RESULTS_FILE]), {"results": report})
+    hand_back(report)
     return report
-
-
-def check_on_new_ranks(checked: CheckedJob) -> list[dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder) / "results.json"
-        os.environ[_RESULTS_FILE] = str(file)
-        try:
-            launch.launch(checked.settings, "check")
-        finally:
-            del os.environ[_RESULTS_FILE]
-        if not file.exists():  # the ranks ended with no error and no results, so on a signal
-            raise KeyboardInterrupt
-        return read_json(file)["results"]
-
-
-def is_silent() -> bool:
-    """True in a process whose results another one prints."""
-    return _RESULTS_FILE in os.environ or os.environ.get("RANK", "0") != "0"
 
 
 def _single_process_checks(checked: CheckedJob, scratch: Path) -> Iterator[CheckResult]:

@@ -1,6 +1,5 @@
 """treadle bench RECIPE [flags] [--json]"""
 
-import os
 from dataclasses import dataclass
 
 from treadle.analysis.bench_text import bench_text
@@ -27,8 +26,8 @@ class Options:
 def main(words: list[str]) -> None:
     defaults, changes, options = parse_changes("bench", words, Options)
     from treadle import studies
-    from treadle.parallel import launch
+    from treadle.parallel.results import prints_result
 
     result = studies.bench(defaults, warmup=options.warmup, bf16_parameters=options.bf16_parameters, **changes)
-    if not launch.has_launcher() and os.environ.get("RANK", "0") == "0":
+    if prints_result():
         show(to_json(result) if options.json else bench_text(result))

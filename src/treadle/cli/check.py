@@ -20,10 +20,10 @@ class Options:
 def main(words: list[str]) -> None:
     settings, options = parse_recipe("check", words, Options)
     from treadle import api
-    from treadle.checks.suite import is_silent
+    from treadle.parallel.results import prints_result
 
     results = api.check(settings)
-    if is_silent():
+    if not prints_result():
         return
     show(to_json(results) if options.json else _table(results))
     if any(result["status"] == "fail" for result in results):

@@ -30,7 +30,7 @@ def test_a_plan_of_rl_counts_the_completions_that_the_run_then_trains_on(folder,
     words = [*tiny_runs.words("rl", folder, steps=2), "--max-tokens", 12, "--out", tmp_path]
     plan = planned(*words)
     run("train", *words)
-    assert plan["drawing"] == {"completions_per_step": 8, "max_tokens": 12}
+    assert plan["generation"] == {"completions_per_step": 8, "max_tokens": 12}
     assert plan["tokens"] == pytest.approx(summary(tmp_path)["tokens"], rel=0.1)
 
 
@@ -40,7 +40,7 @@ def test_even_without_data_a_plan_counts_a_reward_model_a_cache_and_a_snapshot(f
     assert memory["reward models"] == stored_bytes(tiny_runs.JUDGE)
     assert memory["snapshot"] == 3 * stored_bytes(folder / "base")
     keys_and_values = 16 * (64 + 36) * 2 * 2 * 16 * 4  # completions, tokens, layers, both, their width, bytes
-    assert keys_and_values < memory["drawing"] < 1.3 * keys_and_values
+    assert keys_and_values < memory["generation"] < 1.3 * keys_and_values
 
 
 def test_a_plan_needs_only_the_configuration_of_a_teacher_from_the_hub(tmp_path, monkeypatch):

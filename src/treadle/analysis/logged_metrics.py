@@ -1,4 +1,4 @@
-"""Sorting all that some runs logged: what needs a curve, what repeats another figure, and what belongs together."""
+"""Sorting the metrics of some runs for a report: which need a chart, which repeat another, and which go together."""
 
 import re
 from collections.abc import Sequence
@@ -27,12 +27,12 @@ MOST_SKIPS = 20
 
 
 @dataclass(eq=False)
-class LoggedFigure:
+class LoggedMetric:
     name: str
     curves: list[Curve]
-    """One for each run. It is empty if the run did not log the figure."""
+    """One for each run. It is empty if the run did not log the metric."""
     repeats: list[str] = field(default_factory=list)
-    """The figures whose charts would look the same, each with how it follows from this one."""
+    """The metrics whose charts would look the same, each with how it follows from this one."""
 
     @property
     def heading(self) -> str:
@@ -43,13 +43,13 @@ class LoggedFigure:
 
     @property
     def family(self) -> str:
-        """Equal for one figure of several sources, tensors or layers."""
-        first, *middle = self.name.split("/")
-        if first == "eval" and middle:
-            figure = middle[-1].removeprefix("macro_").removeprefix("micro_")
-            return f"eval/*/{figure}"
-        if first in ("norm", "mixture") and len(middle) > 1:
-            return f"{first}/{middle[0]}/*"
+        """Its name with * for the source, tensor or layer. The metrics of one family may share a chart."""
+        first, *rest = self.name.split("/")
+        if first == "eval" and rest:
+            metric = rest[-1].removeprefix("macro_").removeprefix("micro_")
+            return f"eval/*/{metric}"
+        if first in ("norm", "mixture") and len(rest) > 1:
+            return f"{first}/{rest[0]}/*"
         return re.sub(r"(?<=[./_])\d+(?=[./])", "*", self.name)
 
     @property
@@ -62,55 +62,55 @@ class Mark(NamedTuple):
     label: str
 
 
-def logged_figures(runs: Sequence[LoggedRun]) -> tuple[list[LoggedFigure], list[LoggedFigure]]:
+def logged_metrics(runs: Sequence[LoggedRun]) -> tuple[list[LoggedMetric], list[LoggedMetric]]:
     """Those to draw, and those that have one value in each run."""
     names = dict.fromkeys(name for run in runs for name in run.curves.names if name not in _MARKED)
     drawn, flat = [], []
-    by_shape: dict[object, list[LoggedFigure]] = {}
+    by_shape: dict[object, list[LoggedMetric]] = {}
     for name in names:
-        figure = LoggedFigure(name, [run.curves[name] for run in runs])
-        if not figure.changes:
-            flat.append(figure)
+        metric = LoggedMetric(name, [run.curves[name] for run in runs])
+        if not metric.changes:
+            flat.append(metric)
             continue
-        heading, owner, lengths = _shape(figure)
-        if name == "norm/gradients" and "grad_norm" in names:  # the same figure, at fewer steps
+        if name == "norm/gradients" and "grad_norm" in names:  # the same metric, at fewer steps
             continue
+        heading, owner, lengths = _shape(metric)
         candidates = by_shape.setdefault((heading, owner, lengths), [])
         overall = by_shape.get((heading, None, lengths), []) if owner else []  # a lone source equals the whole
         for earlier in (*candidates, *overall):
-            relation = _relation(earlier, figure)
+            relation = _relation(earlier, metric)
             if relation is not None:
                 earlier.repeats.append(name + relation)
                 break
         else:
-            candidates.append(figure)
-            drawn.append(figure)
+            candidates.append(metric)
+            drawn.append(metric)
     return drawn, flat
 
 
-def _shape(figure: LoggedFigure) -> tuple[str, str | None, tuple[int, ...]]:
-    """Only figures that agree in this can repeat each other, so that thousands need not be compared in pairs."""
+def _shape(metric: LoggedMetric) -> tuple[str, str | None, tuple[int, ...]]:
+    """Only metrics that agree in this can repeat each other, so that thousands need not be compared in pairs."""
     owner = None
-    if figure.name.startswith("norm/"):
-        owner = figure.name
-    elif figure.name.count("/") > 1:
-        owner = figure.name.rpartition("/")[0]  # a source or a layer
-    lengths = tuple(len(curve.steps) for curve in figure.curves)
-    return figure.heading, owner, lengths
+    if metric.name.startswith("norm/"):
+        owner = metric.name
+    elif metric.name.count("/") > 1:
+        owner = metric.name.rpartition("/")[0]  # a source or a layer
+    lengths = tuple(len(curve.steps) for curve in metric.curves)
+    return metric.heading, owner, lengths
 
 
-def _relation(earlier: LoggedFigure, later: LoggedFigure) -> str | None:
-    """How `later` follows from `earlier`, or None if it does not."""
+def _relation(earlier: LoggedMetric, later: LoggedMetric) -> str | None:
+    """A remark on how `later` follows from `earlier`. It is empty if they are equal, and None if they are unrelated."""
     pairs = list(zip(earlier.curves, later.curves, strict=True))
     if not all(np.array_equal(first.steps, second.steps) for first, second in pairs):
         return None
     if later.name.endswith("perplexity") and earlier.name.endswith("loss"):
         is_exponential = all(np.allclose(np.log(second.values), first.values) for first, second in pairs)
         return " (its exponential)" if is_exponential else None
-    first, second = max(pairs, key=lambda pair: np.abs(pair[0].values).sum())
-    factor = second.values.sum() / (first.values.sum() or 1)
     if all(np.allclose(second.values, first.values, rtol=1e-9, atol=0) for first, second in pairs):
         return ""
+    first, second = max(pairs, key=lambda pair: np.abs(pair[0].values).sum())  # the run in which it is largest
+    factor = second.values.sum() / (first.values.sum() or 1)
     if (earlier.name, later.name) == ("loss", "cross_entropy"):  # the other terms have charts of their own
         gap = max(np.abs(second.values - first.values).max(initial=0) for first, second in pairs)
         return f" (to within {gap:.2g})" if gap < 0.005 * np.ptp(first.values) else None

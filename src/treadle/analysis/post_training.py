@@ -1,4 +1,7 @@
-"""What a job's preparation and its frozen models add to a plan. Every completion is taken to run to its limit."""
+"""What post-training adds to a plan: generating completions, and the forward passes of frozen models.
+
+Every completion is taken to run to its limit.
+"""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +16,9 @@ SAMPLED_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Preparing:
+class PostTrainingCosts:
+    """Any job has them. For one that only trains on its stream's rows, they change nothing."""
+
     job: Job
 
     @cached_property
@@ -22,6 +27,7 @@ class Preparing:
 
     @property
     def updates(self) -> int:
+        """Optimizer updates in one step."""
         return 1 if self.job.prepare is None else self.job.prepare.updates
 
     @cached_property
@@ -49,7 +55,7 @@ class Preparing:
         return sum(cost.nominal for cost in costs), sum(cost.attended for cost in costs)
 
     def cache_bytes(self, ranks: int, on_accelerator: bool, value_bytes: int, spare: int) -> int:
-        """A rank's KV cache and logits while it draws. The generator draws fewer at once if `spare` is short."""
+        """A rank's KV cache and logits while it generates. It generates fewer at once if the `spare` bytes are few."""
         model = self.job.model
         shapes = kernel_shapes(model, self.job.seq_len)
         slot_bytes = 2 * model.depth() * shapes.key_heads * shapes.head_size * value_bytes
@@ -59,7 +65,7 @@ class Preparing:
         fitting = max(1, int(CACHE_SHARE * spare // row_bytes))
         return row_bytes * min(wanted, limits.rows, fitting)
 
-    def drawing(self) -> dict[str, Any] | None:
+    def generation(self) -> dict[str, Any] | None:
         if not self.workload.completions:
             return None
         completions = self.job.stream.size(0) * self.workload.completions
