@@ -81,7 +81,7 @@ FAULTS = {
     38: [("recipes/shared/dialogue.py", "name or str(settings.init)", 'name or str(settings.run_folder if (settings.run_folder / "model").exists() else settings.init)')],
     39: [("recipes/preference/data.py", "part.lengths.max(1) > limit", "part.lengths.min(1) > limit")],
     40: [("data/chat/judged_rows.py", "    file = writer.", "    for _, trained in replies:\n        trained[: len(__import__('os').path.commonprefix([ids.tolist() for ids, _ in replies]))] = False\n    file = writer.")],
-    41: [("recipes/preference/preparation.py", "rows[index - 1]", "rows[max(0, index - 1)]")],
+    41: [("recipes/preference/kto.py", "rows[index - 1]", "rows[max(0, index - 1)]")],
     42: [("inference/reward_model.py", "hidden[last_slots(batch)]", "hidden[last_slots(batch).roll(-1, 1)]")],
     43: [("recipes/shared/dialogue.py", "if ours != theirs:", "if False:")],
     44: [("recipes/distill/settings.py", "if self.mix in (0, 1):", "if self.mix == 0:")],

@@ -51,7 +51,10 @@ class Completion:
 
 @dataclass
 class Generator:
-    """It runs the model as it is, so that must be in evaluation mode. For one that trains, see `Layout.inference`."""
+    """Completes requests with continuous batching.
+
+    The model must be in evaluation mode. For one that is being trained, see `Layout.inference`.
+    """
 
     model: Model
     sampling: Sampling

@@ -18,7 +18,7 @@ from treadle.ops import device as devices
 from treadle.ops.layers import product_dtype
 
 WORTH_WAITING_FOR = 16
-"""A prompt that has this many more tokens in common with another waits a pass, and then copies them."""
+"""If a prompt shares this many uncached tokens with another, it waits for that one's pass and then copies them."""
 CACHE_SHARE = 0.5
 """Of the spare memory. The rest is for the activations of a pass."""
 
@@ -42,7 +42,10 @@ class Prefix(NamedTuple):
 
 
 class CacheRows:
-    """It serves while the model's weights stay as they are. Call its methods under `torch.inference_mode()`."""
+    """A KV cache with a row for each sequence, and the tokens that each row holds.
+
+    It is valid while the model's weights stay as they are. Call its methods under `torch.inference_mode()`.
+    """
 
     def __init__(
         self,
@@ -149,7 +152,7 @@ class CacheRows:
             self.copy(row, source, int(shared[source]))
 
     def _next_stops(self, waiting: Mapping[int, np.ndarray]) -> dict[int, int]:
-        """The rows that run next, and how far. Of those that begin alike one runs, up to where they part."""
+        """The rows that run next, and how far. Of the rows that share a prefix only one runs, to the prefix's end."""
         rows = np.array(list(waiting))
         table = np.full((len(rows), max(map(len, waiting.values()))), -1, np.int32)
         stops: dict[int, int] = {}

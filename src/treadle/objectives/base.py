@@ -17,10 +17,10 @@ class Objective:
     """
 
     stateless: bool = False
-    """`terms` changes nothing on it, so a CPU may run it in several threads at once. A subclass must say so again."""
+    """`terms` changes no attribute, so a CPU may call it from several threads at once. A subclass must set it again."""
 
     targets_are_tokens: bool = False
-    """They are not labels, so `check` shows them as text and sees that each is the token that it should be."""
+    """The targets are token ids and not class labels, so `check` shows them as text and checks their alignment."""
 
     def counts(self, batch: Batch) -> dict[str, float]:
         """Each term's divisor, from the batch alone."""

@@ -20,9 +20,9 @@ class ModelWithLoss(nn.Module):
         self.objective = objective
 
     def forward(self, batch: Batch, instead: Callable[[Batch], Any] | None = None) -> Any:
-        """The objective's terms, or out of training its measures; and the model's statistics.
+        """The objective's terms, or in evaluation its measures, and the model's statistics.
 
-        A function given as `instead` runs in their place, and finds the head whole too.
+        If `instead` is given, it is called with the batch in place of all that. A sharded head is whole for it too.
         """
         if instead is not None:
             return instead(batch)

@@ -12,6 +12,7 @@ from treadle.step import Trainer
 from support import assert_identical, job, logged, refused, run, story, summary, weights
 from support.chat import write_decoder, write_dialogues
 from support.forking import Processes, command
+from support.post import OTHER_MODELS, other_model
 
 MODES = {
     "chat": ("--data", "chats.jsonl", "--seq-len", 128),
@@ -49,6 +50,17 @@ def test_the_student_nears_its_teacher_and_a_resumed_run_ends_identical(folder, 
     figures = summary(whole)
     assert figures["eval"]["loss"] < figures["first_eval"]["loss"]
     assert json.loads(run("eval", whole, "--json").out)["loss"] == pytest.approx(figures["eval"]["loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", OTHER_MODELS)
+@pytest.mark.parametrize("more", [{}, {"on_policy": True, "max_tokens": 4}], ids=["offline", "on-policy"])
+def test_other_models_match_themselves_as_teachers(folder, tmp_path, kind, more):
+    student = other_model(kind, tmp_path)
+    trainer = Trainer(job("distill", **student, teacher=student["init"], data=folder / "chats.jsonl", **more))
+    result = trainer.backward(0)
+    assert result.sums.counts["divergence"] > 0
+    assert result.loss == pytest.approx(0, abs=1e-5)
+    assert result.figures["agreement"] == 1
 
 
 def test_fault_43_on_policy_is_the_reverse_kl_on_the_drawn_tokens_with_a_padded_head_cut(folder):

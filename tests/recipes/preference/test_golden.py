@@ -6,28 +6,23 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch.distributed as dist
-from safetensors.torch import load_file
 
 import treadle
 from treadle.parallel import launch
-from treadle.recipes.preference import preparation
+from treadle.recipes.preference import kto
 from treadle.step import Trainer
 
-from support import job, logged, relative_error, run
+from support import job, logged, run
 from support.accelerator import A100, as_accelerator
 from support.forking import Processes
-from support.post import each_set
+from support.post import assert_first_step, case_of, each_set
 
 NAMES = ["dpo", "dpo_own_reference", "dpo_nll", "dpo_norm", "ipo", "simpo", "orpo", "kto", "kto_clamped"]
 NAMES += ["reward", "reward_margin"]
 
 
-def expected(folder):
-    return json.loads((folder / "expected.json").read_text())
-
-
 def settings_of(folder, name):
-    case = expected(folder)["cases"][name]
+    case = case_of(folder, name)
     records = len((folder / case["data"]).read_text().splitlines())
     settings = {"init": str(folder / case["init"]), "data": [str(folder / case["data"])], **case["settings"]}
     if case["frozen"]:
@@ -46,23 +41,13 @@ def narrowest(folder, name):
 
 
 def assert_golden(folder, name, **changes):
-    case = expected(folder)["cases"][name]
+    case = case_of(folder, name)
     trainer = Trainer(job("preference", **settings_of(folder, name), **changes))
-    result = trainer.backward(0)
-    assert result.loss == pytest.approx(case["loss"], rel=2e-5, abs=2e-5), name
-    assert result.grad_norm == pytest.approx(case["grad_norm"], rel=2e-4), name
+    result = assert_first_step(folder, name, trainer)
     for figure, want in case["figures"].items():
         if figure.startswith("scores_"):
             figure, want = figure.replace("scores_", "reward_"), sum(want) / len(want)
         assert result.figures[figure] == pytest.approx(want, abs=1e-4), (name, figure)
-    gradients = trainer.optimizer.gradients()
-    wanted = {
-        key: value for key, value in load_file(folder / "grads.safetensors").items() if key.startswith(f"{name}/")
-    }
-    assert wanted
-    for key, want in wanted.items():
-        got = gradients[key.removeprefix(f"{name}/")]
-        assert relative_error(got.full_tensor() if hasattr(got, "full_tensor") else got, want) < 2e-4, key
     return trainer
 
 
@@ -99,16 +84,16 @@ def test_golden_first_steps_on_two_ranks_replicated_and_sharded(folder, tmp_path
 def test_golden_dpo_from_the_command_line(folder, tmp_path):
     flags = ["--init", folder / "policy", "--reference", folder / "reference", "--data", folder / "pairs.jsonl"]
     run("train", "dpo", *flags, "--holdout", 0, "--steps", 1, "--batch-rows", 64, "--out", tmp_path)
-    assert logged(tmp_path)[1] == pytest.approx(expected(folder)["cases"]["dpo"]["loss"], abs=2e-5)
+    assert logged(tmp_path)[1] == pytest.approx(case_of(folder, "dpo")["loss"], abs=2e-5)
 
 
 @each_set
 def test_kto_evaluates_a_set_with_the_golden_loss_and_z_of_a_step(folder, monkeypatch):
-    monkeypatch.setattr(preparation, "RECORDS_AT_ONCE", 2)
+    monkeypatch.setattr(kto, "RECORDS_AT_ONCE", 2)
     trainer = Trainer(job("preference", **settings_of(folder, "kto")))
     attach = trainer.job.prepare.reference.attach
     figures = trainer.job.objective.summarize(trainer.job.measure(trainer.layout, trainer.job.stream.data, attach))
-    case = expected(folder)["cases"]["kto"]
+    case = case_of(folder, "kto")
     assert figures["loss"] == pytest.approx(case["loss"], abs=2e-5)
     assert figures["z"] == pytest.approx(case["figures"]["z"], abs=1e-4)
 
@@ -126,7 +111,7 @@ def test_golden_ids_and_targets(folder):
 
 @each_set
 def test_golden_scores_of_a_reward_model(folder):
-    figures = expected(folder)["cases"]["reward"]["figures"]
+    figures = case_of(folder, "reward")["figures"]
     scores = list(treadle.load(folder / "reward").score(folder / "pairs.jsonl"))
     for side in ("chosen", "rejected"):
         assert [pair[f"{side}_score"] for pair in scores] == pytest.approx(figures[f"scores_{side}"], abs=1e-4)
@@ -138,4 +123,4 @@ def test_golden_first_step_on_the_branches_that_a_gpu_takes(folder, name):
     with as_accelerator(A100):
         assert_golden(folder, name, precision="fp32", compile=False, attention="plain")
         in_bf16 = Trainer(job("preference", **settings_of(folder, name), compile=False, attention="plain")).backward(0)
-    assert in_bf16.loss == pytest.approx(expected(folder)["cases"][name]["loss"], rel=2e-2)
+    assert in_bf16.loss == pytest.approx(case_of(folder, name)["loss"], rel=2e-2)

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import treadle
-from treadle.recipes.preference.preparation import mismatches
+from treadle.recipes.preference.kto import mismatches
+from treadle.step import Trainer
 
 from support import TESTS, assert_identical, chat, guide_data, job, logged, refused, run, summary, weights, write_jsonl
+from support.post import OTHER_MODELS, other_model
 
 PAIR = {"prompt": "Any wool?", "chosen": "Yes, wool at 3.", "rejected": "No."}
 
@@ -54,6 +56,14 @@ def test_fault_37_from_a_trained_adapter_dpo_starts_at_log_2(folder, tmp_path, f
     assert abs(logged(tmp_path / "on-base")[1] - math.log(2)) > 0.01
 
 
+@pytest.mark.parametrize("kind", OTHER_MODELS)
+def test_other_models_start_at_log_2_and_learn(tmp_path, kind):
+    data = write_jsonl(tmp_path / "pair.jsonl", [PAIR])
+    trainer = Trainer(job("dpo", **other_model(kind, tmp_path), data=data, holdout=0, steps=2, **{"optim.lr": 1e-3}))
+    assert trainer.step(0).loss == pytest.approx(math.log(2), abs=1e-5)
+    assert trainer.step(1).figures["margin"] > 1e-3
+
+
 @pytest.mark.parametrize("recipe", ["dpo", "kto"])
 def test_fault_38_a_resume_keeps_the_reference_even_without_the_cache(folder, tmp_path, monkeypatch, recipe):
     words = [*command(folder, recipe), "--steps", 4, "--optim.lr", 3e-3, "--out"]
@@ -85,6 +95,12 @@ def test_the_cache_serves_other_seeds_but_no_other_weights_and_a_changed_referen
     chat.write_decoder(reference, seed=2)
     assert "reference" in refused(*words, tmp_path / "first")
     assert "Running the reference" in run(*words, tmp_path / "third").err
+
+
+def test_the_cache_is_not_shared_by_runs_that_add_different_tokens(folder, tmp_path):
+    for number, added in enumerate([[], ["--add-tokens", "<|a|>"], ["--add-tokens", "<|wool|>", "<|tea|>"]]):
+        run(*command(folder), *added, "--stop-after", 1, "--out", tmp_path / str(number))
+        assert logged(tmp_path / str(number), "reward_chosen")[1] == pytest.approx(0, abs=1e-5)
 
 
 def test_only_kto_keeps_its_reference_in_memory(folder):
@@ -174,6 +190,16 @@ def test_all_the_pairs_of_a_prompt_are_held_out_together(folder, tmp_path):
     ]
     assert (len(trained), len(held_out)) == (40, 10)
     assert not texts[0] & texts[1]
+
+
+def test_no_prompt_is_held_out_under_one_length_limit_and_trained_on_under_another(folder, tmp_path):
+    records = [PAIR | {"prompt": f"Order {n}.", "rejected": "No. " * (1 + 30 * (n % 3 > 0))} for n in range(60)]
+
+    def prompts(limit):
+        built, trained = rows_of(folder, records, tmp_path, "simpo", holdout=0.3, max_example_len=limit)
+        return {built.tokenizer.decode(row.tolist()).partition(".")[0] for row in trained.tokens}
+
+    assert prompts(64) == {prompt for prompt in prompts(500) if int(prompt.split()[-1]) % 3 == 0}
 
 
 @pytest.mark.parametrize(

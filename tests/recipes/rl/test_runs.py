@@ -9,8 +9,9 @@ import torch
 from treadle.step import Trainer
 
 from support import TESTS, assert_identical, attempt, job, logged, refused, run, summary, weights, write_jsonl
-from support.chat import facts, write_decoder, write_foreign
+from support.chat import facts, write_decoder
 from support.forking import Processes, command
+from support.post import OTHER_MODELS, other_model
 
 POLICY = TESTS / "golden" / "post" / "tiny" / "policy"
 VOWELS = """
@@ -250,18 +251,9 @@ def test_a_reward_model_scores_the_completions(folder, tmp_path):
             assert sample["reward"] == pytest.approx(float(theirs(ids).logits), abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["wrapped", "looped", "experts", "quantized"])
+@pytest.mark.parametrize("kind", OTHER_MODELS)
 def test_other_models_draw_what_they_train(folder, tmp_path, kind):
-    changes = {"init": folder / "base"}
-    if kind == "wrapped":
-        changes["init"] = write_foreign(tmp_path / "bloom", "bloom", hidden_size=32, num_hidden_layers=2, n_head=4)
-    elif kind == "looped":
-        changes["init"] = TESTS / "golden" / "looped" / "tiny" / "model"
-    elif kind == "experts":
-        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
-        changes["init"] = write_foreign(tmp_path / "moe", "mixtral", num_hidden_layers=1, num_local_experts=4, **sizes)
-    else:
-        changes |= {"adapter.rank": 2, "quantize": "nf4"}
+    changes = other_model(kind, tmp_path)
     out = tmp_path / "run"
     run(*train(folder, out, "grpo", steps=2, **changes))
     assert max(logged(out, "logprob_gap").values()) < 1e-4
@@ -282,6 +274,18 @@ def test_long_prompts_are_dropped_and_counted_and_a_prompt_is_held_out_whole(fol
     assert "Dropped 1 prompts" in result.err
     counts = facts(tmp_path / "run")
     assert counts["examples"] == 2 * (20 - counts["held_out"])
+
+
+def test_a_long_prompt_that_happens_to_be_held_out_does_not_stop_the_run(folder, tmp_path):
+    def held_out(records, **changes):
+        data = write_jsonl(tmp_path / "data.jsonl", records)
+        built = job("rl", **settings(folder, data=data, **changes))
+        return built.facts["held_out"], built.facts["dropped"]["too_long"]
+
+    short = [{"prompt": f"warp {number}"} for number in range(29)]
+    # What is held out goes by a hash, so of several long prompts some land on each side.
+    found = {held_out([*short, {"prompt": "a" * length}], holdout=0.5) for length in range(300, 306)}
+    assert found == {(14, 1), (15, 1)}
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""`distill`: the rows are those of `chat`, of pretraining or of the student's own writing, and the loss is new."""
+"""`distill`: a job on conversations, plain text or the student's own completions, with a teacher in its objective."""
 
 from dataclasses import fields, replace
 from typing import Any
@@ -11,7 +11,8 @@ from treadle.job import Job
 from treadle.models.folder import LoadOptions, ModelFiles
 from treadle.models.lora import Adapted
 from treadle.objectives.base import Objective
-from treadle.recipes.chat import build as chat
+from treadle.recipes.chat.build import build as build_chat
+from treadle.recipes.chat.data import ENOUGH_STEPS, MOST_BATCH_ROWS
 from treadle.recipes.distill.objective import DistillObjective
 from treadle.recipes.distill.on_policy import OwnCompletions
 from treadle.recipes.distill.settings import DistillSettings
@@ -37,18 +38,18 @@ _FOR_TEMPLATES = ("template", "template_kwargs", "max_example_len")
 
 def build(settings: DistillSettings) -> Job:
     student = open_decoder(settings)
-    teacher = find_model(str(settings.teacher), LoadOptions(trust_remote_code=settings.trust_remote_code))
     settings = replace(settings, teacher=absolute_if_local(settings.teacher))
     if settings.loss is None:
         settings = replace(settings, loss="reverse" if settings.on_policy else "forward")
     if student.tokenizer is None and not student.weights and settings.tokenizer is None:
         settings = replace(settings, tokenizer=settings.teacher)  # a new student is only a config.json
-    teacher_context = None if can_stretch(teacher) else teacher.model.context_length
+    teacher_context = _teacher_context(settings)
+    context = min(filter(None, (student.model.context_length, teacher_context)), default=None)
 
     if settings.on_policy:
-        job = _on_policy_job(settings, student, _shorter(student.model.context_length, teacher_context))
+        job = _on_policy_job(settings, student, context)
     elif _is_plain_text(settings):
-        job = _text_job(settings, student, _shorter(student.model.context_length, teacher_context))
+        job = _text_job(settings, student, context)
     else:
         job = _chat_job(settings, teacher_context)
 
@@ -61,12 +62,14 @@ def build(settings: DistillSettings) -> Job:
     return replace(job, objective=objective, frozen={"teacher": teacher}, evaluate_first=True)
 
 
-def _shorter(*contexts: int | None) -> int | None:
-    return min(filter(None, contexts), default=None)
+def _teacher_context(settings: DistillSettings) -> int | None:
+    """The most tokens that the teacher can read. None if it has no such limit."""
+    teacher = find_model(str(settings.teacher), LoadOptions(trust_remote_code=settings.trust_remote_code))
+    return None if can_stretch(teacher) else teacher.model.context_length
 
 
 def _is_plain_text(settings: DistillSettings) -> bool:
-    """By the first record. The readers refuse any others that do not fit."""
+    """The first record decides. The readers refuse later ones of another kind."""
     if not settings.has_data:
         return False
     files = record_files(next(iter(find_data_again(settings).train.values())))
@@ -75,7 +78,7 @@ def _is_plain_text(settings: DistillSettings) -> bool:
     return detect_kind(files[0], ReadOptions.of(settings, "chat", "pairs", "ids", "text")) == "text"
 
 
-def _refuse(settings: DistillSettings, keys: tuple[str, ...], reason: str) -> None:
+def _refuse_unused(settings: DistillSettings, keys: tuple[str, ...], reason: str) -> None:
     defaults = DistillSettings()
     for key in keys:
         if getattr(settings, key) != getattr(defaults, key):
@@ -83,7 +86,7 @@ def _refuse(settings: DistillSettings, keys: tuple[str, ...], reason: str) -> No
 
 
 def _chat_job(settings: DistillSettings, teacher_context: int | None) -> Job:
-    job = chat.build(settings)
+    job = build_chat(settings)
     assert isinstance(job.settings, DistillSettings)
     longest = job.settings.max_example_len or 0
     if teacher_context is not None and longest > teacher_context:
@@ -95,7 +98,7 @@ def _chat_job(settings: DistillSettings, teacher_context: int | None) -> Job:
 
 
 def _text_job(settings: DistillSettings, student: ModelFiles, context: int | None) -> Job:
-    _refuse(settings, (*_FOR_CHAT, *_FOR_TEMPLATES), "on plain text")
+    _refuse_unused(settings, (*_FOR_CHAT, *_FOR_TEMPLATES), "on plain text")
     seq_len = settings.seq_len or min(TEXT_SEQ_LEN, context or TEXT_SEQ_LEN)
     if context is not None and seq_len > context:
         raise SettingsError(f"--seq-len {seq_len} is more than both models can read. Give {context} or less.")
@@ -104,10 +107,11 @@ def _text_job(settings: DistillSettings, student: ModelFiles, context: int | Non
     balance_weight = balance_experts(init.model, settings.balance_weight, pretraining=False)
     settings = replace(with_choices(settings, init.model), seq_len=seq_len, balance_weight=balance_weight)
 
+    # Pretraining reads and cuts the text. What it decides is copied back into this recipe's settings.
     text = TextSettings(**_shared(settings), balance_weight=balance_weight)
     corpus = load_corpus(text, init, tokenizer_for_size=lambda size: "bytes")
-    rows_for_enough_steps = corpus.tokens // (seq_len * chat.ENOUGH_STEPS)
-    text = replace(text, batch_rows=settings.batch_rows or min(max(1, rows_for_enough_steps), chat.MOST_BATCH_ROWS))
+    rows_for_enough_steps = corpus.tokens // (seq_len * ENOUGH_STEPS)
+    text = replace(text, batch_rows=settings.batch_rows or min(max(1, rows_for_enough_steps), MOST_BATCH_ROWS))
     job = text_job(text, corpus, init.model, init, dialogue_rates(init.model))
 
     fingerprints = dict(job.fingerprints)
@@ -123,7 +127,7 @@ def _shared(settings: Settings) -> dict[str, Any]:
 
 
 def _on_policy_job(settings: DistillSettings, student: ModelFiles, context: int | None) -> Job:
-    _refuse(settings, _FOR_CHAT, "with --on-policy")
+    _refuse_unused(settings, _FOR_CHAT, "with --on-policy")
     data = read_prompts(settings, student, context)
     init = make_tunable(settings, student)
     balance_weight = balance_experts(init.model, settings.balance_weight, pretraining=False)
@@ -136,7 +140,7 @@ def _on_policy_job(settings: DistillSettings, student: ModelFiles, context: int 
         rates=dialogue_rates(init.model),
         model=init.model,
         weights=init.weights,
-        objective=Objective(),  # `build` brings the teacher's
+        objective=Objective(),  # `build` replaces it
         stream=plan.stream,
         evaluations=make_evaluations(settings, data.rows.held_out),
         facts={**data.facts, **plan.facts},

@@ -30,12 +30,15 @@ def jensen_shannon(student: Tensor, teacher: Tensor, mix: float) -> Tensor:
 
 
 def _softened(logprobs: Tensor, temperature: float) -> Tensor:
+    """log softmax(logits / temperature)"""
     if temperature == 1:
         return logprobs
     return (logprobs / temperature).log_softmax(-1)
 
 
 class DistillObjective(Objective):
+    """temperature² times the mean divergence over the step's targets."""
+
     targets_are_tokens = True
 
     def __init__(self, settings: DistillSettings, teacher: Model, vocab_size: int) -> None:
@@ -78,7 +81,7 @@ class DistillObjective(Objective):
     def _sums(
         self, head: Head, teacher_head: Head, weights: Tensor, hidden: Tensor, teacher_hidden: Tensor, targets: Tensor
     ) -> Tensor:
-        """[3] over a chunk of tokens: the loss, the targets' negative log-likelihood, and the likeliest that agree."""
+        """Three sums over a chunk of tokens: the loss, the targets' NLL, and how often the likeliest tokens agree."""
         temperature = self.settings.temperature
         plain = head.logits(hidden).log_softmax(-1)
         student = _softened(plain, temperature)

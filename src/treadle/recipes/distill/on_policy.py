@@ -31,7 +31,9 @@ class OwnCompletions(Preparation):
         sample = as_sample(self.sampler.prompts[prompts[0]], rollouts[0])
         figures = {**drawing_figures(rollouts), "drawing_seconds": time.perf_counter() - started, "samples": [sample]}
         documents = [self.sampler.document(rollout) for rollout in own_share(rollouts)]
-        return Prepared(layout.repack(documents or [self.sampler.document(rollouts[0]).blank()]), figures)
+        if not documents:  # there are more ranks than prompts
+            documents = [self.sampler.document(rollouts[0]).blank()]
+        return Prepared(layout.repack(documents), figures)
 
     def measure(self, layout: Layout, rows: Rows, adjust: Callable[[Batch], Batch]) -> dict[str, Tensor]:
         """On completions of the held-out prompts, which are drawn from the same random numbers in every run."""
@@ -41,7 +43,7 @@ class OwnCompletions(Preparation):
         for place, prompt in enumerate(prompt_numbers([batch])):
             wanted["held out", place] = prompt
         documents = [sampler.document(rollout) for rollout in sampler.draw(layout, wanted)]
-        return layout.measure(_RowsOf(repacked(documents, layout.settings.seq_len)), adjust)
+        return layout.measure(_BatchRows(repacked(documents, layout.settings.seq_len)), adjust)
 
     def for_check(self) -> "OwnCompletions":
         return OwnCompletions(self.sampler.for_check())
@@ -51,7 +53,9 @@ class OwnCompletions(Preparation):
 
 
 @dataclass
-class _RowsOf(Rows):
+class _BatchRows(Rows):
+    """The rows of one batch, as an evaluation set."""
+
     batch: Batch
 
     def __len__(self) -> int:

@@ -9,12 +9,14 @@ from treadle.inference.opening import can_stretch
 from treadle.job import Job
 from treadle.models.folder import ModelFiles
 from treadle.recipes.preference.data import mean_row_length, read_data, stand_in
+from treadle.recipes.preference.kto import KtoFirstPass
 from treadle.recipes.preference.losses import PAIR_LOSSES
 from treadle.recipes.preference.objective import KtoObjective, PairObjective
-from treadle.recipes.preference.preparation import KtoFirstPass, PackReplies
+from treadle.recipes.preference.preparation import PackReplies
 from treadle.recipes.preference.reference import Reference
 from treadle.recipes.preference.settings import PreferenceSettings
 from treadle.recipes.shared.dialogue import (
+    POLICY_RATE_FACTOR,
     dialogue_defaults,
     dialogue_fingerprints,
     dialogue_rates,
@@ -29,9 +31,6 @@ from treadle.recipes.shared.job import absolute_if_local, make_job
 from treadle.recipes.shared.markers import find_markers
 from treadle.recipes.shared.mixing import make_stream
 from treadle.recipes.shared.splitting import Split, find_data, make_evaluations
-
-POLICY_RATE_FACTOR = 0.1
-"""Of chat's learning rate. A reward model has a new head to learn, and takes all of it."""
 
 
 def build(settings: PreferenceSettings) -> Job:
@@ -70,11 +69,12 @@ def build(settings: PreferenceSettings) -> Job:
         inference_defaults = dialogue_defaults(settings, init, template, seq_len)
         trained = [part.fingerprint for part in data.replies.train.values()]
         fingerprints = dialogue_fingerprints(settings, init.model, sources, trained, template.tokenizer)
+    rate_factor = 1 if is_reward_model else POLICY_RATE_FACTOR  # a reward model has a new head to learn
     is_kto = settings.loss == "kto"
     job = make_job(
         settings,
         steps=plan.steps,
-        rates=dialogue_rates(init.model, 1 if is_reward_model else POLICY_RATE_FACTOR),
+        rates=dialogue_rates(init.model, rate_factor),
         model=init.model,
         weights=init.weights,
         objective=KtoObjective(settings) if is_kto else PairObjective(PAIR_LOSSES[settings.loss], settings),

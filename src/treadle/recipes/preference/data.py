@@ -1,4 +1,4 @@
-"""Which pairs a run trains on: reading them, dropping those that are too long, and holding some out by prompt."""
+"""Which pairs a run trains on: reading them, holding some out by prompt, and dropping those that are too long."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from treadle.data.read.sources import Source
 from treadle.errors import InputError, notice
 from treadle.models.folder import ModelFiles
 from treadle.recipes.preference.settings import PreferenceSettings
-from treadle.recipes.shared.dialogue import grown_holdout, longest_example
+from treadle.recipes.shared.dialogue import grown_holdout, longest_example, without_empty_parts
 from treadle.recipes.shared.job import round_up
 from treadle.recipes.shared.length_limits import LONGEST_DEFAULT_EXAMPLE, USUAL_SEQ_LEN, check_few_too_long
 from treadle.recipes.shared.splitting import HoldoutRule, Split, hold_out
@@ -26,6 +26,7 @@ MOST_BATCH_ROWS = 32
 ENOUGH_STEPS = 64
 """On small data, the batch shrinks so that an epoch has about this many steps."""
 STAND_IN_ROWS = 64
+_RAISE_LIMIT = "Raise --seq-len or --max-example-len"
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class PreferenceData:
     facts: dict[str, Any] = field(default_factory=dict)
 
 
-class PromptHoldout(HoldoutRule[Replies]):
+class ReplyHoldout(HoldoutRule[Replies]):
     """All the records of a prompt go to one side, or the held-out replies would have been seen in other pairs."""
 
     unit = "records"
@@ -54,7 +55,8 @@ class PromptHoldout(HoldoutRule[Replies]):
             notice(f"Warning: {name} has only one prompt, so none is held out. Give --eval-data to evaluate.")
             return None
         count = int(np.searchsorted(sizes.cumsum(), round(share * len(part), 6), side="right"))
-        return part[np.isin(part.prompts, prompts[: min(max(1, count), len(prompts) - 1)])]
+        count = min(max(1, count), len(prompts) - 1)
+        return part[np.isin(part.prompts, prompts[:count])]
 
     def remover(self, evaluated: Sequence[Replies]) -> Callable[[Replies], Replies]:
         held_out = np.concatenate([part.prompts for part in evaluated])
@@ -68,16 +70,18 @@ def read_data(
     everything = sources.map(lambda source: open_replies(source, template, options))
     _check_kinds(settings, everything.parts())
     limit = _example_limit(settings, opened)
-    usable, too_long = _without_long(settings, everything, limit)
+    for name, part in (*everything.train.items(), *everything.held_out.items()):
+        _check_lengths(settings, name, part, limit)
 
-    holdout = grown_holdout(settings, sum(map(len, usable.train.values())))
-    replies = hold_out(usable, replace(settings, holdout=holdout), PromptHoldout())
+    # Holding out comes before dropping, so that what is held out depends on neither the tokenizer nor the limit.
+    records = sum(map(len, everything.train.values()))
+    settings = replace(settings, holdout=grown_holdout(settings, records))
+    replies, too_long = _without_long(settings, hold_out(everything, settings, ReplyHoldout()), limit)
     if settings.loss == "kto":
         replies = replies.map(Replies.unpaired)
         _check_labels(list(replies.train.values()))
     facts = _report(replies, too_long)
-    settings = _with_shapes(replace(settings, holdout=holdout), replies, usable.parts(), limit)
-    return PreferenceData(settings, replies, facts)
+    return PreferenceData(_with_shapes(settings, replies, limit), replies, facts)
 
 
 def stand_in(settings: PreferenceSettings, opened: ModelFiles) -> PreferenceData:
@@ -92,7 +96,7 @@ def stand_in(settings: PreferenceSettings, opened: ModelFiles) -> PreferenceData
     columns |= {"good": 1 - np.arange(count) % 2, "targets": np.full(count, length - length // 2)}
     replies = Split({"random": Replies(documents, columns, ["random"], paired=settings.loss != "kto")})
     settings = replace(settings, batch_rows=settings.batch_rows or MOST_BATCH_ROWS)
-    return PreferenceData(_with_shapes(settings, replies, replies.parts(), limit), replies)
+    return PreferenceData(_with_shapes(settings, replies, limit), replies)
 
 
 def _check_kinds(settings: PreferenceSettings, parts: Sequence[Replies]) -> None:
@@ -122,32 +126,47 @@ def _example_limit(settings: PreferenceSettings, opened: ModelFiles) -> int:
     return settings.max_example_len or min(context, settings.seq_len or LONGEST_DEFAULT_EXAMPLE)
 
 
-def _without_long(settings: PreferenceSettings, everything: Split[Replies], limit: int) -> tuple[Split[Replies], int]:
-    """Nothing is ever cut, as that could leave a reply empty, or two replies equal."""
-    dropped = []
+def _is_too_long(settings: PreferenceSettings, part: Replies, limit: int) -> np.ndarray:
+    """For each record. Nothing is ever cut, as that could leave a reply empty, or two replies equal."""
+    too_long = part.lengths.max(1) > limit
+    if _seq_len_limits_pairs(settings):
+        too_long |= part.lengths.sum(1) > settings.seq_len
+    return too_long
 
-    def fitting(name: str, part: Replies) -> Replies:
-        too_long = part.lengths.max(1) > limit
-        words = f"longer than {limit:,} tokens"
-        if settings.seq_len is None and settings.max_example_len is None:
-            remedy = f"Give --max-example-len {limit} to drop them, or start from a model with a longer context."
-            check_few_too_long(name, int(too_long.sum()), len(part), limit, remedy)
-        if settings.seq_len is not None and part.paired and settings.loss != "kto":
-            too_long |= part.lengths.sum(1) > settings.seq_len
-            words += f" with one reply, or than --seq-len {settings.seq_len} with both"
-        if too_long.all():
-            raise InputError(f"{name}: every record is {words}. Raise --seq-len or --max-example-len.")
-        if too_long.any():
-            dropped.append(int(too_long.sum()))
-            notice(
-                f"Dropped {dropped[-1]:,} of the {len(part):,} records of {name} that are {words} "
-                f"(the first: {part.place(int(too_long.argmax()))}). Raise --seq-len or --max-example-len to keep more."
-            )
-        return part[~too_long]
 
-    train = {name: fitting(name, part) for name, part in everything.train.items()}
-    held_out = {name: fitting(name, part) for name, part in everything.held_out.items()}
-    return Split(train, held_out), sum(dropped)
+def _seq_len_limits_pairs(settings: PreferenceSettings) -> bool:
+    """Both replies of a pair must fit in one row. KTO takes them apart, and a default --seq-len grows to fit."""
+    return settings.seq_len is not None and settings.loss != "kto"
+
+
+def _describe_too_long(settings: PreferenceSettings, limit: int) -> str:
+    if _seq_len_limits_pairs(settings):
+        return f"longer than {limit:,} tokens with one reply, or than --seq-len {settings.seq_len} with both"
+    return f"longer than {limit:,} tokens"
+
+
+def _check_lengths(settings: PreferenceSettings, name: str, source: Replies, limit: int) -> None:
+    too_long = _is_too_long(settings, source, limit)
+    if settings.seq_len is None and settings.max_example_len is None:
+        remedy = f"Give --max-example-len {limit} to drop them, or start from a model with a longer context."
+        check_few_too_long(name, int(too_long.sum()), len(source), limit, remedy)
+    if too_long.all():
+        raise InputError(f"{name}: every record is {_describe_too_long(settings, limit)}. {_RAISE_LIMIT}.")
+
+
+def _without_long(settings: PreferenceSettings, replies: Split[Replies], limit: int) -> tuple[Split[Replies], int]:
+    """The records that fit, and how many others there are."""
+    places = []
+    for part in replies.parts():
+        places += [part.place(row) for row in np.flatnonzero(_is_too_long(settings, part, limit)).tolist()]
+    reason = _describe_too_long(settings, limit)
+    if places:
+        notice(
+            f"Dropped {len(places):,} of {sum(map(len, replies.parts())):,} records that are {reason} "
+            f"(the first: {places[0]}). {_RAISE_LIMIT} to keep more."
+        )
+    fitting = replies.map(lambda part: part[~_is_too_long(settings, part, limit)])
+    return without_empty_parts(fitting, f"its records are {reason}. {_RAISE_LIMIT}."), len(places)
 
 
 def _report(replies: Split[Replies], too_long: int) -> dict[str, Any]:
@@ -171,18 +190,18 @@ def mean_row_length(replies: Split[Replies]) -> int:
     return round(np.concatenate([part.lengths.sum(1) for part in replies.train.values()]).mean())
 
 
-def _with_shapes(
-    settings: PreferenceSettings, replies: Split[Replies], usable: Sequence[Replies], limit: int
-) -> PreferenceSettings:
-    """A row has room for all that is `usable`, trained on or not. So a resume, which is given it, drops the same."""
+def _with_shapes(settings: PreferenceSettings, replies: Split[Replies], limit: int) -> PreferenceSettings:
+    """With a batch size and a --seq-len. A row has room for any of the records, so a resume drops no further ones."""
     rows = sum(map(len, replies.train.values()))
-    batch_rows = settings.batch_rows or min(max(rows // ENOUGH_STEPS, FEWEST_BATCH_ROWS), MOST_BATCH_ROWS, rows)
+    batch_rows = settings.batch_rows
+    if batch_rows is None:
+        batch_rows = min(max(rows // ENOUGH_STEPS, FEWEST_BATCH_ROWS), MOST_BATCH_ROWS, rows)
     seq_len = settings.seq_len
     if seq_len is None:
         if settings.loss == "kto":  # a prompt is also joined to another record's reply
-            longest = min(limit, 2 * max(int(part.lengths.max()) for part in usable))
+            longest = min(limit, 2 * max(int(part.lengths.max()) for part in replies.parts()))
         else:
-            longest = max(int(part.lengths.sum(1).max()) for part in usable)
+            longest = max(int(part.lengths.sum(1).max()) for part in replies.parts())
         usual = min(USUAL_SEQ_LEN, batch_rows * mean_row_length(replies))
         seq_len = round_up(max(longest, usual, settings.max_example_len or 0), 128)
     return replace(settings, batch_rows=batch_rows, seq_len=seq_len, max_example_len=min(limit, seq_len))

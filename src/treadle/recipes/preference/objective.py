@@ -29,6 +29,7 @@ def reply_logprobs(model: Model, batch: Batch, hidden: Tensor) -> Tensor:
 
 
 def read_replies(model: Model, batch: Batch, output: Output) -> Reply:
+    """From the model's output for each token to the values for each reply."""
     ends = last_slots(batch)
     length = sums_by_document(batch.weights, batch)
     logp = score = reference_logp = torch.zeros_like(length)
@@ -67,9 +68,10 @@ class ReplyObjective(Objective):
         return sums
 
     def rewards(self, replies: Reply) -> tuple[Tensor, Tensor]:
-        """Each reply's reward, and how much of that may be rounding."""
-        if self.settings.beta is None:
+        """Each reply's reward, as the metrics show it, and the rounding error below which two rewards tie."""
+        if self.settings.trains_reward_model:
             return replies.score, torch.zeros_like(replies.score)
+        assert self.settings.beta is not None
         if not self.settings.uses_reference:
             return self.settings.beta * replies.mean_logp, torch.zeros_like(replies.logp)
         return self.settings.beta * replies.log_ratio, self.settings.beta * ROUNDING * replies.logp.abs()
@@ -77,7 +79,7 @@ class ReplyObjective(Objective):
     def sums_by_side(self, replies: Reply, is_chosen: Tensor) -> Sums:
         rewards, _ = self.rewards(replies)
         figures = {"replies": torch.ones_like(rewards), "reward": rewards, "length": replies.length}
-        if self.settings.loss != "reward":
+        if not self.settings.trains_reward_model:
             figures["logp"] = replies.logp
         sums = {}
         for name, values in figures.items():

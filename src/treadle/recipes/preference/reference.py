@@ -33,6 +33,8 @@ ROWS_READ_AT_ONCE = 16
 
 
 class Reference:
+    """Holds a log-probability for each of the run's replies, and hands them to the batches."""
+
     def __init__(self, open_model: Callable[[], ModelFiles], parts: Sequence[ReplyRows]) -> None:
         """`parts` are all the run's rows, held-out ones too, in the order of their replies' numbers."""
         self.open_model = open_model
@@ -47,7 +49,7 @@ class Reference:
 
     def compute(self, job: Job, layout: Layout) -> None:
         """For the rows that the job will read, each in the precision in which the policy will see it."""
-        run = _Run(self.open_model(), job, layout)
+        run = _ReferencePass(self.open_model(), job, layout)
         if layout.training:
             steps = (job.stream.rows(step, 0, job.stream.size(step)) for step in range(job.steps))
             self._fill(run, self._rows_in(steps), evaluating=False)
@@ -59,12 +61,13 @@ class Reference:
         gc.collect()  # a sharded model's parts refer to each other
 
     def _rows_in(self, batches: Iterable[Batch]) -> np.ndarray:
+        """The numbers of the rows that these batches hold, in the data's order."""
         is_read = np.zeros(len(self.rows), bool)
         for batch in batches:
             is_read[batch.extras["reply"][last_slots(batch)].numpy() // self.sides] = True
         return np.flatnonzero(is_read)
 
-    def _fill(self, run: "_Run", rows: np.ndarray, evaluating: bool) -> None:
+    def _fill(self, run: "_ReferencePass", rows: np.ndarray, evaluating: bool) -> None:
         # The blocks follow the data's order, so runs with other seeds or batch sizes share them.
         done = 0
         for block in _pieces(rows, BLOCK_ROWS):
@@ -79,7 +82,7 @@ class Reference:
             self.logprobs[torch.from_numpy(replies)] = torch.from_numpy(logprobs)
             done += len(block)
 
-    def _logprobs(self, run: "_Run", block: np.ndarray, evaluating: bool) -> np.ndarray:
+    def _logprobs(self, run: "_ReferencePass", block: np.ndarray, evaluating: bool) -> np.ndarray:
         """Of the block's replies in their order, on every rank."""
         layout = run.layout
         model = run.model
@@ -90,7 +93,9 @@ class Reference:
             logprobs = reply_logprobs(model, batch, model(batch).hidden)
             return list(zip(batch.extras["reply"][last_slots(batch)].tolist(), logprobs.tolist(), strict=True))
 
-        batches = layout.repack(own or [self.rows.take(block[:1]).blank()])
+        if not own:  # sharded ranks must all join in
+            own = [self.rows.take(block[:1]).blank()]
+        batches = layout.repack(own)
         found = list(itertools.chain(*layout.apply(numbered, batches, evaluating)))
         in_order = sorted(itertools.chain(*collectives.gather(found)))
         logprobs = np.array([logprob for _, logprob in in_order], np.float32)
@@ -99,7 +104,7 @@ class Reference:
         return logprobs
 
 
-class _Run:
+class _ReferencePass:
     """One pass of the reference model, which takes its memory only if the cache lacks something."""
 
     def __init__(self, files: ModelFiles, job: Job, layout: Layout) -> None:
@@ -113,7 +118,7 @@ class _Run:
         return self.files.model
 
     def key(self, hashes: np.ndarray, evaluating: bool) -> str | None:
-        """None for a model that is known by no content: in a benchmark, or one that is drawn from the seed."""
+        """The key in the cache. None if the weights have no fingerprint: in a benchmark, or if they are random."""
         fingerprints = self.job.fingerprints
         weights = fingerprints.get("reference", fingerprints.get("init"))
         if weights is None or not self.files.weights:
@@ -123,7 +128,8 @@ class _Run:
             self.layout.execution.dtype(evaluating),
             self.files.model.quantized_layers,
         )
-        return digest(VERSION, weights, precision, hashes.tolist())
+        added_tokens = sorted(self.files.new_rows.items())  # their rows in the head change every probability
+        return digest(VERSION, weights, added_tokens, precision, hashes.tolist())
 
 
 def _pieces(rows: np.ndarray, size: int) -> list[np.ndarray]:

@@ -7,7 +7,7 @@ from treadle.job import Job
 from treadle.recipes.rl.experience import Experience
 from treadle.recipes.rl.objective import PolicyObjective
 from treadle.recipes.rl.settings import PRESETS, RLSettings
-from treadle.recipes.shared.dialogue import dialogue_rates, make_tunable, open_decoder, open_frozen
+from treadle.recipes.shared.dialogue import POLICY_RATE_FACTOR, dialogue_rates, make_tunable, open_decoder, open_frozen
 from treadle.recipes.shared.job import absolute_if_local, make_job
 from treadle.recipes.shared.mixing import make_stream
 from treadle.recipes.shared.prompts import read_prompts
@@ -15,9 +15,6 @@ from treadle.recipes.shared.reward_files import open_rewards, reward_models, rew
 from treadle.recipes.shared.rollouts import Sampler
 from treadle.recipes.shared.splitting import make_evaluations
 from treadle.settings.sampling import Sampling
-
-RATE_FACTOR = 0.1
-"""Of `chat`'s learning rate."""
 
 
 def build(settings: RLSettings) -> Job:
@@ -30,7 +27,7 @@ def build(settings: RLSettings) -> Job:
         reward=tuple(map(with_absolute_path, settings.reward)),
         reference=absolute_if_local(settings.reference),
     )
-    _tell_of_idle_clipping(settings)
+    _notice_unused_clipping(settings)
 
     parts = data.job_parts(settings, init)
     if settings.has_data:
@@ -48,7 +45,7 @@ def build(settings: RLSettings) -> Job:
     job = make_job(
         settings,
         steps=plan.steps,
-        rates=dialogue_rates(init.model, RATE_FACTOR),
+        rates=dialogue_rates(init.model, POLICY_RATE_FACTOR),
         model=init.model,
         weights=init.weights,
         objective=PolicyObjective(settings, sampler),
@@ -63,7 +60,7 @@ def build(settings: RLSettings) -> Job:
     return replace(job, frozen=frozen, prepare=experience)
 
 
-def _tell_of_idle_clipping(settings: RLSettings) -> None:
+def _notice_unused_clipping(settings: RLSettings) -> None:
     preset = PRESETS.get(settings.recipe, RLSettings())
     has_own_limits = (settings.clip_low, settings.clip_high) != (preset.clip_low, preset.clip_high)
     if (settings.surrogate != "clip" or has_own_limits) and settings.updates == 1:

@@ -7,12 +7,11 @@ A batch brings these extras:
     old         the same from a training pass, if the weights will change while the completions are in use
     reference   the same under the reference, if there is a KL penalty
     divisor     the token's part of the loss's divisor
-    tokens      how many of the step's tokens it stands for
+    tokens      the token's part of the step's token count, by which the metrics are divided
 
-The last two also count the completions that have no advantage, which are never run.
+Summed over the step, the last two also count the completions that have no advantage, which are never run.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +22,7 @@ from treadle.batch import Batch
 from treadle.models.base import Model, Output
 from treadle.objectives.base import Objective
 from treadle.objectives.totals import reported
+from treadle.recipes.rl.metrics import evaluation_figures
 from treadle.recipes.rl.settings import RLSettings
 from treadle.recipes.shared.rollouts import Sampler
 
@@ -41,7 +41,7 @@ def cispo_loss(ratio: Tensor, advantage: Tensor, logprobs: Tensor, cap: float) -
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """Of KL(policy || reference), from the drawn token alone. It is never negative."""
+    """Schulman's k3 estimate of KL(policy || reference), from the drawn token alone. It is never negative."""
     difference = reference - logprobs
     return difference.exp() - difference - 1
 
@@ -56,6 +56,8 @@ def completion_means(values: Tensor, batch: Batch) -> Tensor:
 
 
 class PolicyObjective(Objective):
+    """The surrogate loss plus --kl-weight times the KL estimate, each summed over tokens and divided by --divisor."""
+
     stateless = True
     targets_are_tokens = True
 
@@ -101,18 +103,4 @@ class PolicyObjective(Objective):
         return {**means, "logprob_gap": reported["logprob_gap"]}
 
     def summarize(self, sums: Mapping[str, Tensor]) -> dict[str, Any]:
-        """From `Experience.measure`. The held-out loss is minus the reward, so the best step has the highest reward."""
-        totals = {name: float(value) for name, value in sums.items()}
-        count = totals["count/reward"]
-        figures: dict[str, Any] = {"loss": None}
-        for key in totals:
-            kind, _, name = key.partition("/")
-            if kind == "sum" and totals[f"count/{name}"]:
-                figures[name] = totals[key] / totals[f"count/{name}"]
-        if count:
-            figures["loss"] = 0.0 - figures["reward"]
-            figures["reward_stderr"] = None
-        if count > 1:
-            variance = max(0.0, totals["squares"] - count * figures["reward"] ** 2) / (count - 1)
-            figures["reward_stderr"] = math.sqrt(variance / count)
-        return figures | {"items": round(count), "left_out": round(totals["count/finished"] - count)}
+        return evaluation_figures(sums)

@@ -1,7 +1,7 @@
 """What `chat` and the recipes that follow it share: the model, its template, its adapter and its learning rates."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from treadle.data.chat.templates import Template
 from treadle.data.read.sources import Source, fingerprint
 from treadle.data.tokens.tokenizer import Tokenizer
-from treadle.errors import SettingsError, notice
+from treadle.errors import InputError, SettingsError, notice
 from treadle.inference.opening import can_stretch, ready_to_tune
 from treadle.models.base import Model
 from treadle.models.folder import LoadOptions, ModelFiles
@@ -27,8 +27,11 @@ from treadle.settings.dialogue import DialogueSettings
 from treadle.storage.hub import may_lack_weights
 
 S = TypeVar("S", bound=DialogueSettings)
+Part = TypeVar("Part", bound=Sized)
 
 LOOPED_RATE = 1e-5
+POLICY_RATE_FACTOR = 0.1
+"""Preference tuning and reinforcement learning take this share of `chat`'s learning rate."""
 ENOUGH_HELD_OUT = 20
 """On small data, the held-out share grows towards this many records."""
 LARGEST_DEFAULT_HOLDOUT = 0.1
@@ -67,10 +70,28 @@ def longest_example(settings: DialogueSettings, opened: ModelFiles) -> int:
     context = opened.model.context_length
     if context is None or can_stretch(opened):
         return sys.maxsize
+    check_fits_context(settings, context)
+    return context
+
+
+def check_fits_context(settings: DialogueSettings, context: int) -> None:
     limit = settings.max_example_len
     if limit is not None and limit > context:
         raise SettingsError(f"--max-example-len {limit} is more than the model's context. Give {context} or less.")
-    return context
+
+
+def without_empty_parts(data: Split[Part], explanation: str) -> Split[Part]:
+    """Once examples have been dropped. A run can do without a held-out part, but not without a training source."""
+    for name, part in data.train.items():
+        if not len(part):
+            raise InputError(f"{name} has no example left to train on: {explanation}")
+    held_out = {}
+    for name, part in data.held_out.items():
+        if len(part):
+            held_out[name] = part
+        else:
+            notice(f"Warning: {name} leaves no example to evaluate on.")
+    return Split(data.train, held_out)
 
 
 def grown_context(model: Model, longest: int, limit: int) -> dict[str, int]:
@@ -87,7 +108,7 @@ def make_tunable(
     markers: Markers | None = None,
     wanted: Mapping[str, Any] | None = None,
 ) -> ModelFiles:
-    """Without dropout, and with the adapter that the settings ask for. `wanted` are settings of the architecture."""
+    """The model without dropout, and with the adapter that the settings ask for. `wanted` changes its config."""
     wanted = dict(wanted or {})
     if "model.projection" in settings.given:
         wanted["projection"] = settings.model.projection
@@ -154,7 +175,7 @@ def dialogue_rates(model: Model, factor: float = 1.0) -> Rates:
         return rates
     # A step then moves an untrained token's logit by about a half, whatever the width.
     row_rate = float(f"{factor * 0.6 / model.head().weight.shape[1]:.1e}")
-    return {name: {**own, "embed_lr": row_rate} for name, own in rates.items()}
+    return {optimizer: {**values, "embed_lr": row_rate} for optimizer, values in rates.items()}
 
 
 def grown_holdout(settings: DialogueSettings, records: int) -> float:

@@ -18,11 +18,13 @@ from treadle.inference.prompts import Prompter, prompt_of
 from treadle.inference.rewards import Problem
 from treadle.models.folder import ModelFiles
 from treadle.recipes.shared.dialogue import (
+    check_fits_context,
     dialogue_defaults,
     dialogue_fingerprints,
     grown_holdout,
     open_template,
     with_choices,
+    without_empty_parts,
 )
 from treadle.recipes.shared.job import round_up
 from treadle.recipes.shared.length_limits import LONGEST_DEFAULT_EXAMPLE, USUAL_SEQ_LEN, check_few_too_long
@@ -49,7 +51,7 @@ class Prompt:
 
 
 class PromptRows(Rows):
-    """They have no targets. `extras["prompt"]` has each one's number among all the run's prompts."""
+    """A prompt in each row, with no targets. `extras["prompt"]` has its number among all the run's prompts."""
 
     def __init__(self, prompts: Sequence[Prompt], numbers: range) -> None:
         self.prompts = prompts
@@ -95,7 +97,7 @@ class PromptHoldout(HoldoutRule[list[Prompt]]):
 
 @dataclass(frozen=True, kw_only=True)
 class PromptData:
-    """Without data, the prompts are random."""
+    """A run's prompts, and what follows from them. In a plan or a benchmark without data, they are random."""
 
     prompts: list[Prompt]
     rows: Split[PromptRows]
@@ -127,7 +129,7 @@ class PromptData:
 
 
 def _fingerprint(prompt: Prompt) -> str:
-    """A reward function may read any field."""
+    """It covers the whole record, as a reward function may read any field."""
     return digest(prompt.ids.tolist(), prompt.problem.answer, repr(prompt.problem.row))
 
 
@@ -138,9 +140,9 @@ def read_prompts(
     completions: int = 1,
     lacks: Callable[[Problem], str | None] = lambda problem: None,
 ) -> PromptData:
-    """A prompt and its completion must fit in `context`. Each prompt gets so many `completions` in a step.
+    """A prompt and its completion must fit in `context`. `completions` is how many a step samples for each prompt.
 
-    `lacks` says what keeps a problem from being scored.
+    `lacks` returns what a problem would need in order to be scored, such as "no answer", or else None.
     """
     limit = _longest_example(settings, context)
     room = limit - settings.max_tokens
@@ -162,9 +164,11 @@ def read_prompts(
     prompter = Prompter(template.tokenizer, defaults, opened.model.vocab_size, context_length=None)
     sources = find_data(settings)
     everything = sources.map(lambda source: _read(settings, source, prompter, lacks))
-    settings = replace(settings, holdout=grown_holdout(settings, sum(map(len, everything.train.values()))))
-    everything = hold_out(everything, settings, PromptHoldout())
-    prompts, dropped = _without_long_ones(settings, everything, room, limit)
+    for name, part in (*everything.train.items(), *everything.held_out.items()):
+        _check_lengths(settings, name, part, limit)
+    records = sum(map(len, everything.train.values()))
+    settings = replace(settings, holdout=grown_holdout(settings, records))
+    prompts, dropped = _without_long(settings, hold_out(everything, settings, PromptHoldout()), limit)
 
     trained = [prompt for part in prompts.train.values() for prompt in part]
     held_out = sum(map(len, prompts.held_out.values()))
@@ -184,10 +188,8 @@ def _longest_example(settings: DialogueSettings, context: int | None) -> int:
     if settings.max_example_len is None:
         limit = settings.seq_len or LONGEST_DEFAULT_EXAMPLE
         return min(limit, context or limit)
-    if context is not None and settings.max_example_len > context:
-        raise SettingsError(
-            f"--max-example-len {settings.max_example_len} is more than the model's context. Give {context} or less."
-        )
+    if context is not None:
+        check_fits_context(settings, context)
     return settings.max_example_len
 
 
@@ -225,29 +227,32 @@ def _read(
     return prompts
 
 
-def _without_long_ones(
-    settings: DialogueSettings, everything: Split[list[Prompt]], room: int, limit: int
+def _check_lengths(settings: DialogueSettings, name: str, source: list[Prompt], limit: int) -> None:
+    """Of a whole source. In its small held-out part, the share of long prompts would be a matter of chance."""
+    room = limit - settings.max_tokens
+    lengths = [len(prompt.ids) for prompt in source]
+    if min(lengths) > room:
+        raise InputError(
+            f"No prompt of {name} leaves room for {settings.max_tokens:,} new tokens: the shortest has "
+            f"{min(lengths):,}, and a prompt and its completion may have {limit:,} together. Lower --max-tokens."
+        )
+    if settings.seq_len is None and settings.max_example_len is None:
+        too_long = sum(length > room for length in lengths)
+        remedy = f"Lower --max-tokens, or give --max-example-len {limit} to drop them."
+        check_few_too_long(name, too_long, len(source), limit, remedy)
+
+
+def _without_long(
+    settings: DialogueSettings, prompts: Split[list[Prompt]], limit: int
 ) -> tuple[Split[list[Prompt]], int]:
-    """The prompts of at most `room` tokens, and how many others there are."""
-    dropped = 0
-    for name, part in (*everything.train.items(), *everything.held_out.items()):
-        too_long = [prompt for prompt in part if len(prompt.ids) > room]
-        if len(too_long) == len(part):
-            shortest = min(len(prompt.ids) for prompt in part)
-            raise InputError(
-                f"No prompt of {name} leaves room for {settings.max_tokens:,} new tokens: the shortest has "
-                f"{shortest:,}, and a prompt and its completion may have {limit:,} together. Lower --max-tokens."
-            )
-        if settings.seq_len is None and settings.max_example_len is None:
-            remedy = f"Lower --max-tokens, or give --max-example-len {limit} to drop them."
-            check_few_too_long(name, len(too_long), len(part), limit, remedy)
-        if too_long:
-            notice(
-                f"Dropped {len(too_long):,} prompts of {name} that leave no room for {settings.max_tokens:,} new "
-                f"tokens (the first: {too_long[0].problem.place})."
-            )
-        dropped += len(too_long)
-    return everything.map(lambda part: [prompt for prompt in part if len(prompt.ids) <= room]), dropped
+    """The prompts that leave room for a completion, and how many others there are."""
+    room = limit - settings.max_tokens
+    too_long = [prompt for part in prompts.parts() for prompt in part if len(prompt.ids) > room]
+    reason = f"leave no room for {settings.max_tokens:,} new tokens"
+    if too_long:
+        notice(f"Dropped {len(too_long):,} prompts that {reason} (the first: {too_long[0].problem.place}).")
+    fitting = prompts.map(lambda part: [prompt for prompt in part if len(prompt.ids) <= room])
+    return without_empty_parts(fitting, f"its prompts {reason}. Lower --max-tokens."), len(too_long)
 
 
 def _as_rows(settings: DialogueSettings, parts: Split[list[Prompt]], completions: int, limit: int) -> PromptData:

@@ -28,9 +28,13 @@ def reward_models(settings: Settings, rewards: Rewards) -> list[Model]:
 
 def check_trusted(settings: Settings) -> None:
     """A run folder may be anyone's, so a file that only its settings name is not run unasked."""
-    was_checked = has_launcher()  # which hands its settings to the ranks in a file
-    if "reward" in settings.from_run and not settings.trust_remote_code and not was_checked:
-        for file in filter(None, map(_file_of, settings.reward)):
+    if "reward" not in settings.from_run or settings.trust_remote_code:
+        return
+    if has_launcher():  # it has made this check, and hands its settings to the ranks in a file
+        return
+    for name in settings.reward:
+        file = _file_of(name)
+        if file is not None:
             raise SettingsError(f"The run's reward runs the code in {file}. Read that, then add --trust-remote-code.")
 
 
@@ -51,5 +55,6 @@ def rewards_fingerprint(names: Sequence[str], rewards: Rewards) -> str:
 
 
 def _file_of(name: str) -> str | None:
+    """The file of FILE.py:FUNCTION. None for any other reward."""
     file = name.rpartition(":")[0]
     return file if file.endswith(".py") and not name.startswith("regex:") else None

@@ -55,6 +55,8 @@ def step_prompts(batches: Sequence[Batch]) -> list[int]:
 
 @dataclass(frozen=True)
 class Sampler:
+    """Draws completions of the run's prompts, and gives their log-probabilities under the same distribution."""
+
     prompts: Sequence[Prompt]
     sampling: Sampling
     stop_ids: Sequence[int] = ()
@@ -130,17 +132,17 @@ def cut_head(head: Head, vocab_size: int | None) -> Head:
 
 def side_by_side(documents: Sequence[Batch], seq_len: int) -> list[Batch]:
     """The completions of one prompt in as few rows as hold them. No cut divides a row, so they share the prompt."""
-    runs: list[list[Batch]] = []
+    rows: list[list[Batch]] = []
     room = 0
     for document in documents:
         length = document.tokens.shape[1]
         if length > room:
-            runs.append([])
+            rows.append([])
             room = seq_len
-        number = torch.full_like(document.documents, len(runs[-1]))
-        runs[-1].append(replace(document, documents=number, groups=torch.zeros_like(number)))
+        number = torch.full_like(document.documents, len(rows[-1]))
+        rows[-1].append(replace(document, documents=number, groups=torch.zeros_like(number)))
         room -= length
-    return [Batch.joined(run, dim=1) for run in runs]
+    return [Batch.joined(row, dim=1) for row in rows]
 
 
 def drawing_figures(rollouts: Sequence[Rollout]) -> dict[str, float]:
