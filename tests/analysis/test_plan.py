@@ -10,7 +10,7 @@ from treadle.analysis.hardware import this_machine
 from treadle.analysis.layouts import place
 from treadle.step import Trainer
 
-from support import job, logged, refused, run, story, summary, tiny_runs
+from support import job, logged, refused, run, story, summary, tiny_runs, write_ids
 from support.forking import Processes
 
 SNOWBALL = "moe-snowball --devices 64xH100 --layout.pipeline 8 --layout.expert 8 --layout.schedule dualpipe-v"

@@ -29,7 +29,7 @@ def sweep_cost(
     points: Sequence[SweepPoint], plan: Callable[[Settings], dict[str, Any]], build: Build
 ) -> dict[str, Any]:
     """What `treadle sweep --dry-run --json` prints. The totals leave out the runs that have finished."""
-    runs = []
+    runs: list[dict[str, Any]] = []
     for point in points:
         try:
             planned = plan(sized_to_budget(point, build))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 import jinja2.ext
 import jinja2.meta
@@ -117,7 +117,7 @@ class _Counting(NodeTransformer):
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        node.iter = _filtered(node.iter, "_counted_loop")
+        node.iter = _filtered(cast(nodes.Expr, node.iter), "_counted_loop")
         return node
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
@@ -140,7 +140,7 @@ class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
         del self.globals["lipsum"]
         self.globals |= {"raise_exception": _refuse, "strftime_now": now.strftime}
 
-    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> str:
         """Jinja joins all output with this, that of macros and blocks too."""
         budget = _budget.get()
         kept = []

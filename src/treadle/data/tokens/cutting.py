@@ -77,7 +77,7 @@ def _cut_between_tokens(text: str, after: int, tokenizer: Tokenizer) -> Cut | No
         splits = [_split(text, place - _OVERLAP - more, place, place + _OVERLAP, tokenizer) for more in range(3)]
         first = splits[0]
         if first is not None and all(split is not None and split.following == first.following for split in splits):
-            return Cut(place, place - _OVERLAP, first.count)
+            return Cut(place, place - _OVERLAP, first.ids_before)
     return None
 
 
@@ -95,13 +95,13 @@ def _cut_in_repetition(text: str, start: int, tokenizer: Tokenizer) -> Cut:
     for overlap in (*range(_PLACES_TRIED), _OVERLAP):
         split = _split(text, place - overlap, place, stop, tokenizer)
         if split is not None and split.following == following:
-            return Cut(place, place - overlap, split.count)
+            return Cut(place, place - overlap, split.ids_before)
     return Cut(place, place)
 
 
 class _Split(NamedTuple):
-    count: int
-    """Of the ids before the place."""
+    ids_before: int
+    """How many ids come before the place."""
     following: list[int]
 
 

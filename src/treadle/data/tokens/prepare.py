@@ -56,6 +56,7 @@ def prepare_tokens(
         tokenizer = resolve_tokenizer(tokenizer_name, None, sources, options, TokenizerRules(default=default)).tokenizer
         return Preparation(Encoding(tokenizer, options, max_tokens, takes_masks=not is_hdf5), inputs, into, part)
 
+    count: int | None
     if is_hdf5:
         files = without_outputs(files, [out, *tokenizer_folder(out).glob("*")])
         with writing_file(out, _EARLIER, written_here) as scratch:

@@ -152,7 +152,7 @@ class _MarkAsCls:
         return np.where(ids == MARK, self.cls_id, ids)
 
 
-def write_bin_files(documents: Iterable[Sequence[int]], folder: Path, stem: str) -> int:
+def write_bin_files(documents: Iterable[Sequence[int] | np.ndarray], folder: Path, stem: str) -> int:
     """Returns the number of tokens. No document is split between two files."""
     paths = (folder / f"{stem}_{number:06d}.bin" for number in itertools.count())
     buffer = np.empty(FILE_TOKENS, np.uint16)  # memory is taken only as it fills

@@ -121,7 +121,7 @@ class StoredGroups(Sequence[list[Passage]]):
     def __getitem__(self, index: Any) -> Any:
         index = range(len(self))[index]
         bounds = self.passage_bounds[self.group_bounds[index] : self.group_bounds[index + 1] + 1]
-        return [self.contexts.passage(self.fields[start:stop]) for start, stop in itertools.pairwise(bounds)]
+        return [self.contexts.passage(self.fields[start:stop].tolist()) for start, stop in itertools.pairwise(bounds)]
 
     @property
     def key(self) -> str:
