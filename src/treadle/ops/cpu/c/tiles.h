@@ -125,10 +125,11 @@ INLINE void multiply_panels(long depth, const Tile *left, const Tile *right, flo
     typedef int32_t Pair __attribute__((may_alias));
     for (int first = 0; first < SIDE; first += 8) {
         __m512 totals[8][2];
-#pragma GCC unroll 16
-        for (int i = 0; i < 16; i++) {
-            float *half_row = sums + (first + i / 2) * stride + i % 2 * 16;
-            totals[i / 2][i % 2] = add ? _mm512_loadu_ps(half_row) : _mm512_setzero_ps();
+#pragma GCC unroll 8
+        for (int i = 0; i < 8; i++) {
+            float *row = sums + (first + i) * stride;
+            totals[i][0] = add ? _mm512_loadu_ps(row) : _mm512_setzero_ps();
+            totals[i][1] = add ? _mm512_loadu_ps(row + 16) : _mm512_setzero_ps();
         }
         for (long t = 0; t < tiles_in_panel(depth); t += 2) {
             const Pair *pairs = (const Pair *)&left[t + first / 16].rows[first % 16];  // [8, 16]
@@ -142,8 +143,12 @@ INLINE void multiply_panels(long depth, const Tile *left, const Tile *right, flo
                 }
             }
         }
-#pragma GCC unroll 16
-        for (int i = 0; i < 16; i++) _mm512_storeu_ps(sums + (first + i / 2) * stride + i % 2 * 16, totals[i / 2][i % 2]);
+#pragma GCC unroll 8
+        for (int i = 0; i < 8; i++) {
+            float *row = sums + (first + i) * stride;
+            _mm512_storeu_ps(row, totals[i][0]);
+            _mm512_storeu_ps(row + 16, totals[i][1]);
+        }
     }
 }
 
