@@ -31,7 +31,7 @@ from treadle.run.finding import Which, find_model, refuse_unfinished
 from treadle.run.folder import RunFolder
 from treadle.run.gguf_exporting import check_gguf_options, is_gguf, write_gguf
 from treadle.run.loggers import check_loggers
-from treadle.run.record import SUMMARY
+from treadle.run.record import SUMMARY, read_summary
 from treadle.run.resuming import with_run_settings
 from treadle.run.shipping import unsaved_model
 from treadle.run.spikes import check_named_steps
@@ -40,7 +40,7 @@ from treadle.settings.override import override
 from treadle.settings.recipe_file import recipe_file_of
 from treadle.settings.run import Settings
 from treadle.settings.values import changed
-from treadle.storage.files import check_is_utf8, read_json, write_json
+from treadle.storage.files import check_is_utf8, write_json
 from treadle.storage.outputs import local_output
 from treadle.storage.pushing import push
 
@@ -156,7 +156,7 @@ def _train_on_ranks(settings: Settings, job: Job) -> dict[str, Any]:
     folder.check_free()
     log.write_to(folder.path, with_earlier=False)
     launch.launch(settings, "train")
-    return read_json(folder.path / SUMMARY)
+    return read_summary(folder.path)
 
 
 def check(recipe: str | Path | Settings | Callable[[], Job], **changes: Any) -> list[dict[str, Any]]:

@@ -16,7 +16,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 
 
 def assert_did_its_work(words, printed):
-    assert printed, words
+    assert printed or "--out" in words, words
     out = Path(words[words.index("--out") + 1]) if "--out" in words else None
     if words[0] == "train" and "--no-save" not in words:
         folder = out or Path(re.search(r" in (\S+)\.$", printed, re.MULTILINE)[1])

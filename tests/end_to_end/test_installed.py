@@ -47,6 +47,8 @@ import treadle.cli
 for module in pkgutil.walk_packages(treadle.__path__, "treadle."):
     if ".modeling_" in module.name:  # treadle only copies these into model folders, for transformers to run
         continue
+    if module.name == "treadle.inference.harness":  # a subclass of lm_eval's model, which only its command imports
+        continue
     if not module.name.endswith(("__main__", "pipeline", "sharded")):  # the last two take seconds
         importlib.import_module(module.name)
 for line in ("train demo --steps 3", "sample runs/demo --max-tokens 3", "check demo"):

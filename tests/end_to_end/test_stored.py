@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import treadle
+from treadle.run import exporting
 from treadle.storage.outputs import WRITTEN_LIST, is_as_written
 
 from support import TESTS, assert_identical, job, logged, refused, run, weights
@@ -77,7 +78,9 @@ def test_stored_shards_have_the_texts_and_labels_of_their_table(expected):
 
 
 @since_0_2
-def test_a_stored_export_is_replaced_and_a_file_of_the_users_in_it_is_kept(expected):
+def test_a_stored_export_is_replaced_and_a_file_of_the_users_in_it_is_kept(expected, monkeypatch):
+    origin = json.loads(Path("export/treadle.json").read_text())["export_of"]
+    monkeypatch.setattr(exporting, "origin_of", lambda source: origin)  # a hash of the path that the run had then
     assert loss_of("export", "lines.jsonl") == pytest.approx(expected["ema_loss"], rel=1e-5)
     Path("export/notes.txt").write_text("mine")
     run("export", "run", "--out", "export")
@@ -102,7 +105,7 @@ def test_a_stored_sweep_is_finished_and_compares_as_it_did(expected):
 
 @since_0_2
 def test_the_status_of_a_stored_run_has_the_notices_of_its_log(expected):
-    [status] = json.loads(run("status", "run", "--json").out)
+    status = json.loads(run("status", "run", "--json").out)
     assert (status["status"], status["step"], status["steps"], status["saved_step"]) == ("stopped", 2, 4, 2)
     assert any(notice.startswith("Kernels: fp32") for notice in status["notices"])
 

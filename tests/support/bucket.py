@@ -14,8 +14,10 @@ class Server:
     """moto's S3, behind a WSGI layer. `fault` is given each request's number, and may name what goes wrong with it."""
 
     def __init__(self):
+        from moto.s3.models import s3_backends
         from moto.server import create_backend_app
 
+        s3_backends.reset()  # moto keeps its buckets in the process, and not in the server
         self.moto = create_backend_app("s3")
         self.store = None
         self.lock = threading.Lock()

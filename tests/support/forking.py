@@ -5,6 +5,7 @@ Several are ranks, with the environment that torchrun gives them.
 
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -85,6 +86,7 @@ def join():
 
 
 def _main(environment, log, function, arguments):
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # even if the tests run under nohup
     os.environ.clear()
     os.environ.update(environment)
     for stream in (1, 2):

@@ -9,7 +9,22 @@ from urllib.parse import unquote
 
 from markdown_it import MarkdownIt
 
-from treadle.cli import bench, chat, check, compare, data, export, harness, plan, report, sample, score, status, sweep
+from treadle.cli import (
+    bench,
+    cache,
+    chat,
+    check,
+    compare,
+    data,
+    export,
+    harness,
+    plan,
+    report,
+    sample,
+    score,
+    status,
+    sweep,
+)
 from treadle.cli import eval as evaluate
 from treadle.cli.flags import flags_of
 from treadle.recipes.load_settings import load_settings
@@ -22,6 +37,8 @@ ROOT = TESTS.parent
 RECIPE_OPTIONS = {"train": None, "plan": plan.Options, "check": check.Options}
 RECIPE_OPTIONS |= {"bench": bench.Options, "sweep": sweep.Options}
 ARGUMENTS = {
+    "cache clear": cache.Clear,
+    "cache list": cache.List,
     "chat": chat.Arguments,
     "compare": compare.Arguments,
     "data prepare": data.Prepare,
@@ -34,6 +51,7 @@ ARGUMENTS = {
     "score": score.Arguments,
     "status": status.Arguments,
 }
+GROUPS = ("cache", "data")
 EVERYWHERE = {"--help", "--help-all", "--version"}
 OF_LM_EVAL = {"--tasks", "--num_fewshot", "--limit", "--output_path", "--include_path", "--apply_chat_template"}
 OTHER_PROGRAMS = {"accelerate", "axolotl", "curl", "git", "hf", "lm-eval", "ollama", "pip", "pytest", "trl", "uv"}
@@ -114,17 +132,19 @@ class Reader:
                 self._script(words[1:])
             elif program == "make" and len(words) > 1 and (is_inline or all("=" in word for word in words[2:])):
                 self._make(words[1])
-            elif is_inline and program in (*RECIPE_OPTIONS, *ARGUMENTS, *presets(), "data") and FLAG.search(part):
+            elif is_inline and program in (*RECIPE_OPTIONS, *ARGUMENTS, *presets(), *GROUPS) and FLAG.search(part):
                 self._shortened_command(words)
             elif program not in OTHER_PROGRAMS:
                 self._flags(part, _all_flags(), self.own_flags | OF_LM_EVAL, with_values=is_inline)
 
     def _command(self, words):
         """`words` follow `treadle`."""
-        if not words or words[0].isupper() or words[0] in ("...", *EVERYWHERE) or words == ["data"]:
+        if not words or words[0].isupper() or words[0] in ("...", *EVERYWHERE):
             return
         text = " ".join(words)
-        name = " ".join(words[:2]) if words[0] == "data" else words[0]
+        if text in GROUPS:
+            return
+        name = " ".join(words[:2]) if words[0] in GROUPS else words[0]
         if name in ARGUMENTS:
             self._flags(text, _by_name(_class_flags(ARGUMENTS[name])), OF_LM_EVAL if name == "harness" else ())
         elif name in RECIPE_OPTIONS:

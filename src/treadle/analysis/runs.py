@@ -12,10 +12,9 @@ import numpy as np
 from treadle.analysis.curves import Curves
 from treadle.errors import InputError
 from treadle.run.liveness import running_or_dead
-from treadle.run.record import read_record
-from treadle.storage.files import check_format, read_json, read_text
+from treadle.run.record import RECORD, read_record, read_summary
+from treadle.storage.files import read_text
 
-NEWEST_FORMAT = 1
 SPEED_STEPS = 100
 SPEED_STRETCHES = 5
 SEEDS = ("seed", "data_seed")
@@ -29,10 +28,8 @@ class LoggedRun:
     def __init__(self, path: Path, name: str) -> None:
         self.path = path
         self.name = name
-        self.record = read_record(path / "record.json")
-        self.summary: dict[str, Any] = {}
-        if (path / "summary.json").exists():
-            self.summary = _read_summary(path / "summary.json")
+        self.record = read_record(path / RECORD)
+        self.summary = read_summary(path)
         self.config = _read_config(path / "config.toml")
         self.status: str = self.summary.get("status") or running_or_dead(path)
         self.result: dict[str, Any] = self.summary.get("eval") or {}
@@ -107,7 +104,7 @@ class LoggedRun:
 
 
 def is_run(path: str | Path) -> bool:
-    return Path(path, "record.json").is_file()
+    return Path(path, RECORD).is_file()
 
 
 def find_runs(paths: Sequence[str | Path], baselines: Sequence[str] = ()) -> list[LoggedRun]:
@@ -142,12 +139,6 @@ def _run_folders(path: Path) -> list[Path]:
         problem = "is not a run folder, and holds none" if path.exists() else "does not exist"
         raise InputError(f"{path} {problem}. Give the --out of `treadle train` or `treadle sweep`.")
     return folders
-
-
-def _read_summary(path: Path) -> dict[str, Any]:
-    contents = read_json(path)
-    check_format(contents, NEWEST_FORMAT, path)
-    return contents
 
 
 def _read_config(path: Path) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from treadle.models.weights import LazyStateDict
 from treadle.run.best import judged_ema
 from treadle.run.checkpoint_tensors import read_shards
 from treadle.run.checkpoints import MANIFEST, PROGRESS, Checkpoints, damage
-from treadle.run.record import MODEL, OWNER, RECORD, SUMMARY
+from treadle.run.record import MODEL, OWNER, RECORD, read_record, read_summary
 from treadle.storage.cache import cached
 from treadle.storage.files import check_is_utf8
 from treadle.storage.fingerprints import digest
@@ -59,7 +59,7 @@ def refuse_unfinished(name: str | Path) -> None:
     is_checkpoint_place = exists(run / OWNER) and "holder" in get_json(run / OWNER)
     if not exists(run / RECORD) and not is_checkpoint_place:
         return
-    status = _summary(run).get("status", "running or killed")
+    status = read_summary(run).get("status", "running or killed")
     if status not in ("done", "stopped"):
         raise InputError(
             f"{name} has not finished (status: {status}). Run its command again, "
@@ -67,13 +67,9 @@ def refuse_unfinished(name: str | Path) -> None:
         )
 
 
-def _summary(run: Folder) -> dict[str, Any]:
-    return get_json(run / SUMMARY) if exists(run / SUMMARY) else {}
-
-
 def _shipped(run: Folder) -> dict[str, Any]:
     """The step and weights of the model that a run ended with. Empty if it has not ended, or ended under 0.1."""
-    summary = _summary(run)
+    summary = read_summary(run)
     if summary.get("status") not in ("done", "stopped"):
         return {}
     return summary.get("model") or {}
@@ -106,7 +102,9 @@ def _choose(name: str | Path, path: Folder, which: Which | None) -> Folder:
         return path
     if not isinstance(path, Path) and any(exists(path / file) for file in _MODEL_FILES):
         path = _cached_folder(path)
-    if not isinstance(path, Path) or exists(path / OWNER):  # what --checkpoints named
+    if exists(path / OWNER):  # what --checkpoints named
+        read_record(path / OWNER)  # which refuses a later format
+    if not isinstance(path, Path) or exists(path / OWNER):
         return _choose_checkpoint(Checkpoints(path), path, which)
     if which is not None:
         raise InputError(f"{name} is not a run or a checkpoint, so it has no {which} weights. Leave out --weights.")
@@ -114,13 +112,14 @@ def _choose(name: str | Path, path: Folder, which: Which | None) -> Folder:
 
 
 def _choose_in_run(run: Folder, which: Which | None) -> Folder:
-    has_model = (_shipped(run) or _summary(run).get("status") == "done") and exists(run / MODEL)
+    record = read_record(run / RECORD)
+    has_model = (_shipped(run) or read_summary(run).get("status") == "done") and exists(run / MODEL)
     if which is None and has_model:
         if isinstance(run, Path):
             return run / MODEL
         if not _shipped(run):
             return _cached_folder(run / MODEL)
-    elsewhere = get_json(run / RECORD).get("checkpoints")
+    elsewhere = record.get("checkpoints")
     folder = locate_folder(elsewhere) if elsewhere else run / "checkpoints"
     return _choose_checkpoint(Checkpoints(folder), run, which)
 

@@ -29,6 +29,7 @@ from treadle.run.record import (
     definition,
     differences,
     read_record,
+    read_summary,
 )
 from treadle.settings.fork import TOKENIZER, Fork
 from treadle.settings.migration import SETTINGS_VERSION
@@ -115,7 +116,7 @@ class RunFolder:
                 f"Cannot keep checkpoints in {self.checkpoints}: {error}. Check --checkpoints and your access."
             ) from error
 
-    def _check_definition(self, record: Any, place: Folder, flag: str) -> None:
+    def _check_definition(self, record: Folder, place: Folder, flag: str) -> None:
         changes = differences(read_record(record)["definition"], definition(self.job))
         if changes:
             raise SettingsError(
@@ -126,10 +127,9 @@ class RunFolder:
 
     def finished(self) -> dict[str, Any] | None:
         """The summary, if there is nothing left to do."""
-        if not (self.path / SUMMARY).exists() or not (self.path / MODEL).exists():
-            return None
-        summary = read_json(self.path / SUMMARY)
-        return summary if summary.get("status") == "done" else None
+        summary = read_summary(self.path)
+        is_finished = summary.get("status") == "done" and (self.path / MODEL).exists()
+        return summary if is_finished else None
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from treadle.run.best import judged_ema, main_result
 from treadle.run.checkpoints import PROGRESS
 from treadle.run.finding import Which, shipped_step
 from treadle.run.progress import Progress
-from treadle.run.record import MODEL, RECORD, SUMMARY, read_record
+from treadle.run.record import MODEL, RECORD, read_record, read_summary
 from treadle.storage.files import read_json
 from treadle.storage.pushing import CARD_MARK
 
@@ -43,7 +43,7 @@ def card_of_export(folder: Path, stored: Path | None, which: Which | None) -> st
         if which != "best" and judged_ema(results) != (which == "ema"):  # they are of the other weights
             results = None
         return model_card(folder, run, progress.step, main_result(results))
-    summary = read_json(run / SUMMARY) if (run / SUMMARY).exists() else {}
+    summary = read_summary(run)
     return model_card(folder, run, shipped_step(summary), summary.get("eval") or {})
 
 

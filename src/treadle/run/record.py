@@ -1,4 +1,4 @@
-"""What defines a run, as record.json holds it, and the names of a run's other files. This needs no torch."""
+"""Reading record.json, which holds what defines a run, and summary.json. This needs no torch."""
 
 import json
 import re
@@ -7,13 +7,15 @@ from typing import TYPE_CHECKING, Any
 from treadle.redaction import BLANK, values_without_secrets
 from treadle.settings.migration import SETTINGS_VERSION, upgrade
 from treadle.settings.values import flatten
-from treadle.storage.files import check_format, read_json
+from treadle.storage.files import check_format
+from treadle.storage.remote import Folder, exists, get_json
 
 if TYPE_CHECKING:
     from treadle.job import Job
 
 RECORD = "record.json"
 SUMMARY = "summary.json"
+SUMMARY_VERSION = 1
 MODEL = "model"
 OWNER = "run.json"
 """Says whose checkpoints a place outside the run folder holds."""
@@ -32,12 +34,22 @@ def definition(job: "Job") -> dict[str, Any]:
     return values_without_secrets(json.loads(json.dumps(settings | contents)))
 
 
-def read_record(file: Any) -> dict[str, Any]:
+def read_record(file: Folder) -> dict[str, Any]:
     """Of a local or remote file, with its definition brought up to date."""
-    record = read_json(file)
+    record = get_json(file)
     check_format(record, SETTINGS_VERSION, file)
     upgraded = upgrade(record.get("definition", {}), record.get("format_version", 1))
     return record | {"definition": json.loads(json.dumps(upgraded))}
+
+
+def read_summary(run: Folder) -> dict[str, Any]:
+    """Empty if the run has not ended."""
+    file = run / SUMMARY
+    if not exists(file):
+        return {}
+    summary = get_json(file)
+    check_format(summary, SUMMARY_VERSION, file)
+    return summary
 
 
 def learned_tokenizer(record: dict[str, Any]) -> str | None:

@@ -11,10 +11,9 @@ from treadle.ops import device as devices
 from treadle.run.announcing import uses_of
 from treadle.run.best import main_result
 from treadle.run.progress import Progress
+from treadle.run.record import SUMMARY_VERSION
 from treadle.run.shipping import Candidate, ships_ema
 from treadle.storage.files import without_nan
-
-FORMAT_VERSION = 1
 
 
 def make_summary(
@@ -26,7 +25,7 @@ def make_summary(
         model = {"step": shipped.step, "weights": "ema" if ships_ema(job) else "live"}
         results = shipped.results
     summary = {
-        "format_version": FORMAT_VERSION,
+        "format_version": SUMMARY_VERSION,
         "status": status,
         "steps": progress.step,
         "tokens": progress.tokens,

@@ -36,7 +36,7 @@ def advice(spelling: str, settings: Settings) -> str | None:
     """What to use in this recipe, spelled as a flag if `spelling` is one. None if no other trainer has that name."""
     entry = find_foreign(spelling)
     known = flatten(settings)
-    _, dot, last = spelling.replace("-", "_").rpartition(".")
+    section, dot, last = spelling.lstrip("-").replace("-", "_").rpartition(".")
     is_misspelt_section = dot and any(key.endswith(f".{last}") for key in known)  # optm.lr
     if entry is None or is_misspelt_section:
         return None
@@ -47,7 +47,8 @@ def advice(spelling: str, settings: Settings) -> str | None:
         elsewhere = _spelled(entry.equivalents[0], is_flag)
         return f"{opening} The {settings.recipe} recipe has no equivalent, though others have {elsewhere}."
     if not equivalent.keys:
-        return f"{opening} {equivalent.note}"
+        is_in_own_section = any(key.startswith(f"{section}.") for key in known)  # optim.rl is a slip for optim.lr
+        return None if is_in_own_section else f"{opening} {equivalent.note}"
     return f"{opening} Use {_spelled(equivalent, is_flag)}. {equivalent.note}".rstrip()
 
 

@@ -35,7 +35,7 @@ STOPS = {
     "inkling": ["<|content_model_end_sampling|>"],
     "laguna": ["</assistant>"],
     "llama3": ["<|eot_id|>"],
-    "llava|mistral|olmo3_think|olmo3_instruct(?!.*training)": ["</s>"],
+    "llava|mistral|tinyllama|olmo3_think|olmo3_instruct(?!.*training)": ["</s>"],
     "muse": ["<|eot|>"],
     "phi3|phi4_mini": ["<|end|>"],
     "": ["<|im_end|>"],

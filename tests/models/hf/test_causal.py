@@ -72,9 +72,9 @@ def test_linear_layers_take_the_cpus_own_product_and_give_transformers_gradients
     multiplied = set()
     multiply = product._multiply
 
-    def noting(library, a, b, add_to):
+    def noting(library, a, b, *more):
         multiplied.update((a.data_ptr(), b.data_ptr()))
-        return multiply(library, a, b, add_to)
+        return multiply(library, a, b, *more)
 
     monkeypatch.setattr(product, "_multiply", noting)
     gradients = []

@@ -281,7 +281,7 @@ def test_offloaded_steps_match_torch_adamw(build):
 
 def test_masters_gather_steps_too_small_for_bf16(build):
     flat = {"warmup_steps": 0, "floor": 1.0}
-    made = build("llama", steps=1000, schedule=flat)[0]
+    made = build("llama", steps=1000, schedule=flat, optim={"offload": True})[0]
     optimizer, weight = made.optimizer, torch.nn.Parameter(torch.ones(2, 2, dtype=torch.bfloat16))
     optimizer.bind({"w": weight}, {"w": Spec(Role.MATRIX, None)})
     for step in range(1000):

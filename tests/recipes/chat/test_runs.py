@@ -226,4 +226,4 @@ def test_smollm2_has_transformers_ids_and_refuses_the_tool_calls_that_its_templa
     documents = job("chat", init=model, data=talks, holdout=0).stream.data.parts[0].documents
     records = [json.loads(line)["messages"] for line in talks.read_text().splitlines()]
     wanted = AutoTokenizer.from_pretrained(model).apply_chat_template(records, return_dict=False)
-    assert documents.ids.tolist() == [token for ids in wanted for token in ids]
+    assert documents.ids[:].tolist() == [token for ids in wanted for token in ids]
