@@ -37,8 +37,8 @@ def evaluate_tasks(tasks: Sequence[Task], runtime: Runtime, out: str | Path | No
     result["sources"] = {name: summarize(items) for name, items in figures.items()}
     if result.get("finished", 1) < 1:
         notice(
-            f"{1 - result['finished']:.0%} of the answers were cut off before their end, and a built-in reward gives "
-            "those 0. A higher --max-tokens gives them more room."
+            f"{1 - result['finished']:.0%} of the answers were cut off before their end, which may lower their "
+            "reward. A higher --max-tokens gives them more room."
         )
     if reward_errors:
         notice(reward_errors[0])
