@@ -25,7 +25,7 @@ def assert_did_its_work(words, printed):
         assert weights(folder / "model"), words
     elif out is not None:
         assert out.exists(), words
-    if "--json" in words or words[0] == "score":
+    if "--json" in words or (words[0] == "score" and out is None):
         json.JSONDecoder().raw_decode(printed)
 
 
