@@ -1,3 +1,4 @@
+import gc
 import os
 
 # The suite runs in two workers and starts ranks of its own; more threads would only fight over the cores.
@@ -17,6 +18,20 @@ def unavailable(reason):
     if os.environ.get("CI"):
         pytest.fail(reason)
     pytest.skip(reason)
+
+
+def pytest_runtest_setup():
+    """Runs call the garbage collector, which would otherwise walk all of torch and transformers each time."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut could tell the difference, and a run syncs dozens of files."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -19,7 +19,7 @@ from treadle.settings.compute import Compute
 from treadle.settings.foreign import GUIDE, advice, equivalent_among, find_foreign
 from treadle.settings.override import override
 from treadle.settings.run import Settings
-from treadle.settings.values import changed, convert, flag, flatten, item_type, split_numbers
+from treadle.settings.values import changed, convert, field_types, flag, flatten, item_type, split_numbers
 from treadle.terminal import show
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ def parse_changes(command: str, words: Sequence[str], options: type[T]) -> tuple
     arguments = dataclasses.make_dataclass(
         "Arguments",
         [
-            ("settings", Annotated[type(defaults), unprefixed], dataclasses.field(default=defaults)),
+            ("settings", Annotated[_class_of_only(defaults, typed_keys), unprefixed]),
             ("options", Annotated[options, unprefixed], dataclasses.field(default_factory=options)),
         ],
     )
@@ -134,6 +134,24 @@ def parse_changes(command: str, words: Sequence[str], options: type[T]) -> tuple
     parsed: Any = tyro.cli(arguments, args=flags, prog=program, config=(tyro.conf.AvoidSubcommands,))
     values = flatten(parsed.settings)
     return defaults, {key: values[key] for key in typed_keys}, range_checked(parsed.options)
+
+
+def _class_of_only(settings: Any, keys: Sequence[str]) -> type:
+    """A dataclass with these dotted keys of the settings. tyro would take a third of a second for all of them."""
+    fields = []
+    for name, hint in field_types(type(settings)).items():
+        value = getattr(settings, name)
+        keys_within = [key.partition(".")[2] for key in keys if key.startswith(f"{name}.")]
+        if keys_within:
+            fields.append((name, _class_of_only(value, keys_within), dataclasses.field()))
+        elif name in keys:
+            fields.append((name, hint, _field_with_default(value)))
+    return dataclasses.make_dataclass("TypedSettings", fields, kw_only=True)
+
+
+def _field_with_default(value: Any) -> Any:
+    """Through a factory, as a dataclass takes no dictionary as a default."""
+    return dataclasses.field(default_factory=lambda: value)
 
 
 def _refuse_shared_flags(command: str, defaults: Settings, options: type) -> None:
