@@ -17,7 +17,9 @@ demo: .venv/.core
 
 setup: .venv/.everything
 
+# The tests start many processes. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
 test: setup
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-quick: setup
