@@ -8,6 +8,8 @@ TRITON := triton==3.7.1
 DEVICE ?= cuda
 
 BIN := .venv/bin
+# In their own order, as xdist would leave the files with few and slow tests for the end.
+WORKERS := -n 2 --dist loadfile --no-loadscope-reorder
 QUICK := ops data/tokens data/chat models/moe/test_model.py models/encoder recipes/pretrain/test_dense.py
 
 .PHONY: demo setup test test-quick lint gpu-compile gpu-check
@@ -20,10 +22,10 @@ setup: .venv/.everything
 # The tests start many processes. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
 test: setup
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest $(WORKERS)
 
 test-quick: setup
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow" $(QUICK:%=tests/%)
+	$(BIN)/pytest $(WORKERS) -m "not slow" $(QUICK:%=tests/%)
 
 lint: setup
 	$(BIN)/ruff check .

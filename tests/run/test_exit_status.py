@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import tomllib
 
@@ -125,3 +126,33 @@ def test_a_hang_up_or_a_closed_pipe_saves(accident, how, exit_status, status, st
     assert "Error" not in process.output
     assert (summary(words[-1])["status"], summary(words[-1])["steps"]) == (status, steps)
     assert (words[-1] / f"checkpoints/step-{steps}").is_dir()
+
+
+ABORTING_IN_TEARDOWN = """
+import atexit, os
+from treadle import cli
+
+class LikeGloo:
+    def __del__(self, abort=os.abort):
+        abort()
+
+def run(words):
+    atexit.register(print, "tidied up")
+    if words == ["interrupted"]:
+        raise KeyboardInterrupt
+
+lingering = LikeGloo()
+cli._run = run
+cli.main()
+"""
+
+
+@pytest.mark.parametrize(("word", "status"), [("done", 0), ("interrupted", 130)])
+def test_a_rank_runs_its_exit_handlers_and_ends_before_a_thread_can_abort_it(word, status):
+    words = [sys.executable, "-c", ABORTING_IN_TEARDOWN, word]
+    alone = subprocess.run(words, capture_output=True, text=True)
+    assert alone.returncode == -signal.SIGABRT
+    as_rank = os.environ | {"RANK": "0", "WORLD_SIZE": "2"}
+    rank = subprocess.run(words, capture_output=True, text=True, env=as_rank)
+    assert rank.returncode == status
+    assert rank.stdout.endswith("tidied up\n")

@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import random
 import subprocess
 import sys
@@ -58,26 +57,6 @@ def spawn(*words, timeout=600):
     command = [sys.executable, "-m", "treadle", *map(str, words)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout)
     return Result(done.returncode, done.stdout, done.stderr)
-
-
-def on_ranks(ranks, function, *arguments, timeout=600):
-    """Call a test module's function, with JSON arguments, on each rank of one launch. It asserts for itself."""
-    call = (
-        "import json, os, sys, torch.distributed as dist; dist.init_process_group('gloo'); "
-        f"from {function.__module__} import {function.__name__} as check; "
-        "check(*json.loads(sys.argv[1])); dist.barrier(); sys.stdout.flush(); os._exit(0)"
-    )
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*torchrun, f"--nproc-per-node={ranks}", "--no-python", sys.executable, "-c", call]
-    done = subprocess.run(
-        [*command, json.dumps(arguments, default=str)],
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path])},
-    )
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-8000:]
-    return done.stdout
 
 
 def job(recipe, **changes):

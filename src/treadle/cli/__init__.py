@@ -6,13 +6,14 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import TracebackType
 from typing import NamedTuple
 
 from treadle import __version__
 from treadle.errors import SIGPIPE, Interrupted, SettingsError, TreadleError, fit_to_show, mute, notice, suggestion
 from treadle.ops.cpu.allocator import tuning_allowed
-from treadle.parallel.failure import fail
+from treadle.parallel.failure import fail, skipping_teardown
 from treadle.storage.files import NO_ROOM
 from treadle.terminal import show, show_unescaped
 
@@ -161,9 +162,16 @@ know: treadle answers with its own."""
 
 
 def main(argv: list[str] | None = None) -> None:
-    words = sys.argv[1:] if argv is None else argv
-    if argv is None:  # the process is this command's own
-        _set_up_process()
+    if argv is not None:
+        _run_and_report(argv)
+        return
+    # The process is this command's own.
+    _set_up_process()
+    with skipping_teardown() if _is_rank() else nullcontext():
+        _run_and_report(sys.argv[1:])
+
+
+def _run_and_report(words: list[str]) -> None:
     try:
         with tuning_allowed():
             _run(words)
@@ -185,6 +193,10 @@ def main(argv: list[str] | None = None) -> None:
         if not _is_out_of_memory(error):
             raise
         sys.exit("treadle: out of memory. Lower --micro-rows or --seq-len, or take a smaller model.")
+
+
+def _is_rank() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def _set_up_process() -> None:
@@ -213,7 +225,7 @@ def _run(words: list[str]) -> None:
     try:
         _dispatch(words)
     except Exception as error:
-        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        if _is_rank():
             fail(error)  # a normal exit would wait for the other ranks, which wait for this one
         raise
 

@@ -1,14 +1,17 @@
-"""How a rank fails: at once, so that no other rank waits for it, and so that the first error is the one shown."""
+"""How a rank ends. It fails at once, so that no other rank waits for it, and so that the first error is shown."""
 
+import atexit
 import os
 import signal
 import sys
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from treadle.errors import RunFailed, TreadleError, fit_to_show
+from treadle.errors import RunFailed, TreadleError, exit_status, fit_to_show
 from treadle.storage.files import read_json, write_json
 
 REPORTS = "TREADLE_FAILURES"
@@ -41,6 +44,28 @@ def fail(error: Exception) -> NoReturn:
         sys.stderr.write(f"treadle: {text}\n")
     sys.stderr.flush()
     os._exit(status)
+
+
+@contextmanager
+def skipping_teardown() -> Iterator[None]:
+    """Around a rank's whole command. The process ends after its exit handlers, before Python tears itself down.
+
+    gloo's threads outlive their group. One that frees its last tensor during the teardown aborts the process.
+    """
+    status = 0
+
+    @atexit.register  # before all others, so that it runs after them
+    def end() -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):  # the command has dealt with a closed pipe
+                stream.flush()
+        os._exit(status)
+
+    try:
+        yield
+    except BaseException as error:
+        status = exit_status(error)
+        raise
 
 
 def first_failure(folder: Path) -> Failure | None:

@@ -12,7 +12,8 @@ from treadle.ops.loss import log_probabilities
 from treadle.ops.twins import slow_twins
 from treadle.step import Trainer
 
-from support import TESTS, assert_identical, job, on_ranks, relative_error, weights
+from support import TESTS, assert_identical, job, relative_error, weights
+from support.forking import Processes, join
 from support.moe_case import tensors, whole
 
 CASES = sorted(folder for folder in (TESTS / "golden" / "looped").iterdir() if folder.is_dir())
@@ -118,6 +119,7 @@ def test_golden_loss_in_bfloat16(case):
 
 
 def on_two_ranks(case):
+    join()
     for shard in (1, 2):
         for recompute in ("none", "all"):
             check_step(case, recompute=recompute, layout={"shard": shard})
@@ -125,4 +127,4 @@ def on_two_ranks(case):
 
 @pytest.mark.slow
 def test_golden_step_on_two_ranks_replicated_and_sharded(case):
-    on_ranks(2, on_two_ranks, case)
+    Processes(on_two_ranks, case, ranks=2).succeed()

@@ -9,7 +9,8 @@ from treadle.errors import SettingsError
 from treadle.ops.twins import slow_twins
 from treadle.step import Trainer
 
-from support import on_ranks, relative_error
+from support import relative_error
+from support.forking import Processes, join
 from support.moe_case import (
     CASES,
     FORWARD,
@@ -59,13 +60,14 @@ def test_golden_in_microbatches(case, groups):
 
 
 def on_two_ranks(case):
+    join()
     rows = config(case)["data"]["rows"]
     check_everything(case, lambda group: group == rows > 1)
 
 
 @pytest.mark.slow
 def test_golden_on_two_ranks(case):
-    on_ranks(2, on_two_ranks, case)
+    Processes(on_two_ranks, case, ranks=2).succeed()
 
 
 @contextlib.contextmanager

@@ -21,7 +21,6 @@ from support import (
     assert_identical,
     job,
     logged,
-    on_ranks,
     refused,
     relative_error,
     run,
@@ -29,6 +28,7 @@ from support import (
     weights,
     write_jsonl,
 )
+from support.forking import Processes, join
 from support.writer import defined_logits, records, saved, tiny, write_records
 
 FAST = ("--seq-len", 64, "--batch-rows", 2, "--writer-rank", 4, "--optim.lr", 1e-3, "--device", "cpu")
@@ -375,16 +375,17 @@ def first_gradient(home, family, **changes):
 
 
 def check_on_two_ranks(home, out):
+    join()
     for family in ("llama", "qwen3_5"):
         for seq_len in (4096, 80):  # one group, so that a rank has none; and several
             got = first_gradient(home, family, seq_len=seq_len)
-            assert relative_error(got, load_file(Path(out) / family)) < 1e-5
-    run(*with_base(Path(home), Path(out) / "run", "llama"))
+            assert relative_error(got, load_file(out / family)) < 1e-5
+    run(*with_base(home, out / "run", "llama"))
 
 
 @pytest.mark.slow
 def test_two_ranks_agree_with_one(home, trained, tmp_path):
     for family in ("llama", "qwen3_5"):
         save_file(first_gradient(home, family), tmp_path / family)
-    on_ranks(2, check_on_two_ranks, home, tmp_path)
+    Processes(check_on_two_ranks, home, tmp_path, ranks=2).succeed()
     assert logged(tmp_path / "run", "eval/loss") == pytest.approx(logged(trained("llama"), "eval/loss"), abs=1e-4)
