@@ -21,7 +21,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 from support import extras, guide_data, guides  # noqa: E402
 
 TORCH = re.search(r"torch==\S+", (ROOT / "Makefile").read_text())[0]
-GIT_URL = f"git+{ROOT.as_uri()}"
+GIT_URL = "git+" + ROOT.as_uri().replace("://", "://localhost")  # older versions of pip want a host
 WAYS = ("wheel", "git")
 
 
