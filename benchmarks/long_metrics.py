@@ -1,4 +1,4 @@
-"""A resume and a status of a run with a million lines of metrics, beside the same with ten.
+"""A resume, a report and a status of a run with a million lines of metrics, beside the same with ten.
 
 python benchmarks/long_metrics.py [LINES]
 """
@@ -35,10 +35,13 @@ def measure(folder: Path, lines: int) -> dict[str, float]:
     resume = python("-m", "treadle", "train", *words, "--stop-after", lines + 1, "--log-every", 1, "--out", run)
     with (run / "metrics.jsonl").open() as file:
         assert sum('"loss"' in line for line in file) == lines + 1
+    report = python("-m", "treadle", "report", run, "--out", folder / "report.html")
     return {
         "metrics_mb": (run / "metrics.jsonl").stat().st_size / 2**20,
         "resume_seconds": resume.seconds,
         "resume_memory_mb": resume.peak_memory_mb,
+        "report_seconds": report.seconds,
+        "report_memory_mb": report.peak_memory_mb,
         "status_seconds": python("-m", "treadle", "status", run).seconds,
     }
 
