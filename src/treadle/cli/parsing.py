@@ -138,8 +138,9 @@ def parse_changes(command: str, words: Sequence[str], options: type[T]) -> tuple
 
 def _class_of_only(settings: Any, keys: Sequence[str]) -> type:
     """A dataclass with these dotted keys of the settings. tyro would take a third of a second for all of them."""
+    cls: type = type(settings)
     fields = []
-    for name, hint in field_types(type(settings)).items():
+    for name, hint in field_types(cls).items():
         value = getattr(settings, name)
         keys_within = [key.partition(".")[2] for key in keys if key.startswith(f"{name}.")]
         if keys_within:
