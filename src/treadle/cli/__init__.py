@@ -1,7 +1,6 @@
 """The command line: a module for each command, which parses, calls and prints. torch is imported only after parsing."""
 
 import io
-import os
 import signal
 import sys
 import traceback
@@ -13,7 +12,7 @@ from typing import NamedTuple
 from treadle import __version__
 from treadle.errors import SIGPIPE, Interrupted, SettingsError, TreadleError, fit_to_show, mute, notice, suggestion
 from treadle.ops.cpu.allocator import tuning_allowed
-from treadle.parallel.failure import fail, skipping_teardown
+from treadle.parallel.failure import fail, is_worker, skipping_teardown
 from treadle.storage.files import NO_ROOM
 from treadle.terminal import show, show_unescaped
 
@@ -167,7 +166,7 @@ def main(argv: list[str] | None = None) -> None:
         return
     # The process is this command's own.
     _set_up_process()
-    with skipping_teardown() if _is_rank() else nullcontext():
+    with skipping_teardown() if is_worker() else nullcontext():
         _run_and_report(sys.argv[1:])
 
 
@@ -193,10 +192,6 @@ def _run_and_report(words: list[str]) -> None:
         if not _is_out_of_memory(error):
             raise
         sys.exit("treadle: out of memory. Lower --micro-rows or --seq-len, or take a smaller model.")
-
-
-def _is_rank() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def _set_up_process() -> None:
@@ -225,7 +220,7 @@ def _run(words: list[str]) -> None:
     try:
         _dispatch(words)
     except Exception as error:
-        if _is_rank():
+        if is_worker():
             fail(error)  # a normal exit would wait for the other ranks, which wait for this one
         raise
 

@@ -25,6 +25,10 @@ class Failure(NamedTuple):
     """It would come again after a restart."""
 
 
+def is_worker() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
 def fail(error: Exception) -> NoReturn:
     """Report the error and end this rank. A normal exit would wait for the other ranks, which wait for this one."""
     rank = int(os.environ["RANK"])

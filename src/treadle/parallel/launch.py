@@ -21,7 +21,7 @@ import torch.distributed as dist
 from treadle import collectives
 from treadle.errors import Interrupted, SettingsError, notice
 from treadle.ops import device as devices
-from treadle.parallel.failure import REPORTS, Failure, find_cause, first_failure
+from treadle.parallel.failure import REPORTS, Failure, find_cause, first_failure, is_worker
 from treadle.parallel.signals import save_signals, stop_signals
 from treadle.settings.migration import SETTINGS_VERSION
 from treadle.settings.recipe_file import RECIPE_FILE, TRUSTED_FILE, recipe_file_of
@@ -41,10 +41,6 @@ _PR_SET_PDEATHSIG = 1
 
 _joined = ExitStack()
 atexit.register(_joined.close)
-
-
-def is_worker() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
 def has_launcher() -> bool:

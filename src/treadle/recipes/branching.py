@@ -13,7 +13,7 @@ from treadle.errors import InputError, SettingsError, notice
 from treadle.job import Job
 from treadle.models.decoder.pt_import import read_pt_training
 from treadle.models.identity import model_digest
-from treadle.parallel.launch import is_worker
+from treadle.parallel.failure import is_worker
 from treadle.recipes.pretrain.settings import DenseSettings
 from treadle.recipes.shared.ordering import LEGS
 from treadle.recipes.shared.rates import USUAL_RATES
