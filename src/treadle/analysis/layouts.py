@@ -63,7 +63,7 @@ class Placement:
         unsharded = post_training.workload.unsharded_models
         if unsharded:
             memory["reward models"] = frozen_bytes(unsharded, self.settings, self.hardware.device, sharded=False)
-        if post_training.updates > 1 and not self.sizes.on_accelerator:  # it is kept in the host's memory
+        if self.job.updates_per_step > 1 and not self.sizes.on_accelerator:  # it is kept in the host's memory
             memory["snapshot"] = memory["gradients"] // self.micro.workers + memory["optimizer"] + memory["ema"]
         if post_training.workload.completions:
             memory["generation"] = self._generation_bytes(memory)

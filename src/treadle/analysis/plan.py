@@ -131,7 +131,7 @@ def _work(job: Job) -> dict[str, Any]:
     loop_counts = [job.stream.describe(step).get("loops") for step in sampled_steps]
     costs = {loops: job.model.flops(job.seq_len, loops) for loops in set(loop_counts)}
     # Forward and backward together cost three forward passes.
-    passes = 3 * post_training.updates
+    passes = 3 * job.updates_per_step
     nominal = passes * tokens * statistics.fmean(costs[loops].nominal for loops in loop_counts)
     attended = passes * tokens * statistics.fmean(costs[loops].attended for loops in loop_counts)
     head_flops = 2 * passes * job.model.head().weight.numel() * tokens

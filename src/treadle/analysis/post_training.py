@@ -25,11 +25,6 @@ class PostTrainingCosts:
     def workload(self) -> Workload:
         return self.job.workload
 
-    @property
-    def updates(self) -> int:
-        """Optimizer updates in one step."""
-        return 1 if self.job.prepare is None else self.job.prepare.updates
-
     @cached_property
     def _example_length(self) -> int:
         """The mean tokens of a pair, or of a prompt with one completion."""
